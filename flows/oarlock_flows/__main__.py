@@ -1,0 +1,3 @@
+from oarlock_flows.cli import main
+
+main()

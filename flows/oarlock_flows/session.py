@@ -1,0 +1,162 @@
+"""One run of a job: its checks, its resources, and its three stages. Prefect is not used here."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+from oarlock import progress
+from oarlock.cluster.pool import Pool
+from oarlock.cluster.remote import check_visible, connect
+from oarlock.corpus.manifest import Corpus
+from oarlock.errors import InputError
+from oarlock.evaluate.stage import report, score
+from oarlock.formats.record import ReadOptions
+from oarlock.pipelines.code import Code
+from oarlock.pipelines.models import ModelSpec
+from oarlock.pipelines.tokenizers import TokenizerSpec
+from oarlock.preprocess.any_data import as_corpus
+from oarlock.preprocess.convert import Converter
+from oarlock.preprocess.derived import derive
+from oarlock.preprocess.edits import Edits
+from oarlock.preprocess.filling import Filling
+from oarlock.preprocess.glance import glance
+from oarlock.preprocess.holdout import hold_out
+from oarlock.preprocess.stage import Reading
+from oarlock.storage import owned
+from oarlock.storage.location import Location
+from oarlock.train.base import fine_tuning
+from oarlock.train.folder import RunFolder, check_output
+from oarlock.train.generate import components_for, generate_config
+from oarlock.train.options import Options
+from oarlock.train.recipe import Recipe, load_recipe
+from oarlock.train.stage import run_training
+from oarlock_flows.job import Job
+
+
+class Session:
+    def __init__(self, job: Job, restart: bool = False, dry_run: bool = False) -> None:
+        """Checks all that can be checked in a second or two, and changes nothing."""
+        self.job = job
+        self.options = Options(
+            job.ranks, restart, dry_run, job.max_time, job.checkpoint_every, job.stall_timeout
+        )
+        self._root = Location.of(job.output)
+        self._code = Code.read(job.code)
+        self._base = ModelSpec.of(job.base, self._code) if job.base else None
+        self._corpora: dict[str, Corpus] = {}
+        self._unscored: tuple[str, ...] = ()
+        check_output(self._root)
+        for name in ["metrics.json"] + ["config.cfg"] * (job.config is None):
+            owned.check_replaceable(self._root / name)
+        self._recipe = self._load(job.config) if job.config else None
+        self._reading = self._how_to_read()
+        for inputs in job.data.inputs().values():
+            glance(inputs, self._reading)
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Hold the cluster and the output folder."""
+        with ExitStack() as stack:
+            client = stack.enter_context(connect(self.job.cluster.address))
+            self._folder = stack.enter_context(RunFolder.open(self._root))
+            self._pool = stack.enter_context(Pool(client, self.job.cluster.workers))
+            self._pool.start()
+            if client is not None:
+                check_visible(client, [self._root, *(self._base.locations if self._base else ())])
+            yield
+
+    def preprocess(self) -> dict[str, Any]:
+        folder = self._root / "corpus"
+        inputs = self.job.data.inputs()
+        for role, given in inputs.items():
+            name = "all" if role == "train" and "dev" not in inputs else role
+            self._corpora[role] = as_corpus(given, folder / name, self._reading, self._pool)
+        if "dev" not in inputs:
+            hold_out(self._corpora["train"], folder / "train", folder / "dev", self._pool)
+            self._corpora.update({role: Corpus.open(folder / role) for role in ("train", "dev")})
+        facts = ("docs", "tokens", "repaired", "rejected")
+        return {
+            role: {fact: corpus.manifest.get(fact, 0) for fact in facts}
+            for role, corpus in self._corpora.items()
+        }
+
+    def train(self) -> dict[str, Any]:
+        recipe, corpora = self._recipe or self._generated(), dict(self._corpora)
+        if self._base and self._unscored:
+            corpora["train"] = self._filled("train", alone=False)
+        result = run_training(recipe, corpora, self._folder, self.options, self._pool)
+        return asdict(result)
+
+    def evaluate(self) -> dict[str, Any]:
+        role = "test" if "test" in self._corpora else "dev"
+        corpus, model = (
+            self._corpora[role],
+            ModelSpec.of(self._root.path / "model-best", self._code),
+        )
+        scores = score(model, corpus, self._pool, self._unscored)
+        if self._unscored:
+            taught = tuple(self._corpora["train"].manifest["labels"].get("ents", ()))
+            kept = score(model, self._filled(role, alone=True), self._pool, taught)
+            scores["retained"] = {
+                key: value for key, value in kept.items() if key.startswith("ents_")
+            }
+            if kept["ents_f"] is not None:
+                progress.say(
+                    f"Agreement with the base on its other labels: F {100 * kept['ents_f']:.2f}"
+                )
+        report(scores, corpus, self._root / "metrics.json")
+        return scores
+
+    def _how_to_read(self) -> Reading:
+        data = self.job.data
+        tokenizer = (
+            self._recipe.tokenizer
+            if self._recipe
+            else TokenizerSpec.of(None, data.lang, self._code)
+        )
+        if data.lang not in (None, tokenizer.lang):
+            raise InputError(
+                f"{self.job.config} is for {tokenizer.lang!r}. Leave out the language."
+            )
+        if not (self._recipe or self._base):
+            tokenizer.build()
+        options = ReadOptions(
+            data.format,
+            data.encoding,
+            data.delimiter,
+            data.text_column,
+            tuple(data.label_columns),
+            tuple(data.label_names),
+        )
+        edits = Edits(data.rename, tuple(data.drop_labels), data.drop_unlabelled, data.max_tokens)
+        return Reading(Converter(self._base or tokenizer, edits), options, data.dedupe, data.strict)
+
+    def _load(self, config: str) -> Recipe:
+        # A reader of the user's own gets the files themselves, and the model records them.
+        paths = {role: given[0] for role, given in self.job.data.inputs().items()}
+        return load_recipe(config, self.job.overrides, self._code, paths)
+
+    def _generated(self) -> Recipe:
+        corpus, file = self._corpora["train"], self._root / "config.cfg"
+        if self._base is None:
+            components = components_for(corpus)
+            config = generate_config(self.job.data.lang or "en", components, corpus)
+            progress.say(f"Wrote {file} for {', '.join(components)}.")
+        else:
+            plan = fine_tuning(self._base, corpus)
+            config, self._unscored = plan.config, plan.absent_labels
+            fresh = f" ({', '.join(plan.fresh)} from scratch)" if plan.fresh else ""
+            progress.say(
+                f"Wrote {file}, which trains {', '.join(plan.trained)}{fresh} and freezes the rest."
+            )
+        with owned.replacing(file) as stream:
+            stream.write(config.to_str().encode())
+        return replace(self._load(file.url), unscored=self._unscored)
+
+    def _filled(self, role: str, alone: bool) -> Corpus:
+        assert self._base
+        output = self._root / "corpus" / f"{role}-{'base' if alone else 'filled'}"
+        filling = Filling(self._base, self._unscored, alone)
+        name = f"Finding the base's other {len(self._unscored)} label(s) in the {role} data"
+        return derive(self._corpora[role], filling, output, self._pool, name)

@@ -1,0 +1,1 @@
+"""Sums and messages between ranks, each with a deadline."""

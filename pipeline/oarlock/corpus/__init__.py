@@ -1,0 +1,1 @@
+"""The corpus: Parquet parts with one row for each document, and a manifest."""

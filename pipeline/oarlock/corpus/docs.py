@@ -1,0 +1,121 @@
+"""Rows to spaCy Docs and back."""
+
+from collections.abc import Sequence
+
+import numpy
+import srsly
+from spacy.tokens import Doc, Span, SpanGroup
+from spacy.vocab import Vocab
+
+from oarlock.corpus.schema import Row
+
+_STRING_ATTRIBUTES = {
+    "tags": "TAG",
+    "pos": "POS",
+    "lemmas": "LEMMA",
+    "deps": "DEP",
+    "ent_kb_ids": "ENT_KB_ID",
+    "ent_ids": "ENT_ID",
+    "norms": "NORM",
+}
+_IOB = {"I": 1, "O": 2, "B": 3}
+_SENTENCE_START = {True: 1, False: -1, None: 0}
+
+
+def to_doc(vocab: Vocab, row: Row) -> Doc:
+    doc = Doc(vocab, words=row["words"], spaces=row.get("spaces"))
+    add = vocab.strings.add
+    columns: dict[str, numpy.ndarray] = {}
+    for column, attribute in _STRING_ATTRIBUTES.items():
+        if (values := row.get(column)) is not None:
+            columns[attribute] = _keys([add(value) if value else 0 for value in values])
+    if (morphs := row.get("morphs")) is not None:
+        columns["MORPH"] = _keys([0 if m is None else vocab.morphology.add(m) for m in morphs])
+    if (ents := row.get("ents")) is not None:
+        columns["ENT_IOB"] = _keys([_IOB[tag[0]] if tag else 0 for tag in ents])
+        columns["ENT_TYPE"] = _keys([add(tag[2:]) if tag and tag[2:] else 0 for tag in ents])
+    if (heads := row.get("heads")) is not None:
+        columns["HEAD"] = _signed([0 if head is None else head - i for i, head in enumerate(heads)])
+    if (starts := row.get("sent_starts")) is not None:
+        columns["SENT_START"] = _signed([_SENTENCE_START[start] for start in starts])
+    if columns:
+        doc.from_array(list(columns), numpy.column_stack(list(columns.values())))  # type: ignore[arg-type]
+    for group in row.get("spans") or ():
+        spans = [
+            Span(
+                doc, s["start"], s["end"], s["label"], s.get("kb_id") or 0, span_id=s.get("id") or 0
+            )
+            for s in group["spans"]
+        ]
+        attrs = srsly.msgpack_loads(group["attrs"]) if group.get("attrs") else {}
+        doc.spans[group["name"]] = SpanGroup(doc, name=group["name"], attrs=attrs, spans=spans)
+    doc.cats = {category["label"]: category["value"] for category in row.get("cats") or ()}
+    if row.get("user_data"):
+        doc.user_data.update(srsly.msgpack_loads(row["user_data"], use_list=False))
+    return doc
+
+
+def _keys(values: Sequence[int]) -> numpy.ndarray:
+    return numpy.array(values, dtype="uint64")
+
+
+def _signed(values: Sequence[int]) -> numpy.ndarray:
+    return numpy.array(values, dtype="int64").astype("uint64")
+
+
+def to_row(doc: Doc) -> Row:
+    names = ["ORTH", "SPACY", "ENT_IOB", "ENT_TYPE", "MORPH", "HEAD", "SENT_START"]
+    names += _STRING_ATTRIBUTES.values()
+    array = doc.to_array(names)  # type: ignore[arg-type]
+    keys = dict(zip(names, array.T.tolist(), strict=True))
+    signed = dict(zip(names, array.T.astype("int64"), strict=True))
+    strings = doc.vocab.strings
+    words = [strings[key] for key in keys["ORTH"]]
+    row: Row = {"words": words}
+    if doc.has_unknown_spaces:
+        row["text"] = " ".join(words)
+    else:
+        row.update(text=doc.text, spaces=[bool(space) for space in keys["SPACY"]])
+    for column, attribute in {**_STRING_ATTRIBUTES, "morphs": "MORPH"}.items():
+        if any(keys[attribute]):
+            row[column] = [strings[key] if key else None for key in keys[attribute]]
+    if row.get("norms") == [word.lower() for word in words]:
+        del row["norms"]
+    if "morphs" in row:
+        row["morphs"] = ["" if morph == "_" else morph for morph in row["morphs"]]
+    if "deps" in row:
+        offsets = zip(signed["HEAD"].tolist(), row["deps"], strict=True)
+        row["heads"] = [i + offset if dep else None for i, (offset, dep) in enumerate(offsets)]
+    # spaCy marks the first token of every Doc, which says nothing about its sentences.
+    if signed["SENT_START"][1:].any():
+        row["sent_starts"] = [
+            start > 0 if start else None for start in signed["SENT_START"].tolist()
+        ]
+    if any(keys["ENT_IOB"]):
+        row["ents"] = [
+            (None, f"I-{strings[label]}", "O", f"B-{strings[label]}")[iob]
+            for iob, label in zip(keys["ENT_IOB"], keys["ENT_TYPE"], strict=True)
+        ]
+    if doc.spans:
+        row["spans"] = [_group(name, group) for name, group in doc.spans.items()]
+    if doc.cats:
+        cats = doc.cats.items()
+        row["cats"] = [{"label": k, "value": float(v)} for k, v in cats if v is not None]
+    if doc.user_data:
+        row["user_data"] = srsly.msgpack_dumps(doc.user_data)
+    return row
+
+
+def _group(name: str, group: SpanGroup) -> Row:
+    spans = [
+        {
+            "start": span.start,
+            "end": span.end,
+            "label": span.label_,
+            "kb_id": span.kb_id_ or None,
+            "id": span.id_ or None,
+        }
+        for span in group
+    ]
+    attrs = srsly.msgpack_dumps(group.attrs) if group.attrs else None
+    return {"name": name, "spans": spans, "attrs": attrs}

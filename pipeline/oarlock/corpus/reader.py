@@ -1,0 +1,43 @@
+"""`oarlock.Corpus.v1`: spaCy's corpus reader, over Parquet in place of `.spacy` files."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+from spacy.language import Language
+from spacy.tokens import Doc
+from spacy.training import Corpus as DocBinCorpus
+from spacy.training import Example
+
+from oarlock.corpus.docs import to_doc
+from oarlock.corpus.manifest import Corpus
+from oarlock.errors import InputError
+from oarlock.storage.location import Location
+
+
+def examples_of(
+    nlp: Language, docs: Iterable[Doc], gold_preproc: bool = False, max_length: int = 0
+) -> Iterator[Example]:
+    """Pair each gold Doc with the Doc to predict on, by spaCy's own rules."""
+    rules = DocBinCorpus("", max_length=max_length)
+    make = rules.make_examples_gold_preproc if gold_preproc else rules.make_examples
+    return make(nlp, docs)
+
+
+def create_reader(
+    path: Path | str | None,
+    gold_preproc: bool = False,
+    max_length: int = 0,
+    limit: int = 0,
+    augmenter: Callable | None = None,
+) -> Callable[[Language], Iterable[Example]]:
+    if path is None:
+        raise InputError("The corpus has no path. Set --paths.train and --paths.dev.")
+
+    def read(nlp: Language) -> Iterator[Example]:
+        rows = islice(Corpus.open(Location.of(path)).rows(), limit if limit >= 1 else None)
+        docs = (to_doc(nlp.vocab, row) for row in rows)
+        for example in examples_of(nlp, docs, gold_preproc, max_length):
+            yield from augmenter(nlp, example) if augmenter else [example]
+
+    return read

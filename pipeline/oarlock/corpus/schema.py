@@ -1,0 +1,98 @@
+"""The columns of a corpus. A null, of a whole column or of one token, means "not annotated"."""
+
+from hashlib import blake2b
+from itertools import accumulate
+from typing import Any
+
+import pyarrow as pa
+
+Row = dict[str, Any]
+
+_STRINGS = pa.list_(pa.string())
+_SPAN = pa.struct(
+    [
+        ("start", pa.int32()),
+        ("end", pa.int32()),
+        ("label", pa.string()),
+        ("kb_id", pa.string()),
+        ("id", pa.string()),
+    ]
+)
+_GROUP = pa.struct([("name", pa.string()), ("spans", pa.list_(_SPAN)), ("attrs", pa.binary())])
+_CATEGORY = pa.struct([("label", pa.string()), ("value", pa.float64())])
+
+SCHEMA = pa.schema(
+    [
+        ("text", pa.string()),
+        ("words", _STRINGS),
+        ("spaces", pa.list_(pa.bool_())),
+        ("ents", _STRINGS),
+        ("ent_kb_ids", _STRINGS),
+        ("ent_ids", _STRINGS),
+        ("tags", _STRINGS),
+        ("pos", _STRINGS),
+        ("morphs", _STRINGS),
+        ("lemmas", _STRINGS),
+        ("norms", _STRINGS),
+        ("heads", pa.list_(pa.int32())),
+        ("deps", _STRINGS),
+        ("sent_starts", pa.list_(pa.bool_())),
+        ("spans", pa.list_(_GROUP)),
+        ("cats", pa.list_(_CATEGORY)),
+        ("user_data", pa.binary()),
+        ("id", pa.string()),
+        ("meta", pa.string()),
+        ("file", pa.string()),
+        ("line", pa.int64()),
+        ("text_hash", pa.uint64()),
+    ]
+)
+
+TOKEN_COLUMNS = SCHEMA.names[1 : SCHEMA.names.index("spans")]
+DOC_COLUMNS = SCHEMA.names[: SCHEMA.names.index("id")]
+"""What a spaCy Doc is built from."""
+ANNOTATIONS = ("ents", "spans", "cats", "tags", "pos", "morphs", "lemmas", "deps", "sent_starts")
+SPANS_KEY = "sc"
+
+
+def hash_of(data: bytes) -> int:
+    return int.from_bytes(blake2b(data, digest_size=8).digest(), "little")
+
+
+def entities(tags: list[str | None]) -> list[tuple[int, int, str]]:
+    """The (start, end, label) of each entity in a row's IOB2 tags."""
+    found: list[tuple[int, int, str]] = []
+    for index, tag in enumerate(tags):
+        if tag is None or len(tag) < 3:
+            continue
+        if tag[0] == "I" and found and found[-1][1:] == (index, tag[2:]):
+            found[-1] = (found[-1][0], index + 1, tag[2:])
+        else:
+            found.append((index, index + 1, tag[2:]))
+    return found
+
+
+def joined(words: list[str], spaces: list[bool] | None) -> str:
+    if spaces is None:
+        return " ".join(words)
+    return "".join(word + " " if space else word for word, space in zip(words, spaces, strict=True))
+
+
+def offsets(row: Row) -> tuple[list[int], list[int]]:
+    """Where each word starts and ends in the text."""
+    words = row["words"]
+    spaces = row.get("spaces") or [True] * len(words)
+    widths = (len(word) + space for word, space in zip(words, spaces, strict=True))
+    starts = list(accumulate(widths, initial=0))[:-1]
+    return starts, [start + len(word) for start, word in zip(starts, words, strict=True)]
+
+
+def to_batch(rows: list[Row], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:
+    present = set().union(*rows)
+    columns = [
+        pa.array([row.get(field.name) for row in rows], field.type)
+        if field.name in present
+        else pa.nulls(len(rows), field.type)
+        for field in schema
+    ]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)

@@ -1,0 +1,149 @@
+"""The three formats that a corpus is exported to."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import IO, Any
+
+import orjson
+
+from oarlock import progress
+from oarlock.corpus.manifest import Corpus
+from oarlock.corpus.schema import DOC_COLUMNS, Row, entities, joined, offsets
+from oarlock.errors import InputError
+from oarlock.storage.location import Location
+
+_WHITE = re.compile(r"[\t\n\r]")
+
+
+@dataclass(frozen=True)
+class Writer:
+    write: Callable[[Iterator[Row], IO[bytes]], None]
+    lacks: tuple[str, ...]
+
+    def write_all(self, corpus: Corpus, stream: IO[bytes]) -> list[str]:
+        left_out: set[str] = set()
+
+        def rows(shown: progress.Phase) -> Iterator[Row]:
+            for row in corpus.rows([*DOC_COLUMNS, "id", "meta"]):
+                left_out.update(column for column in self.lacks if row.get(column))
+                shown.done += 1
+                yield row
+
+        with progress.phase("Exporting", corpus.docs, "documents") as shown:
+            self.write(rows(shown), stream)
+        return sorted(left_out)
+
+
+def _spacy(rows: Iterator[Row], stream: IO[bytes]) -> None:
+    from spacy.tokens import DocBin
+    from spacy.vocab import Vocab
+
+    from oarlock.corpus.docs import to_doc
+
+    vocab, docs = Vocab(lex_attr_getters=_norms()), DocBin(store_user_data=True)
+    for row in rows:
+        docs.add(to_doc(vocab, row))
+    stream.write(docs.to_bytes())
+
+
+def _norms() -> dict[int, Callable[[str], str]]:
+    """A row without norms means the words in lower case."""
+    from spacy.attrs import NORM
+
+    return {NORM: str.lower}
+
+
+def _jsonl(rows: Iterator[Row], stream: IO[bytes]) -> None:
+    """The shape of `Doc.to_json`, with the id and other columns of the input beside it."""
+    for row in rows:
+        starts, ends = offsets(row)
+        record: dict[str, Any] = orjson.loads(row.get("meta") or "{}")
+        record.update({"id": row["id"]} if row.get("id") else {}, text=row["text"])
+        tokens = [
+            {"id": i, "start": s, "end": e}
+            for i, (s, e) in enumerate(zip(starts, ends, strict=True))
+        ]
+        for name in ("tag", "pos", "morph", "lemma", "dep", "head"):
+            for token, value in zip(
+                tokens, row.get(name if name == "pos" else f"{name}s") or (), strict=False
+            ):
+                if value is not None:
+                    token[name] = value
+        record["tokens"] = tokens
+
+        def span(start: int, end: int, label: str, kb_id: str | None) -> dict[str, Any]:
+            place = {"start": tokens[start]["start"], "end": tokens[end - 1]["end"]}  # noqa: B023
+            return {**place, "label": label, **({"kb_id": kb_id} if kb_id else {})}
+
+        if row.get("ents"):
+            links = row.get("ent_kb_ids") or [None] * len(tokens)
+            record["ents"] = [span(*entity, links[entity[0]]) for entity in entities(row["ents"])]
+            for token, tag in zip(tokens, row["ents"], strict=True):
+                token.update({"ent_unknown": True} if tag is None else {})
+        if row.get("ents") or row.get("spans"):
+            record["spans"] = {
+                group["name"]: [
+                    span(s["start"], s["end"], s["label"], s["kb_id"]) for s in group["spans"]
+                ]
+                for group in row.get("spans") or ()
+            }
+        if row.get("sent_starts"):
+            record["sents"] = [{"start": starts[a], "end": ends[b - 1]} for a, b in _sentences(row)]
+        if row.get("cats"):
+            record["cats"] = {category["label"]: category["value"] for category in row["cats"]}
+        stream.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
+
+
+def _sentences(row: Row) -> list[tuple[int, int]]:
+    starts = [i for i, start in enumerate(row.get("sent_starts") or ()) if start and i]
+    return list(pairwise([0, *starts, len(row["words"])]))
+
+
+def _conllu(rows: Iterator[Row], stream: IO[bytes]) -> None:
+    for row in rows:
+        lines = [f"# newdoc id = {' '.join(row['id'].split())}" if row.get("id") else "# newdoc"]
+        for start, end in _sentences(row):
+            # CoNLL-U has no tokens of white space, so a word before one has a space after it.
+            kept = [i for i in range(start, end) if row["words"][i].strip()]
+            if not kept:
+                continue
+            numbers = {index: number for number, index in enumerate(kept, 1)}
+            spaces = [
+                not row.get("spaces") or row["spaces"][i] or i + 1 not in numbers for i in kept
+            ]
+            text = joined([row["words"][i] for i in kept], spaces)
+            lines.append(f"# text = {' '.join(text.split())}")
+            lines += [_word(row, i, numbers, space) for i, space in zip(kept, spaces, strict=True)]
+            lines.append("")
+        stream.write("\n".join([*lines, ""]).encode())
+
+
+def _word(row: Row, index: int, numbers: dict[int, int], space: bool) -> str:
+    def value(column: str) -> Any:
+        return row[column][index] if row.get(column) else None
+
+    head = 0 if value("heads") == index else numbers.get(value("heads"))
+    dep = "root" if value("deps") == "ROOT" else value("deps")
+    misc = [] if space else ["SpaceAfter=No"]
+    misc += [f"name={value('ents') or '_'}"] if row.get("ents") else []
+    fields = [numbers[index], *map(value, ("words", "lemmas", "pos", "tags", "morphs"))]
+    fields += [head, dep, None, "|".join(misc)]
+    return "\t".join(
+        "_" if field in (None, "") else _WHITE.sub(" ", str(field)) for field in fields
+    )
+
+
+_WRITERS = {
+    ".spacy": Writer(_spacy, ("id", "meta")),
+    ".jsonl": Writer(_jsonl, ("ent_ids", "user_data")),
+    ".conllu": Writer(_conllu, ("cats", "spans", "ent_kb_ids", "ent_ids", "user_data", "meta")),
+}
+
+
+def writer_for(target: Location) -> Writer:
+    for ending, writer in _WRITERS.items():
+        if target.name.lower().endswith(ending):
+            return writer
+    raise InputError(f"{target} must end in {', '.join(_WRITERS)}: the ending picks the format.")

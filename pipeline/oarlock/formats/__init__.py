@@ -1,0 +1,9 @@
+"""One reader for each file format, and detection.
+
+A reader is a module with:
+
+- `ENTRY`: how a worker enters a file midway (see `Entry`);
+- `settle(source, layout, options)`: decides once what holds for the whole file;
+- `scan(view)`: cuts the file into raw records, each with its line, and does little else;
+- `parse(raw, layout)`: makes a `Record` of one, or raises `Rejected`.
+"""

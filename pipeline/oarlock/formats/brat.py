@@ -1,0 +1,78 @@
+"""brat's standoff format: a `.txt` file, and an `.ann` file of offsets into it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from oarlock.errors import InputError
+from oarlock.formats.encoding import settle_encoding
+from oarlock.formats.record import (
+    MAX_RECORD_BYTES,
+    TOO_LARGE,
+    CharSpan,
+    Entry,
+    Layout,
+    Problem,
+    ReadOptions,
+    Record,
+    Rejected,
+    shown,
+)
+from oarlock.formats.sources import Source
+from oarlock.formats.values import EVERYWHERE
+from oarlock.formats.view import View
+
+ENTRY = Entry.START
+
+_ENTITY = re.compile(r"T\S*\s+(\S+) (\d{1,9} \d{1,9}(?:;\d{1,9} \d{1,9})*)(?:[\t ](.*))?")
+
+
+def _text_file(source: Source) -> Source:
+    if source.companion is None:
+        raise InputError(f"{source} has no .txt file beside it. brat needs both.")
+    return replace(source, location=source.companion)
+
+
+def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    text = _text_file(source)
+    with text.open() as stream:
+        encoding = settle_encoding(text, stream.read(4096), options.encoding)
+    return replace(layout, details={"text_encoding": encoding})
+
+
+def scan(view: View) -> Iterator[tuple[int, tuple[str | None, list[str]]]]:
+    if view.source.size > MAX_RECORD_BYTES:
+        yield 1, (None, [])
+        return
+    text_layout = replace(view.layout, encoding=view.layout.details["text_encoding"])
+    text = "".join(View(_text_file(view.source), text_layout).text())
+    yield 1, (text, [line.rstrip("\r\n") for _, line in view.lines()])
+
+
+def parse(raw: tuple[str | None, list[str]], layout: Layout) -> Record:
+    text, lines = raw
+    if text is None:
+        raise Rejected("too-large", TOO_LARGE)
+    spans: list[CharSpan] = []
+    record = Record(text=text, spans=spans)
+    for number, line in enumerate(lines, 1):
+        # Relations, events, attributes, normalisations and notes are not entities.
+        if not line.strip() or line.lstrip()[0] in "REAMN#*":
+            continue
+        match = _ENTITY.fullmatch(line.lstrip())
+        if match is None:
+            detail = f"line {number}, {shown(line)}, is not a brat annotation and is left out"
+            record.problems.append(Problem("bad-span", detail))
+            record.unknown.append(EVERYWHERE)
+            continue
+        pieces = sorted(tuple(map(int, piece.split())) for piece in match[2].split(";"))
+        start, end = pieces[0][0], pieces[-1][1]
+        # A span over a line break is written as pieces with only the break between them.
+        gaps = [(before[1], after[0]) for before, after in zip(pieces, pieces[1:], strict=False)]
+        if any(text[left:right].strip() and right - left > 1 for left, right in gaps):
+            detail = f"line {number}: spaCy has no entities in separate pieces, so it is left out"
+            record.problems.append(Problem("discontinuous-span", detail))
+            record.unknown += [(left, right) for left, right in pieces]
+        else:
+            spans.append(CharSpan(start, end, match[1], match[3] or None))
+    return record

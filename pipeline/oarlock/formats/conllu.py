@@ -1,0 +1,136 @@
+"""CoNLL-U. The tokens are the rows with whole-number ids."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+
+from oarlock.errors import InputError
+from oarlock.formats.record import TOO_LARGE, Entry, Layout, ReadOptions, Record, Rejected, shown
+from oarlock.formats.sources import Source
+from oarlock.formats.tags import scheme_of, to_iob2
+from oarlock.formats.trees import clean
+from oarlock.formats.view import OVERSIZE, View, blocks
+
+ENTRY = Entry.BLOCK
+
+_ID = re.compile(r"[0-9]{1,9}(?:([-.])([0-9]{1,9}))?")
+_ENTITY = re.compile(r"(?:^|[|\t])(?:name|NE|NER|ner)=([^|\t]+)")
+_SENTENCE_ID = re.compile(r"#\s*sent_id\s*=\s*(.*\S)")
+
+
+def matches(lines: list[str]) -> bool:
+    rows = [line.split() for line in lines if line.strip() and not line.startswith("#")]
+    fitting = [
+        row for row in rows if len(row) >= 10 and _ID.fullmatch(row[0]) and _has_head(row[-4])
+    ]
+    return len(fitting) * 2 > len(rows)
+
+
+def _has_head(value: str) -> bool:
+    return value == "_" or value.isdecimal()
+
+
+def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    sample = list(islice(scan(View(source, layout)), 2000))
+    rows = [
+        (number + offset, line)
+        for number, block in sample
+        for offset, line in enumerate(block)
+        if not line.startswith("#")
+    ]
+    if rows and not any(line.rstrip().count("\t") == 9 for _, line in rows):
+        raise InputError(
+            f"{source}, line {rows[0][0]}: CoNLL-U needs ten columns with tabs between them, "
+            "and no row here has them. Separate the columns with tabs."
+        )
+    tags = [[_entity(line) for line in block] for _, block in sample]
+    return replace(layout, details={"scheme": scheme_of(tags), "ents": any(map(any, tags))})
+
+
+def _entity(line: str) -> str | None:
+    match = _ENTITY.search(line.rstrip().rpartition("\t")[2])
+    return match[1] if match else None
+
+
+def scan(view: View) -> Iterator[tuple[int, list[str]]]:
+    for number, block in blocks(view):
+        if not all(line.startswith("#") for line in block):
+            yield number, block
+
+
+def parse(raw: list[str], layout: Layout) -> Record:
+    if raw == [OVERSIZE]:
+        raise Rejected("too-large", TOO_LARGE)
+    record = Record()
+    rows, ranges = [], []
+    for line in raw:
+        if line.startswith("#"):
+            if name := _SENTENCE_ID.match(line):
+                record.row["id"] = name[1]
+            continue
+        fields = line.strip(" \t").split("\t")
+        identity = _ID.fullmatch(fields[0])
+        if len(fields) != 10 or not identity or not fields[1]:
+            raise Rejected(
+                "bad-columns", f"{shown(line)} is not ten columns with tabs between them"
+            )
+        if identity[1] == "-":
+            ranges.append((len(rows), int(identity[2]), fields))
+        elif identity[1] is None:
+            if int(fields[0]) != len(rows) + 1:
+                detail = f"{shown(line)} is out of order. Put a blank line after each sentence"
+                raise Rejected("bad-columns", detail)
+            rows.append(fields)
+    if not rows:
+        raise Rejected("empty", "the sentence has no words")
+    _, words, lemmas, pos, tags, features, heads, deps, _, misc = map(list, zip(*rows, strict=True))
+    row = record.row
+    row["words"] = words
+    row["spaces"] = _spaces(words, misc, ranges)
+    row["pos"] = [_value(tag) for tag in pos]
+    # As in `spacy convert`, the tagger learns the universal tag where there is no other.
+    row["tags"] = [
+        _value(tag) or universal for tag, universal in zip(tags, row["pos"], strict=True)
+    ]
+    row["lemmas"] = [
+        None if lemma == "_" != word else lemma for word, lemma in zip(words, lemmas, strict=True)
+    ]
+    row["morphs"] = [
+        _value(morph) or ("" if tag else None)
+        for morph, tag in zip(features, row["pos"], strict=True)
+    ]
+    row["heads"] = [_head(head, index) for index, head in enumerate(heads)]
+    row["deps"] = ["ROOT" if dep == "root" else _value(dep) for dep in deps]
+    row["sent_starts"] = [True] + [False] * (len(words) - 1)
+    entity_tags = [_entity(value) if "=" in value else None for value in misc]
+    if layout.details["ents"] or any(entity_tags):
+        entity_tags = [tag or "O" for tag in entity_tags]
+        row["ents"] = to_iob2(entity_tags, layout.details["scheme"], record.problems)
+    clean(row, record.problems)
+    return record
+
+
+def _value(field: str) -> str | None:
+    return None if field in ("_", "") else field
+
+
+def _head(field: str, index: int) -> int | None:
+    if field == "_":
+        return None
+    if not (field.isdecimal() and len(field) < 10):
+        return -1
+    return int(field) - 1 if int(field) else index
+
+
+def _spaces(
+    words: list[str], misc: list[str], ranges: list[tuple[int, int, list[str]]]
+) -> list[bool]:
+    spaces = ["SpaceAfter=No" not in value for value in misc]
+    for start, stop, fields in ranges:
+        if start < stop <= len(words):
+            # "don't" can stay as it was written; "al" for "a el" cannot.
+            apart = "".join(words[start:stop]) != fields[1]
+            spaces[start:stop] = [apart] * (stop - start - 1) + ["SpaceAfter=No" not in fields[9]]
+    spaces[-1] = False
+    return spaces

@@ -1,0 +1,60 @@
+"""spaCy's own `.spacy` files."""
+
+from collections.abc import Iterator
+from copy import copy
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from oarlock.errors import InputError, describe
+from oarlock.formats.record import Entry, Layout, ReadOptions, Record
+from oarlock.formats.sources import Source
+from oarlock.formats.view import View
+
+if TYPE_CHECKING:
+    from spacy.tokens import DocBin
+    from spacy.vocab import Vocab
+
+ENTRY = Entry.ROW
+MAGIC = b"\x78\x9c"
+
+
+@lru_cache(maxsize=1)
+def _load(source: Source) -> tuple["DocBin", "Vocab"]:
+    """The file is one compressed block, so it is kept for the next partition of it."""
+    from spacy.tokens import DocBin
+    from spacy.vocab import Vocab
+
+    with source.open() as stream:
+        docs = DocBin(store_user_data=True).from_bytes(stream.read())
+    vocab = Vocab()
+    for string in docs.strings:
+        vocab.strings.add(string)
+    docs.strings = set()
+    return docs, vocab
+
+
+def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    return layout
+
+
+def scan(view: View) -> Iterator[tuple[int, dict[str, Any]]]:
+    """A document's number stands in for its line."""
+    from oarlock.corpus.docs import to_row
+
+    try:
+        whole, vocab = _load(view.source)
+        wanted = view.rows(len(whole))
+        part = copy(whole)
+        for name in ("tokens", "spaces", "cats", "span_groups", "user_data", "flags"):
+            setattr(part, name, getattr(whole, name)[wanted.start : wanted.stop])
+        yield from enumerate(map(to_row, part.get_docs(vocab)), wanted.start + 1)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{view.source} is not a whole .spacy file ({describe(error)[:200]}). Save it again."
+        ) from None
+
+
+def parse(raw: dict[str, Any], layout: Layout) -> Record:
+    return Record(text=raw["text"], row=raw)

@@ -1,0 +1,74 @@
+"""Parquet tables, Hugging Face's among them, and the parts of another corpus."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from oarlock.corpus.manifest import row_range, to_rows
+from oarlock.corpus.schema import SCHEMA
+from oarlock.errors import InputError
+from oarlock.formats import objects
+from oarlock.formats.record import Entry, Layout, ReadOptions, Record
+from oarlock.formats.sources import Source
+from oarlock.formats.view import View
+
+ENTRY = Entry.ROW
+MAGIC = b"PAR1"
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[pq.ParquetFile]:
+    try:
+        with source.open() as stream:
+            yield pq.ParquetFile(stream if stream.seekable() else io.BytesIO(stream.read()))
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(
+            f"{source} is not a whole Parquet file ({error}). Copy it again."
+        ) from None
+
+
+def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    with _opened(source) as file:
+        schema = file.schema_arrow
+    if schema.names == SCHEMA.names:
+        return replace(layout, details={"corpus": True})
+    chosen = [name.lower() for name in options.label_columns]
+    names = _class_names(schema, chosen or ["ner_tags", "ner", "tags", *objects.LABEL_KEYS])
+    layout = replace(layout, details={"names": names})
+    return objects.settle(source, layout, options, (row for _, row in scan(View(source, layout))))
+
+
+def _class_names(schema: pa.Schema, columns: list[str]) -> list[str]:
+    """The names that Hugging Face stores for a column of class numbers."""
+    try:
+        features = orjson.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        by_name = {name.lower(): feature for name, feature in features.items()}
+        feature = next(by_name[column] for column in columns if column in by_name)
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return [str(name) for name in feature["names"]]
+    except (TypeError, LookupError, ValueError, StopIteration, AttributeError):
+        return []
+
+
+def scan(view: View) -> Iterator[tuple[int, dict[str, Any]]]:
+    """A row's number stands in for its line."""
+    with _opened(view.source) as file:
+        wanted = view.rows(file.metadata.num_rows)
+        number = wanted.start
+        for table in row_range(file, wanted.start, wanted.stop):
+            for batch in table.to_batches(1024):
+                for row in to_rows(batch):
+                    number += 1
+                    yield number, row
+
+
+def parse(raw: dict[str, Any], layout: Layout) -> Record:
+    if layout.details.get("corpus"):
+        return Record(text=raw["text"], row={k: v for k, v in raw.items() if v is not None})
+    return objects.parse(raw, layout)

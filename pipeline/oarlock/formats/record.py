@@ -1,0 +1,93 @@
+"""What every reader yields, and what it is told about a file."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+from oarlock.errors import InputError
+
+MAX_RECORD_BYTES = 16 << 20
+TOO_LARGE = f"the record is over {MAX_RECORD_BYTES >> 20} MB. Split it into smaller ones"
+
+
+class Entry(Enum):
+    LINE = "at any line"
+    BLOCK = "after a blank line"
+    ROW = "at any row, by its number"
+    START = "only from its start"
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    format: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    text_column: str | None = None
+    label_columns: tuple[str, ...] = ()
+    label_names: tuple[str, ...] = ()
+    text_only: bool = False
+    """Read no labels from objects and tables: they are columns to keep, like any other."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Holds only what JSON can, because it is stored with the finished ranges."""
+
+    format: str
+    encoding: str = "utf-8"
+    seekable: bool = False
+    """Whether a byte offset leads to a line: not compressed, not UTF-16, lines end in LF."""
+    details: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+class Problem(NamedTuple):
+    kind: str
+    detail: str
+
+
+class CharSpan(NamedTuple):
+    start: int
+    end: int
+    label: str
+    quote: str | None = None
+    """The span's text, where the file repeats it."""
+    kb_id: str | None = None
+
+
+@dataclass
+class Record:
+    text: str | None = None
+    row: dict[str, Any] = field(default_factory=dict)
+    """Corpus columns that the file gives directly. With `words`, the record needs no tokenizer."""
+    tokens: list[tuple[int, int]] | None = None
+    """The file's own tokens, as offsets into `text`."""
+    spans: list[CharSpan] | None = None
+    groups: dict[str, list[CharSpan]] | None = None
+    unknown: list[tuple[int, int]] = field(default_factory=list)
+    """Stretches of text in which entities are not annotated."""
+    cats: dict[str, float] | None = None
+    only_positive: bool = False
+    """`cats` lists the labels that apply, so every other label of the corpus does not."""
+    problems: list[Problem] = field(default_factory=list)
+
+
+class Rejected(Exception):
+    """The record is left out, and reported."""
+
+    def __init__(self, kind: str, detail: str) -> None:
+        super().__init__(kind, detail)
+        self.problem = Problem(kind, detail)
+
+
+class NotAnnotations(InputError):
+    """The file is in no format that Oarlock reads. Inside a folder it is skipped and reported."""
+
+
+def shown(value: Any) -> str:
+    """A value from a file, short enough for a message."""
+    try:
+        text = repr(value)
+    except (RecursionError, ValueError):
+        return "a value too large to show"
+    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,0 +1,159 @@
+"""From files, folders, globs and URLs to a sorted list of files, and opening one."""
+
+import glob
+import io
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import IO, Any
+
+import pyarrow as pa
+
+from oarlock.corpus.manifest import Corpus, is_corpus
+from oarlock.errors import InputError
+from oarlock.storage.commits import STATE
+from oarlock.storage.location import Location
+
+_COMPRESSION = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f": "zstd"}
+_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "updated", "created")
+_NOT_DATA = re.compile(
+    r"(readme|license|licence|changelog|citation)(\.\w+)?|.*\.(md|conf|cfg|toml|ya?ml|py|ini)", re.I
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    location: Location
+    size: int
+    version: str
+    """Changes when the file does."""
+    named: bool = True
+    """Given by the user, rather than found in a folder."""
+    companion: Location | None = None
+    """The text that a brat annotation file points into."""
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    @property
+    def extension(self) -> str:
+        name = re.sub(r"\.(gz|gzip|zst|zstd)$", "", self.location.name.lower())
+        return posixpath.splitext(name)[1]
+
+    @property
+    def is_documentation(self) -> bool:
+        return not self.named and bool(_NOT_DATA.fullmatch(self.location.name))
+
+    def compression(self) -> str | None:
+        with self._raw() as stream:
+            return _COMPRESSION.get(stream.read(3))
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The file's bytes, decompressed if need be."""
+        with self._raw() as stream:
+            codec = _COMPRESSION.get(stream.read(3))
+            stream.seek(0)
+            if codec is None:
+                yield stream
+                return
+            try:
+                yield io.BufferedReader(pa.CompressedInputStream(stream, codec), 1 << 16)
+            except OSError as error:
+                raise InputError(
+                    f"{self} is damaged or cut short ({error}). Copy it again."
+                ) from None
+
+    def _raw(self) -> IO[bytes]:
+        try:
+            return self.location.open()
+        except OSError as error:
+            raise InputError(f"{self} cannot be read: {error.strerror or error}.") from None
+
+
+def find_sources(
+    inputs: Iterable[str | os.PathLike[str]], skip: Location | None = None
+) -> list[Source]:
+    """The files that inputs name, each once. Nothing under `skip` is found through a folder."""
+    found: dict[Location, Source] = {}
+    for given in inputs:
+        try:
+            sources = list(_expand(Location.of(given), skip))
+        except OSError as error:
+            raise InputError(f"{given} cannot be read: {error.strerror or error}.") from None
+        if not sources:
+            what = "holds no files" if Location.of(given).exists() else "does not exist"
+            raise InputError(f"{given} {what}. Check the path.")
+        for source in sources:
+            found.setdefault(source.location, source)
+    if not found:
+        raise InputError("No input was given. Name at least one file, folder or glob.")
+    return _pair_brat(found)
+
+
+def _expand(location: Location, skip: Location | None) -> Iterator[Source]:
+    system, path = location.resolve()
+    if system.isfile(path):
+        yield _source(location)
+    elif system.isdir(path):
+        yield from _walk(location, skip)
+    elif glob.has_magic(path):
+        matches = glob.glob(path, recursive=True) if location.is_local else system.glob(path)
+        for match in sorted(matches):
+            yield from _expand(_beside(location, path, match), skip)
+
+
+def _beside(location: Location, path: str, other: str) -> Location:
+    """Another path on a location's file system, with the same scheme, host and credentials."""
+    if location.is_local:
+        return Location.of(other)
+    shared = posixpath.commonprefix([path, other])
+    return Location(location.url.removesuffix(path[len(shared) :]) + other[len(shared) :])
+
+
+def _walk(folder: Location, skip: Location | None) -> Iterator[Source]:
+    system, path = folder.resolve()
+    entries = {posixpath.basename(e["name"].rstrip("/")): e for e in system.ls(path, detail=True)}
+    if STATE in entries and is_corpus(folder):
+        yield from map(_source, Corpus.open(folder).parts)
+        return
+    for name, entry in sorted(entries.items()):
+        child = folder / name
+        if name.startswith((".", "__")) or name == STATE or child == skip:
+            continue
+        if entry.get("islink"):
+            entry = system.info(os.path.realpath(entry["name"]))
+        if entry["type"] != "directory":
+            yield replace(_source(child, entry), named=False)
+        elif entry["name"].rstrip("/") != path and not (child / STATE).exists():
+            yield from _walk(child, skip)
+
+
+def _source(location: Location, info: dict[str, Any] | None = None) -> Source:
+    if info is None:
+        system, path = location.resolve()
+        info = system.info(os.path.realpath(path) if location.is_local else path)
+    stamps = [str(info[name]) for name in _VERSION_FIELDS if name in info]
+    # A store that gives no version cannot vouch that a file is unchanged.
+    version = " ".join([str(info["size"]), *stamps]) if stamps else os.urandom(8).hex()
+    return Source(location, info["size"] or 0, version)
+
+
+def _pair_brat(found: dict[Location, Source]) -> list[Source]:
+    """A `.txt` and its `.ann` are one source, whichever of them was named."""
+    paired: dict[Location, Source] = {}
+    for location, source in found.items():
+        stem, extension = posixpath.splitext(location.url)
+        if extension in (".txt", ".ann"):
+            both = [Location(stem + ending) for ending in (".ann", ".txt")]
+            if all(file in found or (source.named and file.exists()) for file in both):
+                notes, text = (found.get(file) or _source(file) for file in both)
+                version = f"{notes.version} {text.version}"
+                source = Source(
+                    notes.location, notes.size + text.size, version, True, text.location
+                )
+        paired.setdefault(source.location, source)
+    return list(paired.values())

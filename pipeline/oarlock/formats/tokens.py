@@ -1,0 +1,126 @@
+"""Tokens that a JSON object or a table's row brings along, and what is annotated on them."""
+
+from typing import Any
+
+from oarlock.formats.record import Problem, Record, Rejected, shown
+from oarlock.formats.tags import is_tag, to_iob2
+from oarlock.formats.trees import clean
+from oarlock.formats.values import label_of, whole
+
+WORD_KEYS = ("tokens", "words")
+_TAG_KEYS = ("ner_tags", "ner", "tags", "labels", "entities")
+# Keys of a token in `Doc.to_json`, and of a list in `Example.from_dict`, which are our columns too.
+_ATTRIBUTES = {"tag": "tags", "pos": "pos", "morph": "morphs", "lemma": "lemmas", "dep": "deps"}
+
+
+def tag_key(objects: list[dict[str, Any]], chosen: list[str]) -> str | None:
+    """The key that holds one entity tag for each token."""
+    for key in chosen or _TAG_KEYS:
+        for fields in objects:
+            words = next((fields[name] for name in WORD_KEYS if name in fields), None)
+            tags = fields.get(key)
+            if isinstance(words, list) and isinstance(tags, list) and len(tags) == len(words) > 0:
+                if all(is_tag(tag) or type(tag) is int for tag in tags):
+                    return key
+    return None
+
+
+def read(fields: dict[str, Any], details: dict[str, Any], record: Record) -> None:
+    """Move the tokens and their annotation from `fields` into the record."""
+    key = next((key for key in WORD_KEYS if isinstance(fields.get(key), list)), None)
+    if key is None:
+        return
+    tokens = fields.pop(key)
+    if all(isinstance(token, dict) for token in tokens) and record.text is not None:
+        _read_objects(tokens, fields, record)
+    elif all(isinstance(token, str) and token for token in tokens):
+        _read_words(tokens, fields, details, record)
+    else:
+        raise Rejected("bad-tokens", f"{shown(tokens)} is not a list of tokens")
+    clean(record.row, record.problems)
+
+
+def _read_objects(tokens: list[dict[str, Any]], fields: dict[str, Any], record: Record) -> None:
+    text = record.text or ""
+    offsets, position = [], 0
+    for token in tokens:
+        start, end = whole(token.get("start")), whole(token.get("end"))
+        if (
+            start is None
+            or end is None
+            or not position <= start < end <= len(text)
+            or text[position:start].strip()
+            or token.get("text", text[start:end]) != text[start:end]
+        ):
+            break
+        offsets.append((start, end))
+        position = end
+    if len(offsets) < len(tokens) or text[position:].strip():
+        if tokens:
+            detail = "the record's tokens do not spell its text, so it was tokenized afresh"
+            record.problems.append(Problem("bad-tokens", detail))
+        return
+    record.tokens = offsets
+    present = set().union(*tokens)
+    for name, column in _ATTRIBUTES.items():
+        if name in present:
+            record.row[column] = [_attribute(token.get(name), column) for token in tokens]
+    if "head" in present:
+        record.row["heads"] = [whole(token.get("head")) for token in tokens]
+    if isinstance(fields.get("sents"), list):
+        starts = {whole(one.get("start")) for one in fields.pop("sents") if isinstance(one, dict)}
+        record.row["sent_starts"] = [start in starts for start, _ in offsets]
+    for token, offset in zip(tokens, offsets, strict=True):
+        if token.get("ent_unknown"):
+            record.unknown.append(offset)
+
+
+def _attribute(value: Any, column: str) -> str | None:
+    if not isinstance(value, str):
+        return None
+    return value if value or column == "morphs" else None
+
+
+def _read_words(
+    words: list[str], fields: dict[str, Any], details: dict[str, Any], record: Record
+) -> None:
+    def parallel(key: str) -> list[Any] | None:
+        values = fields.get(key)
+        return fields.pop(key) if isinstance(values, list) and len(values) == len(words) else None
+
+    if details.get("tags") in fields:
+        tags = parallel(details["tags"])
+        if tags is None:
+            raise Rejected("bad-tokens", f"{details['tags']} does not have one tag for each token")
+        named = [label_of(tag, details["names"]) for tag in tags]
+        record.row["ents"] = to_iob2(named, details["scheme"], record.problems)
+    for column in _ATTRIBUTES.values():
+        strings = fields.get(column)
+        if isinstance(strings, list) and any(isinstance(value, str) for value in strings):
+            if values := parallel(column):
+                record.row[column] = [_attribute(value, column) for value in values]
+    if heads := parallel("heads"):
+        record.row["heads"] = [whole(head) for head in heads]
+    if record.text is not None and (offsets := _locate(words, record.text)):
+        record.tokens = offsets
+        return
+    if record.text is not None:
+        if not record.row:
+            return
+        detail = "the record's tokens do not spell its text, so the tokens were used"
+        record.problems.append(Problem("bad-tokens", detail))
+    record.text = None
+    record.row["words"] = words
+    if spaces := parallel("spaces"):
+        record.row["spaces"] = [bool(space) for space in spaces]
+
+
+def _locate(words: list[str], text: str) -> list[tuple[int, int]] | None:
+    offsets, position = [], 0
+    for word in words:
+        start = text.find(word, position)
+        if start < 0 or text[position:start].strip():
+            return None
+        position = start + len(word)
+        offsets.append((start, position))
+    return None if text[position:].strip() else offsets

@@ -1,0 +1,37 @@
+"""Prediction in batches that are bounded by tokens, so that they fit the processor's cache."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from spacy.language import Language
+    from spacy.tokens import Doc
+
+BATCH_TOKENS = 2000
+
+
+def batches_by_tokens(lengths: Sequence[int]) -> list[list[int]]:
+    """Indices in batches, longest documents first."""
+    batches: list[list[int]] = []
+    room = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if not batches or lengths[index] > room:
+            batches.append([])
+            room = BATCH_TOKENS
+        batches[-1].append(index)
+        room -= lengths[index]
+    return batches
+
+
+def predict_batch(nlp: "Language", docs: list["Doc"]) -> list["Doc"]:
+    # The parser works on a quarter of the size that it is given.
+    predicted = list(nlp.pipe(docs, batch_size=4 * max(len(docs), 1)))
+    if len(predicted) != len(docs):
+        raise ValueError("A component dropped documents. Its error handler must not skip them.")
+    return predicted
+
+
+def predict(nlp: "Language", docs: list["Doc"]) -> Iterator[tuple[int, "Doc"]]:
+    """Each predicted Doc with its index, in no particular order."""
+    for batch in batches_by_tokens([len(doc) for doc in docs]):
+        yield from zip(batch, predict_batch(nlp, [docs[index] for index in batch]), strict=True)

@@ -1,0 +1,54 @@
+"""The user's `--code`, carried by value so that it reaches workers that cannot see the file."""
+
+import linecache
+import os
+import sys
+import traceback
+from dataclasses import dataclass
+from importlib.util import decode_source
+from pathlib import Path
+from types import ModuleType
+
+from oarlock.errors import InputError, describe
+from oarlock.storage.fingerprint import fingerprint
+
+
+@dataclass(frozen=True)
+class Code:
+    path: str = ""
+    source: str = ""
+
+    @classmethod
+    def read(cls, file: str | os.PathLike[str] | None) -> "Code":
+        if file is None:
+            return cls()
+        try:
+            return cls(os.path.abspath(file), decode_source(Path(file).read_bytes()))
+        except (OSError, SyntaxError, UnicodeError) as error:
+            raise InputError(f"{file} cannot be read as Python code: {error}") from None
+
+    @property
+    def digest(self) -> str:
+        return fingerprint(self.source)
+
+    def load(self) -> None:
+        """Run the file, once in each process, so that it registers its functions with spaCy."""
+        name = f"oarlock_code_{self.digest}"
+        if not self.source or name in sys.modules:
+            return
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = self.path
+        lines = self.source.splitlines(keepends=True)
+        linecache.cache[self.path] = (len(self.source), None, lines, self.path)
+        try:
+            exec(compile(self.source, self.path, "exec"), module.__dict__)
+        except Exception as error:
+            del sys.modules[name]
+            line = getattr(error, "lineno", None) if isinstance(error, SyntaxError) else None
+            raise InputError(
+                f"{self.path}, line {line or self.line_of(error)}: {describe(error)}. Fix the code."
+            ) from None
+
+    def line_of(self, error: BaseException) -> int | None:
+        frames = traceback.extract_tb(error.__traceback__)
+        return next((f.lineno for f in reversed(frames) if f.filename == self.path), None)

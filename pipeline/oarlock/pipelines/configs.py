@@ -1,0 +1,60 @@
+"""Loading and checking spaCy configs, with errors that name the file."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from spacy import util
+from spacy.language import Language
+from spacy.schemas import ConfigSchemaTraining
+from thinc.api import Config
+
+from oarlock.errors import InputError, OarlockError
+
+
+@contextmanager
+def blamed_on(source: object) -> Iterator[None]:
+    """spaCy raises many types for a bad config. All are the user's to fix."""
+    try:
+        yield
+    except OarlockError:
+        raise
+    except Exception as error:
+        lines = [line.rstrip() for line in str(error).splitlines() if line.strip()]
+        # spaCy appends whole config sections and registries, which bury the cause.
+        cause = "\n  ".join(line[:400] for line in lines[:8] if not line.startswith("{"))
+        raise InputError(
+            f"{source} is not a usable spaCy config:\n  {cause or type(error).__name__}\n"
+            "Fix it (`python -m spacy debug config` checks one), or give its functions with --code."
+        ) from None
+
+
+def load_config(file: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
+    if not Path(file).is_file():
+        raise InputError(
+            f"{file} does not exist. Make a config with `python -m spacy init config`."
+        )
+    with blamed_on(file):
+        text = Path(file).read_text(encoding="utf-8-sig")
+        config = parse_config(text.replace("\r\n", "\n"), overrides)
+        if "lang" not in config.get("nlp", {}):
+            raise ValueError("It has no [nlp] section with a lang.")
+        return config
+
+
+def parse_config(text: str, overrides: Mapping[str, Any] | None = None) -> Config:
+    blank = Config(section_order=util.CONFIG_SECTION_ORDER)
+    return blank.from_str(text, overrides=dict(overrides or {}), interpolate=False)
+
+
+def build(config: Config) -> Language:
+    """The pipeline that a config describes, with defaults filled in and no weights yet."""
+    return util.load_model_from_config(config, auto_fill=True)
+
+
+def training_settings(nlp: Language) -> dict[str, Any]:
+    """The `[training]` section with its functions made. Schedules in it start afresh."""
+    section = nlp.config.interpolate()["training"]
+    return util.registry.resolve(section, schema=ConfigSchemaTraining)  # type: ignore[arg-type]

@@ -1,0 +1,118 @@
+"""Character spans to token spans and entity tags. `docs/formats.md` states these rules."""
+
+from bisect import bisect_left, bisect_right
+from typing import NamedTuple
+
+from oarlock.formats.record import CharSpan, Problem, shown
+from oarlock.formats.values import EVERYWHERE
+from oarlock.preprocess.offsets import quote_fits, recount
+
+QUOTE_REACH = 2
+"""How far from its offsets a span's quoted text is looked for, in characters."""
+
+
+class TokenSpan(NamedTuple):
+    start: int
+    end: int
+    label: str
+    kb_id: str | None
+
+
+class Aligner:
+    """Aligns the spans of one record, noting its problems and where entities are unknown."""
+
+    def __init__(
+        self, text: str, starts: list[int], ends: list[int], problems: list[Problem]
+    ) -> None:
+        self._text = text
+        self._starts = starts
+        self._ends = ends
+        self._problems = problems
+        self.unknown: list[tuple[int, int]] = []
+
+    def align(self, spans: list[CharSpan]) -> list[TokenSpan]:
+        aligned: dict[TokenSpan, None] = {}
+        for span in recount(self._text, spans, self._fits, self._problems):
+            placed = self._place(span)
+            if placed in aligned:
+                self._report("repeated-span", span, "is given twice, and kept once")
+            elif placed is not None:
+                aligned[placed] = None
+        return sorted(aligned, key=lambda span: span[:3])
+
+    def tags(self, spans: list[TokenSpan]) -> tuple[list[str | None], list[str | None] | None]:
+        """IOB2 tags and knowledge-base ids. Of spans that overlap, the longer is the entity."""
+        tags: list[str | None] = ["O"] * len(self._starts)
+        kb_ids: list[str | None] = [None] * len(tags)
+        for span in sorted(spans, key=lambda span: (span.start - span.end, span.start)):
+            size = span.end - span.start
+            if tags[span.start : span.end].count("O") == size:
+                tags[span.start : span.end] = [f"B-{span.label}"] + [f"I-{span.label}"] * (size - 1)
+                kb_ids[span.start : span.end] = [span.kb_id] * size
+            else:
+                chars = CharSpan(self._starts[span.start], self._ends[span.end - 1], span.label)
+                self._report("overlap", chars, "overlaps a longer span, which is the entity")
+                self.unknown.append(chars[:2])
+        for start, end in self.unknown:
+            for index in range(bisect_right(self._ends, start), bisect_left(self._starts, end)):
+                if tags[index] == "O":
+                    tags[index] = None
+        return tags, kb_ids if any(kb_ids) else None
+
+    def _token_starting(self, offset: int) -> int | None:
+        index = bisect_left(self._starts, offset)
+        return index if self._starts[index : index + 1] == [offset] else None
+
+    def _token_ending(self, offset: int) -> int | None:
+        index = bisect_left(self._ends, offset)
+        return index if self._ends[index : index + 1] == [offset] else None
+
+    def _trimmed(self, span: CharSpan) -> tuple[int, int]:
+        surface = self._text[span.start : span.end]
+        return span.end - len(surface.lstrip()), span.start + len(surface.rstrip())
+
+    def _is_inside(self, span: CharSpan) -> bool:
+        return 0 <= span.start < span.end <= len(self._text)
+
+    def _fits(self, span: CharSpan) -> bool:
+        if not self._is_inside(span):
+            return False
+        if span.quote is not None:
+            return quote_fits(self._text, span)
+        start, end = self._trimmed(span)
+        return self._token_starting(start) is not None and self._token_ending(end) is not None
+
+    def _place(self, span: CharSpan) -> TokenSpan | None:
+        if span.quote is not None and not (self._is_inside(span) and quote_fits(self._text, span)):
+            reach = max(span.start - QUOTE_REACH, 0), span.start + len(span.quote) + QUOTE_REACH
+            found = self._text.find(span.quote, *reach)
+            if found < 0:
+                outcome = f"is not where its text {shown(span.quote)} is"
+                return self._lose("span-not-found", span, outcome, EVERYWHERE)
+            span = span._replace(start=found, end=found + len(span.quote))
+            self._report("span-moved", span, "was moved to the text that it quotes")
+        if not self._is_inside(span):
+            return self._lose("span-not-found", span, "is empty or outside the text", EVERYWHERE)
+        start, end = self._trimmed(span)
+        if start >= end:
+            return self._lose("span-not-found", span, "is only white space", EVERYWHERE)
+        if (start, end) != span[:2]:
+            self._report("span-trimmed", span, "had white space at an edge")
+        first, last = self._token_starting(start), self._token_ending(end)
+        if first is None or last is None:
+            first = self._token_starting(start - 1) if first is None else first
+            last = self._token_ending(end + 1) if last is None else last
+            if first is None or last is None:
+                return self._lose("span-inside-token", span, "cuts a token", (start, end))
+            self._report("span-extended", span, "was one character short of its token")
+        return TokenSpan(first, last + 1, span.label, span.kb_id)
+
+    def _lose(self, kind: str, span: CharSpan, outcome: str, where: tuple[int, int]) -> None:
+        what = "the record's other tokens are" if where == EVERYWHERE else "its tokens are"
+        self._report(kind, span, f"{outcome}, so it is left out and {what} unannotated")
+        self.unknown.append(where)
+
+    def _report(self, kind: str, span: CharSpan, outcome: str) -> None:
+        surface = shown(self._text[max(span.start, 0) : max(span.end, 0)])
+        detail = f"span {span.start}-{span.end} {shown(span.label)} ({surface}) {outcome}"
+        self._problems.append(Problem(kind, detail))

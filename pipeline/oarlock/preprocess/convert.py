@@ -1,0 +1,142 @@
+"""Records to corpus rows: tokenize, align the spans, apply the edits."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from oarlock.corpus.schema import SPANS_KEY, TOKEN_COLUMNS, Row, joined, offsets
+from oarlock.formats.record import Record, Rejected
+from oarlock.pipelines.loaded import pipeline
+from oarlock.pipelines.models import ModelSpec
+from oarlock.pipelines.tokenizers import TokenizerSpec
+from oarlock.preprocess.align import Aligner, TokenSpan
+from oarlock.preprocess.edits import Edits
+from oarlock.preprocess.long import split_row
+from oarlock.storage.fingerprint import fingerprint
+
+MAX_CHARACTERS = 1_000_000
+"""spaCy's own limit on a text."""
+
+
+@dataclass(frozen=True)
+class Converter:
+    tokenizer: TokenizerSpec | ModelSpec
+    edits: Edits = field(default_factory=Edits)
+
+    @property
+    def isolation(self) -> str:
+        return self.tokenizer.code.digest
+
+    @property
+    def digest(self) -> str:
+        return fingerprint(self.tokenizer.digest, self.edits)
+
+    def describe(self) -> dict[str, Any]:
+        return {"tokenizer": {"name": self.tokenizer.name, "digest": self.tokenizer.digest}}
+
+    def prepare(self, needs_tokens: bool) -> None:
+        if needs_tokens:
+            pipeline(self.tokenizer)
+
+    def convert(self, record: Record) -> list[Row]:
+        """Usually one row; none if an option drops the record, several if it is split."""
+        self.edits.apply_to_record(record)
+        text = text_of(record, None if self.edits.max_tokens else MAX_CHARACTERS)
+        row = record.row
+        starts = ends = None
+        if "words" not in row:
+            starts, ends = self._tokenize(text) if record.tokens is None else _filled(text, record)
+            row["words"] = [text[start:end] for start, end in zip(starts, ends, strict=True)]
+            following = [*starts[1:], len(text)]
+            row["spaces"] = [after > end for end, after in zip(ends, following, strict=True)]
+        row["text"] = text
+        if record.spans is not None or record.groups is not None:
+            if starts is None or ends is None:
+                starts, ends = offsets(row)
+            _add_spans(record, Aligner(text, starts, ends, record.problems))
+        if record.cats is not None:
+            row["cats"] = [{"label": label, "value": value} for label, value in record.cats.items()]
+            row["only_positive"] = record.only_positive
+        if not self.edits.apply_to_row(row):
+            return []
+        return split_row(row, self.edits.max_tokens) if self.edits.max_tokens else [row]
+
+    def finish(self, rows: list[Row]) -> list[Row]:
+        return rows
+
+    def _tokenize(self, text: str) -> tuple[list[int], list[int]]:
+        doc = pipeline(self.tokenizer).tokenizer(text)
+        starts, lengths, spaces = doc.to_array(["IDX", "LENGTH", "SPACY"]).T.tolist()
+        if not starts or starts[-1] + lengths[-1] + spaces[-1] != len(text):
+            raise Rejected(
+                "text-changed", "the tokenizer changes this text, so offsets would shift"
+            )
+        return starts, [start + length for start, length in zip(starts, lengths, strict=True)]
+
+
+def text_of(record: Record, limit: int | None) -> str:
+    text = record.text
+    if text is None and "words" in record.row:
+        text = joined(record.row["words"], record.row.get("spaces"))
+    if not text or not text.strip():
+        raise Rejected("empty", "the record has no text")
+    if limit and len(text) > limit:
+        raise Rejected(
+            "too-large",
+            f"the text is over spaCy's {limit:,} characters. Split it with --max-tokens",
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Rejected(
+            "bad-encoding",
+            f"character {error.start + 1} is not valid in the file's encoding. Check --encoding",
+        ) from None
+    return text
+
+
+def _filled(text: str, record: Record) -> tuple[list[int], list[int]]:
+    """The record's own tokens, with a token for any white space beyond one trailing space."""
+    assert record.tokens is not None
+    tokens: list[tuple[int, int]] = []
+    places = []
+    position = 0
+    for start, end in [*record.tokens, (len(text), len(text))]:
+        gap = position + (bool(tokens) and text[position : position + 1] == " ")
+        if gap < start:
+            tokens.append((gap, start))
+        places.append(len(tokens))
+        tokens.append((start, end))
+        position = end
+    del tokens[-1], places[-1]
+    if len(tokens) > len(places):
+        for column in set(TOKEN_COLUMNS) & set(record.row):
+            record.row[column] = _spread(column, record.row[column], places, len(tokens))
+    return [start for start, _ in tokens], [end for _, end in tokens]
+
+
+def _spread(column: str, values: list[Any], places: list[int], size: int) -> list[Any]:
+    spread: list[Any] = [None] * size
+    for place, value in zip(places, values, strict=True):
+        spread[place] = places[value] if column == "heads" and value is not None else value
+    if column == "ents":
+        for index in reversed(sorted(set(range(size)) - set(places))):  # noqa: C413
+            after = spread[index + 1] if index + 1 < size else None
+            spread[index] = after if after and after[0] == "I" else "O"
+    return spread
+
+
+def _add_spans(record: Record, aligner: Aligner) -> None:
+    groups = {name: aligner.align(spans) for name, spans in (record.groups or {}).items()}
+    aligner.unknown = list(record.unknown)
+    if record.spans is not None:
+        spans = aligner.align(record.spans)
+        if record.groups is None:
+            groups[SPANS_KEY] = spans
+        if "ents" not in record.row:
+            record.row["ents"], record.row["ent_kb_ids"] = aligner.tags(spans)
+    if groups:
+        record.row["spans"] = [_group(name, spans) for name, spans in groups.items()]
+
+
+def _group(name: str, spans: list[TokenSpan]) -> Row:
+    return {"name": name, "spans": [span._asdict() for span in spans]}

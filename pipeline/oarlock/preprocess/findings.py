@@ -1,0 +1,105 @@
+"""What a user should know about a corpus before training on it."""
+
+from collections import Counter
+from typing import Any
+
+import numpy
+
+from oarlock.preprocess.duplicates import Duplicates
+from oarlock.preprocess.sequence import Sequence
+
+RARE = 10
+SHORTEST_RUN = 30
+CHANCE = 0.001
+MOST_LISTED = 10
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
+    return ", ".join(names[:MOST_LISTED]) + more
+
+
+def main_labels(labels: dict[str, dict[str, int]]) -> dict[str, dict[str, int]]:
+    """The kinds of label that people choose, without spans that only repeat the entities."""
+    return {
+        kind: counts
+        for kind, counts in labels.items()
+        if kind in ("ents", "cats") or (kind.startswith("spans.") and counts != labels.get("ents"))
+    }
+
+
+def label_lines(labels: dict[str, dict[str, int]]) -> list[str]:
+    return [
+        f"{kind}: " + _listed([f"{label} {n:,}" for label, n in Counter(counts).most_common()])
+        for kind, counts in main_labels(labels).items()
+    ]
+
+
+def rare_labels(labels: dict[str, dict[str, int]]) -> list[str]:
+    rare = {
+        label: n
+        for counts in main_labels(labels).values()
+        for label, n in counts.items()
+        if n < RARE
+    }
+    listed = _listed([f"{label} ({n})" for label, n in rare.items()])
+    return [f"Labels with under {RARE} examples: {listed}. See --rename and --drop-label."] * bool(
+        rare
+    )
+
+
+def duplicate_texts(found: Duplicates, sequence: Sequence, removed: bool) -> list[str]:
+    warnings = []
+    if len(found.surplus) and not removed:
+        file, line = sequence.place_of(int(found.surplus[0]))
+        warnings.append(
+            f"{len(found.surplus):,} document(s) repeat the text of another, such as {file}, "
+            f"line {line}. --dedupe removes them."
+        )
+    if found.first_conflict is not None:
+        file, line = sequence.place_of(found.first_conflict)
+        warnings.append(
+            f"{found.conflicts:,} text(s) are annotated in more than one way, such as {file}, "
+            f"line {line}."
+        )
+    return warnings
+
+
+def unlabelled_runs(sequence: Sequence) -> list[str]:
+    """Runs without labels that are too long to be chance, given the rest of the corpus."""
+    labelled = numpy.concatenate(
+        [sequence.keys(placed)["labels"] > 0 for placed in sequence.placed if placed.segment.rows]
+    )
+    if not labelled.any():
+        return []
+    edges = numpy.flatnonzero(numpy.diff(labelled, prepend=True, append=True))
+    starts, ends = edges[0::2], edges[1::2]
+    unlabelled = len(labelled) - int(labelled.sum())
+    warnings = []
+    for index in numpy.argsort(starts - ends, kind="stable")[:3]:
+        start, length = int(starts[index]), int(ends[index] - starts[index])
+        rate = (unlabelled - length + 1) / (len(labelled) - length + 2)
+        if length >= SHORTEST_RUN and len(labelled) * rate**length < CHANCE:
+            file, line = sequence.place_of(start)
+            warnings.append(
+                f"{length:,} documents in a row have no labels, from {file}, line {line}. If nobody "
+                "reviewed them they teach that nothing is there; --drop-unlabelled leaves them out."
+            )
+    return warnings
+
+
+def file_notes(sequence: Sequence) -> list[str]:
+    files: dict[str, dict[str, None]] = {}
+    for placed in sequence.placed:
+        for note in placed.segment.facts.get("notes", ()):
+            files.setdefault(note, {})[placed.file] = None
+    return [
+        f"{next(iter(names))}{f' and {len(names) - 1:,} more' if len(names) > 1 else ''}: {note}."
+        for note, names in list(files.items())[:MOST_LISTED]
+    ]
+
+
+def where(problem: dict[str, Any]) -> str:
+    if problem["line"] is None:
+        return problem["detail"]
+    return f"{problem['file']}, line {problem['line']}: {problem['detail']}."

@@ -1,0 +1,96 @@
+"""What a partition writes: its rows, a key for each row, and its problems."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy
+import orjson
+import pyarrow as pa
+
+from oarlock.corpus.schema import ANNOTATIONS, SCHEMA, Row, hash_of, to_batch
+from oarlock.formats.record import Rejected
+from oarlock.preprocess.edits import label_count
+from oarlock.storage.location import Location, unique_name
+
+PIECE_SCHEMA = SCHEMA.append(pa.field("only_positive", pa.bool_()))
+KEY = numpy.dtype([("text", "<u8"), ("annotation", "<u8"), ("labels", "<u4"), ("line", "<i8")])
+BATCH_CHARACTERS = 200_000
+_HASHED = ("words", "spaces", "heads", "ent_kb_ids", "only_positive", *ANNOTATIONS)
+
+
+def key_of(row: Row) -> tuple[int, int, int]:
+    """Hashes of the text and of the annotation. Whatever Arrow could not store fails here."""
+    try:
+        annotation = orjson.dumps([row.get(name) for name in _HASHED], default=bytes.hex)
+        text = hash_of(row["text"].encode())
+        (row.get("id") or "").encode()
+    except (TypeError, UnicodeError):
+        detail = "a label or id is not valid in the file's encoding. Check --encoding"
+        raise Rejected("bad-encoding", detail) from None
+    return text, hash_of(annotation), label_count(row)
+
+
+class PieceWriter:
+    def __init__(self, name: str, writer: pa.RecordBatchFileWriter) -> None:
+        self.name = name
+        self.keys: list[tuple[int, int, int, int]] = []
+        self.problems: list[dict[str, Any]] = []
+        self._writer = writer
+        self._rows: list[Row] = []
+        self._characters = 0
+
+    def add(self, row: Row, key: tuple[int, int, int], line: int) -> None:
+        row.update(text_hash=key[0], line=line)
+        self.keys.append((*key, line))
+        self._rows.append(row)
+        self._characters += len(row["text"]) + len(row.get("meta") or "")
+        if self._characters > BATCH_CHARACTERS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._rows:
+            self._writer.write_batch(to_batch(self._rows, PIECE_SCHEMA))
+        self._rows, self._characters = [], 0
+
+
+@contextmanager
+def new_piece(folder: Location) -> Iterator[PieceWriter]:
+    name = unique_name()
+    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    with (
+        (folder / f"{name}.rows").writing() as stream,
+        pa.ipc.new_file(stream, PIECE_SCHEMA, options=options) as writer,
+    ):
+        piece = PieceWriter(name, writer)
+        yield piece
+        piece.flush()
+    (folder / f"{name}.keys").write(numpy.array(piece.keys, dtype=KEY).tobytes())
+    if piece.problems:
+        (folder / f"{name}.problems").write(orjson.dumps(piece.problems))
+
+
+class PieceReader:
+    """Reads pieces, keeping the last one of each kind: neighbouring segments share a piece."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self._last: dict[str, tuple[str, Any]] = {}
+
+    def rows(self, piece: str) -> pa.Table:
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        return self._read(
+            piece, "rows", lambda data: pa.ipc.open_file(data, options=options).read_all()
+        )
+
+    def keys(self, piece: str) -> numpy.ndarray:
+        return self._read(piece, "keys", lambda data: numpy.frombuffer(data, dtype=KEY))
+
+    def problems(self, piece: str) -> list[dict[str, Any]]:
+        return self._read(piece, "problems", orjson.loads)
+
+    def _read(self, piece: str, kind: str, decode: Any) -> Any:
+        if self._last.get(kind, ("",))[0] != piece:
+            self._last.pop(kind, None)
+            self._last[kind] = (piece, decode((self._folder / f"{piece}.{kind}").read()))
+        return self._last[kind][1]

@@ -1,0 +1,190 @@
+"""The main pass: stretches of files to pieces."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from oarlock.corpus.schema import Row
+from oarlock.formats.detect import READERS, detect
+from oarlock.formats.record import (
+    Entry,
+    Layout,
+    NotAnnotations,
+    Problem,
+    ReadOptions,
+    Record,
+    Rejected,
+)
+from oarlock.formats.view import View
+from oarlock.partition.journal import Segment
+from oarlock.partition.work import Partition, Stretch
+from oarlock.preprocess.pieces import PieceWriter, key_of, new_piece
+from oarlock.preprocess.survey import Item, entry_of
+from oarlock.storage.location import Location
+
+GROUP_CHARACTERS = 20_000
+
+
+class Conversion(Protocol):
+    """What becomes of a record: its own annotation when preprocessing, a model's when annotating."""
+
+    @property
+    def isolation(self) -> str: ...
+
+    @property
+    def digest(self) -> str: ...
+
+    def describe(self) -> dict[str, Any]:
+        """Entries for the manifest."""
+
+    def prepare(self, needs_tokens: bool) -> None: ...
+
+    def convert(self, record: Record) -> list[Row]: ...
+
+    def finish(self, rows: list[Row]) -> list[Row]:
+        """The part of the work that is faster on several rows at once."""
+
+
+@dataclass(frozen=True)
+class ReadJob:
+    folder: Location
+    options: ReadOptions
+    conversion: Conversion
+    needs_tokens: bool
+
+    @property
+    def isolation(self) -> str:
+        return self.conversion.isolation
+
+    def prepare(self) -> None:
+        self.conversion.prepare(self.needs_tokens)
+
+    def run(self, partition: Partition) -> list[Segment]:
+        with new_piece(self.folder) as piece:
+            return [self._read(stretch, piece) for stretch in partition]
+
+    def give_up(self, stretch: Stretch, cause: str) -> list[Segment]:
+        detail = f"the process that read this record {cause}, twice"
+        with new_piece(self.folder) as piece:
+            return [self._read(stretch, piece, Problem("crash", detail))]
+
+    def _read(
+        self, stretch: Stretch, piece: PieceWriter, verdict: Problem | None = None
+    ) -> Segment:
+        item: Item = stretch.item
+        tally = _Tally(piece, self.conversion, str(item.source))
+        facts: dict[str, Any] = {}
+        try:
+            layout = item.layout or detect(item.source, self.options)
+        except NotAnnotations as error:
+            if item.source.named:
+                raise
+            facts["skipped"] = str(error)
+        else:
+            view = _view(item, layout, stretch)
+            parse = READERS[layout.format].parse
+            for line, raw in _raw_records(item, view, stretch):
+                if verdict:
+                    tally.reject(line, verdict)
+                else:
+                    tally.add(line, parse, raw, layout)
+            tally.flush()
+            facts.update(
+                format=layout.format, notes=layout.notes, categories=sorted(tally.categories)
+            )
+            if view.entry in (Entry.LINE, Entry.BLOCK):
+                facts["lines"] = view.line_breaks()
+        facts.update(tally.counts, problems=[tally.first_problem, len(piece.problems)])
+        rows = len(piece.keys) - tally.first_row
+        return Segment(
+            item.key, stretch.start, stretch.stop, piece.name, tally.first_row, rows, facts
+        )
+
+
+def _view(item: Item, layout: Layout, stretch: Stretch) -> View:
+    entry = entry_of(layout)
+    if entry is Entry.START:
+        return View(item.source, layout)
+    return View(item.source, layout, stretch.start, stretch.stop, entry)
+
+
+def _raw_records(item: Item, view: View, stretch: Stretch) -> Iterator[tuple[int, Any]]:
+    scan = READERS[view.layout.format].scan
+    if item.spool is not None:
+        with item.spool.open() as spool:
+            spool.seek(max(stretch.start - 1, 0))
+            if stretch.start:
+                spool.readline()
+            while spool.tell() < stretch.stop:
+                yield json.loads(spool.readline())
+    elif view.entry is Entry.START:
+        # The file is small and was not spooled: its nth record counts as starting at byte n.
+        last = item.whole.stop - 1
+        for position, record in enumerate(scan(view)):
+            if stretch.start <= min(position, last) < stretch.stop:
+                yield record
+    else:
+        yield from scan(view)
+
+
+@dataclass
+class _Tally:
+    """Takes the records of one stretch, and accounts for each."""
+
+    piece: PieceWriter
+    conversion: Conversion
+    file: str
+    counts: Counter[str] = field(default_factory=Counter)
+    categories: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.first_row = len(self.piece.keys)
+        self.first_problem = len(self.piece.problems)
+        self._group: list[tuple[int, list[Row], list[Problem]]] = []
+        self._characters = 0
+
+    def add(self, line: int, parse: Any, raw: Any, layout: Layout) -> None:
+        try:
+            record = parse(raw, layout)
+            rows = self.conversion.convert(record)
+        except Rejected as rejection:
+            self.reject(line, rejection.problem)
+            return
+        if not rows:
+            self.counts.update(("records", "dropped"))
+            self._note(line, "dropped", Problem("unlabelled", "the record has no labels"))
+            return
+        self._group.append((line, rows, record.problems))
+        self._characters += sum(len(row["text"]) for row in rows)
+        if self._characters > GROUP_CHARACTERS:
+            self.flush()
+
+    def reject(self, line: int, problem: Problem) -> None:
+        self.counts.update(("records", "rejected"))
+        self._note(line, "rejected", problem)
+
+    def flush(self) -> None:
+        finished = iter(self.conversion.finish([row for _, rows, _ in self._group for row in rows]))
+        for line, unfinished, problems in self._group:
+            rows = [next(finished) for _ in unfinished]
+            try:
+                keys = [key_of(row) for row in rows]
+            except Rejected as rejection:
+                self.reject(line, rejection.problem)
+                continue
+            for row, key in zip(rows, keys, strict=True):
+                row["file"] = self.file
+                self.categories.update(category["label"] for category in row.get("cats") or ())
+                self.piece.add(row, key, line)
+            self.counts["records"] += 1
+            self.counts["repaired"] += bool(problems)
+            for problem in problems:
+                self._note(line, "repaired", problem)
+        self._group, self._characters = [], 0
+
+    def _note(self, line: int, action: str, problem: Problem) -> None:
+        detail = problem.detail.encode(errors="backslashreplace").decode()
+        entry = {"line": line, "kind": problem.kind, "action": action, "detail": detail}
+        self.piece.problems.append(entry)

@@ -1,0 +1,210 @@
+"""Runs the passes that make a corpus, and commits it."""
+
+import hashlib
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy
+import orjson
+
+from oarlock import progress
+from oarlock.cluster.pool import Pool
+from oarlock.cluster.remote import check_visible
+from oarlock.corpus.manifest import FORMAT
+from oarlock.errors import InputError
+from oarlock.formats.detect import format_named
+from oarlock.formats.record import ReadOptions
+from oarlock.formats.sources import Source, find_sources
+from oarlock.partition.driver import TRACE_FILE, Stage, Trace, run_job
+from oarlock.partition.journal import Journal, Segment
+from oarlock.preprocess import CorpusResult, findings, publish
+from oarlock.preprocess.assembly import AssemblyJob, Part, runs_of
+from oarlock.preprocess.duplicates import find_duplicates
+from oarlock.preprocess.reading import Conversion, ReadJob
+from oarlock.preprocess.sequence import Sequence
+from oarlock.preprocess.survey import Item, SurveyJob, is_large, survey_key, surveyed
+from oarlock.storage import commits, parts
+from oarlock.storage.fingerprint import fingerprint
+from oarlock.storage.location import Location, unique_name
+
+RULES = 1
+"""Raise this when a file would be read differently, so that finished ranges are read again."""
+_PRETOKENIZED = ("columns", "conllu", "spacy")
+
+
+@dataclass(frozen=True)
+class Reading:
+    conversion: Conversion
+    options: ReadOptions = field(default_factory=ReadOptions)
+    dedupe: bool = False
+    strict: bool = False
+    reviewed: bool = True
+    """The labels are people's, so oddities in them are worth a warning."""
+    scratch: bool = False
+    """The corpus is deleted after use, so messages do not point into it."""
+
+    def __post_init__(self) -> None:
+        if self.options.format:
+            format_named(self.options.format)
+        if self.options.delimiter is not None and len(self.options.delimiter) != 1:
+            raise InputError(f"--delimiter must be one character, not {self.options.delimiter!r}.")
+
+
+def make_corpus(inputs: list[str], output: Location, reading: Reading, pool: Pool) -> CorpusResult:
+    with progress.phase("Listing input files"):
+        sources = find_sources(inputs, skip=output)
+    if any(source.location.parent == output for source in sources):
+        raise InputError(f"{output} holds the input. Give another folder as the output.")
+    parts.check_usable(output)
+    settings = fingerprint(RULES, reading.options, reading.conversion.digest)
+    items = [Item(source, _key(source, settings)) for source in sources]
+    wanted = fingerprint([item.key for item in items], reading.dedupe, reading.strict)
+    with commits.writing(output, FORMAT) as writer:
+        reused = publish.is_current(writer, wanted)
+        if not reused:
+            if pool.is_given:
+                check_visible(pool.client(), [output, sources[0].location, sources[-1].location])
+            _build(writer, items, reading, pool, wanted)
+        assert writer.state
+        publish.show(writer)
+        return publish.summarise(output, writer.state, reused, reading.scratch)
+
+
+def _key(source: Source, settings: str) -> str:
+    return fingerprint(source.location.url, source.version, source.named, settings)
+
+
+def _build(
+    writer: commits.Writer, items: list[Item], reading: Reading, pool: Pool, wanted: str
+) -> None:
+    journal = Journal(writer.root)
+    items, traces = _read(items, journal, reading, pool)
+    sequence = Sequence(items, journal)
+    _check_every_file_gave_records(sequence)
+    with progress.phase("Looking for duplicates"):
+        duplicates = find_duplicates(sequence)
+    removed = duplicates.surplus if reading.dedupe else duplicates.surplus[:0]
+    keep = numpy.ones(sequence.rows, dtype=bool)
+    keep[removed] = False
+    mark = unique_name()
+    problems = _write_problems(sequence, removed, journal.folder / f"{mark}.table", reading.strict)
+
+    categories = {name for p in sequence.placed for name in p.segment.facts.get("categories", ())}
+    isolation = reading.conversion.isolation
+    job = AssemblyJob(journal.folder, parts.staging(writer), tuple(sorted(categories)), isolation)
+    written: list[Part] = []
+    stage = Stage("Writing the corpus", "documents", first=20_000)
+    traces.append(run_job(job, runs_of(sequence, keep), pool, stage, written.append))
+
+    manifest = {**publish.reveal(writer, written), **reading.conversion.describe()}
+    warnings = []
+    if reading.reviewed:
+        warnings += findings.file_notes(sequence) + findings.rare_labels(manifest["labels"])
+        warnings += findings.duplicate_texts(duplicates, sequence, reading.dedupe)
+        warnings += findings.unlabelled_runs(sequence)
+    manifest.update(
+        {fact: sequence.total(fact) for fact in ("records", "repaired", "rejected")},
+        dropped=sequence.total("dropped") + len(removed),
+        duplicates=len(duplicates.surplus),
+        conflicting_duplicates=duplicates.conflicts,
+        warnings=warnings,
+        problems=problems,
+        problems_file=f"{mark}.table",
+        inputs=wanted,
+        fingerprint=_content_fingerprint(sequence, keep),
+    )
+    writer.commit(manifest)
+    (writer.root / TRACE_FILE).write_json([asdict(trace) for trace in traces])
+    surveys = [segment for item in items for segment in journal.finished(survey_key(item))]
+    used = [placed.segment for placed in sequence.placed] + surveys
+    journal.keep_only({mark, *(segment.piece for segment in used)})
+
+
+def _read(
+    items: list[Item], journal: Journal, reading: Reading, pool: Pool
+) -> tuple[list[Item], list[Trace]]:
+    def note_each(segments: list[Segment]) -> None:
+        for segment in segments:
+            journal.note([segment])
+
+    large = [item for item in items if is_large(item.source)]
+    work = [item.whole for item in large if not journal.finished(survey_key(item))]
+    survey = SurveyJob(journal.folder, reading.options, reading.conversion.isolation)
+    traces = [
+        run_job(survey, work, pool, Stage("Opening large files", "bytes", 1 << 20), note_each)
+    ]
+    items = [
+        surveyed(item, done[0], journal.folder)
+        if (done := journal.finished(survey_key(item)))
+        else item
+        for item in items
+    ]
+    work = [gap for item in items for gap in journal.missing(item.key, item.whole)]
+    layouts = [stretch.item.layout for stretch in work]
+    needs_tokens = any(layout and layout.format not in _PRETOKENIZED for layout in layouts)
+    job = ReadJob(journal.folder, reading.options, reading.conversion, needs_tokens)
+    traces.append(run_job(job, work, pool, Stage("Reading", "bytes", 32 << 10), journal.note))
+    return items, traces
+
+
+def _check_every_file_gave_records(sequence: Sequence) -> None:
+    usable: Counter[str] = Counter()
+    for placed in sequence.placed:
+        facts = placed.segment.facts
+        usable[placed.file] += placed.segment.rows + facts.get("dropped", 0) + ("skipped" in facts)
+    for file in (file for file, records in usable.items() if not records):
+        problems = (
+            p
+            for placed in sequence.placed
+            if placed.file == file
+            for p in sequence.problems(placed)
+        )
+        if first := next(problems, None):
+            raise InputError(f"{findings.where(first)} No record of this file is usable.")
+        raise InputError(f"{file} is empty: it holds no records. Leave it out, or give another.")
+    if not sequence.rows:
+        first = next(p for placed in sequence.placed for p in sequence.problems(placed))
+        raise InputError(f"No document is left for the corpus. {findings.where(first)}")
+
+
+def _write_problems(
+    sequence: Sequence, removed: numpy.ndarray, table: Location, strict: bool
+) -> list[dict[str, Any]]:
+    """Write the table, and return each kind of problem with its count and first example."""
+    kinds: dict[tuple[str, str], dict[str, Any]] = {}
+    with table.writing() as stream:
+
+        def write(problem: dict[str, Any]) -> None:
+            if strict and problem["action"] != "dropped":
+                raise InputError(f"{findings.where(problem)} Fix it, or leave out --strict.")
+            stream.write(orjson.dumps(problem, option=orjson.OPT_APPEND_NEWLINE))
+            kinds.setdefault((problem["action"], problem["kind"]), {**problem, "count": 0})[
+                "count"
+            ] += 1
+
+        for placed in sequence.placed:
+            for problem in sequence.problems(placed):
+                write(problem)
+        for row in removed.tolist():
+            file, line = sequence.place_of(row)
+            detail = "another document has the same text, and at least as many labels"
+            write(
+                {
+                    "file": file,
+                    "line": line,
+                    "kind": "duplicate",
+                    "action": "dropped",
+                    "detail": detail,
+                }
+            )
+    return list(kinds.values())
+
+
+def _content_fingerprint(sequence: Sequence, keep: numpy.ndarray) -> str:
+    total = hashlib.sha256()
+    for placed in sequence.placed:
+        if placed.segment.rows:
+            keys = sequence.keys(placed)[keep[placed.position :][: placed.segment.rows]]
+            total.update(numpy.column_stack([keys["text"], keys["annotation"]]).tobytes())
+    return total.hexdigest()[:20]

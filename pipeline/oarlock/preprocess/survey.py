@@ -1,0 +1,90 @@
+"""The first pass, over large files only: settle the layout, and make each one enterable."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+
+from oarlock.errors import InputError
+from oarlock.formats.detect import READERS, detect
+from oarlock.formats.record import Entry, Layout, NotAnnotations, ReadOptions
+from oarlock.formats.sources import Source
+from oarlock.formats.view import View
+from oarlock.partition.journal import Segment
+from oarlock.partition.work import Partition, Stretch
+from oarlock.storage.location import Location, unique_name
+
+LARGE_BYTES = 128 << 10
+LARGE_COMPRESSED_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Item:
+    """A file to read. A small one has no layout yet: the worker that reads it settles that."""
+
+    source: Source
+    key: str
+    layout: Layout | None = None
+    spool: Source | None = None
+    """The raw records on a line each, if the file itself can be read only from its start."""
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+    @property
+    def whole(self) -> Stretch:
+        size = max((self.spool or self.source).size, 1)
+        return Stretch(self, 0, size, divisible=self.layout is not None)
+
+
+def is_large(source: Source) -> bool:
+    packed = not source.location.name.lower().endswith(source.extension)
+    return source.size > (LARGE_COMPRESSED_BYTES if packed else LARGE_BYTES)
+
+
+def entry_of(layout: Layout) -> Entry:
+    entry = READERS[layout.format].ENTRY
+    return entry if entry is Entry.ROW or layout.seekable else Entry.START
+
+
+def surveyed(item: Item, segment: Segment, folder: Location) -> Item:
+    facts = segment.facts
+    if "layout" not in facts:
+        return item
+    spool = Source(folder / f"{segment.piece}.rows", facts["spool"], "") if facts["spool"] else None
+    return replace(item, layout=Layout(**facts["layout"]), spool=spool)
+
+
+def survey_key(item: Item) -> str:
+    return f"survey {item.key}"
+
+
+@dataclass(frozen=True)
+class SurveyJob:
+    folder: Location
+    options: ReadOptions
+    isolation: str
+
+    def prepare(self) -> None:
+        pass
+
+    def run(self, partition: Partition) -> list[Segment]:
+        # A crash divides a file's stretch, and the whole file goes with its first part.
+        return [self._survey(stretch.item) for stretch in partition if stretch.start == 0]
+
+    def give_up(self, stretch: Stretch, cause: str) -> None:
+        raise InputError(
+            f"{stretch.item}: the process that opened it {cause}, twice. Leave it out."
+        )
+
+    def _survey(self, item: Item) -> Segment:
+        name, facts = unique_name(), {}
+        with (self.folder / f"{name}.rows").writing() as spool:
+            try:
+                layout = detect(item.source, self.options)
+            except NotAnnotations:
+                pass  # The reading pass meets this again, and reports it.
+            else:
+                if entry_of(layout) is Entry.START:
+                    for record in READERS[layout.format].scan(View(item.source, layout)):
+                        spool.write(json.dumps(record).encode() + b"\n")
+                facts = {"layout": asdict(layout), "spool": spool.tell()}
+        return Segment(survey_key(item), 0, item.whole.stop, name, 0, 0, facts)

@@ -1,0 +1,22 @@
+"""Short digests that tell whether inputs, settings or code have changed."""
+
+import hashlib
+from typing import Any
+
+import orjson
+
+from oarlock.storage.location import Location
+from oarlock.storage.owned import digest
+
+
+def fingerprint(*values: Any) -> str:
+    data = orjson.dumps(values, option=orjson.OPT_SORT_KEYS, default=str)
+    return hashlib.sha256(data).hexdigest()[:20]
+
+
+def folder_fingerprint(folder: Location) -> str:
+    """By content, so that a copy has the same one."""
+    files = sorted(path for path in folder.path.rglob("*") if path.is_file())
+    return fingerprint(
+        [(path.relative_to(folder.path).as_posix(), digest(Location.of(path))) for path in files]
+    )

@@ -1,0 +1,92 @@
+"""The dev set, prepared once and divided between the ranks."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import srsly
+from spacy.language import Language
+from spacy.training import Example
+
+from oarlock.collective.interface import Collective
+from oarlock.errors import InputError
+from oarlock.evaluate.scoring import Scoring, Tally
+from oarlock.pipelines.batches import batches_by_tokens, predict_batch
+from oarlock.train.activity import Activity
+
+BLOCK_TOKENS = 50_000
+"""Documents are sorted into batches this many tokens at a time, so that no rank holds them all."""
+
+
+class DevSet:
+    """Batches do not depend on the number of ranks, so neither do the scores."""
+
+    def __init__(
+        self, nlp: Language, examples: Iterable[Example], group: Collective, unscored: Iterable[str]
+    ) -> None:
+        self._nlp = nlp
+        self._group = group
+        self._batches: list[list[tuple[int, Example]]] = []
+        self._loads = [0] * group.size
+        block: list[tuple[int, Example]] = []
+        tokens, fully_parsed = 0, True
+        for numbered in enumerate(examples):
+            block.append(numbered)
+            tokens += len(numbered[1])
+            fully_parsed &= numbered[1].y.has_annotation("DEP", require_complete=True)
+            if tokens > BLOCK_TOKENS:
+                self._deal(block)
+                block, tokens = [], 0
+        self._deal(block)
+        if not any(self._loads):
+            raise InputError("The dev corpus gives no examples. Check its path and max_length.")
+        self._scoring = Scoring(nlp, fully_parsed, unscored)
+
+    def _deal(self, block: list[tuple[int, Example]]) -> None:
+        for indices in batches_by_tokens([len(example) for _, example in block]):
+            batch = [block[index] for index in indices]
+            lightest = self._loads.index(min(self._loads))
+            self._loads[lightest] += sum(len(example) for _, example in batch)
+            if lightest == self._group.rank:
+                self._batches.append(batch)
+
+    def scores(self, activity: Activity) -> dict[str, Any]:
+        """The same on every rank."""
+        total = Tally()
+        with activity.doing("predicting the dev set", len(self._batches)):
+            for batch in self._batches:
+                total.add(self._tally(batch))
+                activity.tick()
+        with activity.doing("scoring the dev set"):
+            tallies, data = self._group.gather(total.to_bytes()), b""
+            if tallies:
+                for other in tallies[1:]:
+                    total.add(Tally.from_bytes(other))
+                data = srsly.msgpack_dumps(self._scoring.scores(total))
+            return srsly.msgpack_loads(self._group.broadcast(data))
+
+    def _tally(self, batch: list[tuple[int, Example]]) -> Tally:
+        positions, examples = zip(*batch, strict=True)
+        blanks = [example.x for example in examples]
+        began = time.perf_counter()
+        docs = predict_batch(self._nlp, [doc.copy() for doc in blanks])
+        seconds = time.perf_counter() - began
+        # The examples are used again because they remember their alignment.
+        for example, doc in zip(examples, docs, strict=True):
+            example.predicted = doc
+        tally = self._scoring.tally(examples, positions, seconds)
+        for example, doc in zip(examples, blanks, strict=True):
+            example.predicted = doc
+        return tally
+
+
+def weighted_score(scores: Mapping[str, Any], weights: Mapping[str, float | None]) -> float:
+    total = 0.0
+    for name, weight in weights.items():
+        if weight is not None and scores.get(name) is not None:
+            if not isinstance(scores[name], int | float):
+                raise InputError(
+                    f"{name} is not a number. Set training.score_weights.{name} to null."
+                )
+            total += weight * scores[name]
+    return total

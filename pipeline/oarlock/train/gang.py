@@ -1,0 +1,80 @@
+"""Leases on workers, so that two trainings never share one or each hold half of what they need."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+from distributed import Client, Lock
+
+from oarlock import progress
+from oarlock.cluster.remote import wait_for_workers
+from oarlock.errors import ClusterError
+
+WAIT_SECONDS = 24 * 3600
+
+Slot = tuple[int, str]
+"""A thread's number, and its worker's address."""
+
+
+class Gang:
+    def __init__(self, client: Client, wanted: int) -> None:
+        self.wanted = wanted
+        self._client = client
+        self._held: dict[Slot, Lock] = {}
+
+    @property
+    def workers(self) -> list[str]:
+        """One address for each rank. Ranks of one host are neighbours."""
+        return sorted(address for _, address in self._held)
+
+    def form(self, check: Callable[[], None]) -> None:
+        """Hold all that are wanted or, on a smaller cluster, all there are. `check` may raise."""
+        self._release([slot for slot in self._held if slot not in self._slots()])
+        if self._held:
+            self.grow()
+            return
+        name = f"Waiting up to {WAIT_SECONDS // 3600} hours for workers that another training holds"
+        wait_for_workers(self._client)
+        with progress.phase(name) as wait:
+            while wait.elapsed < WAIT_SECONDS:
+                self.grow()
+                if self._held and len(self._held) >= min(self.wanted, len(self._slots())):
+                    return
+                self._release(list(self._held))
+                check()
+                # Two that collided must not try again at the same moment.
+                time.sleep(0.3 + time.monotonic_ns() % 500 / 1000)
+        raise ClusterError("No workers came free. Add some, or stop the training that holds them.")
+
+    def grow(self) -> bool:
+        """Take free workers up to the number wanted, and say whether there were any."""
+        before = len(self._held)
+        for slot in self._slots() if before < self.wanted else ():
+            if slot not in self._held and len(self._held) < self.wanted:
+                lock = Lock(
+                    f"oarlock-{slot[1]}-{slot[0]}",
+                    scheduler_rpc=self._client.scheduler,
+                    loop=self._client.loop,
+                )
+                if lock.acquire(blocking=False):
+                    self._held[slot] = lock
+        return len(self._held) > before
+
+    def _slots(self) -> list[Slot]:
+        threads = self._client.nthreads()
+        return sorted(
+            (number, address) for address in threads for number in range(threads[address])
+        )
+
+    def _release(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            with suppress(Exception):  # The lease of a lock that cannot be released runs out.
+                self._held.pop(slot).release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._client.status == "running":
+            self._release(list(self._held))

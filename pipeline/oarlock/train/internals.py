@@ -1,0 +1,52 @@
+"""Every private name of spaCy and Thinc that training depends on."""
+
+from collections.abc import Callable
+from typing import Any
+
+from spacy.language import Language
+from spacy.tokens import Doc
+from thinc.api import Model
+
+Forward = Callable[[Model, Any, bool], tuple[Any, Callable]]
+
+
+def wrap_forward(model: Model, wrapper: Callable[[Forward], Forward]) -> None:
+    model._func = wrapper(model._func)
+
+
+def drop_gradient(model: Model, name: str) -> None:
+    model._params._grads.pop((model.id, name), None)
+
+
+def unseen_mask(step_model: Any) -> Any:
+    """For each class of a parser, whether training has yet to meet it."""
+    return step_model._class_mask == 0
+
+
+def add_parser_labels(parser: Any, doc: Doc) -> None:
+    """What the parser's `update` does for the labels of each Doc that it meets."""
+    parser._ensure_labels_are_added([doc])
+
+
+def torch_module(shim: Any) -> Any:
+    return shim._model
+
+
+def uses_gradient_scaler(shim: Any) -> bool:
+    return bool(shim._grad_scaler._enabled)
+
+
+def sent_to_listener(listener: Any) -> tuple[Any, Callable | None]:
+    """The outputs that a listener has been given for this batch, and their backprop."""
+    return listener._outputs, listener._backprop
+
+
+def set_listener_backprop(listener: Any, backprop: Callable) -> None:
+    listener._backprop = backprop
+
+
+def run_pipe(nlp: Language, name: str, pipe: Any, docs: list[Doc]) -> list[Doc]:
+    """One component's predictions, as `Language.update` gets them for an annotating component."""
+    from spacy.util import _pipe
+
+    return list(_pipe(docs, pipe, name, nlp.default_error_handler, {"batch_size": nlp.batch_size}))

@@ -1,0 +1,104 @@
+"""Which examples make each batch and each share. Every rank derives the same plan on its own."""
+
+import itertools
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any, TypeVar
+
+import numpy
+
+from oarlock.errors import InputError
+
+Item = TypeVar("Item", bound=Sized)
+
+TOKENS_PER_SHARE = 100
+"""A smaller share saves less time than its allreduce costs."""
+_LENGTH_BATCHERS = (
+    "spacy.batch_by_words.v1",
+    "spacy.batch_by_padded.v1",
+    "spacy.batch_by_sequence.v1",
+)
+
+
+class Stub:
+    """Stands for an example in the batcher, which asks only for its length."""
+
+    __slots__ = ("index", "length")
+
+    def __init__(self, index: int, length: int) -> None:
+        self.index = index
+        self.length = length
+
+    def __len__(self) -> int:
+        return self.length
+
+
+def needs_only_lengths(batcher: Mapping[str, Any]) -> bool:
+    return batcher.get("@batchers") in _LENGTH_BATCHERS and not batcher.get("get_length")
+
+
+def seed_python(*parts: object) -> None:
+    random.seed(" ".join(map(str, parts)))
+
+
+def seed_arrays(seed: int, *parts: int) -> None:
+    numpy.random.seed([seed % 2**32, *parts])
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(int(numpy.random.randint(2**31)))
+
+
+def batches(
+    epoch_items: Callable[[], Iterable[Item]],
+    batcher: Callable[[Iterable[Item]], Iterable[list[Item]]],
+    max_epochs: int,
+    seed: int,
+) -> Iterator[tuple[int, list[Item]]]:
+    """(epoch, batch) for each step. Whatever is random in it depends on seed and step alone."""
+
+    def unseeded() -> Iterator[tuple[int, list[Item]]]:
+        for epoch in range(max_epochs) if max_epochs > 0 else itertools.count():
+            batch = None
+            for batch in batcher(epoch_items()):
+                yield epoch, list(batch)
+            if batch is None:
+                raise InputError(
+                    "The training data gives no batch. Check the corpus, its max_length, and the "
+                    "batcher's size with discard_oversize."
+                )
+
+    stream = unseeded()
+    for step in itertools.count():
+        seed_python(seed, "data", step)
+        numpy.random.seed([seed % 2**32, step])
+        if (planned := next(stream, None)) is None:
+            return
+        yield planned
+
+
+def pieces_of(batch: list[Item], accumulate: int) -> list[list[Item]]:
+    """spaCy's `accumulate_gradient`: equal counts in order of length, and then the remainder."""
+    ordered = sorted(batch, key=len)
+    size = len(ordered) // accumulate
+    pieces = [ordered[index * size : (index + 1) * size] for index in range(accumulate)]
+    return [piece for piece in [*pieces, ordered[accumulate * size :]] if piece]
+
+
+def deal(pieces: list[list[Item]], shares: int) -> list[list[list[Item]]]:
+    """For each share, its part of each piece. The longest item goes to the lightest share."""
+    dealt: list[list[list[Item]]] = [[[] for _ in pieces] for _ in range(shares)]
+    loads = [0] * shares
+    for number in reversed(range(len(pieces))):
+        for item in reversed(pieces[number]):
+            lightest = loads.index(min(loads))
+            dealt[lightest][number].append(item)
+            loads[lightest] += len(item)
+    return [[part[::-1] for part in share] for share in dealt]
+
+
+def worthwhile_shares(batcher: Callable, mean_length: int, steps: int, most: int) -> int:
+    """How many shares the config's batches can keep busy. No timing enters into it."""
+    endless = itertools.repeat(Stub(0, mean_length), 2_000_000)
+    sizes = [len(batch) for batch in itertools.islice(batcher(endless), steps)]
+    docs = sum(sizes) / max(len(sizes), 1)
+    return max(min(most, int(docs), int(docs * mean_length / TOKENS_PER_SHARE)), 1)

@@ -1,0 +1,95 @@
+"""What can be known to be wrong with the data before the first step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+
+from oarlock.corpus.manifest import Corpus
+from oarlock.errors import InputError
+from oarlock.train.recipe import Recipe
+
+NEEDS = {
+    "ner": ("ents",),
+    "beam_ner": ("ents",),
+    "entity_linker": ("ents",),
+    "tagger": ("tags",),
+    "morphologizer": ("pos", "morphs"),
+    "trainable_lemmatizer": ("lemmas",),
+    "parser": ("deps",),
+    "beam_parser": ("deps",),
+    "senter": ("sent_starts", "deps"),
+    "textcat": ("cats",),
+    "textcat_multilabel": ("cats",),
+    "spancat": ("spans",),
+    "spancat_singlelabel": ("spans",),
+    "span_finder": ("spans",),
+}
+"""For each kind of component, the annotations that it can learn from."""
+
+
+def label_kind(factory: str, pipe: Any) -> str:
+    """The key of a component's labels in a corpus's manifest."""
+    kind = NEEDS[factory][0]
+    return f"spans.{pipe.cfg['spans_key']}" if kind == "spans" else kind
+
+
+def is_annotated(factory: str, pipe: Any, corpus: Corpus) -> bool:
+    kinds, manifest = NEEDS[factory], corpus.manifest
+    if kinds[0] in ("ents", "spans", "cats"):
+        return bool(manifest["labels"].get(label_kind(factory, pipe)))
+    return any(kind in manifest["annotated"] for kind in kinds)
+
+
+def check_data(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
+    """Raise if training cannot work. Returns warnings."""
+    nlp, train, dev = recipe.nlp, corpora.get("train"), corpora.get("dev")
+    frozen = recipe.config.interpolate()["training"]["frozen_components"]
+    trained = [
+        (n, p) for n, p in nlp.pipeline if n not in frozen and getattr(p, "is_trainable", False)
+    ]
+    if not trained:
+        raise InputError("The config has no component to train. Add one, or unfreeze one.")
+    warnings = []
+    for name, pipe in trained:
+        factory = nlp.get_pipe_meta(name).factory
+        if factory not in NEEDS or train is None:
+            continue
+        kind = label_kind(factory, pipe)
+        if not is_annotated(factory, pipe, train):
+            has = ", ".join(train.manifest["annotated"]) or "no annotation"
+            raise InputError(
+                f"{name} has nothing to learn from: it needs {kind}, and the training data has "
+                f"{has}. Remove it from the pipeline, or add it to training.frozen_components."
+            )
+        if dev is None:
+            continue
+        if not is_annotated(factory, pipe, dev):
+            warnings.append(f"The dev set has no {kind}, so it cannot tell how good {name} is.")
+        known = {label for label, count in train.manifest["labels"].get(kind, {}).items() if count}
+        met = {label for label, count in dev.manifest["labels"].get(kind, {}).items() if count}
+        if unknown := sorted(met - known - set(pipe.labels)):
+            warnings.append(
+                f"{name} cannot learn labels that only the dev set has: {', '.join(unknown)}."
+            )
+    return warnings
+
+
+def overlaps(corpora: Mapping[str, Corpus]) -> list[str]:
+    """Texts of dev and test that are in the training data too."""
+    if "train" not in corpora:
+        return []
+    seen, warnings = _hashes(corpora["train"]), []
+    for role, corpus in corpora.items():
+        if role != "train" and (count := int(numpy.isin(_hashes(corpus), seen).sum())):
+            warnings.append(
+                f"{count:,} of {corpus.docs:,} {role} documents are also in the training data, "
+                "which flatters the scores."
+            )
+    return warnings
+
+
+def _hashes(corpus: Corpus) -> numpy.ndarray:
+    return numpy.concatenate(
+        [table["text_hash"].to_numpy() for table in corpus.tables(["text_hash"])]
+    )

@@ -1,0 +1,141 @@
+"""From an assignment to an initialised pipeline and its data, alike on every rank."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy
+from spacy import util
+from spacy.language import Language
+from spacy.training import Example
+from spacy.training.initialize import init_nlp
+from thinc.api import Config
+
+from oarlock.collective.interface import Collective
+from oarlock.corpus.reader import create_reader
+from oarlock.errors import OarlockError
+from oarlock.pipelines.configs import blamed_on, parse_config, training_settings
+from oarlock.pipelines.tokenizers import TokenizerSpec
+from oarlock.train.activity import Activity
+from oarlock.train.additive import check_additive
+from oarlock.train.dev import DevSet
+from oarlock.train.examples import Examples, ReaderExamples, TableExamples
+from oarlock.train.plan import needs_only_lengths, seed_arrays, seed_python
+from oarlock.train.recipe import corpus_block, has_custom_components
+from oarlock.train.replica import Replica
+from oarlock.train.staging import staged
+from oarlock.train.state import Assignment
+
+STREAM_SAMPLE = 100
+"""As in spaCy, initialisation sees this many examples of a corpus that may never end."""
+PROBE_TOKENS = 500
+_READER = "oarlock.ThisRank.v1"
+
+
+@dataclass(frozen=True)
+class Setup:
+    replica: Replica
+    settings: dict[str, Any]
+    examples: Examples
+    dev: DevSet
+
+
+def set_up(work: Assignment, group: Collective, activity: Activity) -> Setup:
+    config = parse_config(work.config)
+    config["training"]["seed"] = work.seed
+    with activity.doing("reading the corpus"), blamed_on("The config"):
+        examples = _train_examples(config, work, group, activity.tick)
+    with activity.doing("initialising the pipeline"), blamed_on("The config"):
+        nlp = _initialised(config, examples)
+        settings = training_settings(nlp)
+        endless = settings["max_epochs"] < 0 and "train" not in work.corpora
+        labelled = islice(examples.scan(nlp), STREAM_SAMPLE if endless else None)
+        replica = Replica(nlp, settings, examples, labelled, group, work.shares, work.seed)
+    with activity.doing("preparing the dev set"), blamed_on("The config"):
+        seed_python(work.seed, "dev")
+        seed_arrays(work.seed, 0, 0)
+        reader = ReaderExamples(_reader(config, "dev", work), activity.tick)
+        dev = DevSet(nlp, reader.scan(nlp), group, work.unscored)
+    with activity.doing("comparing the ranks"):
+        _start_alike(replica, group)
+        if work.shares > 1 and has_custom_components(nlp.config):
+            check_additive(replica, _sample(examples.scan(nlp)))
+    return Setup(replica, settings, examples, dev)
+
+
+def _reader(config: Config, role: str, work: Assignment) -> Callable[[Language], Iterable[Example]]:
+    block = corpus_block(config, role)
+    if role not in work.corpora:
+        whole = config.interpolate()
+        return util.resolve_dot_names(whole, [whole["training"][f"{role}_corpus"]])[0]
+    rules = {name: block[name] for name in ("gold_preproc", "max_length", "limit") if name in block}
+    augmenter = util.registry.resolve({"made": block.get("augmenter")})["made"]
+    return create_reader(work.corpora[role].root.url, augmenter=augmenter, **rules)
+
+
+def _train_examples(
+    config: Config, work: Assignment, group: Collective, tick: Callable[[], None]
+) -> Examples:
+    block = corpus_block(config, "train")
+    batcher = config.interpolate()["training"]["batcher"]
+    if "train" not in work.corpora or block.get("augmenter") or not needs_only_lengths(batcher):
+        return ReaderExamples(_reader(config, "train", work), tick)
+    table = staged(work.corpora["train"], hashlib.sha256(work.secret).hexdigest()[:24], group, tick)
+    # Custom components may hold on to the vocabulary of the examples that they are shown.
+    blank = (
+        None
+        if has_custom_components(config)
+        else TokenizerSpec.from_config(config, work.code).build
+    )
+    return TableExamples(table, block, blank, tick)
+
+
+def _initialised(config: Config, examples: Examples) -> Language:
+    """spaCy's own initialisation on our examples. The model's config keeps no trace of that."""
+    util.registry.readers.register(_READER, func=lambda: examples.scan)
+    ours = config.copy()
+    ours["corpora"]["oarlock"] = {"@readers": _READER}
+    ours["training"].update(train_corpus="corpora.oarlock", dev_corpus="corpora.oarlock")
+    # spaCy would make the user's readers too, and their paths need not be set.
+    theirs = {name: ours["corpora"].pop(name) for name in config["corpora"]}
+    ours["corpora"].update({name: _inert(block) for name, block in theirs.items()})
+    nlp = init_nlp(ours)
+    nlp.config["corpora"] = config["corpora"]
+    for key in ("train_corpus", "dev_corpus"):
+        nlp.config["training"][key] = config["training"][key]
+    return nlp
+
+
+def _inert(block: Any) -> Any:
+    """A block whose values can still be referred to, but that names no function to call."""
+    if not isinstance(block, dict):
+        return block
+    return {key: _inert(value) for key, value in block.items() if not key.startswith("@")}
+
+
+def _start_alike(replica: Replica, group: Collective) -> None:
+    """Initialisation is seeded, but its rounding differs between kinds of processor."""
+    if group.size == 1:
+        return
+    shapes = str([(name, tensor.weights.shape) for name, tensor in replica.tensors.items()])
+    labels = str([getattr(pipe, "labels", None) for pipe in replica.pipes.values()])
+    if len(set(group.allgather(hashlib.sha256((shapes + labels).encode()).digest()))) > 1:
+        raise OarlockError(
+            "The ranks have built different models from one config. Check that all workers have "
+            "the same package versions, and that custom readers and components are repeatable."
+        )
+    for tensor in replica.tensors.values():
+        weights = tensor.weights
+        data = group.broadcast(weights.tobytes() if group.rank == 0 else b"")
+        weights[...] = numpy.frombuffer(data, weights.dtype).reshape(weights.shape)
+
+
+def _sample(examples: Iterable[Example]) -> list[Example]:
+    sample: list[Example] = []
+    for example in examples:
+        sample.append(example)
+        if len(sample) >= 4 and sum(map(len, sample)) > PROBE_TOKENS:
+            break
+    return sample

@@ -1,0 +1,33 @@
+"""SIGTERM and SIGUSR1 as requests to save and stop."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from oarlock import progress
+from oarlock.errors import Interrupted
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[str]]:
+    """The names of the signals received so far. Only a main thread can receive any.
+
+    A handler that was there before, such as Prefect's for a cancelled run, is called afterwards.
+    """
+    received: list[str] = []
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        for name in ("SIGTERM", "SIGUSR1"):
+            if number := getattr(signal, name, None):
+                before[number] = signal.signal(number, lambda *_, name=name: received.append(name))
+    try:
+        yield received
+    except Interrupted as stopped:
+        if "SIGTERM" in received and callable(earlier := before[signal.SIGTERM]):
+            progress.say(str(stopped))
+            earlier(signal.SIGTERM, None)
+        raise
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,138 @@
+"""Decides whether to reuse, resume or start a training, and sees it through."""
+
+import os
+import random
+from collections.abc import Mapping
+
+from oarlock import progress
+from oarlock.cluster.pool import Pool
+from oarlock.cluster.remote import check_visible
+from oarlock.corpus.manifest import Corpus
+from oarlock.pipelines.configs import training_settings
+from oarlock.train import TrainResult, identity, preflight
+from oarlock.train.additive import NotAdditive
+from oarlock.train.driver import Driver
+from oarlock.train.folder import RunFolder, Training
+from oarlock.train.options import Options
+from oarlock.train.plan import needs_only_lengths, worthwhile_shares
+from oarlock.train.recipe import Recipe
+from oarlock.train.state import Assignment
+
+PLANNED_STEPS = 2000
+"""Batch sizes often grow. The number of shares is chosen for this many steps at most."""
+
+
+def run_training(
+    recipe: Recipe, corpora: Mapping[str, Corpus], folder: RunFolder, options: Options, pool: Pool
+) -> TrainResult:
+    """`corpora` may hold a test set too, which is only checked for overlap."""
+    used = {role: corpora[role] for role in recipe.roles_read_by_oarlock}
+    for warning in preflight.check_data(recipe, used) + preflight.overlaps(corpora):
+        progress.say(f"Warning: {warning}")
+    if pool.is_given:
+        check_visible(pool.client(), [folder.root, *(corpus.root for corpus in used.values())])
+    training = _choose(recipe, used, folder, options, pool)
+    limits = identity.limits(recipe)
+    reused = training.state.finished and training.limits == limits and not options.dry_run
+    if not reused:
+        identity.check_can_continue(recipe, training.state)
+    if not options.dry_run:
+        training.limits, training.state.finished = limits, reused
+        (folder.place_of(training) / "config.cfg").write(recipe.config.to_str().encode())
+        folder.make_current(training)
+    if reused:
+        progress.say("Data, config and code are unchanged, and the training is finished.")
+    else:
+        _train(recipe, used, folder, training, options, pool)
+    return _result(folder, training, options, reused)
+
+
+def _choose(
+    recipe: Recipe, corpora: dict[str, Corpus], folder: RunFolder, options: Options, pool: Pool
+) -> Training:
+    wanted, limits = identity.identity(recipe, corpora), identity.limits(recipe)
+
+    def changes(training: Training) -> list[str]:
+        found = identity.differences(training.identity, wanted)
+        found += ["--ranks"] if options.ranks not in (None, training.shares) else []
+        if identity.has_gone_too_far(training.state, training.limits, limits):
+            found += identity.differences(training.limits, limits)
+        return found
+
+    for training in [] if options.restart else reversed(folder.trainings):
+        if not changes(training):
+            if training.state.step and not (training.state.finished and training.limits == limits):
+                progress.say(f"Resuming from step {training.state.step}.")
+            return training
+    if folder.trainings and (best := (old := folder.trainings[-1]).state.best):
+        changed = changes(old)
+        listed = ", ".join(changed[:8]) + (" and more" if len(changed) > 8 else "")
+        progress.say(
+            f"{f'Changed: {listed}. ' if changed else ''}Starting a new training. "
+            f"The last one's best model stays in {folder.place_of(old) / best['name']}."
+        )
+    seed = recipe.config.interpolate()["training"]["seed"]
+    seed = random.SystemRandom().randrange(2**31) if seed is None else seed
+    shares = options.ranks or _shares(recipe, corpora, pool.size)
+    return Training(folder.next_name(), wanted, limits, seed, shares)
+
+
+def _shares(recipe: Recipe, corpora: dict[str, Corpus], workers: int) -> int:
+    section, train = recipe.config.interpolate()["training"], corpora.get("train")
+    if train is None or not needs_only_lengths(section["batcher"]):
+        return workers
+    steps = min(section["max_steps"] or PLANNED_STEPS, PLANNED_STEPS)
+    batcher = training_settings(recipe.nlp)["batcher"]
+    shares = worthwhile_shares(batcher, max(train.tokens // train.docs, 1), steps, workers)
+    if shares < workers:
+        progress.say(
+            f"The config's batches keep {shares} of {workers} workers busy. --ranks overrides this."
+        )
+    return shares
+
+
+def _train(
+    recipe: Recipe,
+    corpora: dict[str, Corpus],
+    folder: RunFolder,
+    training: Training,
+    options: Options,
+    pool: Pool,
+) -> None:
+    work = Assignment(
+        config=recipe.config.to_str(),
+        code=recipe.code,
+        corpora=corpora,
+        folder=folder.place_of(training),
+        seed=training.seed,
+        shares=training.shares,
+        blas=training.blas,
+        state=training.state,
+        unscored=recipe.unscored,
+        directory=os.getcwd(),
+        checkpoint_seconds=options.checkpoint_every,
+        stall_seconds=options.stall_timeout,
+        dry_run=options.dry_run,
+    )
+    driver = Driver(pool.client(), work, folder, training, options)
+    try:
+        driver.run(pool.limit)
+    except NotAdditive as error:
+        if options.ranks:
+            raise
+        progress.say(f"Warning: {error}\nTraining with one rank.")
+        training.shares = 1
+        driver.run(1)
+
+
+def _result(folder: RunFolder, training: Training, options: Options, reused: bool) -> TrainResult:
+    state = training.state
+    if options.dry_run:
+        progress.say("Dry run: the config, the data and the workers are in order.")
+        return TrainResult(None, None, None, None, None, training.shares, False)
+    assert state.best
+    best, last = str(folder.root / "model-best"), str(folder.root / "model-last")
+    progress.say(f"Best dev score {state.best['score']:.4f}, at step {state.best['step']}: {best}")
+    return TrainResult(
+        best, last, state.best["score"], state.best["step"], state.step - 1, training.shares, reused
+    )

@@ -1,0 +1,82 @@
+"""Telling a stalled rank from a slow one, and from those that only wait for it. Pure."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from oarlock.progress import duration
+
+WARNING_SECONDS = 60.0
+SILENCE_SECONDS = 5.0
+START_SECONDS = 120.0
+"""Importing spaCy and loading weights give no sign of progress, so they get at least this long."""
+PATIENCE = 10
+"""A rank may take this many times its longest pause so far."""
+_STARTING = ("starting", "initialising the pipeline")
+
+
+@dataclass
+class Pulse:
+    rank: int
+    worker: str
+    heard: float
+    moved: float
+    status: dict[str, Any] = field(default_factory=lambda: {"name": "starting", "stack": []})
+    warned: bool = False
+
+    def is_waiting(self, now: float) -> bool:
+        waits = self.status.get("waiting_for") or self.status["name"].startswith("waiting")
+        return bool(waits) and now - self.heard < SILENCE_SECONDS
+
+    def describe(self, now: float) -> str:
+        step = self.status.get("step")
+        silent = " and its process does not answer" if now - self.heard > SILENCE_SECONDS else ""
+        stack = "".join(f"\n    {frame}" for frame in reversed(self.status["stack"]))
+        return (
+            f"Rank {self.rank} on {self.worker} has not moved for {duration(now - self.moved)}{silent}, "
+            f"while {self.status['name']}{'' if step is None else f' at step {step}'}."
+            + (f" Its last Python stack:{stack}" if stack else "")
+        )
+
+
+class Stalls:
+    def __init__(self, workers: list[str], timeout: float, now: float) -> None:
+        self.pulses = {rank: Pulse(rank, worker, now, now) for rank, worker in enumerate(workers)}
+        self._timeout = timeout
+        self._longest_pause = 0.0
+
+    def hear(self, rank: int, status: dict[str, Any], now: float) -> None:
+        if (pulse := self.pulses.get(rank)) is None:
+            return
+        if status["ticks"] != pulse.status.get("ticks"):
+            if (
+                pulse.status["name"] not in _STARTING
+                and not pulse.warned
+                and not pulse.is_waiting(now)
+            ):
+                self._longest_pause = max(self._longest_pause, now - pulse.moved)
+            pulse.moved, pulse.warned = now, False
+        pulse.heard, pulse.status = now, status
+
+    def warnings(self, now: float) -> list[str]:
+        found = []
+        for pulse in self._suspects(now):
+            limit = min(WARNING_SECONDS, self._limit(pulse) / 2)
+            if not pulse.warned and now - pulse.moved > max(limit, 2 * self._longest_pause):
+                pulse.warned = True
+                found.append(pulse.describe(now))
+        return found
+
+    def overdue(self, now: float) -> Pulse | None:
+        return next((p for p in self._suspects(now) if now - p.moved > self._limit(p)), None)
+
+    def _limit(self, pulse: Pulse) -> float:
+        least = (
+            START_SECONDS if pulse.status["name"] in _STARTING else PATIENCE * self._longest_pause
+        )
+        return max(self._timeout, least)
+
+    def _suspects(self, now: float) -> list[Pulse]:
+        """Those that do not wait for another. If all wait, the network between them is at fault."""
+        pulses = list(self.pulses.values())
+        busy = [pulse for pulse in pulses if not pulse.is_waiting(now)]
+        return busy or sorted(pulses, key=lambda pulse: pulse.moved)[-1:]
