@@ -1,4 +1,4 @@
-"""Writes the example corpus: invented harbour log entries, labelled by the templates that make them.
+"""Writes the example corpus: invented harbour log entries, labelled by their templates.
 
 It is hard on purpose. Vessels are named after people and ports, the dev and test sets use names
 that training never shows, some entries are typed in lower case, and some templates fit any label.

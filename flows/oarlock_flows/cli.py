@@ -36,8 +36,8 @@ def main() -> NoReturn:
     except OSError as error:
         progress.say(f"Error: {error}. What was finished is kept, and the same command resumes.")
         code = OarlockError.exit_code
-    if lanes := sys.modules.get("oarlock.partition.lane"):
-        lanes.close_idle()
+    if children := sys.modules.get("oarlock.cluster.child"):
+        children.close_children()
     stdout.flush()
     sys.stderr.flush()
     # Everything is closed by now. Unloading spaCy, Dask and Prefect would take another second.

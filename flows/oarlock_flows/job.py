@@ -20,21 +20,31 @@ class Data(_Section):
     """The annotated data, and how to read it."""
 
     train: str | list[str] = Field(description="Files, folders, globs, URLs or a corpus.")
-    dev: str | list[str] | None = Field(None, description="If unset, a tenth of train is held out.")
-    test: str | list[str] | None = Field(None, description="If unset, dev gives the final scores.")
-    lang: str | None = Field(None, description="Language code, where no config or base gives one.")
-    format: str | None = Field(None, description="The format, if it should not be detected.")
+    dev: str | list[str] | None = Field(
+        default=None, description="If unset, a tenth of train is held out."
+    )
+    test: str | list[str] | None = Field(
+        default=None, description="If unset, dev gives the final scores."
+    )
+    lang: str | None = Field(
+        default=None, description="Language code, where no config or base gives one."
+    )
+    format: str | None = Field(
+        default=None, description="The format, if it should not be detected."
+    )
     encoding: str | None = None
     delimiter: str | None = None
     text_column: str | None = None
     label_columns: list[str] = []
-    label_names: list[str] = Field([], description="Names for labels that are stored as numbers.")
-    rename: dict[str, str] = Field({}, description="Old label to new label.")
+    label_names: list[str] = Field(
+        default=[], description="Names for labels that are stored as numbers."
+    )
+    rename: dict[str, str] = Field(default={}, description="Old label to new label.")
     drop_labels: list[str] = []
     drop_unlabelled: bool = False
     dedupe: bool = False
-    max_tokens: int | None = Field(None, ge=1, description="Split longer documents.")
-    strict: bool = Field(False, description="Make any problem in the data an error.")
+    max_tokens: int | None = Field(default=None, ge=1, description="Split longer documents.")
+    strict: bool = Field(default=False, description="Make any problem in the data an error.")
 
     def inputs(self) -> dict[str, list[str]]:
         given = {"train": self.train, "dev": self.dev, "test": self.test}
@@ -46,23 +56,27 @@ class Data(_Section):
 class Cluster(_Section):
     """Where the work runs. By default, on this machine's cores."""
 
-    workers: int | None = Field(None, ge=1, description="The number of workers to start or use.")
-    address: str | None = Field(None, description="A Dask scheduler, such as tcp://host:8786.")
+    workers: int | None = Field(
+        default=None, ge=1, description="The number of workers to start or use."
+    )
+    address: str | None = Field(
+        default=None, description="A Dask scheduler, such as tcp://host:8786."
+    )
 
 
 class Job(_Section):
-    name: str | None = Field(None, pattern=r"^[^/%&<>]+$")
+    name: str | None = Field(default=None, pattern=r"^[^/%&<>]+$")
     output: str
     data: Data
     config: str | None = None
     base: str | None = None
     code: str | None = None
-    ranks: int | None = Field(None, ge=1)
+    ranks: int | None = Field(default=None, ge=1)
     overrides: dict[str, Any] = {}
     cluster: Cluster = Cluster()
-    max_time: float | None = Field(None, gt=0)
-    checkpoint_every: float = Field(CHECKPOINT_SECONDS, gt=0)
-    stall_timeout: float = Field(STALL_SECONDS, gt=0)
+    max_time: float | None = Field(default=None, gt=0)
+    checkpoint_every: float = Field(default=CHECKPOINT_SECONDS, gt=0)
+    stall_timeout: float = Field(default=STALL_SECONDS, gt=0)
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
@@ -118,7 +132,8 @@ def make_job(table: dict[str, Any], source: str, text: str = "") -> Job:
         # A misspelt key also makes its right spelling missing, and is the better clue.
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     keys = [str(key) for key in fault["loc"][:2]]
-    section = {"data": Data, "cluster": Cluster}.get(keys[0], Job) if len(keys) > 1 else Job
+    sections: dict[str, type[BaseModel]] = {"data": Data, "cluster": Cluster}
+    section = sections.get(keys[0], Job) if len(keys) > 1 else Job
     name = ".".join(keys)
     if fault["type"] == "extra_forbidden":
         cause = f"{name} is not a setting. Choose from {', '.join(section.model_fields)}"

@@ -48,7 +48,7 @@ def run_job(job: Job, restart: bool, dry_run: bool) -> dict[str, Any]:
                     return named(**_parameters(job), restart=restart)
             finally:
                 with suppress(Exception):
-                    APILogHandler.flush()
+                    APILogHandler().flush()
 
 
 def _literal(name: str) -> str:
@@ -89,6 +89,7 @@ def serve_job(job: Job, cron: str | None) -> None:
             progress.say(f"Prefect's UI is at {server.url.removesuffix('/api')}")
         target = shlex.quote(f"oarlock/{job.name}")
         progress.say(
-            f"Serving until Ctrl-C. Start a run with: {prefix}prefect deployment run {target} --watch"
+            f"Serving until Ctrl-C. Start a run with:\n"
+            f"  {prefix}prefect deployment run {target} --watch"
         )
         serve(deployment, print_starting_message=False)  # type: ignore[arg-type]

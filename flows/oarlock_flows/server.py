@@ -52,8 +52,8 @@ class PrefectServer:
         with progress.phase("Connecting to Prefect"), get_client(sync_client=True) as client:
             if error := client.api_healthcheck():
                 raise InputError(
-                    f"The Prefect server at {Location(str(client.api_url))} does not answer ({error}). "
-                    "Start it, or unset PREFECT_API_URL to use an embedded one."
+                    f"The Prefect server at {Location(str(client.api_url))} does not answer "
+                    f"({error}). Start it, or unset PREFECT_API_URL to use an embedded one."
                 )
 
     def _answer(self, child: Child) -> Any:

@@ -17,6 +17,7 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any, Self
+from weakref import WeakSet
 
 import cloudpickle
 
@@ -33,9 +34,12 @@ class Exited:
     code: int
     last_lines: str
 
+    @property
+    def how(self) -> str:
+        return f"was killed by signal {-self.code}" if self.code < 0 else f"exited with {self.code}"
+
     def __str__(self) -> str:
-        how = f"was killed by signal {-self.code}" if self.code < 0 else f"exited with {self.code}"
-        return f"{how} after printing:\n{self.last_lines}" if self.last_lines else how
+        return f"{self.how} after printing:\n{self.last_lines}" if self.last_lines else self.how
 
 
 def _send(stream: IO[bytes], message: Any) -> None:
@@ -49,6 +53,15 @@ def _receive(stream: IO[bytes]) -> bytes | None:
     size = int.from_bytes(header, "big")
     data = stream.read(size)
     return data if len(header) == 8 and len(data) == size else None
+
+
+_children: "WeakSet[Child]" = WeakSet()
+
+
+def close_children() -> None:
+    """They would end by themselves with this process, but a moment after it."""
+    for child in list(_children):
+        child.close()
 
 
 class Child:
@@ -65,12 +78,16 @@ class Child:
             # Ctrl-C is the parent's to handle.
             start_new_session=True,
         )
-        self.pid = self._process.pid
         self._lines: deque[str] = deque(maxlen=12)
         self._printer = threading.Thread(target=self._read_lines, daemon=True)
         self._printer.start()
         self._reader = threading.Thread(target=self._read_messages, daemon=True)
         self._reader.start()
+        _children.add(self)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
 
     def send(self, message: Any) -> None:
         assert self._process.stdin

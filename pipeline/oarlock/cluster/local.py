@@ -5,13 +5,14 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from multiprocessing import resource_tracker
 
 import dask
 from distributed import Client, LocalCluster
 
+from oarlock.cluster.child import close_children
 from oarlock.cluster.cores import ONE_THREAD
 
 
@@ -41,7 +42,11 @@ def local_cluster(workers: int) -> Iterator[Client]:
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
-        yield client
+        try:
+            yield client
+        finally:
+            with suppress(Exception):
+                client.run(close_children, on_error="ignore", callback_timeout=3)
 
 
 def _shield_from_signals() -> None:

@@ -41,18 +41,18 @@ def to_doc(vocab: Vocab, row: Row) -> Doc:
     if columns:
         doc.from_array(list(columns), numpy.column_stack(list(columns.values())))  # type: ignore[arg-type]
     for group in row.get("spans") or ():
-        spans = [
-            Span(
-                doc, s["start"], s["end"], s["label"], s.get("kb_id") or 0, span_id=s.get("id") or 0
-            )
-            for s in group["spans"]
-        ]
+        spans = [_span(doc, span) for span in group["spans"]]
         attrs = srsly.msgpack_loads(group["attrs"]) if group.get("attrs") else {}
         doc.spans[group["name"]] = SpanGroup(doc, name=group["name"], attrs=attrs, spans=spans)
     doc.cats = {category["label"]: category["value"] for category in row.get("cats") or ()}
     if row.get("user_data"):
         doc.user_data.update(srsly.msgpack_loads(row["user_data"], use_list=False))
     return doc
+
+
+def _span(doc: Doc, span: Row) -> Span:
+    ids: Row = {"kb_id": span.get("kb_id") or 0, "span_id": span.get("id") or 0}
+    return Span(doc, span["start"], span["end"], span["label"], **ids)
 
 
 def _keys(values: Sequence[int]) -> numpy.ndarray:

@@ -69,7 +69,7 @@ class PredictJob:
         )
         raise OarlockError(
             f"The model's process {cause}, twice, on the {self.block_docs} document(s) from "
-            f"{row['file']}, line {row['line']}. If they are very long, split them with --max-tokens."
+            f"{row['file']}, line {row['line']}. Split long ones with --max-tokens."
         )
 
 

@@ -48,7 +48,7 @@ class Tally:
 
 class Scoring:
     def __init__(self, nlp: Language, fully_parsed: bool, unscored: Iterable[str] = ()) -> None:
-        """`fully_parsed`: every gold token has a dependency. `unscored`: entity labels to ignore."""
+        """`fully_parsed`: every gold token has a head. `unscored`: entity labels to ignore."""
         self._nlp = nlp
         self._unscored = set(unscored)
         self._scorers: dict[str, Callable[[Sequence[Example]], Any]] = {}

@@ -48,7 +48,7 @@ def _spacy(rows: Iterator[Row], stream: IO[bytes]) -> None:
     stream.write(docs.to_bytes())
 
 
-def _norms() -> dict[int, Callable[[str], str]]:
+def _norms() -> dict[Any, Callable[[str], str]]:
     """A row without norms means the words in lower case."""
     from spacy.attrs import NORM
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 from oarlock.errors import InputError
 from oarlock.formats.encoding import settle_encoding
@@ -68,7 +69,7 @@ def parse(raw: tuple[str | None, list[str]], layout: Layout) -> Record:
         pieces = sorted(tuple(map(int, piece.split())) for piece in match[2].split(";"))
         start, end = pieces[0][0], pieces[-1][1]
         # A span over a line break is written as pieces with only the break between them.
-        gaps = [(before[1], after[0]) for before, after in zip(pieces, pieces[1:], strict=False)]
+        gaps = [(before[1], after[0]) for before, after in pairwise(pieces)]
         if any(text[left:right].strip() and right - left > 1 for left, right in gaps):
             detail = f"line {number}: spaCy has no entities in separate pieces, so it is left out"
             record.problems.append(Problem("discontinuous-span", detail))

@@ -63,7 +63,8 @@ def parse(raw: list[str], layout: Layout) -> Record:
     if raw == [OVERSIZE]:
         raise Rejected("too-large", TOO_LARGE)
     record = Record()
-    rows, ranges = [], []
+    rows: list[list[str]] = []
+    ranges = []
     for line in raw:
         if line.startswith("#"):
             if name := _SENTENCE_ID.match(line):

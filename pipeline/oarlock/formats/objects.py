@@ -1,4 +1,4 @@
-"""A record from a JSON object or a table's row: Prodigy, doccano, spaCy, Hugging Face and the like."""
+"""A record from a JSON object or a table's row: Prodigy, doccano, spaCy, Hugging Face."""
 
 from collections.abc import Iterable
 from dataclasses import replace

@@ -14,7 +14,7 @@ def is_tag(value: object) -> bool:
 
 
 def scheme_of(sentences: Iterable[Sequence[str | None]]) -> str:
-    """`iob2` if entities open with their own prefix as a rule, `io` if none has any, else `iob1`."""
+    """`iob2` if most entities open with their own prefix, `io` if none has any, else `iob1`."""
     opened = {"B": 0, "I": 0, "bare": 0}
     for tags in sentences:
         before = "O"

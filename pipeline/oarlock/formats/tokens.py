@@ -19,9 +19,10 @@ def tag_key(objects: list[dict[str, Any]], chosen: list[str]) -> str | None:
         for fields in objects:
             words = next((fields[name] for name in WORD_KEYS if name in fields), None)
             tags = fields.get(key)
-            if isinstance(words, list) and isinstance(tags, list) and len(tags) == len(words) > 0:
-                if all(is_tag(tag) or type(tag) is int for tag in tags):
-                    return key
+            if not (isinstance(words, list) and isinstance(tags, list)):
+                continue
+            if len(tags) == len(words) > 0 and all(is_tag(t) or type(t) is int for t in tags):
+                return key
     return None
 
 
@@ -92,13 +93,13 @@ def _read_words(
         tags = parallel(details["tags"])
         if tags is None:
             raise Rejected("bad-tokens", f"{details['tags']} does not have one tag for each token")
-        named = [label_of(tag, details["names"]) for tag in tags]
-        record.row["ents"] = to_iob2(named, details["scheme"], record.problems)
+        tags = [label_of(tag, details["names"]) for tag in tags]
+        record.row["ents"] = to_iob2(tags, details["scheme"], record.problems)
     for column in _ATTRIBUTES.values():
         strings = fields.get(column)
-        if isinstance(strings, list) and any(isinstance(value, str) for value in strings):
-            if values := parallel(column):
-                record.row[column] = [_attribute(value, column) for value in values]
+        named = isinstance(strings, list) and any(isinstance(value, str) for value in strings)
+        if named and (values := parallel(column)):
+            record.row[column] = [_attribute(value, column) for value in values]
     if heads := parallel("heads"):
         record.row["heads"] = [whole(head) for head in heads]
     if record.text is not None and (offsets := _locate(words, record.text)):

@@ -41,7 +41,7 @@ class View:
             return sum(stream.read(size).count(b"\n") for size in sizes)
 
     def rows(self, count: int) -> range:
-        """Which of `count` rows are in the range, if they are spread evenly over the file's bytes."""
+        """Which of `count` rows are in the range, if they are spread evenly over the bytes."""
         size = max(self.source.size, 1)
         stop = size if self.stop is None else self.stop
         return range(-(-self.start * count // size), -(-stop * count // size))

@@ -124,7 +124,7 @@ class _Run:
         client = self._pool.client()
         self._stage.handover()
         name = f"oarlock-{self._stage.name.split()[0].lower()}-{unique_name()}"
-        job = client.submit(bytes, cloudpickle.dumps(self._job), key=f"{name}-job")
+        job: Any = client.submit(bytes, cloudpickle.dumps(self._job), key=f"{name}-job")
         finished: queue.Queue[Any] = queue.Queue()
         flying: dict[Any, tuple[Partition, float]] = {}
         slots, counted, staffed = 0, 0.0, time.monotonic()

@@ -74,8 +74,8 @@ class Lane:
             for smaller in divide(partition):
                 self._narrow(job, smaller, cancelled, report)
             return
-        cause = str(replace(answer, last_lines=""))
-        last = self._ask(job, ("give_up", (partition[0], cause)), cancelled, report)
+        assert isinstance(answer, Exited)
+        last = self._ask(job, ("give_up", (partition[0], answer.how)), cancelled, report)
         if isinstance(last, Exited):
             raise OarlockError(f"A worker's process {last}")
         report.outcomes.append(last)
@@ -84,6 +84,8 @@ class Lane:
         self, job: bytes, request: tuple[str, Any], cancelled: Callable[[], bool], report: Report
     ) -> Outcome | Exited:
         start = time.monotonic()
+        if self._child is not None and not self._child.is_alive:
+            self.close()
         if self._job != job:
             self._child = self._child or Child(__name__)
             self._child.send(("load", job))
@@ -149,11 +151,6 @@ def _retire(lane: Lane, uses: int) -> None:
             return
         _idle.remove(lane)
     lane.close()
-
-
-def close_idle() -> None:
-    for lane in list(_idle):
-        _retire(lane, lane._uses)
 
 
 def main(parent: Parent) -> None:

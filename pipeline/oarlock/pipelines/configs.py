@@ -57,4 +57,4 @@ def build(config: Config) -> Language:
 def training_settings(nlp: Language) -> dict[str, Any]:
     """The `[training]` section with its functions made. Schedules in it start afresh."""
     section = nlp.config.interpolate()["training"]
-    return util.registry.resolve(section, schema=ConfigSchemaTraining)  # type: ignore[arg-type]
+    return util.registry.resolve(section, schema=ConfigSchemaTraining)

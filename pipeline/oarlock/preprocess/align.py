@@ -107,10 +107,13 @@ class Aligner:
             self._report("span-extended", span, "was one character short of its token")
         return TokenSpan(first, last + 1, span.label, span.kb_id)
 
-    def _lose(self, kind: str, span: CharSpan, outcome: str, where: tuple[int, int]) -> None:
+    def _lose(
+        self, kind: str, span: CharSpan, outcome: str, where: tuple[int, int]
+    ) -> TokenSpan | None:
         what = "the record's other tokens are" if where == EVERYWHERE else "its tokens are"
         self._report(kind, span, f"{outcome}, so it is left out and {what} unannotated")
         self.unknown.append(where)
+        return None
 
     def _report(self, kind: str, span: CharSpan, outcome: str) -> None:
         surface = shown(self._text[max(span.start, 0) : max(span.end, 0)])

@@ -1,4 +1,4 @@
-"""The last pass: pieces to Parquet parts, with what could be known only after reading everything."""
+"""The last pass: pieces to Parquet parts, with what is known only after reading everything."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

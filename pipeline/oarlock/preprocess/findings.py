@@ -82,8 +82,8 @@ def unlabelled_runs(sequence: Sequence) -> list[str]:
         if length >= SHORTEST_RUN and len(labelled) * rate**length < CHANCE:
             file, line = sequence.place_of(start)
             warnings.append(
-                f"{length:,} documents in a row have no labels, from {file}, line {line}. If nobody "
-                "reviewed them they teach that nothing is there; --drop-unlabelled leaves them out."
+                f"{length:,} documents in a row have no labels, from {file}, line {line}. If "
+                "nobody reviewed them, they teach that nothing is there. See --drop-unlabelled."
             )
     return warnings
 

@@ -31,7 +31,7 @@ class Predictor:
 
     def convert(self, record: Record) -> list[Row]:
         record.problems.clear()  # They concern annotation that is not used.
-        row = {name: record.row[name] for name in ("id", "meta") if name in record.row}
+        row: Row = {name: record.row[name] for name in ("id", "meta") if name in record.row}
         row["text"] = text_of(record, pipeline(self.model).max_length)
         if "words" in record.row and "spaces" not in record.row:
             row["words"] = record.row["words"]
@@ -49,6 +49,6 @@ class Predictor:
         ]
         for index, doc in predict(nlp, docs):
             # A transformer's activations dwarf the annotation, and are of no use once saved.
-            doc.user_data.pop(("._.", "trf_data", None, None), None)
+            doc.user_data.pop(("._.", "trf_data", None, None), None)  # type: ignore[call-overload]
             rows[index].update(to_row(doc))
         return rows

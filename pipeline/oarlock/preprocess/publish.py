@@ -50,7 +50,9 @@ def summarise(
     counts = ("docs", "tokens", "records", "repaired", "rejected", "dropped", "labels", "warnings")
     result = CorpusResult(str(output), reused=reused, **{name: manifest[name] for name in counts})
     progress.say(
-        f"{'Read' if scratch else f'{output}:'} {result.docs:,} documents, {result.tokens:,} tokens{' (unchanged)' * reused}. "
+        f"{'Read' if scratch else f'{output}:'} {result.docs:,} documents, "
+        f"{result.tokens:,} tokens"
+        f"{' (unchanged)' * reused}. "
         f"Of {result.records:,} records, {result.repaired:,} repaired, {result.rejected:,} rejected"
         + (f", {result.dropped:,} dropped." if result.dropped else ".")
     )

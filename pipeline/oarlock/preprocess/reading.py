@@ -28,7 +28,7 @@ GROUP_CHARACTERS = 20_000
 
 
 class Conversion(Protocol):
-    """What becomes of a record: its own annotation when preprocessing, a model's when annotating."""
+    """What a record becomes: a row with its own annotation, or with a model's."""
 
     @property
     def isolation(self) -> str: ...

@@ -30,7 +30,7 @@ def check_additive(replica: Replica, examples: list[Example]) -> None:
         if difference > 1e-3 * scale + 3 * noise + 1e-6:
             raise NotAdditive(
                 f"The gradient of {component_of(name)} on a batch differs by "
-                f"{difference / max(scale, 1e-12):.0%} from the sum over its halves, as it does for "
+                f"{difference / max(scale, 1e-12):.0%} from the sum over its halves, as for "
                 "a mean loss or batch normalisation. Several ranks would change the recipe. "
                 "Sum its loss over the examples, or use --ranks 1."
             )

@@ -64,10 +64,12 @@ def fine_tuning(model: ModelSpec, corpus: Corpus) -> FineTuning:
     config["nlp"]["pipeline"] = list(components)
     config["training"]["frozen_components"] = [name for name in components if name not in trained]
     config["training"]["score_weights"] = _unweighted(base, trained)
-    entities = [
-        base.get_pipe(name).labels for name in taught if NEEDS[factories[name]] == ("ents",)
-    ]  # type: ignore[attr-defined]
-    absent = set().union(*entities) - set(corpus.manifest["labels"].get("ents", ()))
+    ners: list[Any] = [
+        base.get_pipe(name) for name in taught if NEEDS[factories[name]] == ("ents",)
+    ]
+    absent = {label for ner in ners for label in ner.labels} - set(
+        corpus.manifest["labels"].get("ents", ())
+    )
     return FineTuning(config, trained, [*remade, *added], tuple(sorted(absent)))
 
 
@@ -93,7 +95,7 @@ def _has_new_labels(base: Language, name: str, corpus: Corpus) -> bool:
 
 
 def _skeleton(base: Language, model: ModelSpec, corpus: Corpus) -> Config:
-    config, theirs = generate_config(base.lang, ["ner"], corpus), base.config.interpolate()
+    config, theirs = generate_config(str(base.lang), ["ner"], corpus), base.config.interpolate()
     config["nlp"] = theirs["nlp"]
     config["training"].update({name: theirs["training"][name] for name in _KEPT_SETTINGS})
     config["initialize"]["components"] = {}

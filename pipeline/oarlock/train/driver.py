@@ -59,7 +59,7 @@ class Driver:
                     failures = 1 if training.state.step > reached else failures + 1
                     if failures >= MOST_FAILURES or self._client.status != "running":
                         raise ClusterError(
-                            f"{error}\nGiving up after {failures} failure(s) at step {training.state.step}."
+                            f"{error}\nGiving up after {failures} failure(s) at step {reached}."
                         ) from None
                     progress.say(f"Warning: {error}\nGoing on from step {training.state.step}.")
                     continue
@@ -133,13 +133,14 @@ class Driver:
             self._folder.commit()
         how = f", summed over {event['collective']}" if size > 1 else ""
         progress.say(
-            f"{size} rank(s) take {training.shares} share(s) of each batch{how}. BLAS: {event['blas']}."
+            f"{size} rank(s) take {training.shares} share(s) of each batch{how}. "
+            f"BLAS: {event['blas']}."
         )
 
 
 def _advise(times: dict[str, Any]) -> None:
     if times.get("seconds", 0) > 10 and times["evaluating"] > SLOW_EVALUATION * times["seconds"]:
         progress.say(
-            f"Evaluating and saving took {times['evaluating'] / times['seconds']:.0%} of the training. "
-            "A higher training.eval_frequency, or a corpora.dev.limit, shortens that."
+            f"Evaluating and saving took {times['evaluating'] / times['seconds']:.0%} of the "
+            "training. A higher training.eval_frequency, or a corpora.dev.limit, shortens that."
         )

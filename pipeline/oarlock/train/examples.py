@@ -33,7 +33,7 @@ class Examples(Protocol):
 
 
 class ReaderExamples:
-    """The general path, for custom readers, augmenters and batchers: every rank reads everything."""
+    """The general path, for custom readers, augmenters and batchers: each rank reads all."""
 
     def __init__(
         self, reader: Callable[[Language], Iterable[Example]], tick: Callable[[], None]

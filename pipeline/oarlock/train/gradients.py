@@ -14,7 +14,7 @@ SIGNALS = ("save", "stop")
 
 
 class Gradients:
-    """The buffer holds: gradients, a flag for each tensor, a flag for each parser class, signals."""
+    """The buffer holds gradients, a flag for each tensor and parser class, and signals."""
 
     def __init__(
         self, tensors: dict[str, Tensor], parsers: dict[str, Any], group: Collective, shares: int

@@ -69,8 +69,8 @@ class Health:
         for name in reversed(self._initial):
             if name not in state.with_gradient:
                 raise OarlockError(
-                    f"{name} has had no gradient in {state.step} steps, so it cannot learn. {_KEPT} "
-                    "Check that the data annotates it, or that a component listens to it; "
+                    f"{name} has had no gradient in {state.step} steps, so it cannot learn. "
+                    f"{_KEPT} Check that the data annotates it, or that a component listens to it; "
                     "or add it to training.frozen_components."
                 )
             if now[name] == self._initial[name]:

@@ -31,9 +31,9 @@ def identity(recipe: Recipe, corpora: Mapping[str, Corpus]) -> dict[str, Any]:
         ):
             continue
         found[name] = fingerprint(value)
-        if isinstance(value, str) and (name.endswith(_PATH_KEYS) or name.startswith("corpora.")):
-            if os.path.exists(value):
-                found[f"the files of {name}"] = _stamp(Path(value))
+        may_be_path = name.endswith(_PATH_KEYS) or name.startswith("corpora.")
+        if may_be_path and isinstance(value, str) and os.path.exists(value):
+            found[f"the files of {name}"] = _stamp(Path(value))
     found["training.max_epochs = -1"] = whole["training"]["max_epochs"] < 0
     return found
 
@@ -82,5 +82,6 @@ def check_can_continue(recipe: Recipe, state: State) -> None:
     if not any(rates):
         raise InputError(
             f"The learning rate is zero from step {state.step} on, so more steps would teach "
-            "nothing. Lengthen its schedule (training.optimizer.learn_rate.total_steps), or use --restart."
+            "nothing. Lengthen its schedule (training.optimizer.learn_rate.total_steps), "
+            "or use --restart."
         )

@@ -68,7 +68,7 @@ def check_data(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
             warnings.append(f"The dev set has no {kind}, so it cannot tell how good {name} is.")
         known = {label for label, count in train.manifest["labels"].get(kind, {}).items() if count}
         met = {label for label, count in dev.manifest["labels"].get(kind, {}).items() if count}
-        if unknown := sorted(met - known - set(pipe.labels)):
+        if unknown := sorted(met - known - set(getattr(pipe, "labels", ()))):
             warnings.append(
                 f"{name} cannot learn labels that only the dev set has: {', '.join(unknown)}."
             )

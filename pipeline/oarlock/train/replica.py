@@ -39,7 +39,7 @@ class Replica:
         self.tensors = named_tensors(self.pipes)
         self.gradients = Gradients(self.tensors, self.parsers, group, shares)
         self.updater = Updater(nlp, frozen, settings["annotating_components"])
-        self.losses: Counter[str] = Counter(dict.fromkeys(self.pipes, 0.0))  # type: ignore[arg-type]
+        self.losses: Counter[str] = Counter()
         """Of this rank's shares, since they were last gathered."""
         self._examples = examples
         self._accumulate = settings["accumulate_gradient"]

@@ -71,7 +71,8 @@ def _reader(config: Config, role: str, work: Assignment) -> Callable[[Language],
         whole = config.interpolate()
         return util.resolve_dot_names(whole, [whole["training"][f"{role}_corpus"]])[0]
     rules = {name: block[name] for name in ("gold_preproc", "max_length", "limit") if name in block}
-    augmenter = util.registry.resolve({"made": block.get("augmenter")})["made"]
+    made = block.get("augmenter")
+    augmenter = util.registry.resolve({"made": made})["made"] if made else None
     return create_reader(work.corpora[role].root.url, augmenter=augmenter, **rules)
 
 

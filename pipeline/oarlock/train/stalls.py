@@ -32,8 +32,8 @@ class Pulse:
         silent = " and its process does not answer" if now - self.heard > SILENCE_SECONDS else ""
         stack = "".join(f"\n    {frame}" for frame in reversed(self.status["stack"]))
         return (
-            f"Rank {self.rank} on {self.worker} has not moved for {duration(now - self.moved)}{silent}, "
-            f"while {self.status['name']}{'' if step is None else f' at step {step}'}."
+            f"Rank {self.rank} on {self.worker} has not moved for {duration(now - self.moved)}"
+            f"{silent}, while {self.status['name']}{'' if step is None else f' at step {step}'}."
             + (f" Its last Python stack:{stack}" if stack else "")
         )
 

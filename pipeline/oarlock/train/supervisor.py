@@ -36,7 +36,7 @@ def supervise(work: Assignment, rank: int, address: str, channel: str) -> None:
             except queue.Empty:
                 message = None
             if isinstance(message, Exited):
-                tell({"kind": "exited", "how": str(Exited(message.code, ""))})
+                tell({"kind": "exited", "how": message.how})
                 return
             if isinstance(message, Printed):
                 tell({"kind": "printed", "line": message.line})

@@ -101,7 +101,8 @@ def named_tensors(pipes: dict[str, Any]) -> dict[str, Tensor]:
 def _tensors_of(component: str, node: Model) -> Iterable[tuple[str, Tensor]]:
     for name in filter(node.has_param, node.param_names):
         # Weights that were loaded from disk can be read-only views of the file's bytes.
-        node.set_param(name, numpy.require(node.get_param(name), requirements="CW"))
+        weights: Any = numpy.require(node.get_param(name), requirements=["C", "W"])
+        node.set_param(name, weights)
         yield name, _ThincTensor(node, name)
     for index, shim in enumerate(node.shims):
         if not isinstance(shim, PyTorchShim):
