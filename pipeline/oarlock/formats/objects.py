@@ -101,7 +101,7 @@ def _kinds(raw: Any, layout: Layout) -> set[str]:
 
 def _as_object(raw: Any) -> dict[str, Any] | None:
     """spaCy's `[text, {annotations}]` is read as one object."""
-    if isinstance(raw, list) and len(raw) == 2 and isinstance(raw[1], dict):
+    if isinstance(raw, list) and list(map(type, raw[:3])) == [str, dict]:
         return {**raw[1], "text": raw[0]}
     return raw if isinstance(raw, dict) else None
 

@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
@@ -67,11 +67,14 @@ class Source:
                     f"{self} is damaged or cut short ({error}). Copy it again."
                 ) from None
 
-    def _raw(self) -> IO[bytes]:
-        try:
-            return self.location.open()
-        except OSError as error:
-            raise InputError(f"{self} cannot be read: {error.strerror or error}.") from None
+    @contextmanager
+    def _raw(self) -> Iterator[IO[bytes]]:
+        with ExitStack() as stack:
+            try:
+                stream = stack.enter_context(self.location.open())
+            except OSError as error:
+                raise InputError(f"{self} cannot be read: {error.strerror or error}.") from None
+            yield stream
 
 
 def find_sources(

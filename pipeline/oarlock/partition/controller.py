@@ -1,5 +1,6 @@
 """How large the next partition is, and whether workers would pay. Pure: no clock, no I/O."""
 
+import math
 from dataclasses import dataclass
 
 TARGET_SECONDS = 1.0
@@ -59,9 +60,11 @@ class Controller:
         shortest = max(SHORTEST_SECONDS, slots / TASKS_PER_SECOND)
         seconds = max(TARGET_SECONDS, shortest)
         if slots > 1:
-            # Half a fair share of what is left, so that the workers finish together.
+            # A part of a fair share of what is left, so that the workers finish together. The
+            # more workers, the likelier that a slow one meets a costly stretch, so the smaller.
             fair = self.left * self.seconds_per_unit / slots
-            seconds = min(seconds, max(fair / 2, shortest / GROWTH, SHORTEST_SECONDS))
+            tapered = fair / (2 * math.log2(slots) + 1)
+            seconds = min(seconds, max(tapered, shortest / GROWTH, SHORTEST_SECONDS))
         size = min(seconds / self.seconds_per_unit, self._largest * GROWTH)
         if self._bytes_per_unit:
             size = min(size, self._memory_budget / self._bytes_per_unit)

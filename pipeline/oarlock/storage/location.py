@@ -1,8 +1,10 @@
 """A file or folder on any fsspec file system."""
 
+import builtins
 import os
 import posixpath
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -90,11 +92,12 @@ class Location:
             return []
         return sorted(posixpath.basename(entry.rstrip("/")) for entry in entries if entry != path)
 
-    def open(self) -> IO[bytes]:
-        if self.is_local:
-            return open(self.url, "rb")
-        system, path = self.resolve()
-        return system.open(path, "rb")
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        # The file system is held on to, because an archive's closes its files when it is freed.
+        system, path = (builtins, self.url) if self.is_local else self.resolve()
+        with system.open(path, "rb") as stream:
+            yield stream
 
     def read(self) -> bytes:
         with self.open() as stream:
@@ -108,14 +111,13 @@ class Location:
         """Write a file that becomes visible whole when the block ends without an error."""
         if not self.is_local:
             system, path = self.resolve()
-            stream = system.open(path, "wb", autocommit=False)
-            try:
-                with stream:
-                    yield stream
-            except BaseException:
-                stream.discard()
-                raise
-            stream.commit()
+            # An upload begins only when all is written: not every store can take one back.
+            with tempfile.TemporaryFile() as spool:
+                yield spool
+                spool.seek(0)
+                system.makedirs(posixpath.dirname(path), exist_ok=True)
+                with system.open(path, "wb") as stream:
+                    shutil.copyfileobj(spool, stream)
             return
         self.path.parent.mkdir(parents=True, exist_ok=True)
         draft = self.path.with_name(f".{unique_name()}.draft")

@@ -23,11 +23,6 @@ def unseen_mask(step_model: Any) -> Any:
     return step_model._class_mask == 0
 
 
-def add_parser_labels(parser: Any, doc: Doc) -> None:
-    """What the parser's `update` does for the labels of each Doc that it meets."""
-    parser._ensure_labels_are_added([doc])
-
-
 def torch_module(shim: Any) -> Any:
     return shim._model
 

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from spacy.language import Language
-from spacy.pipeline import DependencyParser, EntityRecognizer, EntityRuler, SpanRuler
+from spacy.pipeline import EntityRecognizer, EntityRuler, SpanRuler
 from spacy.pipeline.transition_parser import Parser
-from spacy.tokens import Doc
 from spacy.training import Example
 from thinc.api import Model
 
@@ -25,7 +24,9 @@ def correct(nlp: Language, frozen: Iterable[str], examples: Iterable[Example]) -
         for name, parser in parsers.items():
             met[name] |= parser.moves.get_doc_labels(example.y)
     for name, parser in parsers.items():
-        _add_labels(parser, met[name])
+        # spaCy adds labels as it meets them, which would resize one rank's model alone.
+        for label in sorted(met[name]):
+            parser.add_label(label)
         internals.wrap_forward(parser.model.get_ref("lower"), _zero_for_missing_features)
         internals.wrap_forward(parser.model, _unseen_scored_by_row)
 
@@ -42,16 +43,6 @@ def _preset_labels(nlp: Language, name: str) -> set[str]:
         or (isinstance(pipe, SpanRuler) and pipe.annotate_ents)
     ]
     return {label for pipe in setters for label in pipe.labels}
-
-
-def _add_labels(parser: Any, labels: set[str]) -> None:
-    """spaCy adds labels as it meets them, which would resize one rank's model and not another's."""
-    for label in sorted(labels):
-        if isinstance(parser, DependencyParser):
-            doc = Doc(parser.vocab, words=["x"], deps=[label], heads=[0])
-        else:
-            doc = Doc(parser.vocab, words=["x"], ents=[f"B-{label}"])
-        internals.add_parser_labels(parser, doc)
 
 
 def _zero_for_missing_features(forward: Forward) -> Forward:

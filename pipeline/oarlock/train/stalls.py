@@ -48,11 +48,7 @@ class Stalls:
         if (pulse := self.pulses.get(rank)) is None:
             return
         if status["ticks"] != pulse.status.get("ticks"):
-            if (
-                pulse.status["name"] not in _STARTING
-                and not pulse.warned
-                and not pulse.is_waiting(now)
-            ):
+            if pulse.status["name"] not in _STARTING and not pulse.is_waiting(now):
                 self._longest_pause = max(self._longest_pause, now - pulse.moved)
             pulse.moved, pulse.warned = now, False
         pulse.heard, pulse.status = now, status

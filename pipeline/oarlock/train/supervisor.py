@@ -28,7 +28,7 @@ def supervise(work: Assignment, rank: int, address: str, channel: str) -> None:
     control = Variable(channel, client=get_client())
     orders: dict[str, Any] = {}
     heard, polled = time.monotonic(), 0.0
-    with Child("oarlock.train.rank") as child:
+    with Child("oarlock.train.rank", {"OARLOCK_RANK": str(rank)}) as child:
         child.send((work, rank, worker.ip))
         while not cancelled() and time.monotonic() - heard < HEARTBEAT_SECONDS:
             try:

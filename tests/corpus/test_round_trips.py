@@ -1,0 +1,128 @@
+import json
+
+import pytest
+import spacy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from spacy.tokens import Doc, DocBin, Span, SpanGroup
+
+import oarlock
+from support import commands, documents
+from support.corpora import read_path
+
+VOCAB = spacy.blank("en").vocab
+ATTRIBUTES = [
+    "ORTH",
+    "SPACY",
+    "NORM",
+    "TAG",
+    "POS",
+    "MORPH",
+    "LEMMA",
+    "HEAD",
+    "DEP",
+    "SENT_START",
+    "ENT_IOB",
+    "ENT_TYPE",
+    "ENT_KB_ID",
+    "ENT_ID",
+]
+
+
+@st.composite
+def docs(draw):
+    size = draw(st.integers(1, 7))
+
+    def each(values):
+        return draw(st.none() | st.lists(values, min_size=size, max_size=size))
+
+    word = st.text("aZé’🌊\n _#", min_size=1, max_size=3)
+    words = ["First", *draw(st.lists(word, min_size=size - 1, max_size=size - 1))]
+    parse = {"sent_starts": each(st.sampled_from([True, False, None]))}
+    if deps := each(st.sampled_from(["obj", "ROOT", None])):
+        heads = [draw(st.integers(0, i)) if dep else None for i, dep in enumerate(deps)]
+        parse = {"deps": deps, "heads": heads}
+    doc = Doc(
+        VOCAB,
+        words,
+        each(st.booleans()),
+        tags=each(st.sampled_from(["NN", ""])),
+        pos=each(st.sampled_from(["NOUN", "X", ""])),
+        lemmas=each(word),
+        ents=each(st.sampled_from(["O", "B-A", "B-B-C", None])),
+        **parse,
+    )
+    for token in doc:
+        token.set_morph(draw(st.sampled_from([None, "", "Case=Nom|Number=Sing"])))
+        if token.ent_type and draw(st.booleans()):
+            token.ent_kb_id_, token.ent_id_, token.norm_ = "Q1", "id", "norm"
+    if draw(st.booleans()):
+        spans = [
+            Span(doc, 0, end, "S", kb_id="Q2", span_id="s")
+            for end in range(1, draw(st.integers(1, size)))
+        ]
+        doc.spans["group"] = SpanGroup(doc, "group", {"scores": [0.5]}, spans)
+    doc.cats = draw(st.dictionaries(st.sampled_from("abc"), st.floats(0, 1)))
+    doc.user_data.update(draw(st.sampled_from([{}, {("._.", "source", None, None): "log"}])))
+    return doc
+
+
+def everything(doc):
+    groups = {
+        name: (group.attrs, [(s.start, s.end, s.label_, s.kb_id_, s.id_) for s in group])
+        for name, group in doc.spans.items()
+    }
+    return (
+        doc.to_array(ATTRIBUTES).tolist(),
+        doc.has_unknown_spaces,
+        groups,
+        doc.cats,
+        doc.user_data,
+    )
+
+
+@settings(max_examples=20)
+@given(st.lists(docs(), min_size=5, max_size=12))
+def test_spacy_files_lose_nothing(tmp_path_factory, given_docs):
+    folder = tmp_path_factory.mktemp("round")
+    corpus = read_path(folder, documents.save(given_docs, folder / "in.spacy"))
+    oarlock.export(corpus.folder, folder / "out.spacy")
+    before, after = (
+        list(map(everything, DocBin(store_user_data=True).from_disk(folder / name).get_docs(VOCAB)))
+        for name in ("in.spacy", "out.spacy")
+    )
+    assert after == before
+    assert read_path(folder, folder / "out.spacy").content == corpus.content
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    made = documents.make(20, seed=0)
+    made[0].set_ents([], missing=[made[0][:1]], default="unmodified")
+    return read_path(tmp_path, documents.save(made, tmp_path / "in.spacy"))
+
+
+def test_jsonl_is_read_back_whole_by_oarlock_and_by_spacy(corpus, tmp_path):
+    assert oarlock.export(corpus.folder, tmp_path / "out.jsonl").left_out == []
+    assert read_path(tmp_path, tmp_path / "out.jsonl").content == corpus.content
+    last = json.loads((tmp_path / "out.jsonl").read_text().splitlines()[-1])
+    assert Doc(VOCAB).from_json(last).to_json() == documents.make(20, seed=0)[-1].to_json()
+
+
+def test_conllu_is_read_by_spacy_convert_as_by_oarlock(corpus, tmp_path):
+    left_out = oarlock.export(corpus.folder, tmp_path / "out.conllu").left_out
+    assert left_out == ["cats", "ent_kb_ids", "spans"]
+    ours = read_path(tmp_path, tmp_path / "out.conllu")
+    commands.spacy("convert", tmp_path / "out.conllu", tmp_path)
+    theirs = read_path(tmp_path, tmp_path / "out.spacy")
+    for name in ("words", "tags", "pos", "morphs", "lemmas", "heads", "deps"):
+        assert ours.column(name) == theirs.column(name)
+    for name in ("words", "ents", "deps"):
+        assert sum(ours.column(name), []) == sum(corpus.column(name), [])  # noqa: RUF017
+
+
+def test_export_does_not_replace_someone_elses_file(corpus, tmp_path):
+    with pytest.raises(oarlock.InputError, match="did not write"):
+        oarlock.export(corpus.folder, tmp_path / "in.spacy")
+    with pytest.raises(oarlock.InputError, match="must end in"):
+        oarlock.export(corpus.folder, tmp_path / "out.csv")

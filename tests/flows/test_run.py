@@ -1,0 +1,175 @@
+"""`oarlock run`, as a user types it."""
+
+import json
+import os
+import pty
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+import spacy
+
+from oarlock import train
+from support import commands, configs, documents
+from support.commands import EXAMPLE, OARLOCK, background, free_port, oarlock, wait_until
+from support.corpora import jsonl
+from support.training import weights
+
+TRAIN = ["--train", EXAMPLE / "train.conll", "--dev", EXAMPLE / "dev.conll"]
+
+
+def test_the_example_trains_a_model_and_records_each_stage(tmp_path):
+    home = {"PREFECT_HOME": str(tmp_path / "prefect")}
+    done = oarlock(
+        "run", EXAMPLE / "job.toml", "-o", tmp_path / "out", "--workers", 2, "--json", env=home
+    )
+    summary, metrics = (
+        json.loads(done.stdout),
+        json.loads((tmp_path / "out/metrics.json").read_text()),
+    )
+    assert summary["scores"] == metrics and 0.85 < metrics["ents_f"] < 0.99
+    assert summary["ranks"] == 2 and summary["data"]["test"]["docs"] == 150
+    assert "left" in done.stderr and "\x1b" not in done.stderr
+    assert spacy.load(tmp_path / "out/model-best").pipe_names == ["tok2vec", "ner"]
+    with sqlite3.connect(tmp_path / "prefect/prefect.db") as database:
+        runs = database.execute(
+            "select name, state_type from flow_run order by start_time"
+        ).fetchall()
+    assert runs == [(name, "COMPLETED") for name in ("harbour", "preprocess", "train", "evaluate")]
+
+
+def test_a_config_is_made_for_the_annotations_found_and_dev_is_held_out(tmp_path):
+    file = documents.save(documents.make(200, seed=1), tmp_path / "all.spacy")
+    done = oarlock(
+        "run", "--train", file, "-o", tmp_path / "out", "--training.max_steps", 5, "--json"
+    )
+    summary = json.loads(done.stdout)
+    assert summary["data"]["train"]["docs"] + summary["data"]["dev"]["docs"] == 200
+    assert "also in the training data" not in done.stderr
+    assert spacy.load(summary["model_best"]).pipe_names == [
+        "tok2vec",
+        "tagger",
+        "morphologizer",
+        "trainable_lemmatizer",
+        "parser",
+        "ner",
+        "textcat",
+    ]
+
+
+def test_fine_tuning_learns_a_new_label_and_keeps_the_old_ones(client, annotated, tmp_path):
+    configs.tiny(["tagger", "ner"], annotated, {"training.max_steps": 80}).to_disk(
+        tmp_path / "base.cfg"
+    )
+    base = train(tmp_path / "base.cfg", tmp_path / "base", client=client).model_best
+    for name, seed in (("train", 11), ("dev", 12)):
+        records = [
+            {
+                "text": doc.text,
+                "spans": [[t.idx, t.idx + len(t), "MOVE"] for t in doc if t.pos_ == "VERB"],
+            }
+            for doc in documents.make(100, seed)
+        ]
+        (tmp_path / f"{name}.jsonl").write_text(jsonl(*records))
+    data = ["--train", tmp_path / "train.jsonl", "--dev", tmp_path / "dev.jsonl"]
+    steps = ["--training.max_steps", 100, "--training.eval_frequency", 50]
+    oarlock("run", *data, "--base", base, "-o", tmp_path / "out", *steps)
+    metrics = json.loads((tmp_path / "out/metrics.json").read_text())
+    assert list(metrics["ents_per_type"]) == ["MOVE"] and metrics["ents_f"] > 0.9
+    assert set(metrics["retained"]["ents_per_type"]) == {"PER", "LOC"}
+    assert metrics["retained"]["ents_f"] > 0.9
+    doc = spacy.load(tmp_path / "out/model-best")("Ada sails to Oslo.")
+    assert [ent.label_ for ent in doc.ents] == ["PER", "MOVE", "LOC"] and doc[1].tag_ == "VER"
+    before, after = weights(base), weights(tmp_path / "out/model-best")
+    assert [name for name in before if before[name] != after[name]] == ["ner"]
+
+
+@pytest.fixture
+def mistakes(tmp_path):
+    (tmp_path / "empty.conll").write_text("\n\n")
+    (tmp_path / "syntax.cfg").write_text("[nlp\nlang = en\n")
+    (tmp_path / "factory.cfg").write_text(
+        '[nlp]\nlang = "en"\npipeline = ["x"]\n[components]\n[components.x]\nfactory = "nope"\n'
+    )
+    (tmp_path / "job.toml").write_text('output = "out"\n\n[data]\ntrain = "a"\ndve = "b"\n')
+    (tmp_path / "theirs/model-best").mkdir(parents=True)
+    (tmp_path / "theirs/model-best/meta.json").write_text("{}")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--train", "nowhere.conll"], "nowhere.conll does not exist"),
+        (["--train", "empty.conll"], "empty.conll is empty"),
+        ([*TRAIN, "--config", "syntax.cfg"], "syntax.cfg is not a usable spaCy config"),
+        ([*TRAIN, "--config", "factory.cfg"], "Can't find factory for 'nope'"),
+        ([*TRAIN, "--cluster", f"tcp://127.0.0.1:{free_port()}"], "No Dask scheduler answered"),
+        ([*TRAIN, "-o", "theirs"], "model-best was not written by Oarlock"),
+        ([*TRAIN, "--lang", "zz"], "cannot tokenize 'zz'"),
+        ([*TRAIN, "--ranks", "0"], "ranks: Input should be greater"),
+        (["job.toml"], "job.toml, line 5: data.dve is not a setting"),
+    ],
+)
+def test_a_mistake_ends_in_one_message_before_anything_is_written(mistakes, arguments, message):
+    before = sorted(mistakes.rglob("*"))
+    said = oarlock("run", "-o", "out", *arguments, code=2, cwd=mistakes).stderr
+    assert message in said and said.count("Error:") == 1
+    assert sorted(mistakes.rglob("*")) == before
+
+
+def test_a_failure_inside_the_flow_is_one_message_too(tmp_path):
+    (tmp_path / "plain.txt").write_text("".join(f"Line number {n}.\n" for n in range(100)))
+    said = oarlock("run", "--train", tmp_path / "plain.txt", "-o", tmp_path / "out", code=2).stderr
+    assert said.count("no labels to learn from") == 1
+
+
+@pytest.mark.parametrize("moment", ["Checking the job", "Training:"])
+def test_ctrl_c_leaves_no_process_and_nothing_listens_beyond_loopback(tmp_path, moment):
+    command = ["run", *TRAIN, "-o", tmp_path / "out", "--training.patience", 0, "--ranks", 2]
+    with background(*OARLOCK, *command, log=tmp_path / "log") as job:
+        if moment == "Training:":
+            job.wait_for(moment)
+            links = [link for process in job.family() for link in process.net_connections()]
+            hosts = {link.laddr.ip for link in links} | {
+                link.raddr.ip for link in links if link.raddr
+            }
+            assert hosts == {"127.0.0.1"} and psutil.CONN_LISTEN in {link.status for link in links}
+        else:
+            wait_until(lambda: len(job.family()) > 1)
+        os.killpg(job.process.pid, signal.SIGINT)
+        assert job.process.wait(60) == 75, job.output
+        wait_until(lambda: not job.family(), 5)
+        assert "Traceback" not in job.output and "same command resumes" in job.output
+
+
+def test_a_terminal_gets_a_bar_that_is_redrawn(ner_config, tmp_path):
+    master, slave = pty.openpty()
+    command = [*OARLOCK, "train", ner_config, "-o", tmp_path, "--training.max_steps", "300"]
+    with subprocess.Popen(command, stderr=slave, env={**os.environ, "COLUMNS": "100"}) as process:
+        os.close(slave)
+        shown = b""
+        with open(master, "rb", buffering=0) as terminal, suppress(OSError):
+            while more := terminal.read(4096):
+                shown += more
+    assert process.returncode == 0
+    assert shown.count(b"\r\x1b[KTraining: [") > 1 and b" left" in shown
+
+
+def test_help_and_import_load_nothing_heavy():
+    script = (
+        "import sys, oarlock, oarlock_flows.cli\n"
+        "print(sorted({'spacy', 'dask', 'distributed', 'prefect', 'pyarrow'} & set(sys.modules)))"
+    )
+    assert commands.run(sys.executable, "-c", script).stdout == "[]\n"
+    assert "preprocess" in oarlock("--help").stdout
+
+
+def test_a_script_without_a_main_guard_can_train(ner_config, tmp_path):
+    script = f"import oarlock\nprint('once')\noarlock.train({str(ner_config)!r}, 'out', ranks=2)\n"
+    (tmp_path / "script.py").write_text(script)
+    assert commands.run(sys.executable, "script.py", cwd=tmp_path).stdout == "once\n"

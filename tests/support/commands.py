@@ -1,0 +1,99 @@
+"""Running commands as a user would, and watching what they leave behind."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+OARLOCK = [sys.executable, "-m", "oarlock_flows"]
+EXAMPLE = Path(__file__).parents[2] / "examples" / "harbour"
+
+
+def run(*command, code=0, env=None, cwd=None, timeout=600):
+    done = subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+    )
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def oarlock(*arguments, **options):
+    done = run(*OARLOCK, *arguments, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def spacy(*arguments):
+    return run(sys.executable, "-m", "spacy", *arguments)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the awaited condition never held"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Background:
+    """A command and all its descendants, which are known by a mark in their environment."""
+
+    def __init__(self, command, log, env):
+        self._mark = uuid.uuid4().hex
+        self._log = log
+        with open(log, "w") as stream:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                stdout=stream,
+                stderr=subprocess.STDOUT,
+                env={**os.environ, **(env or {}), "STARTED_BY_TEST": self._mark},
+                start_new_session=True,
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait_for(self, text, seconds=120):
+        wait_until(lambda: text in self.output or self.process.poll() is not None, seconds)
+        assert text in self.output, self.output
+
+    def family(self, ending=""):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                ours = process.environ().get("STARTED_BY_TEST") == self._mark
+                if ours and " ".join(process.cmdline()).endswith(ending):
+                    found.append(process)
+        return found
+
+    def signal_all(self, number):
+        for process in self.family():
+            with suppress(psutil.Error):
+                process.send_signal(number)
+
+
+@contextmanager
+def background(*command, log, env=None):
+    started = Background(command, log, env)
+    try:
+        yield started
+    finally:
+        started.signal_all(9)
+        started.process.wait()

@@ -1,0 +1,25 @@
+"""spaCy's generated configs, shrunk so that a training takes a second."""
+
+from spacy.cli.init_config import init_config
+from spacy.util import set_dot_to_object
+
+LISTENER = {"@architectures": "spacy.Tok2VecListener.v1", "width": 16, "upstream": "*"}
+
+
+def tiny(pipeline, *changes):
+    config = init_config(lang="en", pipeline=pipeline)
+    components = config["components"]
+    if "tok2vec" in components:
+        components["tok2vec"]["model"]["encode"].update(width=16, depth=1)
+        embed = components["tok2vec"]["model"]["embed"]
+        embed["rows"] = [100] * len(embed["rows"])
+    for component in components.values():
+        for size in {"hidden_width", "length"} & set(component.get("model", ())):
+            component["model"][size] = 16 if size == "hidden_width" else 512
+    config["training"].update(max_steps=40, eval_frequency=10, patience=0)
+    config["training"]["optimizer"]["learn_rate"] = 0.01
+    config["training"]["batcher"]["size"].update(start=60, stop=60)
+    for change in changes:
+        for name, value in change.items():
+            set_dot_to_object(config, name, value)
+    return config

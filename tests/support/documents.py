@@ -1,0 +1,88 @@
+"""Generated documents whose annotation follows from their words, so that it can be learnt."""
+
+import random
+
+import spacy
+from spacy.tokens import Doc, DocBin, Span
+
+PEOPLE = [["Ada"], ["Ben", "Holt"], ["Cleo"], ["Dag", "van", "Rijn"], ["Eir"]]
+PLACES = [["Oslo"], ["Port", "Ellen"], ["Riga"], ["Cleo"]]
+VERBS = {"sails": "sail", "rowed": "row", "drifts": "drift", "steered": "steer"}
+
+
+def sentence(draw, offset):
+    person, place = draw.choice(PEOPLE), draw.choice(PLACES)
+    verb = draw.choice(list(VERBS))
+    root = offset + len(person)
+    last = root + 1 + len(place)
+    tense = "Tense=Pres" if verb.endswith("s") else "Tense=Past"
+    tokens = [
+        (
+            word,
+            "PROPN",
+            "",
+            word,
+            root if i == len(person) - 1 else root - 1,
+            "nsubj" if i == len(person) - 1 else "flat",
+            f"{'I' if i else 'B'}-PER",
+        )
+        for i, word in enumerate(person)
+    ]
+    tokens.append((verb, "VERB", tense, VERBS[verb], root, "ROOT", "O"))
+    tokens.append((draw.choice(["to", "past"]), "ADP", "", "to", last, "case", "O"))
+    tokens += [
+        (
+            word,
+            "PROPN",
+            "",
+            word,
+            root if i == len(place) - 1 else last,
+            "obl" if i == len(place) - 1 else "flat",
+            f"{'I' if i else 'B'}-LOC",
+        )
+        for i, word in enumerate(place)
+    ]
+    return [*tokens, (".", "PUNCT", "", ".", root, "punct", "O")]
+
+
+def make(count, seed, vocab=None):
+    draw, vocab = random.Random(seed), vocab or spacy.blank("en").vocab
+    docs = []
+    for _ in range(count):
+        tokens = []
+        for _ in range(draw.choice([1, 1, 2, 4])):
+            tokens += sentence(draw, len(tokens))
+        words, pos, morphs, lemmas, heads, deps, ents = map(list, zip(*tokens, strict=True))
+        spaces = [after != "." for after in words[1:]] + [False]
+        tags = [tag[:3] for tag in pos]
+        doc = Doc(
+            vocab,
+            words,
+            spaces,
+            tags=tags,
+            pos=pos,
+            morphs=morphs,
+            lemmas=lemmas,
+            heads=heads,
+            deps=deps,
+            ents=ents,
+        )
+        doc.ents = [Span(doc, e.start, e.end, e.label_, kb_id=f"Q{e.label_}") for e in doc.ents]
+        doc.spans["sc"] = list(doc.ents)
+        past = "Tense=Past" in morphs
+        doc.cats = {"past": float(past), "present": float(not past)}
+        docs.append(doc)
+    return docs
+
+
+def bare(doc):
+    return Doc(doc.vocab, [t.text for t in doc], [bool(t.whitespace_) for t in doc])
+
+
+def save(docs, file):
+    DocBin(docs=docs, store_user_data=True).to_disk(file)
+    return file
+
+
+def load(file):
+    return list(DocBin(store_user_data=True).from_disk(file).get_docs(spacy.blank("en").vocab))

@@ -1,0 +1,89 @@
+"""Custom code for `--code` that makes things go wrong at a chosen rank and step."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy
+import spacy
+from spacy.language import Language
+from spacy.pipeline import Tagger
+from spacy.tokenizer import Tokenizer
+
+
+@spacy.registry.callbacks("fault")
+def fault(kind: str, rank: int, step: int, marker: str):
+    """The fault happens once: it leaves the marker file, and does nothing while that exists."""
+
+    def before_update(nlp, info):
+        if (int(os.environ["OARLOCK_RANK"]), info["step"]) != (rank, step) or Path(marker).exists():
+            return
+        Path(marker).write_text(str(os.getpid()))
+        bias = nlp.get_pipe("ner").model.get_ref("upper").get_param("b")
+        if kind == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif kind == "kill worker":
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(60)
+        elif kind == "stop":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        elif kind == "hang":
+            hang_in_custom_code()
+        elif kind == "wait":
+            while Path(marker).read_text() != "go on":
+                time.sleep(0.05)
+        elif kind == "nan":
+            bias[:] = numpy.nan
+        elif kind == "drift":
+            bias += 0.5
+        elif kind == "raise":
+            raise ValueError("a bug in the callback")
+
+    return before_update
+
+
+def hang_in_custom_code():
+    time.sleep(600)
+
+
+@spacy.registry.callbacks("pause")
+def pause(seconds: float):
+    return lambda nlp, info: time.sleep(seconds)
+
+
+class MeanTagger(Tagger):
+    def get_loss(self, examples, scores):
+        loss, gradients = super().get_loss(examples, scores)
+        return loss, [gradient / len(examples) for gradient in gradients]
+
+
+class SumTagger(Tagger):
+    pass
+
+
+@Language.factory("custom_tagger", default_config={"mean": False})
+def custom_tagger(nlp, name, model, mean: bool):
+    return (MeanTagger if mean else SumTagger)(nlp.vocab, model, name)
+
+
+@spacy.registry.tokenizers("fragile")
+def fragile(log: str = ""):
+    """Splits at spaces. Dies on the word POISON, and notes each text that it is given."""
+
+    def create(nlp):
+        split = Tokenizer(nlp.vocab)
+
+        def tokenize(text):
+            if "POISON" in text:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if log:
+                with open(log, "a") as file:
+                    file.write(text + "\n")
+                while "WAIT" in text and not Path(log + ".go").exists():
+                    time.sleep(0.05)
+            return split(text)
+
+        return tokenize
+
+    return create

@@ -1,0 +1,94 @@
+"""spaCy on the whole batch in one process, with the parser's corrections written independently."""
+
+import numpy
+from spacy.pipeline.transition_parser import Parser
+from spacy.training import Corpus
+from spacy.training.initialize import init_nlp
+from spacy.training.loop import subdivide_batch
+
+from oarlock.pipelines import blas
+from oarlock.pipelines.configs import training_settings
+from oarlock.train.plan import seed_python
+from oarlock.train.tensors import named_tensors, trained_pipes
+from support.stepping_rank import without_hidden_dropout
+
+
+def true_gradient_for_missing_features(lower):
+    forward = lower._func
+
+    def corrected(model, tokens, is_train):
+        features, backprop = forward(model, tokens, is_train)
+
+        def backward(gradient_and_ids):
+            gradient, ids = gradient_and_ids
+            result = backprop(gradient_and_ids)
+            missing = (ids < 0).astype("float32")
+            model.inc_grad("W", -numpy.einsum("bf,bop,i->fopi", missing, gradient, tokens[-1]))
+            return result
+
+        return features, backward
+
+    lower._func = corrected
+
+
+def unseen_below_each_row(parser):
+    forward = parser.model._func
+
+    def corrected(model, docs, is_train):
+        unseen = sorted(model.attrs["unseen_classes"])
+        step_model, finish = forward(model, docs, is_train)
+        step = step_model._func
+
+        def scored(inner, states, is_train):
+            scores, backprop = step(inner, states, is_train)
+            for row in scores:
+                row[unseen] = numpy.delete(row, unseen).min() - 1
+            return scores, backprop
+
+        step_model._func = scored
+        return step_model, finish
+
+    parser.model._func = corrected
+
+
+class Oracle:
+    def __init__(self, config):
+        blas.use("numpy")
+        self.nlp = init_nlp(config.copy())
+        self.settings = training_settings(self.nlp)
+        self.examples = list(Corpus(config["paths"]["train"])(self.nlp))
+        self.pipes = trained_pipes(self.nlp, self.settings["frozen_components"])
+        self.parsers = [pipe for pipe in self.pipes.values() if isinstance(pipe, Parser)]
+        for parser in self.parsers:
+            met = set().union(*(parser.moves.get_doc_labels(eg.y) for eg in self.examples))
+            for label in sorted(met):
+                parser.add_label(label)
+            true_gradient_for_missing_features(parser.model.get_ref("lower"))
+            unseen_below_each_row(parser)
+            without_hidden_dropout(parser)
+        self.tensors = named_tensors(self.pipes)
+
+    def gradient(self, weights, batch, step):
+        for name, tensor in self.tensors.items():
+            tensor.weights[...] = weights[name]
+        examples = [self.examples[index] for index in batch]
+        pieces = subdivide_batch(examples, self.settings["accumulate_gradient"])
+        for number, piece in enumerate(pieces):
+            if self.parsers:  # The same cut size as the ranks draw.
+                seed_python(self.parsers[0].name, 0, step, number)
+            self.nlp.update(
+                piece,
+                drop=0.0,
+                sgd=False,
+                exclude=self.settings["frozen_components"],
+                annotates=self.settings["annotating_components"],
+            )
+        return {n: t.gradient().copy() for n, t in self.tensors.items() if t.gradient() is not None}
+
+    def weights_after(self, gradient):
+        for name, values in gradient.items():
+            self.tensors[name].bind_gradient(values.copy())
+        for pipe in self.pipes.values():
+            pipe.finish_update(self.settings["optimizer"])
+        self.settings["optimizer"].step_schedules()
+        return {name: tensor.weights.copy() for name, tensor in self.tensors.items()}

@@ -1,0 +1,26 @@
+"""Looking at what a training has left."""
+
+import json
+from pathlib import Path
+
+FAULTS = Path(__file__).with_name("faults.py")
+
+
+def weights(model):
+    return {file.parent.name: file.read_bytes() for file in Path(model).glob("*/model")}
+
+
+def outcome(output):
+    found = {name: weights(Path(output) / name) for name in ("model-best", "model-last")}
+    assert all(found.values())
+    return found
+
+
+def state(output):
+    pointer = max((Path(output) / "_oarlock").glob("commit-*.json"))
+    return json.loads(pointer.read_text())["body"]["trainings"][-1]["state"]
+
+
+def fault(kind, rank, step, marker):
+    block = {"@callbacks": "fault", "kind": kind, "rank": rank, "step": step, "marker": str(marker)}
+    return {"training.before_update": block}
