@@ -63,9 +63,7 @@ def main() -> None:
             new = json.loads(scores.read_text())["ents_per_type"]["FASHION_BRAND"]["f"]
             after = entities(folder / "model-best", texts, labels)
             agreement = 2 * len(before & after) / (len(before) + len(after))
-            print(
-                f"{name}: new label F {100 * new:.1f}; old labels agree, F {100 * agreement:.1f}"
-            )
+            print(f"{name}: new label F {100 * new:.1f}; old labels agree, F {100 * agreement:.1f}")
 
 
 if __name__ == "__main__":

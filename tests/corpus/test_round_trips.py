@@ -61,7 +61,7 @@ def docs(draw):
             Span(doc, 0, end, "S", kb_id="Q2", span_id="s")
             for end in range(1, draw(st.integers(1, size)))
         ]
-        doc.spans["group"] = SpanGroup(doc, "group", {"scores": [0.5]}, spans)
+        doc.spans["group"] = SpanGroup(doc, name="group", attrs={"scores": [0.5]}, spans=spans)
     doc.cats = draw(st.dictionaries(st.sampled_from("abc"), st.floats(0, 1)))
     doc.user_data.update(draw(st.sampled_from([{}, {("._.", "source", None, None): "log"}])))
     return doc
@@ -98,7 +98,7 @@ def test_spacy_files_lose_nothing(tmp_path_factory, given_docs):
 @pytest.fixture
 def corpus(tmp_path):
     made = documents.make(20, seed=0)
-    made[0].set_ents([], missing=[made[0][:1]], default="unmodified")
+    made[0].set_ents([], missing=[made[0][-1:]], default="unmodified")
     return read_path(tmp_path, documents.save(made, tmp_path / "in.spacy"))
 
 

@@ -11,7 +11,9 @@ from support import configs, documents
 
 def test_a_forward_can_be_wrapped_and_a_gradient_dropped():
     layer = Linear(2, 2).initialize()
-    internals.wrap_forward(layer, lambda forward: lambda m, x, is_train: forward(m, x * 0, is_train))
+    internals.wrap_forward(
+        layer, lambda forward: lambda m, x, is_train: forward(m, x * 0, is_train)
+    )
     result, backprop = layer.begin_update(numpy.ones((1, 2), "f"))
     backprop(result + 1)
     assert not result.any() and layer.has_grad("b")

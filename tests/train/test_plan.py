@@ -38,6 +38,7 @@ def batcher(block):
 def test_given_the_same_order_the_plan_is_spacys(block, reading, tmp_path, monkeypatch):
     monkeypatch.setattr(examples_module, "KEPT_TOKENS", 50)
     nlp, docs = spacy.blank("en"), documents.make(30, seed=5)
+    docs[3].spans.clear()
     with docs[3].retokenize() as retokenizer:  # Now its predicted Doc is longer than its gold.
         retokenizer.merge(docs[3][-2:])
     theirs = Corpus(documents.save(docs, tmp_path / "d.spacy"), **reading)

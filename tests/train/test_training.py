@@ -52,7 +52,6 @@ def test_it_learns_and_leaves_plain_spacy_models(train, tmp_path, capsys):
 
 def test_more_steps_resume_and_end_where_one_long_run_would(train, tmp_path, capsys):
     averaged = {"training.optimizer.use_averages": True, "training.accumulate_gradient": 2}
-    averaged["training.dropout"] = {"@schedules": "decaying.v1", "base_rate": 0.3, "decay": 0.1}
     pipeline = ("parser", "ner")
     train({**averaged, "training.max_steps": 15}, pipeline)
     train(averaged, pipeline)

@@ -83,9 +83,9 @@ def to_row(doc: Doc) -> Row:
         del row["norms"]
     if "morphs" in row:
         row["morphs"] = ["" if morph == "_" else morph for morph in row["morphs"]]
-    if "deps" in row:
-        offsets = zip(signed["HEAD"].tolist(), row["deps"], strict=True)
-        row["heads"] = [i + offset if dep else None for i, (offset, dep) in enumerate(offsets)]
+    if "deps" in row or signed["HEAD"].any():
+        arcs = enumerate(zip(signed["HEAD"].tolist(), keys["DEP"], strict=True))
+        row["heads"] = [i + offset if dep or offset else None for i, (offset, dep) in arcs]
     # spaCy marks the first token of every Doc, which says nothing about its sentences.
     if signed["SENT_START"][1:].any():
         row["sent_starts"] = [

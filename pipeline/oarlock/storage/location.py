@@ -58,7 +58,7 @@ class Location:
 
     @property
     def name(self) -> str:
-        return posixpath.basename(str(self))
+        return posixpath.basename(str(self).partition("::")[0])
 
     @property
     def parent(self) -> "Location":

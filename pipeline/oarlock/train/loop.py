@@ -57,9 +57,9 @@ class Loop:
             while not self._is_over() and (planned := next(plan, None)):
                 if "stop" in signals:
                     break
-                (epoch, batch), drop = planned
+                epoch, batch = planned
                 step = activity.step = state.step
-                signals = self._step(batch, epoch, drop, asked_to_stop())
+                signals = self._step(batch, epoch, asked_to_stop())
                 evaluated = step % settings["eval_frequency"] == 0
                 if evaluated or signals:
                     self._health.check_weights(step)
@@ -77,10 +77,10 @@ class Loop:
         limits = self._settings["max_steps"], self._settings["patience"]
         return self.state.is_over(self.state.step - 1, *limits)
 
-    def _step(self, batch: list[Any], epoch: int, drop: float, stop: bool) -> set[str]:
+    def _step(self, batch: list[Any], epoch: int, stop: bool) -> set[str]:
         state, replica = self.state, self._replica
         self._before_update(state.step, epoch)
-        replica.backprop(batch, state.step, drop, self._activity.tick)
+        replica.backprop(batch, state.step, self._settings["dropout"], self._activity.tick)
         self._health.check_losses(state.step)
         due = time.monotonic() - self._saved_at > self._work.checkpoint_seconds
         signals = replica.gradients.allreduce({"stop"} if stop else {"save"} if due else set())
@@ -98,21 +98,19 @@ class Loop:
             seed_arrays(self._work.seed, step, 0)
             callback(self._replica.nlp, {"step": step, "epoch": epoch})
 
-    def _resumed(self) -> Iterator[tuple[tuple[int, list[Any]], float]]:
-        """The batches and dropout rates, with everything wound forward to the checkpoint."""
+    def _resumed(self) -> Iterator[tuple[int, list[Any]]]:
+        """The batches, with everything wound forward to the checkpoint."""
         settings, nlp = self._settings, self._replica.nlp
-        epochs, dropout = settings["max_epochs"], settings["dropout"]
-        planned = batches(
+        epochs = settings["max_epochs"]
+        plan = batches(
             lambda: self._setup.examples.epoch(nlp, shuffle=epochs >= 0),
             settings["batcher"],
             epochs,
             self._work.seed,
         )
-        dropouts = itertools.repeat(dropout) if isinstance(dropout, int | float) else dropout
-        plan = zip(planned, dropouts, strict=False)
         if self.state.checkpoint:
             with self._activity.doing("going to the checkpoint's place", self.state.step):
-                for step, ((epoch, _), _) in enumerate(itertools.islice(plan, self.state.step)):
+                for step, (epoch, _) in enumerate(itertools.islice(plan, self.state.step)):
                     # The callback may have switched something on for good at an earlier step.
                     self._before_update(step, epoch)
                     self._replica.optimizer.step_schedules()

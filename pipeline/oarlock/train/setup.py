@@ -99,21 +99,11 @@ def _initialised(config: Config, examples: Examples) -> Language:
     ours = config.copy()
     ours["corpora"]["oarlock"] = {"@readers": _READER}
     ours["training"].update(train_corpus="corpora.oarlock", dev_corpus="corpora.oarlock")
-    # spaCy would make the user's readers too, and their paths need not be set.
-    theirs = {name: ours["corpora"].pop(name) for name in config["corpora"]}
-    ours["corpora"].update({name: _inert(block) for name, block in theirs.items()})
     nlp = init_nlp(ours)
     nlp.config["corpora"] = config["corpora"]
     for key in ("train_corpus", "dev_corpus"):
         nlp.config["training"][key] = config["training"][key]
     return nlp
-
-
-def _inert(block: Any) -> Any:
-    """A block whose values can still be referred to, but that names no function to call."""
-    if not isinstance(block, dict):
-        return block
-    return {key: _inert(value) for key, value in block.items() if not key.startswith("@")}
 
 
 def _start_alike(replica: Replica, group: Collective) -> None:
