@@ -1,6 +1,6 @@
 """`oarlock.map` with one and two workers, beside `datasets.map`.
 
-Needs `pip install datasets tokenizers`. Both get the same table in memory and the same function on
+Needs `pip install datasets "tokenizers<1"`. Both get the same table in memory and function on
 Arrow batches, and both write their result to disk. Times include the start of any workers.
 """
 
@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 import oarlock
 from measuring import machine
 
-REPEATS = 5
+REPEATS = 3
 WIDTH = 256
 
 
@@ -62,6 +62,8 @@ def compare(name: str, function: Callable, table: pa.Table) -> None:
     times: dict[str, list[float]] = {label: [] for label in contenders}
     for _ in range(REPEATS):
         for label, call in contenders.items():
+            # With num_proc, datasets turns the tokenizer's threads off for the whole process.
+            os.putenv("TOKENIZERS_PARALLELISM", "true")
             with tempfile.TemporaryDirectory() as folder:
                 start = time.perf_counter()
                 call(folder)

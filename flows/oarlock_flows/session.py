@@ -135,6 +135,7 @@ class Session:
     def _load(self, config: str) -> Recipe:
         # A reader of the user's own gets the files themselves, and the model records them.
         paths = {role: given[0] for role, given in self.job.data.inputs().items()}
+        paths.setdefault("dev", (self._root / "corpus" / "dev").url)
         return load_recipe(config, self.job.overrides, self._code, paths)
 
     def _generated(self) -> Recipe:

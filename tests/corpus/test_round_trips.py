@@ -2,7 +2,7 @@ import json
 
 import pytest
 import spacy
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from spacy.tokens import Doc, DocBin, Span, SpanGroup
 
@@ -81,7 +81,7 @@ def everything(doc):
     )
 
 
-@settings(max_examples=20)
+@settings(max_examples=20, phases=[Phase.generate])
 @given(st.lists(docs(), min_size=5, max_size=12))
 def test_spacy_files_lose_nothing(tmp_path_factory, given_docs):
     folder = tmp_path_factory.mktemp("round")

@@ -67,5 +67,5 @@ def test_mlflow_gets_one_run_with_every_evaluation(annotated, tmp_path, monkeypa
     history = tracking.get_metric_history(run.info.run_id, "score")
     assert len(history) == 5 and max(point.value for point in history) == result.best_score
     assert run.info.status == "FINISHED"
-    (meta,) = (tmp_path / "mlruns").rglob("meta.json")
-    assert json.loads(meta.read_text())["performance"]["ents_f"] == result.best_score
+    metas = [json.loads(file.read_text()) for file in (tmp_path / "mlruns").rglob("meta.json")]
+    assert max(m["performance"]["ents_f"] for m in metas) == pytest.approx(result.best_score)

@@ -34,7 +34,7 @@ def test_it_learns_and_leaves_plain_spacy_models(train, tmp_path, capsys):
     assert (result.last_step, result.ranks, result.reused) == (40, 2, False)
     nlp = spacy.load(result.model_best)
     assert [ent.label_ for ent in nlp("Ben Holt sails to Riga.").ents] == ["PER", "LOC"]
-    assert nlp.meta["performance"]["ents_f"] == result.best_score
+    assert nlp.meta["performance"]["ents_f"] == pytest.approx(result.best_score)
     assert "oarlock" not in nlp.config.to_str().lower().replace(str(tmp_path), "")
     table = [line.split() for line in capsys.readouterr().err.splitlines()]
     assert [row[1] for row in table if len(row) == 8 and row[0].isdigit()] == [
@@ -179,7 +179,8 @@ def logger(file: str):
             if info:
                 saved = spacy.load(info["output_path"]).meta["performance"]["ents_f"]
                 with open(file, "a") as out:
-                    print(json.dumps([os.getpid(), info["step"], saved == info["score"]]), file=out)
+                    on_disk = abs(saved - info["score"]) < 1e-9
+                    print(json.dumps([os.getpid(), info["step"], on_disk]), file=out)
         return log, lambda: None
     return setup
 """

@@ -19,8 +19,6 @@ from dataclasses import dataclass
 from typing import IO, Any, Self
 from weakref import WeakSet
 
-import cloudpickle
-
 from oarlock.cluster.cores import child_environment
 
 
@@ -43,7 +41,7 @@ class Exited:
 
 
 def _send(stream: IO[bytes], message: Any) -> None:
-    data = cloudpickle.dumps(message)
+    data = pickle.dumps(message)
     stream.write(len(data).to_bytes(8, "big") + data)
     stream.flush()
 

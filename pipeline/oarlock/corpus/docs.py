@@ -87,7 +87,7 @@ def to_row(doc: Doc) -> Row:
         arcs = enumerate(zip(signed["HEAD"].tolist(), keys["DEP"], strict=True))
         row["heads"] = [i + offset if dep or offset else None for i, (offset, dep) in arcs]
     # spaCy marks the first token of every Doc, which says nothing about its sentences.
-    if signed["SENT_START"][1:].any():
+    if signed["SENT_START"][1:].any() or (signed["SENT_START"][:1] != 1).any():
         row["sent_starts"] = [
             start > 0 if start else None for start in signed["SENT_START"].tolist()
         ]

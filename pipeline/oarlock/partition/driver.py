@@ -1,5 +1,6 @@
 """Runs a job: inline at first, and as Dask tasks once the controller says that they pay."""
 
+import pickle
 import queue
 import time
 from collections import deque
@@ -66,13 +67,13 @@ def run_job(
     return run.trace
 
 
-def _on_worker(job: bytes, isolation: str, partition: Partition) -> Report:
+def _on_worker(job: bytes, isolation: str, partition: bytes) -> Report:
     from distributed import get_worker
 
     from oarlock.cluster.task import cancellation
 
     with borrowed(isolation) as lane:
-        report = lane.run(job, partition, cancellation())
+        report = lane.run(job, pickle.loads(partition), cancellation())
     report.worker = get_worker().address
     return report
 
@@ -112,6 +113,7 @@ class _Run:
                 with borrowed(self._job.isolation) as lane:
                     report = lane.run(pickled, partition, lambda: False)
             self._account(partition, report, 1)
+            self._deliver(report)
             if not wanted and (self._waiting or len(self.trace.partitions) == 1):
                 cost = max(self._setup_seconds, 0.5) + self._stage.handover_seconds
                 cost += 0 if self._pool.is_running else CLUSTER_START_SECONDS
@@ -128,8 +130,9 @@ class _Run:
         finished: queue.Queue[Any] = queue.Queue()
         flying: dict[Any, tuple[Partition, float]] = {}
         slots, counted, staffed = 0, 0.0, time.monotonic()
+        report = None
         try:
-            while self._waiting or flying:
+            while self._waiting or flying or report:
                 if time.monotonic() - counted > 2:
                     slots, counted = self._pool.size, time.monotonic()
                     staffed = counted if slots else staffed
@@ -137,14 +140,22 @@ class _Run:
                 while self._waiting and len(flying) < slots:
                     partition = self._next(slots)
                     key = f"{name}-{len(self.trace.partitions) + len(flying)}"
-                    future = client.submit(_on_worker, job, self._job.isolation, partition, key=key)
+                    # As bytes, because Dask would look into each of thousands of small files.
+                    work = pickle.dumps(partition)
+                    future = client.submit(_on_worker, job, self._job.isolation, work, key=key)
                     flying[future] = (partition, time.monotonic())
                     future.add_done_callback(finished.put)
+                # Only now, so that no worker is idle while a result is being stored.
+                if report:
+                    self._deliver(report)
+                    report = None
+                    continue
                 try:
                     future = finished.get(timeout=0.5)
                 except queue.Empty:
                     continue
-                self._account(flying.pop(future)[0], _result(future), max(slots, 1))
+                report = _result(future)
+                self._account(flying.pop(future)[0], report, max(slots, 1))
                 future.release()
         finally:
             for future in [*flying, job]:
@@ -171,14 +182,17 @@ class _Run:
         self._controller.handed_out(units_of(partition))
         return partition
 
-    def _account(self, partition: Partition, report: Report, slots: int) -> None:
+    def _deliver(self, report: Report) -> None:
         for line in report.printed:
             if line not in self._printed:  # Every worker gives the same warnings.
                 self._printed.add(line)
                 progress.say(line)
         for outcome in report.outcomes:
             self._collect(outcome.value)
+
+    def _account(self, partition: Partition, report: Report, slots: int) -> None:
         if report.error:
+            self._deliver(report)
             raise report.error
         units = units_of(partition)
         seconds = sum(outcome.seconds for outcome in report.outcomes)

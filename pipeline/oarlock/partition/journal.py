@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import orjson
@@ -41,7 +41,7 @@ class Journal:
 
     def note(self, segments: list[Segment]) -> None:
         if segments:
-            entries = [asdict(segment) for segment in segments]
+            entries = [vars(segment) for segment in segments]
             if self._durable:
                 (self.folder / f"{segments[0].piece}.done").write(orjson.dumps(entries))
             self._remember(segments)
