@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import re
+import shlex
 from typing import Any, NoReturn
 
 from oarlock.errors import InputError
@@ -192,6 +194,9 @@ def _parser() -> argparse.ArgumentParser:
 def parse(argv: list[str]) -> dict[str, Any]:
     """The options that were given, under the names of the Python functions' arguments."""
     rest, overrides = _split_overrides(argv) if argv[:1] in (["run"], ["train"]) else (argv, {})
+    if argv[:1] == ["train"]:
+        # As in spaCy, these win over the command line.
+        overrides.update(_split_overrides(shlex.split(os.getenv("SPACY_CONFIG_OVERRIDES", "")))[1])
     options = vars(_parser().parse_args(rest))
     if "rename" in options:
         options["rename"] = dict(options["rename"])

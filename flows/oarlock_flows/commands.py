@@ -1,6 +1,5 @@
 """What each command does with its options."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,10 +20,6 @@ def execute(command: str, options: dict[str, Any]) -> dict[str, Any]:
         return {}
     if command == "export":
         return asdict(oarlock.export(**options))
-    if command == "train" and os.environ.get("SPACY_CONFIG_OVERRIDES"):
-        from spacy.cli._util import parse_config_overrides
-
-        options["overrides"] = {**options.get("overrides", {}), **parse_config_overrides([])}
 
     from oarlock.cluster.remote import connect
 

@@ -1,6 +1,7 @@
 """`train` as a drop-in for `spacy train`."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -72,6 +73,9 @@ def test_a_change_starts_a_new_training_and_keeps_the_old(train, tmp_path, capsy
     assert back.reused and weights(back.model_best) == first
     assert train({"training.max_steps": 5}).last_step == 5
     assert "Changed: training.max_steps" in capsys.readouterr().err
+    for name in ("trainings", "model-best"):
+        shutil.rmtree(tmp_path / "out" / name)
+    assert not train({"training.max_steps": 5}).reused
 
 
 def test_patience_and_epochs_end_the_training_where_spacy_would(train, tmp_path):

@@ -54,7 +54,9 @@ class RunFolder:
     def __init__(self, writer: commits.Writer, shown: dict[str, str]) -> None:
         self.root = writer.root
         stored = (writer.state or {}).get("trainings", [])
-        self.trainings = [Training(**{**one, "state": State(**one["state"])}) for one in stored]
+        known = (Training(**{**one, "state": State(**one["state"])}) for one in stored)
+        # Deleting a training's folder is how a user frees its space.
+        self.trainings = [training for training in known if self.place_of(training).exists()]
         """The current one is last."""
         self._writer = writer
         self._shown = shown
@@ -119,7 +121,7 @@ class RunFolder:
                 continue
             source = self.place_of(training) / model["name"]
             if not source.exists():
-                raise InputError(f"{source} has been deleted. Use --restart to train again.")
+                raise InputError(f"{source} has been deleted. Delete {source.parent} too.")
             self._writer.check()
             swap.remove()
             shutil.copytree(source.path, (swap / "new").path)

@@ -1,0 +1,32 @@
+import pytest
+
+from oarlock import InputError
+from oarlock_flows.arguments import parse
+from oarlock_flows.job import read_job
+
+
+def test_overrides_are_read_as_spacy_reads_them(monkeypatch):
+    monkeypatch.setenv("SPACY_CONFIG_OVERRIDES", "--system.seed 3")
+    words = "train c.cfg --paths.train 2024 -o out --training.dropout=0.2 --a.flag --max-time 2h"
+    options = parse(words.split())
+    assert options["max_time"] == 7200
+    assert options["overrides"] == {
+        "paths.train": "2024",
+        "training.dropout": 0.2,
+        "a.flag": True,
+        "system.seed": 3,
+    }
+
+
+def test_an_unknown_option_is_bad_usage():
+    with pytest.raises(InputError, match="unrecognized arguments: --wrokers"):
+        parse(["evaluate", "model", "data", "--wrokers"])
+
+
+def test_a_job_files_paths_start_at_the_file(tmp_path):
+    lines = ['output = "out"', "[data]", 'train = ["a.csv", "s3://b/c.csv"]', "[overrides]"]
+    (tmp_path / "nightly.toml").write_text("\n".join([*lines, "training.max_steps = 5"]))
+    job = read_job(str(tmp_path / "nightly.toml"))
+    assert (job.name, job.output) == ("nightly", f"{tmp_path}/out")
+    assert job.data.train == [f"{tmp_path}/a.csv", "s3://b/c.csv"]
+    assert job.overrides == {"training.max_steps": 5}
