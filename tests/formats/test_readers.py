@@ -306,3 +306,13 @@ def test_plain_text_is_a_document_on_each_line_or_one_for_the_file(tmp_path):
 def test_files_that_cannot_be_read_name_the_cause(tmp_path, name, content, message):
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         read(tmp_path, name, content)
+
+
+def test_a_label_studio_span_without_a_start_is_reported_and_not_taught_as_absent(tmp_path):
+    values = [
+        {"start": 0, "end": 8, "labels": ["PER"]},
+        {"start": None, "end": 17, "labels": ["X"]},
+    ]
+    got = read(tmp_path, "a.json", json.dumps([studio([{"value": value} for value in values])]))
+    assert got.column("ents") == [["B-PER", "I-PER", None, None, None]]
+    assert got.kinds == [(1, "bad-span", "repaired")]

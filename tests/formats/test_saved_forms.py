@@ -60,8 +60,9 @@ def test_encodings_line_ends_and_compression(tmp_path, name, form):
         'Reviews, May\n\nTEXT, Label \n"Zoë’s café, again", good\n,\n\nCalm sea,bad\n',
         ',label,Text,\n0,good,"Zoë’s café, again",\n1,bad,Calm sea,\n',
         "text\tlabel\nZoë’s café, again\tgood\ntext\tlabel\nCalm sea\tbad\n",
+        'label, text\ngood, "Zoë’s café, again"\nbad, Calm sea\n',
     ],
-    ids=["semicolons", "sep line", "title and gaps", "index column", "header again"],
+    ids=["semicolons", "sep line", "title and gaps", "index column", "header again", "padded"],
 )
 def test_tables_as_spreadsheets_save_them(tmp_path, content):
     assert (

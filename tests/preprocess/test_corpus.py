@@ -107,3 +107,10 @@ def test_a_deleted_part_is_written_again(tmp_path):
     next(first.folder.glob("*.parquet")).unlink()
     assert not oarlock.preprocess(tmp_path / "a.jsonl", first.folder).reused
     assert len(pandas.read_parquet(first.folder)) == 1
+
+
+@pytest.mark.parametrize("other", ["CAFÉ", "cafe\u0301", "café.", "ｃafé"])
+def test_labels_that_look_alike_are_reported(tmp_path, other):
+    got = read(tmp_path, "a.csv", f"text,label\none,café\ntwo,{other}\nthree,tea\n")
+    (warning,) = [warning for warning in got.result.warnings if "look alike" in warning]
+    assert ascii(other) in warning and "tea" not in warning

@@ -39,7 +39,7 @@ def read_annotation(task: dict[str, Any], record: Record) -> None:
         detail = f"the task has {len(done)} annotations that differ, and {which} was used"
         record.problems.append(Problem("several-annotations", detail))
     for value in _values(chosen):
-        if "start" in value and "labels" in value:
+        if "labels" in value:
             record.spans = (record.spans or []) + read_spans([value], record)
         elif isinstance(choices := value.get("choices"), list) and "start" not in value:
             names = filter(None, map(label_of, choices))

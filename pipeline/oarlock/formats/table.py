@@ -70,6 +70,10 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
     if twice := next((name for name in filled if filled.count(name) > 1), None):
         raise InputError(f"{source}, line {number}: two columns are called {twice!r}. Rename one.")
     details = {"header": number, "delimiter": delimiter, "columns": names, "quoted": True}
+    # Spaces after delimiters are padding if the header has them, and else part of the cells.
+    details["padded"] = (
+        0 < lines[number - 1].count(delimiter) == lines[number - 1].count(f"{delimiter} ")
+    )
     layout = replace(layout, details=details)
     details["quoted"] = _is_quoted(View(source, layout))
     rows = (cells for _, cells in scan(View(source, layout)))
@@ -106,7 +110,8 @@ def scan(view: View) -> Iterator[tuple[int, list[str]]]:
     quoting = csv.QUOTE_MINIMAL if details["quoted"] else csv.QUOTE_NONE
     # With one column there is nothing to separate, and a comma is part of the text.
     delimiter = details["delimiter"] if len(details["columns"]) > 1 else "\x1f"
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
+    dialect: dict[str, Any] = {"quoting": quoting, "skipinitialspace": details["padded"]}
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, **dialect)
     number = details["header"] + 1
     try:
         for cells in reader:

@@ -1,5 +1,6 @@
 """What a user should know about a corpus before training on it."""
 
+import unicodedata
 from collections import Counter
 from typing import Any
 
@@ -46,6 +47,17 @@ def rare_labels(labels: dict[str, dict[str, int]]) -> list[str]:
     return [f"Labels with under {RARE} examples: {listed}. See --rename and --drop-label."] * bool(
         rare
     )
+
+
+def look_alike_labels(labels: dict[str, dict[str, int]]) -> list[str]:
+    """Labels that differ only in letter case, Unicode form or a closing full stop."""
+    spellings: dict[str, dict[str, None]] = {}
+    for counts in main_labels(labels).values():
+        for label in counts:
+            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+            spellings.setdefault(plain, {})[ascii(label)] = None
+    alike = [" and ".join(names) for names in spellings.values() if len(names) > 1]
+    return [f"These labels look alike: {_listed(alike)}. --rename merges them."] * bool(alike)
 
 
 def duplicate_texts(found: Duplicates, sequence: Sequence, removed: bool) -> list[str]:

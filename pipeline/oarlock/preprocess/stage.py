@@ -101,6 +101,7 @@ def _build(
     warnings = []
     if reading.reviewed:
         warnings += findings.file_notes(sequence) + findings.rare_labels(manifest["labels"])
+        warnings += findings.look_alike_labels(manifest["labels"])
         warnings += findings.duplicate_texts(duplicates, sequence, reading.dedupe)
         warnings += findings.unlabelled_runs(sequence)
     manifest.update(
