@@ -33,7 +33,8 @@ class _Rank:
         self._parent = parent
         self._work = work
         self._rank = rank
-        self._activity = Activity()
+        self._reporting = threading.Lock()
+        self._activity = Activity(self._send_status)
         self._mesh: Mesh | None = None
         self._stop = False
 
@@ -104,20 +105,20 @@ class _Rank:
         self._parent.grace_seconds = GRACE_SECONDS
 
     def _report(self) -> None:
+        while True:
+            self._send_status()
+            time.sleep(STATUS_SECONDS)
+
+    def _send_status(self) -> None:
         main_thread = threading.main_thread().ident
         assert main_thread
-        while True:
+        # Held while the status is read, so that an older one never overtakes a newer.
+        with self._reporting:
             frames = traceback.walk_stack(sys._current_frames()[main_thread])
             stack = [f"{f.f_code.co_filename}, line {n}, in {f.f_code.co_name}" for f, n in frames]
-            self._parent.send(
-                {
-                    "kind": "status",
-                    **vars(self._activity),
-                    "waiting_for": self._mesh.waiting_for if self._mesh else [],
-                    "stack": stack[:12],
-                }
-            )
-            time.sleep(STATUS_SECONDS)
+            waiting_for = self._mesh.waiting_for if self._mesh else []
+            status = {**self._activity.status(), "waiting_for": waiting_for, "stack": stack[:12]}
+            self._parent.send({"kind": "status", **status})
 
     def _explain(self, error: Exception) -> dict[str, Any]:
         message = describe(error)
