@@ -43,10 +43,10 @@ def test_a_long_job_moves_to_workers_and_keeps_its_order(tmp_path, client):
 
 
 def test_a_row_that_kills_its_worker_is_reported_and_the_rest_are_kept(tmp_path, client):
-    double = slow_double()
+    double, ballast = slow_double(), bytes(100_000)  # Large functions travel another way.
 
     def fragile(batch):
-        if 1234 in batch["n"].to_pylist():
+        if ballast and 1234 in batch["n"].to_pylist():
             os.kill(os.getpid(), 9)
         return double(batch)
 

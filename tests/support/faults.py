@@ -1,5 +1,6 @@
 """Custom code for `--code` that makes things go wrong at a chosen rank and step."""
 
+import glob
 import os
 import signal
 import time
@@ -19,6 +20,10 @@ def fault(kind: str, rank: int, step: int, marker: str):
     def before_update(nlp, info):
         if (int(os.environ["OARLOCK_RANK"]), info["step"]) != (rank, step) or Path(marker).exists():
             return
+        # The last evaluation's checkpoint is written in the background, and tests count on it.
+        saved = f"checkpoint-{step // 10 * 10 + 1:08}-*.json"
+        while not glob.glob(f"{Path(marker).parent}/**/{saved}", recursive=True):
+            time.sleep(0.05)
         Path(marker).write_text(str(os.getpid()))
         bias = nlp.get_pipe("ner").model.get_ref("upper").get_param("b")
         if kind == "kill":

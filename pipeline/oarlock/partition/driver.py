@@ -24,6 +24,7 @@ from oarlock.storage.location import unique_name
 TRACE_FILE = "_partitions.json"
 CLUSTER_START_SECONDS = 2.0
 MEMORY_BUDGET = 256 << 20
+SMALL_JOB_BYTES = 64 << 10
 SLOW_SECONDS = 20.0
 
 
@@ -126,7 +127,12 @@ class _Run:
         client = self._pool.client()
         self._stage.handover()
         name = f"oarlock-{self._stage.name.split()[0].lower()}-{unique_name()}"
-        job: Any = client.submit(bytes, cloudpickle.dumps(self._job), key=f"{name}-job")
+        job: Any = cloudpickle.dumps(self._job)
+        # A large job is sent once. Tasks then start out on the one worker that holds it.
+        held: list[Any] = []
+        if len(job) > SMALL_JOB_BYTES:
+            job = client.submit(bytes, job, key=f"{name}-job")
+            held.append(job)
         finished: queue.Queue[Any] = queue.Queue()
         flying: dict[Any, tuple[Partition, float]] = {}
         slots, counted, staffed = 0, 0.0, time.monotonic()
@@ -158,7 +164,7 @@ class _Run:
                 self._account(flying.pop(future)[0], report, max(slots, 1))
                 future.release()
         finally:
-            for future in [*flying, job]:
+            for future in [*flying, *held]:
                 future.release()
 
     def _explain_waits(

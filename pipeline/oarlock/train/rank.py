@@ -14,7 +14,7 @@ from typing import Any
 from oarlock.cluster.child import Parent
 from oarlock.collective.mesh import Membership, Mesh, listen
 from oarlock.collective.shared import SharedCollective
-from oarlock.errors import ClusterError, OarlockError, describe
+from oarlock.errors import OarlockError, describe
 from oarlock.train.activity import Activity
 from oarlock.train.state import Assignment
 
@@ -81,7 +81,7 @@ class _Rank:
         began, waited = time.monotonic(), self._mesh.waited_seconds
         try:
             loop.run(self._asked_to_stop)
-        except ClusterError:
+        except Exception:
             with suppress(Exception):
                 saver.wait()
             raise
