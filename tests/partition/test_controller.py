@@ -61,6 +61,18 @@ def test_it_ends_near_the_ideal_time_without_flooding_the_scheduler(shape, worke
     assert rate < 500
 
 
+@pytest.mark.parametrize("slots", [1, 4])
+def test_a_fixed_cost_above_the_target_does_not_shrink_partitions_to_nothing(slots):
+    controller, spent = Controller(10**7, 30_000, 10**9), 0.0
+    while controller.left and spent < 1000:
+        size = controller.next_size(slots)
+        controller.handed_out(size)
+        seconds = 1.5 + size * 1e-5
+        controller.observe(size, seconds, seconds, 0, slots)
+        spent += seconds
+    assert not controller.left and spent < 200
+
+
 def test_partitions_stay_under_the_memory_budget():
     controller = Controller(10**9, 100, memory_budget=10**6)
     for _ in range(30):

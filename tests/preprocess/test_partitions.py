@@ -9,6 +9,7 @@ from itertools import pairwise
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from spacy.tokens import DocBin
 
 import oarlock
 from oarlock.formats.record import ReadOptions
@@ -84,6 +85,14 @@ def test_a_cut_at_every_byte_gives_the_same(inputs, name):
     assert read_in_stretches(inputs / name, range(999), True) == read_in_stretches(
         inputs / name, [], False
     )
+
+
+def test_a_spacy_file_is_unpacked_once_for_all_its_partitions(tmp_path, monkeypatch):
+    file = documents.save(documents.make(9, seed=1), tmp_path / "a.spacy")
+    unpack, calls = DocBin.from_bytes, []
+    monkeypatch.setattr(DocBin, "from_bytes", lambda *given: calls.append(1) or unpack(*given))
+    rows, _ = read_in_stretches(file, [200, 400, 600], survey=True)
+    assert (len(rows), len(calls)) == (9, 1)
 
 
 def many(start, stop):

@@ -1,7 +1,6 @@
 """spaCy's own `.spacy` files."""
 
 from collections.abc import Iterator
-from copy import copy
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +43,9 @@ def scan(view: View) -> Iterator[tuple[int, dict[str, Any]]]:
     try:
         whole, vocab = _load(view.source)
         wanted = view.rows(len(whole))
-        part = copy(whole)
+        # Not `copy`, which spaCy has made to serialise all documents.
+        part = type(whole)()
+        vars(part).update(vars(whole))
         for name in ("tokens", "spaces", "cats", "span_groups", "user_data", "flags"):
             setattr(part, name, getattr(whole, name)[wanted.start : wanted.stop])
         yield from enumerate(map(to_row, part.get_docs(vocab)), wanted.start + 1)

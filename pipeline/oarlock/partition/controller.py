@@ -32,6 +32,8 @@ class Controller:
         self._seconds = 0.0
         self._cpu_seconds = 0.0
         self._bytes_per_unit = 0.0
+        self._quickest = math.inf
+        self._has_been_small = False
 
     def handed_out(self, units: int) -> None:
         self.left -= units
@@ -49,6 +51,8 @@ class Controller:
         if units * 2 >= self._largest:
             self._bytes_per_unit = max(memory / max(units, 1), self._bytes_per_unit / 2)
         self._largest = max(self._largest, units)
+        self._quickest = min(self._quickest, seconds)
+        self._has_been_small |= units * 8 <= self._largest
 
     @property
     def seconds_per_unit(self) -> float:
@@ -65,6 +69,9 @@ class Controller:
             fair = self.left * self.seconds_per_unit / slots
             tapered = fair / (2 * math.log2(slots) + 1)
             seconds = min(seconds, max(tapered, shortest / GROWTH, SHORTEST_SECONDS))
+        if self._has_been_small:
+            # Time that even a small partition takes is a fixed cost, which only size spreads.
+            seconds = max(seconds, GROWTH * self._quickest)
         size = min(seconds / self.seconds_per_unit, self._largest * GROWTH)
         if self._bytes_per_unit:
             size = min(size, self._memory_budget / self._bytes_per_unit)
