@@ -28,9 +28,6 @@ def fault(kind: str, rank: int, step: int, marker: str):
         bias = nlp.get_pipe("ner").model.get_ref("upper").get_param("b")
         if kind == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
-        elif kind == "kill worker":
-            os.kill(os.getppid(), signal.SIGKILL)
-            time.sleep(60)
         elif kind == "stop":
             os.kill(os.getpid(), signal.SIGSTOP)
         elif kind == "hang":
