@@ -21,6 +21,7 @@ class Measurement:
     """The peak of the resident memory summed over all processes."""
     private_memory: dict[str, int] = field(default_factory=dict)
     """The peak for each process, under the last word of its command line."""
+    output: str = ""
 
 
 def measure(*command: Any, memory: bool = False) -> Measurement:
@@ -31,10 +32,12 @@ def measure(*command: Any, memory: bool = False) -> Measurement:
             with suppress(psutil.Error, IndexError):
                 _sample(process, found)
             time.sleep(0.25)
-        if process.wait():
-            log.seek(0)
-            sys.exit(f"{command} failed:\n{log.read()}")
-    found.seconds = time.perf_counter() - start
+        process.wait()
+        found.seconds = time.perf_counter() - start
+        log.seek(0)
+        found.output = log.read()
+    if process.returncode:
+        sys.exit(f"{command} failed:\n{found.output}")
     return found
 
 

@@ -1,7 +1,6 @@
 """A rank's peak private memory on ten times the text and the steps, beside `spacy train`'s."""
 
 import argparse
-import json
 import tempfile
 from itertools import islice
 from pathlib import Path
@@ -27,7 +26,7 @@ def main() -> None:
             recipe += ["--paths.dev", work / "dev.spacy", "--training.patience", 0]
             recipe += ["--training.max_steps", options.steps * scale]
             # A fixed batch size, so that only the data and the steps grow.
-            recipe += ["--training.batcher.size", json.dumps(250)]
+            recipe += ["--training.batcher.size", 250]
             ours = measure(
                 *OARLOCK, "train", *recipe, "-o", work / f"o{scale}", "--ranks", 2, memory=True
             )

@@ -51,6 +51,7 @@ class Bench:
     files: dict[str, Path]
     work: Path
     steps: int
+    gpus: int
 
     def recipe(self, seed: int) -> list[object]:
         return ["--training.max_steps", self.steps, "--system.seed", seed]
@@ -58,7 +59,8 @@ class Bench:
     def oarlock(self, seed: int) -> tuple[float, dict]:
         output = self.work / f"oarlock-{seed}"
         data = [word for role, file in self.files.items() for word in (f"--{role}", file)]
-        options = ["--config", self.work / "config.cfg", "--workers", 2, "--ranks", 2]
+        options = ["--config", self.work / "config.cfg", "--workers", 2]
+        options += ["--gpus", self.gpus] if self.gpus else ["--ranks", 2]
         run = measure(*OARLOCK, "run", *data, "-o", output, *options, *self.recipe(seed))
         return run.seconds, json.loads((output / "metrics.json").read_text())
 
@@ -86,7 +88,8 @@ class Bench:
             "-o",
             output / "m.json",
         ]
-        seconds += measure(*SPACY, *train).seconds + measure(*SPACY, *score).seconds
+        device = ["--gpu-id", 0 if self.gpus else -1]
+        seconds += sum(measure(*SPACY, *step, *device).seconds for step in (train, score))
         return seconds, json.loads((output / "m.json").read_text())
 
 
@@ -96,13 +99,14 @@ def main() -> None:
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--gpus", type=int, default=0, help="beside spaCy's --gpu-id 0")
     options = parser.parse_args()
     task = TASKS[options.task]
     named = zip(("train", "dev", "test"), task.files, strict=True)
     files = {role: options.data / options.task / name for role, name in named if name}
     print(f"{options.task}, {options.steps} steps; {machine()}")
     with tempfile.TemporaryDirectory() as work:
-        bench = Bench(task, files, Path(work), options.steps)
+        bench = Bench(task, files, Path(work), options.steps, options.gpus)
         measure(
             *SPACY, "init", "config", "-l", task.lang, "-p", task.pipeline, f"{work}/config.cfg"
         )

@@ -47,6 +47,16 @@ def _common(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--code", "-c", metavar="FILE", help="Python file with custom spaCy functions"
     )
+    _where(parser)
+
+
+def _gpus(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--gpus", type=int, metavar="N", help="train and predict on this many GPUs (default: none)")
+    add("--gpu-id", "-g", type=int, metavar="ID", help="as in spaCy: on this one GPU")
+
+
+def _where(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workers", type=int, metavar="N", help="most workers to use (default: the cores)"
     )
@@ -102,6 +112,8 @@ def _reading(parser: argparse.ArgumentParser, labels: bool = True) -> None:
 def _training(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("training", _OVERRIDES).add_argument
     add("--ranks", type=int, metavar="N", help="shares of each batch (default: as many as pay)")
+    add("--batch-scale", type=float, metavar="K", help="multiply the batch size: another recipe")
+    add("--keep", type=int, metavar="N", help="trainings that stay in the output (default: 5)")
     add("--restart", action="store_true", help="train afresh, even if a training can be resumed")
     add(
         "--dry-run",
@@ -171,6 +183,15 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("model", metavar="MODEL")
     evaluate.add_argument("data", nargs="+", metavar="DATA")
     evaluate.add_argument("--output", "-o", metavar="metrics.json")
+    evaluate.add_argument("--report", metavar="report.html", help="also write a page about it")
+
+    compare = command("compare", "show how model B differs from model A on annotated data")
+    compare.add_argument("model_a", metavar="MODEL_A")
+    compare.add_argument("model_b", metavar="MODEL_B")
+    compare.add_argument("data", nargs="+", metavar="DATA")
+    compare.add_argument(
+        "--show", type=int, metavar="N", help="worse documents to list (default: 10)"
+    )
 
     annotate = command("annotate", "write a model's predictions as a corpus")
     annotate.add_argument("model", metavar="MODEL")
@@ -181,8 +202,19 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("job", metavar="JOB.toml")
     serve.add_argument("--cron", metavar="EXPR", help="also run it on this schedule, in UTC")
 
-    for working in (run, preprocess, train, evaluate, annotate):
+    worker = command("worker", "offer this machine's cores or GPUs to a Dask scheduler")
+    worker.add_argument("address", metavar="ADDRESS")
+    worker.add_argument("--gpu", action="store_true", help="one worker for each GPU, not each core")
+    worker.add_argument("--workers", type=int, metavar="N", help="start this many")
+
+    doctor = command("doctor", "check the workers, and time an allreduce between them")
+    doctor.add_argument("folders", nargs="*", metavar="FOLDER", help="storage that they must share")
+    _where(doctor)
+
+    for working in (run, preprocess, train, evaluate, compare, annotate):
         _common(working)
+        if working is not preprocess:
+            _gpus(working)
     _reading(run)
     _reading(preprocess)
     _reading(annotate, labels=False)

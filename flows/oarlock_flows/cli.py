@@ -7,7 +7,7 @@ import sys
 from typing import NoReturn
 
 from oarlock import progress
-from oarlock.errors import Interrupted, OarlockError
+from oarlock.errors import GateFailed, Interrupted, OarlockError
 from oarlock_flows.arguments import parse
 from oarlock_flows.commands import execute
 
@@ -15,15 +15,19 @@ from oarlock_flows.commands import execute
 def main() -> NoReturn:
     # Anything that a library or the user's code prints must not end up in the summary.
     stdout = sys.stdout
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    code = 0
+    for name in ("SIGTERM", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.default_int_handler)
+    code, as_json, summary = 0, False, None
     try:
         options = parse(sys.argv[1:])
         sys.stdout = sys.stderr
         as_json = options.pop("json", False)
         summary = execute(options.pop("command"), options)
-        if as_json:
-            print(json.dumps(summary, default=str), file=stdout)
+        code = OarlockError.exit_code if summary and summary.get("faults") else 0
+    except GateFailed as error:
+        progress.say(str(error))
+        code, summary = error.exit_code, error.summary
     except Interrupted as error:
         progress.say(str(error))
         code = error.exit_code
@@ -36,6 +40,8 @@ def main() -> NoReturn:
     except OSError as error:
         progress.say(f"Error: {error}. What was finished is kept, and the same command resumes.")
         code = OarlockError.exit_code
+    if as_json and summary is not None:
+        print(json.dumps(summary, default=str), file=stdout)
     if children := sys.modules.get("oarlock.cluster.child"):
         children.close_children()
     stdout.flush()

@@ -1,5 +1,6 @@
 """The main function of an embedded Prefect server's process."""
 
+import signal
 import socket
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,10 @@ USUAL_PORT = 4200
 
 def main(parent: Parent) -> None:
     """Sends the settings by which to reach the server, or None if one is configured already."""
+    # SLURM and systemd signal every process of a job, and the run has yet to record its end.
+    for name in ("SIGTERM", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     standing = parent.receive()
 
     from prefect.settings import get_current_settings
@@ -33,6 +38,9 @@ def main(parent: Parent) -> None:
     migrating = locket.lock_file(Path(settings.home) / "oarlock-start.lock")
 
     class Server(uvicorn.Server):
+        def handle_exit(self, *_: Any) -> None:
+            """It ends with its parent."""
+
         async def startup(self, sockets: Any = None) -> None:
             with migrating:
                 await super().startup(sockets)

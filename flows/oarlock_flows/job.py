@@ -5,66 +5,17 @@ import tomllib
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from oarlock.errors import InputError
 from oarlock.storage.location import Location, is_url
-from oarlock.train import CHECKPOINT_SECONDS, STALL_SECONDS
+from oarlock.train import CHECKPOINT_SECONDS, KEPT_TRAININGS, STALL_SECONDS
+from oarlock_flows.sections import Cluster, Data, Gate, Section, refuse_credentials
+
+RETRIES = 2
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class Data(_Section):
-    """The annotated data, and how to read it."""
-
-    train: str | list[str] = Field(description="Files, folders, globs, URLs or a corpus.")
-    dev: str | list[str] | None = Field(
-        default=None, description="If unset, a tenth of train is held out."
-    )
-    test: str | list[str] | None = Field(
-        default=None, description="If unset, dev gives the final scores."
-    )
-    lang: str | None = Field(
-        default=None, description="Language code, where no config or base gives one."
-    )
-    format: str | None = Field(
-        default=None, description="The format, if it should not be detected."
-    )
-    encoding: str | None = None
-    delimiter: str | None = None
-    text_column: str | None = None
-    label_columns: list[str] = []
-    label_names: list[str] = Field(
-        default=[], description="Names for labels that are stored as numbers."
-    )
-    rename: dict[str, str] = Field(default={}, description="Old label to new label.")
-    drop_labels: list[str] = []
-    drop_unlabelled: bool = False
-    dedupe: bool = False
-    max_tokens: int | None = Field(default=None, ge=1, description="Split longer documents.")
-    strict: bool = Field(default=False, description="Make any problem in the data an error.")
-
-    def inputs(self) -> dict[str, list[str]]:
-        given = {"train": self.train, "dev": self.dev, "test": self.test}
-        return {
-            role: [v] if isinstance(v, str) else v for role, v in given.items() if v is not None
-        }
-
-
-class Cluster(_Section):
-    """Where the work runs. By default, on this machine's cores."""
-
-    workers: int | None = Field(
-        default=None, ge=1, description="The number of workers to start or use."
-    )
-    address: str | None = Field(
-        default=None, description="A Dask scheduler, such as tcp://host:8786."
-    )
-
-
-class Job(_Section):
+class Job(Section):
     name: str | None = Field(default=None, pattern=r"^[^/%&<>]+$")
     output: str
     data: Data
@@ -72,17 +23,26 @@ class Job(_Section):
     base: str | None = None
     code: str | None = None
     ranks: int | None = Field(default=None, ge=1)
-    overrides: dict[str, Any] = {}
+    gpus: int | None = Field(default=None, ge=0)
+    gpu_id: int | None = None
+    batch_scale: float = Field(default=1, gt=0)
+    overrides: dict[str, Any] = Field(default={})
+    gate: Gate | None = None
     cluster: Cluster = Cluster()
     max_time: float | None = Field(default=None, gt=0)
     checkpoint_every: float = Field(default=CHECKPOINT_SECONDS, gt=0)
     stall_timeout: float = Field(default=STALL_SECONDS, gt=0)
+    keep: int = Field(default=KEPT_TRAININGS, ge=1)
+    retries: int = Field(default=RETRIES, ge=0)
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
         if self.config and self.base:
             raise ValueError("give a config or a base, not both")
+        if self.base and is_url(self.base):
+            raise ValueError("base must be a local folder or an installed package")
         self.overrides = _dotted(self.overrides)
+        refuse_credentials(self.model_dump())
         return self
 
     def anchored(self, folder: Path) -> "Job":
@@ -132,7 +92,7 @@ def make_job(table: dict[str, Any], source: str, text: str = "") -> Job:
         # A misspelt key also makes its right spelling missing, and is the better clue.
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     keys = [str(key) for key in fault["loc"][:2]]
-    sections: dict[str, type[BaseModel]] = {"data": Data, "cluster": Cluster}
+    sections: dict[str, type[BaseModel]] = {"data": Data, "cluster": Cluster, "gate": Gate}
     section = sections.get(keys[0], Job) if len(keys) > 1 else Job
     name = ".".join(keys)
     if fault["type"] == "extra_forbidden":

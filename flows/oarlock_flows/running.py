@@ -3,17 +3,67 @@
 import os
 import shlex
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from oarlock import progress
 from oarlock.errors import InputError
 from oarlock.formats.sources import find_sources
 from oarlock_flows.job import Job
+from oarlock_flows.sections import Annotations
 from oarlock_flows.server import PrefectServer
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 def _parameters(job: Job) -> dict[str, Any]:
-    return job.model_dump(exclude={"name"}, exclude_none=True)
+    return job.model_dump(exclude={"name", "gpu_id"}, exclude_none=True)
+
+
+def _stage_parameters(job: Job) -> dict[str, dict[str, Any]]:
+    """Defaults for each stage's own deployment. They write beside the pipeline, never over it."""
+    whole, inputs = _parameters(job), job.data.inputs()
+    common: dict[str, Any] = {
+        name: whole[name] for name in ("code", "cluster", "retries") if name in whole
+    }
+    alone = f"{job.output}/stages"
+    model = {"model": f"{job.output}/model-{'current' if job.gate else 'best'}", "gpus": job.gpus}
+    recipe = (
+        "ranks",
+        "gpus",
+        "batch_scale",
+        "overrides",
+        "checkpoint_every",
+        "stall_timeout",
+        "keep",
+    )
+    found: dict[str, dict[str, Any]] = {
+        "preprocess": {
+            "inputs": inputs["train"],
+            "output": f"{alone}/corpus",
+            "config": job.config,
+            "reading": job.data.model_dump(
+                include=set(Annotations.model_fields), exclude_none=True
+            ),
+        },
+        "train": {
+            "config": job.config or f"{job.output}/config.cfg",
+            "output": f"{alone}/trained",
+            **{role: f"{job.output}/corpus/{role}" for role in ("train", "dev")},
+            **{name: whole.get(name) for name in recipe},
+        },
+        "evaluate": {
+            **model,
+            "data": inputs.get("test") or inputs.get("dev") or [f"{job.output}/corpus/dev"],
+            "output": f"{alone}/metrics.json",
+            "report": f"{alone}/report.html",
+        },
+        "annotate": {**model, "output": f"{alone}/annotated"},
+    }
+    return {
+        stage: {**common, **{name: value for name, value in own.items() if value is not None}}
+        for stage, own in found.items()
+    }
 
 
 def _quieten_prefect() -> None:
@@ -21,7 +71,7 @@ def _quieten_prefect() -> None:
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
 
 
-def run_job(job: Job, restart: bool, dry_run: bool) -> dict[str, Any]:
+def run_job(job: Job, restart: bool, dry_run: bool, client: "Client | None") -> dict[str, Any]:
     for inputs in job.data.inputs().values():
         find_sources(inputs)
     _quieten_prefect()
@@ -30,7 +80,7 @@ def run_job(job: Job, restart: bool, dry_run: bool) -> dict[str, Any]:
             from oarlock_flows.session import Session
 
             session = Session(job, restart, dry_run)
-        with session.opened():
+        with session.opened(client):
             server.configure()
 
             from prefect.logging.handlers import APILogHandler
@@ -57,6 +107,8 @@ def _literal(name: str) -> str:
 
 
 def serve_job(job: Job, cron: str | None) -> None:
+    if job.gpu_id is not None:
+        raise InputError("A served job takes gpus, not gpu_id. CUDA_VISIBLE_DEVICES chooses them.")
     _quieten_prefect()
     with PrefectServer(standing=True) as server:
         with progress.phase("Checking the job"):
@@ -68,6 +120,7 @@ def serve_job(job: Job, cron: str | None) -> None:
         from prefect import serve
         from prefect.types.entrypoint import EntrypointType
 
+        from oarlock_flows import stages
         from oarlock_flows.flows import pipeline
 
         assert job.name
@@ -83,6 +136,15 @@ def serve_job(job: Job, cron: str | None) -> None:
             raise InputError(
                 f"{cron!r} is not a cron expression. '0 3 * * *' is 03:00 UTC daily."
             ) from None
+        others = [
+            getattr(stages, stage).to_deployment(
+                job.name,
+                parameters=parameters,
+                concurrency_limit=1,
+                entrypoint_type=EntrypointType.MODULE_PATH,
+            )
+            for stage, parameters in _stage_parameters(job).items()
+        ]
         server.wait()
         prefix = f"PREFECT_API_URL={server.url} " if server.url else ""
         if server.url:
@@ -92,4 +154,4 @@ def serve_job(job: Job, cron: str | None) -> None:
             f"Serving until Ctrl-C. Start a run with:\n"
             f"  {prefix}prefect deployment run {target} --watch"
         )
-        serve(deployment, print_starting_message=False)  # type: ignore[arg-type]
+        serve(deployment, *others, print_starting_message=False)  # type: ignore[arg-type]

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from oarlock import progress
-from oarlock.cluster.pool import Pool
-from oarlock.cluster.remote import check_visible, connect
+from oarlock.cluster.roles import Gpus
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
-from oarlock.evaluate.stage import report, score
 from oarlock.formats.record import ReadOptions
 from oarlock.pipelines.code import Code
 from oarlock.pipelines.models import ModelSpec
@@ -31,7 +30,12 @@ from oarlock.train.generate import components_for, generate_config
 from oarlock.train.options import Options
 from oarlock.train.recipe import Recipe, load_recipe
 from oarlock.train.stage import run_training
+from oarlock_flows.clusters import pool_for
 from oarlock_flows.job import Job
+from oarlock_flows.outcome import OUTPUTS, Outcome, check_gate
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 class Session:
@@ -39,15 +43,22 @@ class Session:
         """Checks all that can be checked in a second or two, and changes nothing."""
         self.job = job
         self.options = Options(
-            job.ranks, restart, dry_run, job.max_time, job.checkpoint_every, job.stall_timeout
+            job.ranks,
+            restart,
+            dry_run,
+            job.max_time,
+            job.checkpoint_every,
+            job.stall_timeout,
+            job.keep,
         )
+        self._gpus = Gpus.of(job.gpus, job.gpu_id).unless(dry_run)
         self._root = Location.of(job.output)
         self._code = Code.read(job.code)
         self._base = ModelSpec.of(job.base, self._code) if job.base else None
         self._corpora: dict[str, Corpus] = {}
         self._unscored: tuple[str, ...] = ()
         check_output(self._root)
-        for name in ["metrics.json"] + ["config.cfg"] * (job.config is None):
+        for name in [*OUTPUTS, *["config.cfg"] * (job.config is None)]:
             owned.check_replaceable(self._root / name)
         self._recipe = self._load(job.config) if job.config else None
         self._reading = self._how_to_read()
@@ -55,16 +66,20 @@ class Session:
             glance(inputs, self._reading)
 
     @contextmanager
-    def opened(self) -> Iterator[None]:
-        """Hold the cluster and the output folder."""
-        with ExitStack() as stack:
-            client = stack.enter_context(connect(self.job.cluster.address))
-            self._folder = stack.enter_context(RunFolder.open(self._root))
-            self._pool = stack.enter_context(Pool(client, self.job.cluster.workers))
-            self._pool.start()
-            if client is not None:
-                check_visible(client, [self._root, *(self._base.locations if self._base else ())])
-            yield
+    def opened(self, client: "Client | None" = None) -> Iterator[None]:
+        """Hold the cluster and the output folder. `client` is of a SLURM allocation."""
+        self._client = client
+        with ExitStack() as self._cluster:
+            self.connect(again=False)
+            with RunFolder.open(self._root) as self._folder:
+                self._last_training = [training.name for training in self._folder.trainings[-1:]]
+                self._pool.start()
+                yield
+
+    def connect(self, again: bool) -> None:
+        self._cluster.close()
+        pool = pool_for(self.job.cluster, self._gpus, self._root, again, self._client)
+        self._pool = self._cluster.enter_context(pool)
 
     def preprocess(self) -> dict[str, Any]:
         folder = self._root / "corpus"
@@ -72,9 +87,11 @@ class Session:
         for role, given in inputs.items():
             name = "all" if role == "train" and "dev" not in inputs else role
             self._corpora[role] = as_corpus(given, folder / name, self._reading, self._pool)
+        self._read = dict(self._corpora)
         if "dev" not in inputs:
             hold_out(self._corpora["train"], folder / "train", folder / "dev", self._pool)
             self._corpora.update({role: Corpus.open(folder / role) for role in ("train", "dev")})
+            self._read["train and dev"] = self._read.pop("train")
         facts = ("docs", "tokens", "repaired", "rejected")
         return {
             role: {fact: corpus.manifest.get(fact, 0) for fact in facts}
@@ -83,30 +100,28 @@ class Session:
 
     def train(self) -> dict[str, Any]:
         recipe, corpora = self._recipe or self._generated(), dict(self._corpora)
+        if self.job.gate:
+            check_gate(self.job.gate, recipe, corpora)
         if self._base and self._unscored:
             corpora["train"] = self._filled("train", alone=False)
-        result = run_training(recipe, corpora, self._folder, self.options, self._pool)
+        # A retry resumes the training that --restart has begun.
+        begun = [training.name for training in self._folder.trainings[-1:]] != self._last_training
+        options = replace(self.options, restart=self.options.restart and not begun)
+        result = run_training(recipe, corpora, self._folder, options, self._pool)
         return asdict(result)
 
     def evaluate(self) -> dict[str, Any]:
-        role = "test" if "test" in self._corpora else "dev"
-        corpus, model = (
-            self._corpora[role],
-            ModelSpec.of(self._root.path / "model-best", self._code),
-        )
-        scores = score(model, corpus, self._pool, self._unscored)
-        if self._unscored:
-            taught = tuple(self._corpora["train"].manifest["labels"].get("ents", ()))
-            kept = score(model, self._filled(role, alone=True), self._pool, taught)
-            scores["retained"] = {
-                key: value for key, value in kept.items() if key.startswith("ents_")
-            }
-            if kept["ents_f"] is not None:
-                progress.say(
-                    f"Agreement with the base on its other labels: F {100 * kept['ents_f']:.2f}"
-                )
-        report(scores, corpus, self._root / "metrics.json")
-        return scores
+        filled = partial(self._filled, alone=True)
+        return Outcome(
+            self.job,
+            self._folder,
+            self._pool,
+            self._code,
+            self._corpora,
+            self._read,
+            self._unscored,
+            filled,
+        ).settle()
 
     def _how_to_read(self) -> Reading:
         data = self.job.data
@@ -136,7 +151,7 @@ class Session:
         # A reader of the user's own gets the files themselves, and the model records them.
         paths = {role: given[0] for role, given in self.job.data.inputs().items()}
         paths.setdefault("dev", (self._root / "corpus" / "dev").url)
-        return load_recipe(config, self.job.overrides, self._code, paths)
+        return load_recipe(config, self.job.overrides, self._code, paths, self.job.batch_scale)
 
     def _generated(self) -> Recipe:
         corpus, file = self._corpora["train"], self._root / "config.cfg"
@@ -158,6 +173,7 @@ class Session:
     def _filled(self, role: str, alone: bool) -> Corpus:
         assert self._base
         output = self._root / "corpus" / f"{role}-{'base' if alone else 'filled'}"
+        self._pool.check_visible(self._base.locations)
         filling = Filling(self._base, self._unscored, alone)
         name = f"Finding the base's other {len(self._unscored)} label(s) in the {role} data"
         return derive(self._corpora[role], filling, output, self._pool, name)

@@ -4,6 +4,7 @@ What is named here is the public interface. Importing it loads none of spaCy, Da
 """
 
 from oarlock.annotate import annotate
+from oarlock.compare import CompareResult, compare
 from oarlock.errors import ClusterError, InputError, Interrupted, OarlockError
 from oarlock.evaluate import EvaluateResult, evaluate
 from oarlock.export import ExportResult, export
@@ -13,6 +14,7 @@ from oarlock.train import TrainResult, train
 
 __all__ = [
     "ClusterError",
+    "CompareResult",
     "CorpusResult",
     "EvaluateResult",
     "ExportResult",
@@ -22,6 +24,7 @@ __all__ = [
     "OarlockError",
     "TrainResult",
     "annotate",
+    "compare",
     "evaluate",
     "export",
     "map",

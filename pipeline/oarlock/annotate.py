@@ -20,12 +20,14 @@ def annotate(
     delimiter: str | None = None,
     text_column: str | None = None,
     strict: bool = False,
+    gpus: int | None = None,
+    gpu_id: int | None = None,
     workers: int | None = None,
     client: "Client | None" = None,
 ) -> CorpusResult:
     """Run a model over the texts of `inputs`. Their ids and other columns are kept."""
     from oarlock.cluster.pool import Pool
-    from oarlock.cluster.remote import check_visible
+    from oarlock.cluster.roles import Gpus
     from oarlock.formats.record import ReadOptions
     from oarlock.pipelines.code import Code
     from oarlock.pipelines.models import ModelSpec
@@ -35,8 +37,7 @@ def annotate(
 
     spec = ModelSpec.of(model, Code.read(code))
     options = ReadOptions(format, encoding, delimiter, text_column, text_only=True)
-    reading = Reading(Predictor(spec), options, strict=strict, reviewed=False)
-    with Pool(client, workers) as pool:
-        if client is not None:
-            check_visible(client, spec.locations)
+    reading = Reading(Predictor(spec), options, strict=strict, predicts=True)
+    with Pool(client, workers, Gpus.of(gpus, gpu_id)) as pool:
+        pool.check_visible(spec.locations)
         return make_corpus(as_list(inputs), Location.of(output), reading, pool)

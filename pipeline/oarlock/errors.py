@@ -17,6 +17,16 @@ class ClusterError(OarlockError):
     """A worker, rank or scheduler was lost or stopped answering. Worth retrying."""
 
 
+class GateFailed(OarlockError):
+    """A model was trained, and is not good enough to promote."""
+
+    exit_code = 3
+
+    def __init__(self, message: str, summary: dict[str, object] | None = None) -> None:
+        super().__init__(message)
+        self.summary = summary
+
+
 class Interrupted(OarlockError):
     """Stopped on request. The same command resumes."""
 

@@ -14,6 +14,7 @@ Listener = Callable[[str], None]
 
 _listeners: list[Listener] = []
 _bars: list["Phase"] = []
+_phases: list["Phase"] = []
 _lock = threading.RLock()
 # Messages quote users' files, whose escape sequences must not drive the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -68,6 +69,17 @@ class Phase:
     def elapsed(self) -> float:
         return time.monotonic() - self._started
 
+    def reach(self, done: int) -> None:
+        self.done = done
+
+    def fitted(self, columns: int) -> str:
+        """The detail is what moves while the count stands still, so it is the last to be cut."""
+        line = self.line(width=12)
+        if len(line) > columns and self.detail:
+            count = f"{self.done:,}/{self.total:,}" if self.total else duration(self.elapsed)
+            line = printable(f"{self.name} {count}, {self.detail}")
+        return line[:columns]
+
     def line(self, width: int = 0) -> str:
         parts = []
         if self.total:
@@ -96,18 +108,25 @@ def phase(name: str, total: int | None = None, unit: str = "", done: int = 0) ->
     ticker = threading.Thread(target=_tick, args=(state, terminal, over), daemon=True)
     if terminal:
         _bars.append(state)
+    _phases.append(state)
     ticker.start()
     try:
         yield state
     finally:
         over.set()
         ticker.join()
+        _phases.remove(state)
         if terminal:
             with _lock:
                 _bars.remove(state)
                 print("\r\x1b[K", end="", file=sys.stderr, flush=True)
     if state.elapsed >= 1:
         say(f"{name}: done in {duration(state.elapsed)}")
+
+
+def current_phase() -> Phase | None:
+    """The outermost one."""
+    return next(iter(_phases[:1]), None)
 
 
 def _tick(state: Phase, terminal: bool, over: threading.Event) -> None:
@@ -117,7 +136,7 @@ def _tick(state: Phase, terminal: bool, over: threading.Event) -> None:
     while not over.wait(TERMINAL_SECONDS):
         with _lock:
             if terminal and _bars[-1] is state:
-                line = state.line(width=12)[: get_terminal_size().columns - 1]
+                line = state.fitted(get_terminal_size().columns - 1)
                 print("\r\x1b[K", line, sep="", end="", file=sys.stderr, flush=True)
         if state.elapsed >= next_line:
             next_line = state.elapsed + LOG_SECONDS

@@ -1,44 +1,25 @@
-"""One suite for every collective, over real sockets and mapped files."""
+"""One suite for every collective: real sockets and mapped files, and a stand-in for the GPU."""
 
+import importlib
 import socket
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy
 import pytest
 
 from oarlock.collective import shared
 from oarlock.collective.interface import CollectiveError
-from oarlock.collective.mesh import Membership, Mesh, listen
 from oarlock.collective.shared import SharedCollective
 from oarlock.collective.tcp import TcpCollective
+from oarlock.train.arrays import beside, on_host
+from support.devices import stand_in
+from support.groups import on_ranks
 
-every_kind = pytest.mark.parametrize("kind", [TcpCollective, SharedCollective])
 
-
-def on_ranks(kind, size, work, deadline=30, odd_one=None, before=None):
-    """Each rank's result, or its CollectiveError. `odd_one` changes the last rank's membership."""
-    servers = [listen("127.0.0.1") for _ in range(size)]
-    addresses = [server.getsockname() for server in servers]
-    groups = []
-    if before:
-        before(addresses)
-
-    def rank(number):
-        member = Membership(number, addresses, 7, b"secret")
-        if odd_one and number == size - 1:
-            member = replace(member, **odd_one)
-        try:
-            groups.append(group := kind(Mesh(servers[number], member, deadline)))
-            return work(group)
-        except CollectiveError as error:
-            return error
-
-    with ThreadPoolExecutor(size) as threads:
-        results = list(threads.map(rank, range(size)))
-    for group in groups:
-        group.abort()
-    return results
+@pytest.fixture(params=["tcp", "shared", "staged", "nccl"])
+def kind(request, tmp_path):
+    with stand_in(tmp_path):
+        module = importlib.import_module(f"oarlock.collective.{request.param}")
+        yield getattr(module, f"{request.param.title()}Collective")
 
 
 def contribution(share, length, turn=0):
@@ -51,16 +32,15 @@ def summing(length, shares, turns=3):
         reducer, totals = group.reducer(length, shares), []
         for turn in range(turns):
             for share, row in reducer.rows.items():
-                row[:] = contribution(share, length, turn)
+                row[:] = beside(row, contribution(share, length, turn))
             total = reducer.allreduce()
-            totals.append(total.tobytes())
+            totals.append(on_host(total).tobytes())
             total *= 0
         return totals
 
     return work
 
 
-@every_kind
 @pytest.mark.parametrize(
     ("size", "shares"), [*((n, n) for n in range(1, 9)), (1, 3), (2, 5), (3, 4)]
 )
@@ -72,10 +52,17 @@ def test_every_rank_gets_the_sum_in_share_order(kind, size, shares, length):
         ).tobytes()
         for turn in range(3)
     ]
-    assert on_ranks(kind, size, summing(length, shares)) == [expected] * size
+    found = on_ranks(kind, size, summing(length, shares))
+    assert found == [found[0]] * size
+    if kind.__name__ != "NcclCollective":
+        assert found[0] == expected
+    # NCCL has an order of its own.
+    for ours, theirs in zip(found[0], expected, strict=True):
+        numpy.testing.assert_allclose(
+            *(numpy.frombuffer(d, "f") for d in (ours, theirs)), atol=2e-3
+        )
 
 
-@every_kind
 def test_messages_of_any_size_arrive(kind):
     sent = [b"", b"x" * 5_000_000, b"third"]
 
@@ -86,7 +73,6 @@ def test_messages_of_any_size_arrive(kind):
     assert on_ranks(kind, 3, work) == [(sent, sent, b"!"), (sent, [], b"!"), (sent, [], b"!")]
 
 
-@every_kind
 @pytest.mark.parametrize(
     ("fate", "message"), [("dead", "lost its connection"), ("silent", "heard nothing")]
 )
@@ -102,7 +88,6 @@ def test_a_dead_or_silent_peer_fails_the_others(kind, fate, message):
     assert any(message in str(error) for error in others)
 
 
-@every_kind
 @pytest.mark.parametrize("odd_one", [{"secret": b"guess"}, {"generation": 6}])
 def test_a_peer_with_the_wrong_secret_or_generation_is_not_let_in(kind, odd_one):
     first, second = on_ranks(kind, 2, lambda group: "joined", deadline=1, odd_one=odd_one)

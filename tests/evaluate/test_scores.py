@@ -2,11 +2,12 @@ import json
 
 import pytest
 import spacy
-from spacy.scorer import Scorer
+from spacy.scorer import PRFScore, Scorer
 from spacy.training import Corpus, Example
 
 import oarlock
-from oarlock.evaluate.scoring import Scoring, Tally
+from oarlock.scoring.scorers import Scoring
+from oarlock.scoring.tally import Tally
 from support import commands, configs, documents
 from support.corpora import Read
 
@@ -34,7 +35,9 @@ def model(client, annotated, tmp_path_factory):
     """Trained so briefly that it makes mistakes of every kind."""
     folder = tmp_path_factory.mktemp("model")
     configs.tiny(PIPELINE, annotated, {"training.max_steps": 6}).to_disk(folder / "config.cfg")
-    return oarlock.train(folder / "config.cfg", folder, ranks=1, client=client).model_last
+    return oarlock.train(
+        folder / "config.cfg", folder, ranks=1, workers=1, client=client
+    ).model_last
 
 
 def awkward(count):
@@ -63,7 +66,7 @@ def test_tallies_add_up_to_spacys_scores_on_the_same_predictions(model, data, sh
     docs = [documents.bare(doc) if data == "bare" else doc for doc in docs]
     docs = [spacy.tokens.Doc(nlp.vocab).from_bytes(doc.to_bytes()) for doc in docs]
     examples = [Example(nlp(doc.text), doc) for doc in docs]
-    scoring, total = Scoring(nlp, fully_parsed=data == "whole"), Tally()
+    scoring, total = Scoring(nlp, fully_parsed=data != "awkward"), Tally()
     for shard in range(shards):
         tally = scoring.tally(examples[shard::shards], range(shard, 40, shards), 1.0)
         total.add(Tally.from_bytes(tally.to_bytes()))
@@ -73,11 +76,25 @@ def test_tallies_add_up_to_spacys_scores_on_the_same_predictions(model, data, sh
     assert data == "bare" or 0 < scores["dep_las"] < 1
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 def test_evaluate_gives_spacys_scores_on_any_number_of_workers(model, client, tmp_path, workers):
     file = documents.save(awkward(900), tmp_path / "test.spacy")
     result = oarlock.evaluate(model, file, tmp_path / "m.json", client=client, workers=workers)
-    assert json.loads((tmp_path / "m.json").read_text()) == result.scores
+    extra = {"intervals": result.intervals, "counts": result.counts}
+    assert json.loads((tmp_path / "m.json").read_text()) == {**result.scores, **extra}
+    for key in (
+        "ents_f",
+        "tag_acc",
+        "dep_las",
+        "lemma_acc",
+        "spans_sc_f",
+        "cats_score",
+        "cats_macro_auc",
+    ):
+        assert result.intervals[key][0] <= result.scores[key] <= result.intervals[key][1], key
+    for table in ("ents_per_type", "cats_f_per_type"):
+        for label, counts in result.counts[table].items():
+            assert PRFScore(**counts).to_dict() == result.scores[table][label]
     assert result.scores.pop("speed") > 0
     expected = spacys_scores(spacy.load(model), file)
     # AUC ranks raw scores, whose last bit depends on the batch.

@@ -23,6 +23,23 @@ def test_an_unknown_option_is_bad_usage():
         parse(["evaluate", "model", "data", "--wrokers"])
 
 
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ('[data]\ntrain = "https://me:hunter2@example.org/a"', "a URL holds a password"),
+        ('[data]\ntrain = "https://example.org/a?X-Amz-Signature=hunter2"', "a URL holds"),
+        ('[data]\ntrain = "a"\n[gate]\nmargn = 0.1', "line 5: gate.margn is not a setting"),
+        ('[data]\ntrain = "a"\n[gate]\nfloors = {ents_f = 80}', "ents_f is 80. Give one between"),
+        ('[data]\ntrain = "a"\n[cluster]\nkind = "slurm"', "line 4: .* needs a number of workers"),
+    ],
+)
+def test_a_mistake_in_a_job_file_is_named_and_a_secret_is_not(tmp_path, lines, message):
+    (tmp_path / "job.toml").write_text(f'output = "out"\n{lines}')
+    with pytest.raises(InputError, match=message) as caught:
+        read_job(str(tmp_path / "job.toml"))
+    assert "hunter2" not in str(caught.value)
+
+
 def test_a_job_files_paths_start_at_the_file(tmp_path):
     lines = ['output = "out"', "[data]", 'train = ["a.csv", "s3://b/c.csv"]', "[overrides]"]
     (tmp_path / "nightly.toml").write_text("\n".join([*lines, "training.max_steps = 5"]))

@@ -42,6 +42,7 @@ def test_the_example_trains_a_model_and_records_each_stage(tmp_path):
     assert runs == [(name, "COMPLETED") for name in ("harbour", "preprocess", "train", "evaluate")]
 
 
+@pytest.mark.slow
 def test_a_config_is_made_for_the_annotations_found_and_dev_is_held_out(tmp_path):
     file = documents.save(documents.make(200, seed=1), tmp_path / "all.spacy")
     done = oarlock(
@@ -61,6 +62,7 @@ def test_a_config_is_made_for_the_annotations_found_and_dev_is_held_out(tmp_path
     ]
 
 
+@pytest.mark.slow
 def test_fine_tuning_learns_a_new_label_and_keeps_the_old_ones(client, annotated, tmp_path):
     configs.tiny(["tagger", "ner"], annotated, {"training.max_steps": 80}).to_disk(
         tmp_path / "base.cfg"
@@ -145,6 +147,17 @@ def test_ctrl_c_leaves_no_process_and_nothing_listens_beyond_loopback(tmp_path, 
         assert job.process.wait(60) == 75, job.output
         wait_until(lambda: not job.family(), 5)
         assert "Traceback" not in job.output and "same command resumes" in job.output
+
+
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM"])
+@pytest.mark.slow
+def test_a_signal_to_every_process_of_a_run_saves_and_is_recorded(tmp_path, name):
+    command = ["run", *TRAIN, "-o", tmp_path / "out", "--training.patience", 0, "--workers", 1]
+    with background(*OARLOCK, *command, log=tmp_path / "log") as job:
+        job.wait_for("Training:")
+        job.signal_all(getattr(signal, name))
+        assert job.process.wait(60) == 75, job.output
+        assert "Stopped by" in job.output and "Error" not in job.output
 
 
 def test_a_terminal_gets_a_bar_that_is_redrawn(ner_config, tmp_path):

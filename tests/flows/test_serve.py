@@ -1,64 +1,238 @@
-"""A served job, against a real Prefect server."""
+"""Deployments, against a real Prefect server."""
 
 import json
 import re
-import sys
-from contextlib import suppress
+import shutil
+import time
+from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
 
-import oarlock_flows  # noqa: F401  (turns the server's telemetry off)
-from support.commands import OARLOCK, background, free_port, run, wait_until
+from support import clusters, configs, documents
+from support.commands import OARLOCK, background, run, wait_until
+from support.jobs import PREFECT, answers, prefect_server, write_job
+from support.training import FAULTS
 
-PREFECT = [sys.executable, "-m", "prefect"]
-
-
-@pytest.fixture
-def job(ner_config, annotated, tmp_path):
-    lines = ['name = "tiny"', 'output = "out"', f"config = {json.dumps(str(ner_config))}", "[data]"]
-    lines += [f"{role} = {json.dumps(annotated[f'paths.{role}'])}" for role in ("train", "dev")]
-    (tmp_path / "job.toml").write_text("\n".join(lines))
-    return tmp_path / "job.toml"
+ROOT = Path(__file__).parents[2]
+STAGES = ("preprocess", "train", "evaluate", "annotate")
 
 
-def answers(url):
-    with suppress(httpx.HTTPError):
-        return httpx.get(url).is_success
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with prefect_server(tmp_path_factory.mktemp("server") / "log") as started:
+        yield started
 
 
-def test_a_deployment_run_trains_a_model(job, tmp_path):
-    port = free_port()
-    api = f"http://127.0.0.1:{port}/api"
-    env = {"PREFECT_API_URL": api, "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
-    start = [*PREFECT, "server", "start", "--host", "127.0.0.1", "--port", port]
-    with background(*start, log=tmp_path / "server", env=env):
-        wait_until(lambda: answers(f"{api}/health"))
-        with background(*OARLOCK, "serve", job, log=tmp_path / "serve", env=env) as serving:
-            wait_until(lambda: answers(f"{api}/deployments/name/oarlock/tiny"))
-            steps = 'overrides={"training.max_steps": 30}'
-            run(*PREFECT, "deployment", "run", "oarlock/tiny", "-p", steps, "--watch", env=env)
-            assert "Traceback" not in serving.output
-            runs = httpx.post(f"{api}/flow_runs/filter", json={"sort": "START_TIME_ASC"}).json()
-            logs = httpx.post(f"{api}/logs/filter", json={}).json()
-    assert [(one["name"], one["state_type"]) for one in runs[-3:]] == [
-        (stage, "COMPLETED") for stage in ("preprocess", "train", "evaluate")
+@contextmanager
+def served(server, job, name, *options):
+    with background(
+        *OARLOCK, "serve", job, *options, log=job.parent / "serve", env=server.env
+    ) as serving:
+        wait_until(lambda: answers(f"{server.api}/deployments/name/oarlock-annotate/{name}"))
+        yield serving
+
+
+def start(server, deployment, *watch, code=0, **parameters):
+    given = [
+        word
+        for name, value in parameters.items()
+        for word in ("--param", f"{name}={json.dumps(value, default=str)}")
     ]
-    assert any("at step 30" in log["message"] for log in logs)
+    return run(*PREFECT, "deployment", "run", deployment, *given, *watch, env=server.env, code=code)
+
+
+def test_a_deployment_run_trains_a_model_and_publishes_what_it_found(
+    server, ner_config, annotated, tmp_path
+):
+    (tmp_path / "code.py").write_text(
+        "import os, warnings\nif os.getenv('OARLOCK_RANK') == '1':\n    warnings.warn('afar')\n"
+    )
+    keys = {"gate": {"min_documents": 5}, "code": "code.py", "ranks": 2, "cluster": {"workers": 2}}
+    job = write_job(tmp_path / "job.toml", ner_config, annotated, name="served", **keys)
+    with served(server, job, "served") as serving:
+        start(server, "oarlock/served", "--watch", overrides={"training.max_steps": 30})
+        assert "Traceback" not in serving.output
+    runs = server.find("flow_runs", sort="START_TIME_ASC")
+    assert [(one["name"], one["state_type"]) for one in runs[-3:]] == [
+        (stage, "COMPLETED") for stage in STAGES[:3]
+    ]
+    log = server.log(server.runs("served")[0])
+    assert "at step 30" in log and re.search(r"(?m)^30 \[rank 1\].*afar", log)
     assert json.loads((tmp_path / "out/metrics.json").read_text())["ents_f"] > 0.7
+    artifacts = {one["key"]: one for one in server.find("artifacts")}
+    assert artifacts["oarlock-served-progress"]["data"] == 100
+    assert artifacts["oarlock-served-gate"]["description"] == "Passed the gate"
+    assert r"| ents\_per\_type: PER |" in artifacts["oarlock-served-scores"]["data"]
+    for deployment in (deployments := server.find("deployments")):
+        schema = deployment["parameter_openapi_schema"]
+        for section in (schema, *schema["definitions"].values()):
+            for one in section["properties"].values():
+                named = schema["definitions"].get(one.get("$ref", "").rpartition("/")[2], one)
+                assert named.get("description"), one
+    assert len(deployments) == 5
 
 
 @pytest.mark.slow
-def test_with_no_server_configured_serve_starts_one_with_a_ui(job, tmp_path):
-    with background(*OARLOCK, "serve", job, "--cron", "0 3 * * *", log=tmp_path / "log") as serving:
+def test_a_schedule_fires_twice_and_the_second_run_reuses_the_first(
+    server, ner_config, annotated, tmp_path
+):
+    (tmp_path / "data").mkdir()
+    shutil.copy(annotated["paths.train"], tmp_path / "data/old.spacy")
+    data, gate = (
+        {"train": "data", "dev": annotated["paths.dev"]},
+        {"min_documents": 5, "margin": 0.3},
+    )
+    job = write_job(
+        tmp_path / "job.toml", ner_config, annotated, name="nightly", data=data, gate=gate
+    )
+
+    def ended(count):
+        runs = [one for one in server.runs("nightly") if one["end_time"]]
+        return len(runs) >= count and runs
+
+    with served(server, job, "nightly", "--cron", "* * * * *"):
+        first, second, *_ = wait_until(lambda: ended(2), 400)
+        documents.save(documents.make(30, seed=77), tmp_path / "data/new.spacy")
+        third = wait_until(lambda: ended(3), 200)[2]
+        wait_until(lambda: "against the current model" in server.log(third), 20)
+    assert {one["state_type"] for one in (first, second, third)} == {"COMPLETED"}
+    print(f"seconds: {first['total_run_time']:.1f}, then unchanged {second['total_run_time']:.1f}")
+    assert "Nothing has changed" in server.log(second) and "rank(s)" not in server.log(second)
+    assert "Changed: the train data" in server.log(third)
+    trace = json.loads((tmp_path / "out/corpus/train/_partitions.json").read_text())
+    (reading,) = (stage for stage in trace if stage["name"] == "Reading")
+    assert (
+        sum(one["units"] for one in reading["partitions"])
+        == (tmp_path / "data/new.spacy").stat().st_size
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("own_cluster", [True, False])
+def test_a_cancelled_run_leaves_no_rank(server, annotated, tmp_path, own_cluster):
+    endless = {
+        "training.max_steps": 10**6,
+        "training.before_update": {"@callbacks": "pause", "seconds": 0.2},
+    }
+    configs.tiny(["ner"], annotated, endless).to_disk(tmp_path / "config.cfg")
+    name = f"endless-{own_cluster}"
+    with (
+        clusters.scheduler(tmp_path / "s") as scheduler,
+        clusters.workers(scheduler.address, tmp_path / "w", "--workers", 2) as workers,
+    ):
+        cluster = {"workers": 2} if own_cluster else {"address": scheduler.address}
+        job = write_job(
+            tmp_path / "job.toml",
+            "config.cfg",
+            annotated,
+            name=name,
+            code=FAULTS,
+            ranks=2,
+            cluster=cluster,
+        )
+        with served(server, job, name) as serving:
+            start(server, f"oarlock/{name}")
+            wait_until((tmp_path / "out/model-last").exists)
+            ranks = (serving if own_cluster else workers).family("oarlock.train.rank")
+            dask = serving.family("--multiprocessing-fork") if own_cluster else []
+            assert len(ranks) == 2
+            run(*PREFECT, "flow-run", "cancel", server.runs(name)[0]["id"], env=server.env)
+            began = time.monotonic()
+            wait_until(lambda: not any(process.is_running() for process in ranks + dask), 60)
+            print(f"gone after {time.monotonic() - began:.1f} s")
+            wait_until(lambda: server.runs(name)[0]["state_type"] == "CANCELLED")
+
+
+@pytest.mark.slow
+def test_the_standard_way_deploys_the_pipeline_and_each_stage(
+    server, ner_config, annotated, tmp_path
+):
+    run(*PREFECT, "work-pool", "create", "oarlock", "--type", "process", env=server.env)
+    shutil.copy(ROOT / "deploy/prefect.yaml", tmp_path)
+    run(*PREFECT, "--no-prompt", "deploy", "--all", env=server.env, cwd=tmp_path)
+    data = {role: annotated[f"paths.{role}"] for role in ("train", "dev")}
+    model, out = tmp_path / "trained/model-best", tmp_path
+    with background(
+        *PREFECT, "worker", "start", "--pool", "oarlock", log=tmp_path / "worker", env=server.env
+    ):
+        start(
+            server, "oarlock/default", "--watch", output=out / "out", config=ner_config, data=data
+        )
+        start(
+            server,
+            "oarlock-preprocess/default",
+            "--watch",
+            inputs=[data["train"]],
+            output=out / "corpus",
+        )
+        start(
+            server,
+            "oarlock-train/default",
+            "--watch",
+            config=ner_config,
+            output=model.parent,
+            train=out / "corpus",
+        )
+        start(
+            server,
+            "oarlock-evaluate/default",
+            "--watch",
+            model=model,
+            data=[data["dev"]],
+            output=out / "m.json",
+        )
+        start(
+            server,
+            "oarlock-annotate/default",
+            "--watch",
+            model=model,
+            inputs=[data["dev"]],
+            output=out / "new",
+        )
+        start(
+            server,
+            "oarlock/default",
+            "--watch",
+            code=1,
+            output=out / "bad",
+            data={"train": "nowhere"},
+        )
+    for metrics in (out / "out/metrics.json", out / "m.json"):
+        assert json.loads(metrics.read_text())["ents_f"] > 0.7
+    assert json.loads((out / "new/_manifest.json").read_text())["docs"] == 40
+    failed = server.runs("default")[-1]
+    assert "nowhere does not exist" in failed["state"]["message"] and "Retry" not in server.log(
+        failed
+    )
+
+
+@pytest.mark.slow
+def test_with_no_server_configured_serve_starts_one_with_a_ui(ner_config, annotated, tmp_path):
+    job = write_job(tmp_path / "job.toml", ner_config, annotated)
+    home = {"PREFECT_HOME": str(tmp_path / "prefect")}
+    with background(
+        *OARLOCK, "serve", job, "--cron", "0 3 * * *", log=tmp_path / "log", env=home
+    ) as serving:
         serving.wait_for("deployment run")
         api = re.search(r"PREFECT_API_URL=(\S+)", serving.output)[1]
-        wait_until(lambda: answers(f"{api}/deployments/name/oarlock/tiny"))
+        wait_until(lambda: answers(f"{api}/deployments/name/oarlock-evaluate/tiny"))
         deployment = httpx.get(f"{api}/deployments/name/oarlock/tiny").json()
         assert deployment["schedules"][0]["schedule"]["cron"] == "0 3 * * *"
         assert "<html" in httpx.get(api.removesuffix("api"), follow_redirects=True).text
-        run(*PREFECT, "deployment", "run", "oarlock/tiny", "--watch", env={"PREFECT_API_URL": api})
+        for flow in ("oarlock", "oarlock-train", "oarlock-evaluate"):
+            run(
+                *PREFECT,
+                "deployment",
+                "run",
+                f"{flow}/tiny",
+                "--watch",
+                env={"PREFECT_API_URL": api},
+            )
         serving.process.terminate()
         serving.process.wait(60)
         wait_until(lambda: not serving.family(), 10)
-    assert (tmp_path / "out/metrics.json").exists()
+    assert (tmp_path / "out/metrics.json").exists() and (
+        tmp_path / "out/stages/report.html"
+    ).exists()

@@ -48,6 +48,7 @@ def test_case(shared, tmp_path, case):
         ("wnut17", 5690, 101_857, 3890),
     ],
 )
+@pytest.mark.slow
 def test_a_corpus_has_its_published_counts(shared, tmp_path, name, docs, tokens, spans):
     got = read_path(tmp_path, shared / "data" / name)
     assert (got.result.docs, got.result.rejected) == (docs, 0)

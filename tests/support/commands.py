@@ -54,7 +54,7 @@ def free_port():
 class Background:
     """A command and all its descendants, which are known by a mark in their environment."""
 
-    def __init__(self, command, log, env):
+    def __init__(self, command, log, env, cwd):
         self._mark = uuid.uuid4().hex
         self._log = log
         with open(log, "w") as stream:
@@ -63,6 +63,7 @@ class Background:
                 stdout=stream,
                 stderr=subprocess.STDOUT,
                 env={**os.environ, **(env or {}), "STARTED_BY_TEST": self._mark},
+                cwd=cwd,
                 start_new_session=True,
             )
 
@@ -90,8 +91,8 @@ class Background:
 
 
 @contextmanager
-def background(*command, log, env=None):
-    started = Background(command, log, env)
+def background(*command, log, env=None, cwd=None):
+    started = Background(command, log, env, cwd)
     try:
         yield started
     finally:

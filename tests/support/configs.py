@@ -23,3 +23,29 @@ def tiny(pipeline, *changes):
         for name, value in change.items():
             set_dot_to_object(config, name, value)
     return config
+
+
+def transformer(name, *more):
+    transformer = {
+        "factory": "transformer",
+        "model": {
+            "@architectures": "spacy-transformers.TransformerModel.v3",
+            "name": name,
+        },
+    }
+    listener = {
+        "@architectures": "spacy-transformers.TransformerListener.v1",
+        "pooling": {"@layers": "reduce_mean.v1"},
+    }
+    changes = {
+        "nlp.pipeline": ["transformer", "ner"],
+        "components.transformer": transformer,
+        "components.ner.model.tok2vec": listener,
+        "components.ner.model.use_upper": False,
+        "training.optimizer.learn_rate": 1e-4,
+        "training.eval_frequency": 20,
+        "corpora.dev.limit": 10,
+    }
+    config = tiny(["ner"], changes, *more)
+    del config["components"]["tok2vec"]
+    return config

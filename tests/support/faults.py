@@ -54,6 +54,20 @@ def pause(seconds: float):
     return lambda nlp, info: time.sleep(seconds)
 
 
+@Language.factory("slow", default_config={"seconds": 0.0, "hold": ""})
+def slow(nlp, name, seconds: float, hold: str):
+    """Pauses on each document. While the file `hold` exists, it writes its process id and waits."""
+
+    def pause(doc):
+        time.sleep(seconds)
+        while hold and Path(hold).exists():
+            Path(hold + ".pid").write_text(str(os.getpid()))
+            time.sleep(0.05)
+        return doc
+
+    return pause
+
+
 class MeanTagger(Tagger):
     def get_loss(self, examples, scores):
         loss, gradients = super().get_loss(examples, scores)

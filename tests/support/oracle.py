@@ -2,6 +2,7 @@
 
 import numpy
 from spacy.pipeline.transition_parser import Parser
+from spacy.tokens import Doc
 from spacy.training import Corpus
 from spacy.training.initialize import init_nlp
 from spacy.training.loop import subdivide_batch
@@ -60,9 +61,9 @@ class Oracle:
         self.pipes = trained_pipes(self.nlp, self.settings["frozen_components"])
         self.parsers = [pipe for pipe in self.pipes.values() if isinstance(pipe, Parser)]
         for parser in self.parsers:
-            met = set().union(*(parser.moves.get_doc_labels(eg.y) for eg in self.examples))
-            for label in sorted(met):
-                parser.add_label(label)
+            # spaCy's own method decides which are added, and is shown one at a time for the order.
+            for label in sorted({ent.label_ for eg in self.examples for ent in eg.y.ents}):
+                parser._ensure_labels_are_added([Doc(self.nlp.vocab, ["x"], ents=[f"B-{label}"])])
             true_gradient_for_missing_features(parser.model.get_ref("lower"))
             unseen_below_each_row(parser)
             without_hidden_dropout(parser)

@@ -2,10 +2,11 @@
 
 from itertools import islice
 
+from oarlock.cluster.roles import has_device
+from oarlock.collective.choice import collective_for
 from oarlock.collective.mesh import Membership, Mesh, listen
-from oarlock.collective.shared import SharedCollective
 from oarlock.pipelines import blas
-from oarlock.train.activity import Activity
+from oarlock.ranks.activity import Activity
 from oarlock.train.plan import batches
 from oarlock.train.setup import set_up
 
@@ -22,11 +23,28 @@ def without_hidden_dropout(parser):
 
 
 def sabotage(reducer, how, ranks):
-    real = reducer.allreduce
+    real = getattr(reducer, "drain", None)
     if how == "average":
-        reducer.allreduce = lambda: real() / ranks
+        reducer.drain = lambda: real() / ranks
     elif how == "remove":
-        reducer.allreduce = lambda: next(iter(reducer.rows.values())).copy()
+        reducer.drain = lambda: (next(iter(reducer.rows.values())).copy(), real())[0]
+
+
+def limit_memory(updater, most_tokens):
+    """Memory runs out only after the gradients have been added. Returns each update's tokens."""
+    real, sizes = updater.update, []
+
+    def update(examples, *rest):
+        losses = real(examples, *rest)
+        sizes.append(sum(map(len, examples)))
+        if sizes[-1] > most_tokens:
+            from cupy.cuda.memory import OutOfMemoryError
+
+            raise OutOfMemoryError
+        return losses
+
+    updater.update = update
+    return sizes
 
 
 def main(parent):
@@ -35,14 +53,14 @@ def main(parent):
         work, rank, steps, how = parent.receive()
         server = listen("127.0.0.1")
         parent.send(server.getsockname())
-        group = SharedCollective(
-            Mesh(server, Membership(rank, parent.receive(), 1, work.secret), 60)
-        )
+        mesh = Mesh(server, Membership(rank, parent.receive(), 1, work.secret), 60)
+        group = collective_for(mesh, has_device())
         setup = set_up(work, group, Activity())
         replica = setup.replica
         for parser in replica.parsers.values():
             without_hidden_dropout(parser)
         sabotage(replica.gradients._reducer, how, group.size)
+        sizes = limit_memory(replica.updater, 40 if how == "small memory" else 10**9)
         tensors = replica.tensors.items()
         plan = batches(
             lambda setup=setup: setup.examples.epoch(setup.replica.nlp, True),
@@ -57,7 +75,7 @@ def main(parent):
             summed = {n: t.gradient().copy() for n, t in tensors if t.gradient() is not None}
             replica.optimize()
             weights = {name: tensor.weights.copy() for name, tensor in tensors}
-            history.append(
-                {"batch": [s.index for s in batch], "summed": summed, "weights": weights}
-            )
+            taken = {"batch": [s.index for s in batch], "summed": summed, "weights": weights}
+            history.append({**taken, "updates": sizes[:]})
+            sizes.clear()
         parent.send(history)

@@ -16,6 +16,7 @@ from oarlock.pipelines.code import Code
 from oarlock.storage.location import Location
 from oarlock.train.state import Assignment, State
 from support import configs, documents
+from support.devices import stand_in
 from support.oracle import Oracle
 
 STEPS = 20
@@ -33,9 +34,20 @@ ALONE = [
 
 
 @pytest.fixture(scope="module")
-def ranks():
-    with ExitStack() as stack:
-        yield [stack.enter_context(Child("support.stepping_rank")) for _ in range(3)]
+def children():
+    yield (started := [])
+    for child in started:
+        child.close()
+
+
+@pytest.fixture
+def ranks(children):
+    """Kept from test to test, unless one has died."""
+    if not children or not all(child.is_alive for child in children):
+        for child in children:
+            child.close()
+        children[:] = [Child("support.stepping_rank") for _ in range(3)]
+    return children
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +98,7 @@ def config_for(pipeline, data, name, **changes):
 
 
 def answer(child):
-    while isinstance(message := child.messages.get(timeout=180), Printed):
+    while isinstance(message := child.messages.get(timeout=90), Printed):
         pass
     assert not isinstance(message, Exited), message
     return message
@@ -135,7 +147,7 @@ def assert_identical(histories):
             assert weights.tobytes() == other[-1]["weights"][name].tobytes()
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("component", ALONE)
 def test_a_component_gets_spacys_gradient_and_weights(ranks, data, component, size):
     config = config_for([component], data, "gaps")
@@ -194,9 +206,64 @@ def test_accumulation_averages_schedules_and_static_vectors_are_honoured(ranks, 
     assert_equals_spacy(take_steps(ranks[:2], config, data / "whole")[0], config)
 
 
+@pytest.mark.parametrize("change", [{"L2_is_weight_decay": False}, {"grad_clip": 0.0}, {"L2": 0.0}])
+def test_other_optimizer_settings_and_tensors_of_many_blocks_give_thincs_weights(
+    ranks, data, change
+):
+    changes = {f"training.optimizer.{name}": value for name, value in change.items()}
+    config = config_for(
+        ["textcat"], data, "whole", **changes, **{"training.accumulate_gradient": 2}
+    )
+    config["components"]["textcat"]["model"]["length"] = 1 << 15
+    assert_equals_spacy(take_steps(ranks, config, data / "whole")[0], config)
+
+
 def test_fewer_ranks_that_take_over_the_shares_give_the_same_bytes(ranks, data):
     config = config_for(["parser", "ner"], data, "gaps")
     assert_identical([take_steps(ranks[:size], config, data / "gaps", 3)[0] for size in (1, 2, 3)])
+
+
+def test_on_gpus_pieces_are_merged_or_split_and_the_update_stays_the_same(data, tmp_path):
+    changes = {"training.accumulate_gradient": 3}
+    config = config_for(["tagger", "ner", "textcat"], data, "whole", **changes)
+    config["components"]["ner"]["update_with_oracle_cut_size"] = 0
+    with stand_in(tmp_path), ExitStack() as stack:
+        devices = [{"OARLOCK_HAS_DEVICE": "1", "CUDA_VISIBLE_DEVICES": name} for name in "01"]
+        ranks = [stack.enter_context(Child("support.stepping_rank", one)) for one in devices]
+        merged, split = (
+            take_steps(ranks, config, data / "whole", None, how) for how in (None, "small memory")
+        )
+    assert max(len(step["updates"]) for step in merged[0][1:]) == 1
+    assert max(size for step in split[0][1:] for size in step["updates"]) > 40
+    assert len(split[0][-1]["updates"]) > 1 and max(split[0][-1]["updates"]) <= 40
+    for histories in (merged, split):
+        assert_identical(histories)
+        assert_equals_spacy(histories[0], config)
+
+
+def test_a_beam_parsers_update_adds_up_too(ranks, data):
+    config = config_for(["parser"], data, "whole")
+    beam = {"beam_width": 3, "beam_density": 0.01, "beam_update_prob": 1.0}
+    config["components"]["parser"].update(factory="beam_parser", **beam)
+    assert_equals_spacy(take_steps(ranks[:2], config, data / "whole")[0], config)
+
+
+@pytest.mark.slow
+def test_a_transformer_gets_spacys_gradient_and_weights(ranks, data, tmp_path):
+    pytest.importorskip("spacy_transformers")
+    from transformers import AutoTokenizer, DistilBertConfig, DistilBertModel
+
+    sizes = {"dim": 16, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}
+    DistilBertModel(DistilBertConfig(**sizes, dropout=0, attention_dropout=0)).save_pretrained(
+        tmp_path
+    )
+    AutoTokenizer.from_pretrained("distilbert/distilbert-base-uncased").save_pretrained(tmp_path)
+    file = str(data / "gaps.spacy")
+    changes = {"paths.train": file, "paths.dev": file, "training.batcher.size": GROWING}
+    config = configs.transformer(str(tmp_path), changes, {"corpora.dev.limit": 0})
+    histories = take_steps(ranks, config, data / "gaps")
+    assert_identical(histories)
+    assert_equals_spacy(histories[0], config)
 
 
 @pytest.mark.parametrize("sabotage", ["remove", "average"])

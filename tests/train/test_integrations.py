@@ -1,12 +1,21 @@
 """Training with other people's packages, where they are installed."""
 
 import json
+from functools import partial
+from types import SimpleNamespace
 
+import numpy
 import pytest
 import spacy
+from thinc.api import SGD, PyTorchGradScaler, PyTorchWrapper_v2
 
 import oarlock
+from oarlock.collective.tcp import TcpCollective
+from oarlock.train import internals
+from oarlock.train.gradients import Gradients
+from oarlock.train.tensors import named_tensors, scalers_of
 from support import configs
+from support.groups import on_ranks
 from support.training import outcome
 
 pytestmark = pytest.mark.slow
@@ -14,28 +23,7 @@ pytestmark = pytest.mark.slow
 
 def test_distilbert_trains_on_two_ranks_and_resumes_exactly(annotated, tmp_path):
     pytest.importorskip("spacy_transformers")
-    transformer = {
-        "factory": "transformer",
-        "model": {
-            "@architectures": "spacy-transformers.TransformerModel.v3",
-            "name": "distilbert/distilbert-base-uncased",
-        },
-    }
-    listener = {
-        "@architectures": "spacy-transformers.TransformerListener.v1",
-        "pooling": {"@layers": "reduce_mean.v1"},
-    }
-    changes = {
-        "nlp.pipeline": ["transformer", "ner"],
-        "components.transformer": transformer,
-        "components.ner.model.tok2vec": listener,
-        "components.ner.model.use_upper": False,
-        "training.optimizer.learn_rate": 1e-4,
-        "training.eval_frequency": 20,
-        "corpora.dev.limit": 10,
-    }
-    config = configs.tiny(["ner"], annotated, changes)
-    del config["components"]["tok2vec"]
+    config = configs.transformer("distilbert/distilbert-base-uncased", annotated)
     config.to_disk(tmp_path / "config.cfg")
 
     def train(output, steps, **options):
@@ -52,6 +40,44 @@ def test_distilbert_trains_on_two_ranks_and_resumes_exactly(annotated, tmp_path)
     train("resumed", 20)
     assert "transformer" in outcome(tmp_path / "whole")["model-last"]
     assert outcome(tmp_path / "resumed") == outcome(tmp_path / "whole")
+
+
+def test_a_mixed_precision_config_has_its_dry_run_without_a_gpu(annotated, tmp_path):
+    pytest.importorskip("spacy_transformers")
+    config = configs.transformer("distilbert/distilbert-base-uncased", annotated)
+    config["components"]["transformer"]["model"]["mixed_precision"] = True
+    config.to_disk(file := tmp_path / "config.cfg")
+    assert oarlock.train(file, tmp_path / "out", gpus=2, workers=1, dry_run=True).model_best is None
+    with pytest.raises(oarlock.InputError, match="mixed_precision on"):
+        oarlock.train(file, tmp_path / "out", workers=1)
+
+
+def test_in_mixed_precision_backprops_add_up_and_all_ranks_skip_the_same_step(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("OARLOCK_HAS_DEVICE", "1")
+    # Thinc's scaler works on the CPU too, but for a check that it is on a GPU.
+    monkeypatch.setattr(PyTorchGradScaler, "_scale_tensor", lambda self, t, *_: t * self._scale)
+
+    def work(group):
+        layer = torch.nn.Linear(1, 1, bias=False)
+        layer.weight.data.fill_(0)
+        model = PyTorchWrapper_v2(layer, grad_scaler=PyTorchGradScaler(True, init_scale=1024.0))
+        tensors = named_tensors({"layer": SimpleNamespace(model=model)})
+        gradients, (scaler,), seen = Gradients(tensors, {}, group, 2), scalers_of(tensors), []
+
+        def backprop(value):
+            model.begin_update(numpy.ones((1, 1), "f"))[1](numpy.full((1, 1), value, "f"))
+
+        for values in ([1, 2], [1, numpy.inf if group.rank else 1], [1]):
+            gradients.collect(group.rank, [partial(backprop, value) for value in values])
+            gradients.allreduce(set())
+            model.finish_update(SGD(1.0, L2=0, grad_clip=0, use_averages=False))
+            seen.append((layer.weight.item(), internals.scaler_state(scaler)))
+        internals.set_scaler_state(scaler, [8.0, 3.0])
+        return seen, internals.scaler_state(scaler)
+
+    steps = [(-6, [1024, 1]), (-6, [512, 0]), (-8, [512, 1])]
+    assert on_ranks(TcpCollective, 2, work) == [(steps, [8, 3])] * 2
 
 
 def test_mlflow_gets_one_run_with_every_evaluation(annotated, tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import numpy
 import spacy
 from spacy.training import Example
-from thinc.api import Linear
+from thinc.api import Linear, SparseLinear_v2
 
 from oarlock.train import internals
 from support import configs, documents
@@ -19,6 +19,15 @@ def test_a_forward_can_be_wrapped_and_a_gradient_dropped():
     assert not result.any() and layer.has_grad("b")
     internals.drop_gradient(layer, "b")
     assert not layer.has_grad("b")
+
+
+def test_a_sparse_layers_backprop_can_be_given_another_layer():
+    one, other = (SparseLinear_v2(2, 8).initialize() for _ in range(2))
+    features = numpy.ones(1, "uint64"), numpy.ones(1, "f"), numpy.ones(1, "int32")
+    scores, backprop = one.begin_update(features)
+    internals.set_sparse_layer(backprop, other)
+    backprop(scores + 1)
+    assert other.get_grad("W").any() and not one.has_grad("W")
 
 
 def test_listeners_unseen_classes_and_annotating_can_be_reached():

@@ -25,7 +25,7 @@ RANK = "oarlock.train.rank"
 @pytest.fixture(scope="module")
 def undisturbed(client, ner_config, tmp_path_factory):
     output = tmp_path_factory.mktemp("undisturbed")
-    oarlock.train(ner_config, output, ranks=2, client=client)
+    oarlock.train(ner_config, output, ranks=2, workers=2, client=client)
     return outcome(output)
 
 
@@ -55,13 +55,16 @@ def test_a_lost_rank_is_reported_and_replaced(
     client, config, undisturbed, tmp_path, capsys, kind, rank, report
 ):
     file = config(fault(kind, rank, 25, tmp_path / "marker"))
-    oarlock.train(file, tmp_path / "out", code=FAULTS, ranks=2, client=client, stall_timeout=7)
+    oarlock.train(
+        file, tmp_path / "out", code=FAULTS, ranks=2, workers=2, client=client, stall_timeout=7
+    )
     said = capsys.readouterr().err
     assert all(part in said for part in [*report, "Going on from step 21"]), said
     assert outcome(tmp_path / "out") == undisturbed
     assert not psutil.pid_exists(int((tmp_path / "marker").read_text()))
 
 
+@pytest.mark.slow
 def test_survivors_go_on_alone_and_take_in_a_replacement(config, undisturbed, tmp_path):
     file = config({"training.before_update": {"@callbacks": "pause", "seconds": 0.4}})
     with (
@@ -118,18 +121,26 @@ def test_a_stopped_job_leaves_no_process_and_resumes(config, undisturbed, tmp_pa
     assert outcome(tmp_path / "out") == undisturbed
 
 
+@pytest.mark.slow
 def test_max_time_saves_and_the_same_call_resumes(client, config, tmp_path):
     file = config({"training.max_steps": 10**7, "training.eval_frequency": 10**6})
     steps = []
     for _ in range(2):
         with pytest.raises(oarlock.Interrupted, match="--max-time"):
             oarlock.train(
-                file, tmp_path / "out", ranks=1, client=client, max_time=9, checkpoint_every=1
+                file,
+                tmp_path / "out",
+                ranks=1,
+                workers=1,
+                client=client,
+                max_time=9,
+                checkpoint_every=1,
             )
         steps.append(state(tmp_path / "out")["step"])
     assert 1 < steps[0] < steps[1]
 
 
+@pytest.mark.slow
 def test_old_ranks_that_wake_after_a_takeover_change_nothing(config, undisturbed, tmp_path):
     marker = tmp_path / "marker"
     file = config(fault("wait", 1, 25, marker))
@@ -160,6 +171,7 @@ def small_disk(folder):
         subprocess.run(["umount", "--lazy", folder], check=True)
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(config, undisturbed, tmp_path):
     marker = tmp_path / "marker"
     with small_disk(tmp_path / "disk") as disk:

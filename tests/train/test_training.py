@@ -24,7 +24,9 @@ def train(client, annotated, tmp_path):
     def call(changes=None, pipeline=("ner",), output="out", **options):
         file = tmp_path / f"{output}.cfg"
         configs.tiny(list(pipeline), annotated, changes or {}).to_disk(file)
-        return oarlock.train(file, tmp_path / output, **{"ranks": 2, "client": client, **options})
+        return oarlock.train(
+            file, tmp_path / output, **{"ranks": 2, "workers": 2, "client": client, **options}
+        )
 
     return call
 
@@ -76,6 +78,19 @@ def test_a_change_starts_a_new_training_and_keeps_the_old(train, tmp_path, capsy
     for name in ("trainings", "model-best"):
         shutil.rmtree(tmp_path / "out" / name)
     assert not train({"training.max_steps": 5}).reused
+
+
+def test_only_the_trainings_used_last_are_kept(train, tmp_path, capsys):
+    for seed in (1, 2, 1, 3):
+        train({"system.seed": seed, "training.max_steps": 1}, ranks=1, workers=1, keep=2)
+    assert sorted(path.name for path in (tmp_path / "out/trainings").iterdir()) == ["0001", "0003"]
+    assert "trainings/0002: --keep is 2" in capsys.readouterr().err
+
+
+def test_batch_scale_is_written_into_the_models_config(train):
+    result = train({"training.max_steps": 1}, batch_scale=2.5, ranks=1, workers=1)
+    size = spacy.load(result.model_best).config["training"]["batcher"]["size"]
+    assert (size["start"], size["stop"]) == (150, 150)
 
 
 def test_patience_and_epochs_end_the_training_where_spacy_would(train, tmp_path):
@@ -130,7 +145,7 @@ def test_data_that_does_not_fit_the_config_is_reported_before_the_first_step(
     (tmp_path / "t.conll").write_text("Ada B-PER\nrows O\n")
     with pytest.raises(oarlock.InputError, match="tagger has nothing to learn from"):
         train({"paths.train": str(tmp_path / "t.conll")}, ("tagger", "ner"))
-    result = train({"paths.train": str(tmp_path / "t.conll")}, dry_run=True)
+    result = train({"paths.train": str(tmp_path / "t.conll")}, dry_run=True, gpus=4)
     assert "labels that only the dev set has: LOC" in capsys.readouterr().err
     assert result.model_best is None and not (tmp_path / "out/trainings").exists()
 
@@ -250,6 +265,15 @@ def test_plain_spacy_trains_from_a_corpus(annotated, tmp_path):
     assert outcome(tmp_path / "ours") == outcome(tmp_path / "theirs")
 
 
+def test_parsers_end_with_the_actions_that_spacy_gives_them(train, tmp_path):
+    ours = train({"training.max_steps": 3}, ("parser", "ner")).model_last
+    commands.spacy("train", tmp_path / "out.cfg", "-o", tmp_path / "theirs")
+    one, other = map(spacy.load, (ours, tmp_path / "theirs/model-last"))
+    for name in ("parser", "ner"):
+        assert one.get_pipe(name).move_names == other.get_pipe(name).move_names
+
+
+@pytest.mark.slow
 def test_examples_that_are_built_for_each_use_train_like_kept_ones(train, tmp_path):
     (tmp_path / "code.py").write_text(
         "import os\nfrom oarlock.train import examples\n"

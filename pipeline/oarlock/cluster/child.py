@@ -118,7 +118,12 @@ class Child:
         assert self._process.stdout
         with self._process.stdout as stream:
             while (data := _receive(stream)) is not None:
-                self.messages.put(pickle.loads(data))
+                try:
+                    self.messages.put(pickle.loads(data))
+                except Exception as error:
+                    # Whoever waits for this message must hear something.
+                    self._lines.append(f"It sent a message that cannot be read: {error!r}")
+                    self._process.kill()
         code = self._process.wait()
         self._printer.join(1)
         self.messages.put(Exited(code, "\n".join(self._lines)))

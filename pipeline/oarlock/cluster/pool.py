@@ -1,13 +1,19 @@
-"""The workers that a stage may use: a client it was given, or a LocalCluster started on demand."""
+"""The workers that a stage may use: a cluster it was given, or a local one started on demand."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Self
 
 from oarlock import progress
+from oarlock.cluster import roles
 from oarlock.cluster.cores import usable_cores
+from oarlock.cluster.remote import check_visible, wait_for_workers
+from oarlock.cluster.roles import Gpus
 from oarlock.errors import ClusterError, InputError
+from oarlock.storage.location import Location
+from oarlock.timeline import Timeline
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -16,13 +22,33 @@ START_SECONDS = 120.0
 
 
 class Pool:
-    def __init__(self, client: "Client | None" = None, workers: int | None = None) -> None:
+    def __init__(
+        self,
+        client: "Client | None" = None,
+        workers: int | None = None,
+        gpus: Gpus | None = None,
+        staff: Callable[[bool], None] | None = None,
+    ) -> None:
+        """`staff(gpu)` gets a role's workers, on a cluster that has none until it is asked."""
         if workers is not None and workers < 1:
             raise InputError(f"The number of workers must be 1 or more, not {workers}.")
+        self.gpus = gpus or Gpus()
+        self.timeline = Timeline()
+        self.warm_worker: str | None = None
+        """The last to finish a partition. Its process has imported and loaded what that needed."""
         self._given = client
         self._workers = workers
+        self._staff = staff
         self._starting: Future[Client] | None = None
         self._stack = ExitStack()
+        self._devices = self.gpus.local_devices() if client is None else []
+        if client is not None and self.gpus.count and staff is None:
+            _check_gpus(client, self.gpus)
+
+    @property
+    def has_gpus(self) -> bool:
+        """Whether training and prediction go to GPUs."""
+        return self.gpus.count > 0
 
     @property
     def is_given(self) -> bool:
@@ -32,18 +58,17 @@ class Pool:
     def is_running(self) -> bool:
         return self.is_given or (self._starting is not None and self._starting.done())
 
-    @property
-    def size(self) -> int:
-        """How many tasks can run at once."""
-        if self._given is None:
-            return self._workers or usable_cores()
-        threads = sum(self._given.nthreads().values())
-        return min(threads, self._workers or threads)
+    def size(self, gpu: bool = False) -> int:
+        """How many tasks of a role can run at once."""
+        if self._given is None or (self._staff and self._workers):
+            return self.limit(gpu)
+        return min(sum(roles.slots(self.client(gpu), gpu).values()), self.limit(gpu))
 
-    @property
-    def limit(self) -> int:
-        """The most workers to use, even if more join later."""
-        return self._workers or (1 << 30 if self.is_given else self.size)
+    def limit(self, gpu: bool = False) -> int:
+        """The most workers of a role to use, even if more join later."""
+        if gpu:
+            return self.gpus.count
+        return self._workers or (1 << 30 if self.is_given else usable_cores())
 
     def start(self) -> None:
         """Begin to start the workers, without waiting for them."""
@@ -51,22 +76,28 @@ class Pool:
             self._starting = Future()
             threading.Thread(target=self._start, args=(self._starting,), daemon=True).start()
 
-    def client(self) -> "Client":
+    def client(self, gpu: bool = False) -> "Client":
         if self._given is not None:
+            if self._staff:
+                self._staff(gpu)
             return self._given
         self.start()
         assert self._starting
-        with progress.phase(f"Starting {self.size} local worker(s)"):
+        with progress.phase(f"Starting {self.size() + self.gpus.count} local worker(s)"):
             try:
                 return self._starting.result(START_SECONDS)
             except (TimeoutError, RuntimeError, OSError) as error:
                 raise ClusterError(f"The local Dask workers did not start: {error!r}") from None
 
+    def check_visible(self, locations: list[Location], gpu: bool = False) -> None:
+        if self.is_given:
+            check_visible(self.client(gpu), locations)
+
     def _start(self, outcome: "Future[Client]") -> None:
         try:
             from oarlock.cluster.local import local_cluster
 
-            outcome.set_result(self._stack.enter_context(local_cluster(self.size)))
+            outcome.set_result(self._stack.enter_context(local_cluster(self.size(), self._devices)))
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -77,3 +108,14 @@ class Pool:
         if self._starting is not None:
             self._starting.exception(START_SECONDS)
         self._stack.close()
+
+
+def _check_gpus(client: "Client", gpus: Gpus) -> None:
+    if gpus.first:
+        raise InputError("On a cluster, each worker chooses its device. Use --gpus 1.")
+    wait_for_workers(client)
+    if (found := sum(roles.slots(client, gpu=True).values())) < gpus.count:
+        raise InputError(
+            f"{gpus.count} GPU(s) were asked for, and the cluster's workers offer {found}. Start "
+            f"more with `oarlock worker {client.scheduler.address} --gpu`, or ask for fewer."
+        )

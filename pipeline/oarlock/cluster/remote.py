@@ -1,10 +1,12 @@
 """Joining a cluster that someone else runs."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from oarlock import progress
+from oarlock.cluster import roles
 from oarlock.errors import ClusterError, InputError
 from oarlock.storage.location import Location
 
@@ -16,7 +18,7 @@ WORKER_SECONDS = 600
 
 
 @contextmanager
-def connect(address: str | None) -> Iterator["Client | None"]:
+def connect(address: str | None, seconds: float = CONNECT_SECONDS) -> Iterator["Client | None"]:
     """A client for the scheduler at an address, or None where there is no address."""
     if address is None:
         yield None
@@ -25,9 +27,9 @@ def connect(address: str | None) -> Iterator["Client | None"]:
 
     try:
         with progress.phase(f"Connecting to {address}"):
-            client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+            client = Client(address, timeout=seconds, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
-        cause = f"within {CONNECT_SECONDS} s" if isinstance(error, OSError) else f"({error})"
+        cause = f"within {seconds:.0f} s" if isinstance(error, OSError) else f"({error})"
         raise InputError(
             f"No Dask scheduler answered at {address} {cause}. Check the address "
             "(tcp://HOST:PORT) and that the scheduler runs, or leave it out to use local workers."
@@ -36,14 +38,17 @@ def connect(address: str | None) -> Iterator["Client | None"]:
         yield client
 
 
-def wait_for_workers(client: "Client") -> None:
-    if client.nthreads():
-        return
-    with progress.phase(f"Waiting up to {WORKER_SECONDS} s for a worker to join the cluster"):
-        try:
-            client.wait_for_workers(1, timeout=WORKER_SECONDS)
-        except TimeoutError:
-            raise ClusterError("The cluster has no workers. Start some and run again.") from None
+def wait_for_workers(
+    client: "Client", gpu: bool = False, check: Callable[[], None] = lambda: None
+) -> None:
+    """Until there is one of a role. `check` may raise."""
+    kind = "GPU worker" if gpu else "worker"
+    with progress.phase(f"Waiting up to {WORKER_SECONDS} s for a {kind} to join") as wait:
+        while not roles.slots(client, gpu):
+            if wait.elapsed > WORKER_SECONDS:
+                raise ClusterError(f"The cluster has no {kind}s. Start some and run again.")
+            check()
+            time.sleep(0.2)
 
 
 def check_visible(client: "Client", locations: list[Location]) -> None:
@@ -51,12 +56,15 @@ def check_visible(client: "Client", locations: list[Location]) -> None:
     wait_for_workers(client)
 
     # Nested, so that it travels by value to a worker that cannot import this module.
-    def missing(urls: list[str]) -> list[str] | None:
+    async def missing(urls: list[str]) -> list[str] | None:
+        import asyncio
+
         try:
-            from oarlock.storage.location import Location
+            from oarlock.storage.location import unseen
         except ImportError:
             return None
-        return [str(Location(url)) for url in urls if not Location(url).exists()]
+        # On the worker's own thread, slow storage would stop its heartbeat.
+        return await asyncio.to_thread(unseen, urls)
 
     answers = client.run(missing, [location.url for location in locations], on_error="ignore")
     for worker, unseen in answers.items():
@@ -65,5 +73,5 @@ def check_visible(client: "Client", locations: list[Location]) -> None:
         if unseen:
             raise InputError(
                 f"Worker {worker} cannot see {unseen[0]}. Put inputs and outputs on storage "
-                "that has the same path on every worker."
+                "that has the same address on every worker, and give each the credentials."
             )

@@ -10,14 +10,21 @@ class CollectiveError(ClusterError):
 
 
 class Reducer(Protocol):
-    """Sums one vector of float32 for each share, always in share order."""
+    """Sums one vector of float32 for each share: on CPUs, always in share order."""
 
     @property
     def rows(self) -> dict[int, Any]:
         """This rank's shares, each with the vector to write its contribution into."""
 
     def allreduce(self) -> Any:
-        """The sum, in an array that is this rank's to change until the next call."""
+        """The sum, in an array that is this rank's to change until a row is written again."""
+
+
+class CommonReducer(Reducer, Protocol):
+    """That of a collective which has common arrays."""
+
+    def drain(self) -> Any:
+        """The sum, in an array that is only to be read. The rows are left at zero."""
 
 
 class Collective(Protocol):
@@ -26,6 +33,9 @@ class Collective(Protocol):
     size: int
 
     def reducer(self, length: int, shares: int) -> Reducer: ...
+
+    def common(self, length: int) -> Any:
+        """Zeros of float32 that are one and the same array on all ranks, or None if none can be."""
 
     def allgather(self, data: bytes) -> list[bytes]: ...
 

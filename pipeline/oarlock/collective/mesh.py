@@ -45,8 +45,7 @@ class Mesh:
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
         self.waiting_for: list[int] = []
         """Read from other threads, to tell a rank that waits from one that is stuck."""
-        self.waited_seconds = 0.0
-        self._deadline_seconds = deadline_seconds
+        self.deadline_seconds = deadline_seconds
         self._links: dict[int, socket.socket] = {}
         deadline = time.monotonic() + deadline_seconds
         try:
@@ -65,7 +64,7 @@ class Mesh:
     def _admit(self, server: socket.socket, member: Membership, deadline: float) -> None:
         if time.monotonic() > deadline:
             absent = [peer for peer in self.peers if peer not in self._links]
-            raise CollectiveError(f"Ranks {absent} did not join in {self._deadline_seconds:.0f} s.")
+            raise CollectiveError(f"Ranks {absent} did not join in {self.deadline_seconds:.0f} s.")
         server.settimeout(0.2)
         try:
             link, _ = server.accept()
@@ -86,17 +85,16 @@ class Mesh:
 
     def exchange(self, sends: Buffers, receives: Buffers) -> None:
         """Send and fill buffers, all at once so that no two ranks wait on each other."""
-        started = time.perf_counter()
         outgoing, incoming = _queues(sends), _queues(receives)
         try:
             moved = time.monotonic()
             while outgoing or incoming:
                 if self._move(outgoing, True) | self._move(incoming, False):
                     moved = time.monotonic()
-                elif time.monotonic() - moved > self._deadline_seconds:
+                elif time.monotonic() - moved > self.deadline_seconds:
                     raise CollectiveError(
                         f"Rank {self.rank} heard nothing from rank(s) "
-                        f"{sorted({*outgoing, *incoming})} for {self._deadline_seconds:.0f} s."
+                        f"{sorted({*outgoing, *incoming})} for {self.deadline_seconds:.0f} s."
                     )
                 else:
                     self._wait(outgoing, incoming)
@@ -105,7 +103,6 @@ class Mesh:
             raise
         finally:
             self.waiting_for = []
-            self.waited_seconds += time.perf_counter() - started
 
     def _move(self, queues: dict[int, deque[memoryview]], sending: bool) -> bool:
         moved = False
@@ -137,6 +134,18 @@ class Mesh:
                     self._links[peer], events | selectors.EVENT_READ * (peer in incoming)
                 )
             selector.select(0.2)
+
+    def check_peers(self) -> None:
+        """Raise if a connection has closed. Takes nothing from those that are open."""
+        for peer, link in self._links.items():
+            try:
+                if link.recv(1, socket.MSG_PEEK):
+                    continue
+            except BlockingIOError:
+                continue
+            except OSError:
+                pass
+            raise CollectiveError(f"Rank {self.rank} lost its connection to rank {peer}.")
 
     def close(self) -> None:
         for link in self._links.values():

@@ -12,6 +12,8 @@ from oarlock.collective.tcp import TcpCollective, add_in_order, slice_of
 
 _LINE = 16
 """Floats in a cache line. Rows start on one, so that two ranks never write to the same."""
+_BLOCK = 1 << 15
+"""Floats that are summed and zeroed while they are in the cache."""
 
 
 class SharedCollective(TcpCollective):
@@ -21,12 +23,19 @@ class SharedCollective(TcpCollective):
 
     def reducer(self, length: int, shares: int) -> Reducer:
         stride = (length // _LINE + 1) * _LINE
-        memory = self._map(4 * stride * (shares + 1)) if self.size > 1 else None
-        if memory is None:
+        if (table := self._common(stride * (shares + 1))) is None:
             self.name = TcpCollective.name
             return super().reducer(length, shares)
-        table = numpy.frombuffer(memory, "float32").reshape(shares + 1, stride)
-        return _SharedReducer(self, table[:, :length])
+        return _SharedReducer(self, table.reshape(shares + 1, stride)[:, :length])
+
+    def common(self, length: int) -> numpy.ndarray | None:
+        return self._common(length) if self.name == SharedCollective.name else None
+
+    def _common(self, length: int) -> numpy.ndarray | None:
+        if self.size == 1:
+            return numpy.zeros(length, "float32")
+        memory = self._map(4 * length)
+        return None if memory is None else numpy.frombuffer(memory, "float32")
 
     def _map(self, size: int) -> mmap.mmap | None:
         path = self.broadcast(_create(size).encode() if self.rank == 0 else b"").decode()
@@ -67,11 +76,22 @@ class _SharedReducer:
         self._group = group
         self._table = table
         self._mine = slice_of(length, group.rank, group.size)
-        self._total = numpy.zeros(length, "float32")
+        self._sum = table[-1]
 
     def allreduce(self) -> numpy.ndarray:
+        own = next(iter(self.rows.values()))
+        if len(self._table) > 2:
+            self._group.barrier()
+            add_in_order(list(self._table[:-1, self._mine]), self._sum[self._mine])
+            self._group.barrier()
+            own[:] = self._sum
+        return own
+
+    def drain(self) -> numpy.ndarray:
         self._group.barrier()
-        add_in_order(list(self._table[:-1, self._mine]), self._table[-1, self._mine])
+        for start in range(self._mine.start, self._mine.stop, _BLOCK):
+            block = self._table[:, start : min(start + _BLOCK, self._mine.stop)]
+            add_in_order(list(block[:-1]), block[-1])
+            block[:-1].fill(0)
         self._group.barrier()
-        self._total[:] = self._table[-1]
-        return self._total
+        return self._sum

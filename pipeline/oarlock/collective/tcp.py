@@ -34,6 +34,9 @@ class TcpCollective:
     def reducer(self, length: int, shares: int) -> Reducer:
         return _TcpReducer(self._mesh, length, shares)
 
+    def common(self, length: int) -> numpy.ndarray | None:
+        return None
+
     def allgather(self, data: bytes) -> list[bytes]:
         received = self._send(data, self._mesh.peers, self._mesh.peers)
         return [received.get(rank, data) for rank in range(self.size)]
@@ -73,7 +76,7 @@ class _TcpReducer:
         self._shares = [portion(shares, rank, mesh.size) for rank in range(mesh.size)]
         self._slices = [slice_of(length, rank, mesh.size) for rank in range(mesh.size)]
         self.rows = {share: numpy.zeros(length, "float32") for share in self._shares[mesh.rank]}
-        self._total = self.rows[0] if shares == 1 == mesh.size else numpy.zeros(length, "float32")
+        self._total = numpy.zeros(length, "float32")
         mine = self._slices[mesh.rank]
         self._addends = [
             self.rows[share][mine] if share in self.rows else numpy.zeros_like(self._total[mine])
@@ -81,8 +84,6 @@ class _TcpReducer:
         ]
 
     def allreduce(self) -> numpy.ndarray:
-        if self._total is self.rows.get(0):
-            return self._total
         peers, slices = self._mesh.peers, self._slices
         self._mesh.exchange(
             {peer: [row[slices[peer]] for row in self.rows.values()] for peer in peers},

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -62,6 +63,9 @@ class Corpus:
     ) -> Iterator[Row]:
         for table in self.tables(columns, start, stop):
             yield from to_rows(table)
+
+    def text_hashes(self) -> numpy.ndarray:
+        return numpy.concatenate([t["text_hash"].to_numpy() for t in self.tables(["text_hash"])])
 
     def _groups(
         self, name: str, columns: Sequence[str], start: int, stop: int

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from oarlock.preprocess import PathLike, as_list
+from oarlock.preprocess import PathLike
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 class EvaluateResult:
     scores: dict[str, Any]
     """Under spaCy's keys, as `Language.evaluate` gives them."""
+    intervals: dict[str, Any]
+    """The 95% interval of each headline score and each label's F, under the same keys."""
+    counts: dict[str, Any]
+    """The true positives, false positives and false negatives of those that have them."""
     docs: int
     tokens: int
 
@@ -23,27 +27,20 @@ def evaluate(
     data: PathLike | Sequence[PathLike],
     output: PathLike | None = None,
     *,
+    report: PathLike | None = None,
     code: PathLike | None = None,
+    gpus: int | None = None,
+    gpu_id: int | None = None,
     workers: int | None = None,
     client: "Client | None" = None,
 ) -> EvaluateResult:
-    """Score a model folder or package on a corpus or any readable files, and write `output`."""
-    from oarlock.cluster.pool import Pool
-    from oarlock.evaluate.stage import report, score
-    from oarlock.pipelines.code import Code
-    from oarlock.pipelines.models import ModelSpec
-    from oarlock.preprocess.any_data import as_corpus, scratch_folder
-    from oarlock.preprocess.convert import Converter
-    from oarlock.preprocess.stage import Reading
-    from oarlock.storage import owned
-    from oarlock.storage.location import Location
+    """Score a model folder or package on a corpus or any readable files.
 
-    spec = ModelSpec.of(model, Code.read(code))
-    target = None if output is None else Location.of(output)
-    if target is not None:
-        owned.check_replaceable(target)
-    with Pool(client, workers) as pool, scratch_folder(pool, target) as scratch:
-        corpus = as_corpus(as_list(data), scratch, Reading(Converter(spec), scratch=True), pool)
-        scores = score(spec, corpus, pool)
-    report(scores, corpus, target)
-    return EvaluateResult(scores, corpus.docs, corpus.tokens)
+    `output` is a JSON file to write, and `report` an HTML page.
+    """
+    from oarlock.cluster.pool import Pool
+    from oarlock.cluster.roles import Gpus
+    from oarlock.evaluate.command import evaluate_files
+
+    with Pool(client, workers, Gpus.of(gpus, gpu_id)) as pool:
+        return evaluate_files(model, data, output, report, code, pool)

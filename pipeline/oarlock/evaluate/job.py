@@ -1,18 +1,31 @@
-"""The partitions of an evaluation."""
+"""The partitions of an evaluation: predicting blocks of documents, and then the scorers."""
 
 import time
 from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+import numpy
+
 from oarlock.corpus.manifest import Corpus
+from oarlock.corpus.schema import DOC_COLUMNS, Row
 from oarlock.errors import OarlockError
+from oarlock.evaluate.shard import Shard
 from oarlock.partition.work import Partition, Stretch
-from oarlock.pipelines.batches import BATCH_TOKENS, predict
+from oarlock.pipelines.batches import BATCH_TOKENS, GPU_BATCH_TOKENS, predict
 from oarlock.pipelines.loaded import pipeline
 from oarlock.pipelines.models import ModelSpec
+from oarlock.scoring.bootstrap import GROUPS, GroupedCounts
+from oarlock.scoring.mistakes import Mistake, Outcome, pieces_of
+from oarlock.scoring.tally import Tally
 
 if TYPE_CHECKING:
-    from oarlock.evaluate.scoring import Scoring
+    from spacy.training import Example
+
+    from oarlock.scoring.scorers import Scoring
+
+_COLUMNS = [*DOC_COLUMNS, "file", "line", "text_hash"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +34,11 @@ class PredictJob:
 
     model: ModelSpec
     corpus: Corpus
-    unscored: tuple[str, ...]
+    gpu: bool
+    unscored: tuple[str, ...] = ()
+    skipped: frozenset[int] = frozenset()
+    explained: frozenset[int] = frozenset()
+    """Positions of documents whose mistakes are wanted in full."""
 
     @property
     def isolation(self) -> str:
@@ -29,7 +46,8 @@ class PredictJob:
 
     @property
     def block_docs(self) -> int:
-        return max(BATCH_TOKENS * 2 * self.corpus.docs // self.corpus.tokens, 1)
+        tokens = GPU_BATCH_TOKENS if self.gpu else BATCH_TOKENS
+        return max(tokens * 2 * self.corpus.docs // self.corpus.tokens, 1)
 
     @property
     def blocks(self) -> int:
@@ -39,29 +57,50 @@ class PredictJob:
         self.scoring()
 
     def scoring(self) -> "Scoring":
-        from oarlock.evaluate.scoring import Scoring
+        from oarlock.scoring.scorers import Scoring
 
-        fully_parsed = self.corpus.manifest["parsed_tokens"] == self.corpus.tokens
+        fully_parsed = self.corpus.manifest["parsed_tokens"] in (0, self.corpus.tokens)
         return Scoring(pipeline(self.model), fully_parsed, self.unscored)
 
-    def run(self, partition: Partition) -> bytes:
+    def run(self, partition: Partition) -> Shard:
+        scoring, shard = self.scoring(), Shard()
+        for stretch in partition:
+            start, stop = stretch.start * self.block_docs, stretch.stop * self.block_docs
+            rows = enumerate(self.corpus.rows(_COLUMNS, start, stop), start)
+            while block := list(islice(rows, self.block_docs)):
+                self._predict(
+                    {at: row for at, row in block if at not in self.skipped}, scoring, shard
+                )
+        shard.mistakes.trim()
+        return shard
+
+    def _predict(self, rows: dict[int, Row], scoring: "Scoring", shard: Shard) -> None:
         from oarlock.corpus.docs import to_doc
         from oarlock.corpus.reader import examples_of
-        from oarlock.evaluate.scoring import Tally
 
-        (stretch,) = partition
-        nlp, scoring, total = pipeline(self.model), self.scoring(), Tally()
-        start, stop = stretch.start * self.block_docs, stretch.stop * self.block_docs
-        rows = self.corpus.rows(start=start, stop=stop)
-        for first in range(start, stop, self.block_docs):
-            block = [row for _, row in zip(range(self.block_docs), rows, strict=False)]
-            examples = list(examples_of(nlp, (to_doc(nlp.vocab, row) for row in block)))
-            began = time.perf_counter()
-            for index, doc in predict(nlp, [example.x for example in examples]):
-                examples[index].predicted = doc
-            seconds = time.perf_counter() - began
-            total.add(scoring.tally(examples, range(first, first + len(examples)), seconds))
-        return total.to_bytes()
+        nlp = scoring.nlp
+        examples = list(examples_of(nlp, (to_doc(nlp.vocab, row) for row in rows.values())))
+        began = time.perf_counter()
+        for index, doc in predict(nlp, [example.x for example in examples]):
+            examples[index].predicted = doc
+        seconds = time.perf_counter() - began
+        groups = [row["text_hash"] % GROUPS for row in rows.values()]
+        numpy.add.at(shard.grouped.docs, groups, 1)
+        shard.tally.add(
+            scoring.tally(
+                examples,
+                zip(rows, groups, strict=True),
+                seconds,
+                lambda index, counts: shard.grouped.count_tree(groups[index], counts),
+            )
+        )
+        counts = []
+        for (position, row), example in zip(rows.items(), examples, strict=True):
+            mistakes = _inspect(example, position, row, scoring, shard)
+            counts.append(len(mistakes))
+            if position in self.explained:
+                shard.by_document[position] = mistakes
+        shard.mistake_counts.append((list(rows), counts))
 
     def give_up(self, stretch: Stretch, cause: str) -> None:
         (row,) = self.corpus.rows(
@@ -73,9 +112,39 @@ class PredictJob:
         )
 
 
+def _inspect(
+    example: "Example", position: int, row: Row, scoring: "Scoring", shard: Shard
+) -> list[Mistake]:
+    from oarlock.scoring import categories
+    from oarlock.scoring.outcomes import outcomes
+
+    found = list(outcomes(example))
+    # With two categorizers, spaCy reports the last one's scores.
+    for pipe in scoring.categorizers[-1:]:
+        for gold, predicted in categories.outcomes(pipe, example):
+            categories.count(shard.grouped, row["text_hash"] % GROUPS, gold, predicted)
+            if example.y.cats:
+                found.append(Outcome("Categories", gold, predicted))
+    mistakes, text, place = [], "", f"{row.get('file')}, line {row.get('line')}"
+    for outcome in found:
+        mistake = None
+        if kind := outcome.kind:
+            text = text or example.x.text
+            lot = (
+                row["text_hash"],
+                position,
+                (outcome.gold_range or outcome.predicted_range or (0,))[0],
+            )
+            labels = outcome.gold, outcome.predicted
+            mistake = Mistake(lot, outcome.task, kind, *labels, place, pieces_of(text, outcome))
+            mistakes.append(mistake)
+        shard.mistakes.note(outcome, mistake)
+    return mistakes
+
+
 @dataclass(frozen=True)
 class ScoreJob:
-    """Turns the shards' tallies into scores, where the model and the user's code are loaded."""
+    """Turns the counts into scores, where the model and the user's code are loaded."""
 
     predicted: PredictJob
 
@@ -87,20 +156,42 @@ class ScoreJob:
         self.predicted.prepare()
 
     def run(self, partition: Partition) -> dict[str, Any]:
-        from oarlock.evaluate.scoring import Tally
+        from spacy.pipeline import MultiLabel_TextCategorizer
 
-        total = Tally()
-        for data in partition[0].item.tallies:
-            total.add(Tally.from_bytes(data))
-        return self.predicted.scoring().scores(total)
+        from oarlock.scoring import categories, opaque
+
+        total: Totals = partition[0].item
+        scoring = self.predicted.scoring()
+        nlp, examples = scoring.nlp, scoring.examples(total.tally)
+        scores = scoring.scores(total.tally, examples)
+        stated = nlp.config.interpolate()["training"].get("score_weights", {})
+        weights = {name: weight for name, weight in stated.items() if weight}
+        estimates = {}
+        if scoring.categorizers and any(example.y.cats for example in examples):
+            groups = numpy.array([group for _, group in sorted(p[0] for p in total.tally.pairs)])
+            exclusive = not isinstance(scoring.categorizers[-1], MultiLabel_TextCategorizer)
+            estimates = categories.means(scores, total.grouped, examples, groups, exclusive)
+        wanted = {
+            n: scores[n] for n in {*weights, "nel_score"} if isinstance(scores.get(n), int | float)
+        }
+        estimates.update(opaque.estimates(scoring.opaque, examples, wanted))
+        about = {
+            "config": nlp.config.to_str(),
+            "pipeline": list(nlp.pipe_names),
+            "language": nlp.lang,
+            "made with spaCy": nlp.meta.get("spacy_version"),
+            "versions": {name: version(name) for name in ("oarlock", "spacy", "thinc", "numpy")},
+        }
+        return {"scores": scores, "weights": weights, "estimates": estimates, "about": about}
 
     def give_up(self, stretch: Stretch, cause: str) -> None:
         raise OarlockError(f"The process that ran the scorers {cause}, twice. Check its memory.")
 
 
 @dataclass(frozen=True)
-class Tallies:
-    tallies: list[bytes]
+class Totals:
+    tally: Tally
+    grouped: GroupedCounts
 
     def __str__(self) -> str:
         return "the scorers"

@@ -86,10 +86,12 @@ def find_sources(
         try:
             sources = list(_expand(Location.of(given), skip))
         except OSError as error:
-            raise InputError(f"{given} cannot be read: {error.strerror or error}.") from None
+            raise InputError(
+                f"{_shown(given)} cannot be read: {error.strerror or error}."
+            ) from None
         if not sources:
             what = "holds no files" if Location.of(given).exists() else "does not exist"
-            raise InputError(f"{given} {what}. Check the path.")
+            raise InputError(f"{_shown(given)} {what}. Check the path.")
         for source in sources:
             found.setdefault(source.location, source)
     if not found:
@@ -97,8 +99,16 @@ def find_sources(
     return _pair_brat(found)
 
 
+def _shown(given: str | os.PathLike[str]) -> str:
+    """As the user wrote it, but for the credentials in a URL."""
+    return str(Location(os.fspath(given)))
+
+
 def _expand(location: Location, skip: Location | None) -> Iterator[Source]:
     system, path = location.resolve()
+    # Unlike `isfile`, this tells a store that is out or refuses from a file that is missing.
+    if not location.is_local:
+        location.exists()
     if system.isfile(path):
         yield _source(location)
     elif system.isdir(path):
@@ -118,8 +128,8 @@ def _beside(location: Location, path: str, other: str) -> Location:
 
 
 def _walk(folder: Location, skip: Location | None) -> Iterator[Source]:
-    system, path = folder.resolve()
-    entries = {posixpath.basename(e["name"].rstrip("/")): e for e in system.ls(path, detail=True)}
+    path, listed = folder.ask(lambda system, path: (path, system.ls(path, detail=True)))
+    entries = {posixpath.basename(entry["name"].rstrip("/")): entry for entry in listed}
     if STATE in entries and is_corpus(folder):
         yield from map(_source, Corpus.open(folder).parts)
         return
@@ -128,7 +138,7 @@ def _walk(folder: Location, skip: Location | None) -> Iterator[Source]:
         if name.startswith((".", "__")) or name == STATE or child == skip:
             continue
         if entry.get("islink"):
-            entry = system.info(os.path.realpath(entry["name"]))
+            entry = folder.resolve()[0].info(os.path.realpath(entry["name"]))
         if entry["type"] != "directory":
             yield replace(_source(child, entry), named=False)
         elif entry["name"].rstrip("/") != path and not (child / STATE).exists():
@@ -137,8 +147,8 @@ def _walk(folder: Location, skip: Location | None) -> Iterator[Source]:
 
 def _source(location: Location, info: dict[str, Any] | None = None) -> Source:
     if info is None:
-        system, path = location.resolve()
-        info = system.info(os.path.realpath(path) if location.is_local else path)
+        real = os.path.realpath if location.is_local else str
+        info = location.ask(lambda system, path: system.info(real(path)))
     stamps = [str(info[name]) for name in _VERSION_FIELDS if name in info]
     # A store that gives no version cannot vouch that a file is unchanged.
     version = " ".join([str(info["size"]), *stamps]) if stamps else os.urandom(8).hex()

@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from oarlock import progress
 from oarlock.cluster.pool import Pool
-from oarlock.cluster.remote import check_visible
 from oarlock.errors import InputError
 from oarlock.map import MapResult
 from oarlock.map.inputs import ParquetInput, TableInput, parquet_inputs
@@ -51,8 +50,7 @@ def run_map(
     reusable = version is not None and isinstance(inputs[0] if inputs else None, ParquetInput)
 
     with commits.writing(output, FORMAT) as writer:
-        if pool.is_given:
-            check_visible(pool.client(), [output])
+        pool.check_visible([output])
         journal = Journal(output, durable=reusable)
         work = [
             gap for item in inputs for gap in journal.missing(item.key, Stretch(item, 0, item.rows))

@@ -12,6 +12,7 @@ import cloudpickle
 import psutil
 
 from oarlock import progress
+from oarlock.cluster import roles
 from oarlock.cluster.pool import Pool
 from oarlock.cluster.remote import WORKER_SECONDS
 from oarlock.errors import ClusterError, describe
@@ -41,6 +42,10 @@ class Stage:
     handover_seconds: float = 0.0
     handover: Callable[[], None] = lambda: None
     """Makes the input readable to workers."""
+    predicts: bool = False
+    """It runs a model, and so goes to GPU workers if the user asked for them."""
+    kind: str = "preprocessing"
+    """Its name on the timeline."""
 
 
 @dataclass
@@ -59,7 +64,9 @@ def run_job(
     waiting = deque(work)
     with progress.phase(stage.name, units_of(waiting), stage.unit) as shown:
         run = _Run(job, waiting, pool, stage, collect, shown)
-        if waiting and (stage.in_process or not pool.is_running):
+        if waiting and run.gpu:
+            run.trace.reason = "GPUs were asked for, so their workers were used"
+        elif waiting and (stage.in_process or not pool.is_running):
             run.inline()
         elif waiting:
             run.trace.reason = "workers were running already, so they were used"
@@ -68,12 +75,12 @@ def run_job(
     return run.trace
 
 
-def _on_worker(job: bytes, isolation: str, partition: bytes) -> Report:
+def _on_worker(job: bytes, isolation: str, partition: bytes, gpu: bool) -> Report:
     from distributed import get_worker
 
     from oarlock.cluster.task import cancellation
 
-    with borrowed(isolation) as lane:
+    with roles.claimed(gpu) as environment, borrowed(isolation, environment) as lane:
         report = lane.run(job, pickle.loads(partition), cancellation())
     report.worker = get_worker().address
     return report
@@ -90,6 +97,7 @@ class _Run:
         shown: progress.Phase,
     ) -> None:
         self.trace = Trace(stage.name)
+        self.gpu = stage.predicts and pool.has_gpus
         self._job = job
         self._waiting = waiting
         self._pool = pool
@@ -104,14 +112,14 @@ class _Run:
     def inline(self) -> None:
         """Work alone until done, or until workers that are worth their start are ready."""
         pickled = b"" if self._stage.in_process else cloudpickle.dumps(self._job)
-        slots = self._pool.size
+        slots = self._pool.size()
         wanted = False
         while self._waiting and not (wanted and self._pool.is_running):
             partition = self._next(1)
             if self._stage.in_process:
                 report = Report([measured(self._job, partition)])
             else:
-                with borrowed(self._job.isolation) as lane:
+                with borrowed(self._job.isolation, {}) as lane:
                     report = lane.run(pickled, partition, lambda: False)
             self._account(partition, report, 1)
             self._deliver(report)
@@ -124,23 +132,23 @@ class _Run:
                     self._pool.start()
 
     def on_workers(self) -> None:
-        client = self._pool.client()
+        client = self._pool.client(self.gpu)
         self._stage.handover()
         name = f"oarlock-{self._stage.name.split()[0].lower()}-{unique_name()}"
         job: Any = cloudpickle.dumps(self._job)
         # A large job is sent once. Tasks then start out on the one worker that holds it.
-        held: list[Any] = []
         if len(job) > SMALL_JOB_BYTES:
             job = client.submit(bytes, job, key=f"{name}-job")
-            held.append(job)
         finished: queue.Queue[Any] = queue.Queue()
         flying: dict[Any, tuple[Partition, float]] = {}
         slots, counted, staffed = 0, 0.0, time.monotonic()
+        workers: list[str] = []
+        mixed = not self.gpu and bool(roles.slots(client, gpu=True))
         report = None
         try:
             while self._waiting or flying or report:
                 if time.monotonic() - counted > 2:
-                    slots, counted = self._pool.size, time.monotonic()
+                    (slots, workers), counted = self._look_at(client), time.monotonic()
                     staffed = counted if slots else staffed
                     self._explain_waits(slots, staffed, flying.values())
                 while self._waiting and len(flying) < slots:
@@ -148,7 +156,11 @@ class _Run:
                     key = f"{name}-{len(self.trace.partitions) + len(flying)}"
                     # As bytes, because Dask would look into each of thousands of small files.
                     work = pickle.dumps(partition)
-                    future = client.submit(_on_worker, job, self._job.isolation, work, key=key)
+                    warm = [w for w in workers if w == self._pool.warm_worker and not flying]
+                    placed = roles.placement(self.gpu, warm or (workers if mixed else []))
+                    future = client.submit(
+                        _on_worker, job, self._job.isolation, work, self.gpu, key=key, **placed
+                    )
                     flying[future] = (partition, time.monotonic())
                     future.add_done_callback(finished.put)
                 # Only now, so that no worker is idle while a result is being stored.
@@ -164,8 +176,13 @@ class _Run:
                 self._account(flying.pop(future)[0], report, max(slots, 1))
                 future.release()
         finally:
-            for future in [*flying, *held]:
+            for future in flying if isinstance(job, bytes) else [*flying, job]:
                 future.release()
+
+    def _look_at(self, client: Any) -> tuple[int, list[str]]:
+        """How many partitions can run at once, and the workers of their role."""
+        mine = roles.slots(client, self.gpu)
+        return min(sum(mine.values()), self._pool.limit(self.gpu)), list(mine)
 
     def _explain_waits(
         self, slots: int, staffed: float, flying: Iterable[tuple[Partition, float]]
@@ -195,19 +212,23 @@ class _Run:
                 progress.say(line)
         for outcome in report.outcomes:
             self._collect(outcome.value)
+        if report.error:
+            raise report.error
 
     def _account(self, partition: Partition, report: Report, slots: int) -> None:
-        if report.error:
-            self._deliver(report)
-            raise report.error
         units = units_of(partition)
         seconds = sum(outcome.seconds for outcome in report.outcomes)
         cpu_seconds = sum(outcome.cpu_seconds for outcome in report.outcomes)
         setup = sum(outcome.setup_seconds for outcome in report.outcomes)
-        memory = max(outcome.memory for outcome in report.outcomes)
+        memory = max((outcome.memory for outcome in report.outcomes), default=0)
         self._setup_seconds = max(self._setup_seconds, setup)
         self._controller.observe(units, seconds, cpu_seconds, memory, slots)
         self._shown.done += units
+        self._pool.warm_worker = report.worker
+        now = time.monotonic()
+        if setup > 0.1:
+            self._pool.timeline.add(report.worker, "starting", now - seconds - setup, now - seconds)
+        self._pool.timeline.add(report.worker, self._stage.kind, now - seconds, now)
         self.trace.partitions.append(
             {
                 "units": units,

@@ -36,8 +36,9 @@ class Report:
 
 
 class Lane:
-    def __init__(self, isolation: str) -> None:
+    def __init__(self, isolation: str, environment: dict[str, str]) -> None:
         self.isolation = isolation
+        self.environment = environment
         self._child: Child | None = None
         self._job: bytes | None = None
         self._uses = 0
@@ -87,7 +88,7 @@ class Lane:
         if self._child is not None and not self._child.is_alive:
             self.close()
         if self._job != job:
-            self._child = self._child or Child(__name__)
+            self._child = self._child or Child(__name__, self.environment)
             self._child.send(("load", job))
             if isinstance(loaded := self._answer(cancelled, report), Exited):
                 raise OarlockError(f"Before it had read anything, a worker's process {loaded}")
@@ -127,13 +128,14 @@ _lock = threading.Lock()
 
 
 @contextmanager
-def borrowed(isolation: str) -> Iterator[Lane]:
+def borrowed(isolation: str, environment: dict[str, str]) -> Iterator[Lane]:
     """A lane of this process. It is kept for a while afterwards, with what it has imported."""
     with _lock:
-        lane = next((lane for lane in _idle if lane.isolation == isolation), None)
+        wanted = isolation, environment
+        lane = next((lane for lane in _idle if (lane.isolation, lane.environment) == wanted), None)
         if lane is not None:
             _idle.remove(lane)
-    lane = lane or Lane(isolation)
+    lane = lane or Lane(isolation, environment)
     try:
         yield lane
     finally:

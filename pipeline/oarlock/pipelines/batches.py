@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from oarlock.cluster.roles import has_device
+
 if TYPE_CHECKING:
     from spacy.language import Language
     from spacy.tokens import Doc
 
 BATCH_TOKENS = 2000
+GPU_BATCH_TOKENS = 16_000
 
 
 def batches_by_tokens(lengths: Sequence[int]) -> list[list[int]]:
@@ -17,7 +20,7 @@ def batches_by_tokens(lengths: Sequence[int]) -> list[list[int]]:
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         if not batches or lengths[index] > room:
             batches.append([])
-            room = BATCH_TOKENS
+            room = GPU_BATCH_TOKENS if has_device() else BATCH_TOKENS
         batches[-1].append(index)
         room -= lengths[index]
     return batches

@@ -6,11 +6,11 @@ import sys
 import traceback
 from dataclasses import dataclass
 from importlib.util import decode_source
-from pathlib import Path
 from types import ModuleType
 
 from oarlock.errors import InputError, describe
 from oarlock.storage.fingerprint import fingerprint
+from oarlock.storage.location import Location
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Code:
         if file is None:
             return cls()
         try:
-            return cls(os.path.abspath(file), decode_source(Path(file).read_bytes()))
+            return cls(str(Location.of(file)), decode_source(Location.of(file).read()))
         except (OSError, SyntaxError, UnicodeError) as error:
             raise InputError(f"{file} cannot be read as Python code: {error}") from None
 

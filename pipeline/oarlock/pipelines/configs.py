@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from spacy import util
@@ -12,6 +11,7 @@ from spacy.schemas import ConfigSchemaTraining
 from thinc.api import Config
 
 from oarlock.errors import InputError, OarlockError
+from oarlock.storage.location import Location
 
 
 @contextmanager
@@ -32,12 +32,13 @@ def blamed_on(source: object) -> Iterator[None]:
 
 
 def load_config(file: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
-    if not Path(file).is_file():
+    location = Location.of(file)
+    if not (location.path.is_file() if location.is_local else location.exists()):
         raise InputError(
             f"{file} does not exist. Make a config with `python -m spacy init config`."
         )
     with blamed_on(file):
-        text = Path(file).read_text(encoding="utf-8-sig")
+        text = location.read().decode("utf-8-sig")
         config = parse_config(text.replace("\r\n", "\n"), overrides)
         if "lang" not in config.get("nlp", {}):
             raise ValueError("It has no [nlp] section with a lang.")

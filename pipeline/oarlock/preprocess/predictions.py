@@ -24,7 +24,7 @@ class Predictor:
         return f"predicted by {self.model.digest}"
 
     def describe(self) -> dict[str, Any]:
-        return {"model": {"name": self.model.name, "digest": self.model.digest}}
+        return {"model": {"name": str(self.model), "digest": self.model.digest}}
 
     def prepare(self, needs_tokens: bool) -> None:
         pipeline(self.model)

@@ -10,7 +10,6 @@ import orjson
 
 from oarlock import progress
 from oarlock.cluster.pool import Pool
-from oarlock.cluster.remote import check_visible
 from oarlock.corpus.manifest import FORMAT
 from oarlock.errors import InputError
 from oarlock.formats.detect import format_named
@@ -39,8 +38,8 @@ class Reading:
     options: ReadOptions = field(default_factory=ReadOptions)
     dedupe: bool = False
     strict: bool = False
-    reviewed: bool = True
-    """The labels are people's, so oddities in them are worth a warning."""
+    predicts: bool = False
+    """The labels are a model's, so oddities in them are not worth a warning."""
     scratch: bool = False
     """The corpus is deleted after use, so messages do not point into it."""
 
@@ -63,8 +62,7 @@ def make_corpus(inputs: list[str], output: Location, reading: Reading, pool: Poo
     with commits.writing(output, FORMAT) as writer:
         reused = publish.is_current(writer, wanted)
         if not reused:
-            if pool.is_given:
-                check_visible(pool.client(), [output, sources[0].location, sources[-1].location])
+            pool.check_visible([output, sources[0].location, sources[-1].location])
             _build(writer, items, reading, pool, wanted)
         assert writer.state
         publish.show(writer)
@@ -99,7 +97,7 @@ def _build(
 
     manifest = {**publish.reveal(writer, written), **reading.conversion.describe()}
     warnings = []
-    if reading.reviewed:
+    if not reading.predicts:
         warnings += findings.file_notes(sequence) + findings.rare_labels(manifest["labels"])
         warnings += findings.look_alike_labels(manifest["labels"])
         warnings += findings.duplicate_texts(duplicates, sequence, reading.dedupe)
@@ -145,7 +143,8 @@ def _read(
     layouts = [stretch.item.layout for stretch in work]
     needs_tokens = any(layout and layout.format not in _PRETOKENIZED for layout in layouts)
     job = ReadJob(journal.folder, reading.options, reading.conversion, needs_tokens)
-    traces.append(run_job(job, work, pool, Stage("Reading", "bytes", 32 << 10), journal.note))
+    stage = Stage("Reading", "bytes", 32 << 10, predicts=reading.predicts)
+    traces.append(run_job(job, work, pool, stage, journal.note))
     return items, traces
 
 

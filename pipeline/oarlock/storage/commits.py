@@ -124,7 +124,7 @@ def writing(root: Location, stored: Format) -> Iterator[Writer]:
     finally:
         over.set()
         renewer.join()
-        with suppress(OSError, LeaseLost):
+        with suppress(OSError, OarlockError):
             writer.check()
             _lease(root, generation).write_json({"released": True})
 
@@ -154,7 +154,7 @@ def _holder() -> bytes:
 
 def _renew(writer: Writer, over: threading.Event) -> None:
     while not over.wait(RENEW_SECONDS):
-        with suppress(OSError, LeaseLost):
+        with suppress(OSError, OarlockError):
             writer.check()
             _lease(writer.root, writer.generation).write(_holder())
 

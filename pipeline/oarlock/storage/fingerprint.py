@@ -16,7 +16,4 @@ def fingerprint(*values: Any) -> str:
 
 def folder_fingerprint(folder: Location) -> str:
     """By content, so that a copy has the same one."""
-    files = sorted(path for path in folder.path.rglob("*") if path.is_file())
-    return fingerprint(
-        [(path.relative_to(folder.path).as_posix(), digest(Location.of(path))) for path in files]
-    )
+    return fingerprint([(name, digest(folder / name)) for name in folder.files()])

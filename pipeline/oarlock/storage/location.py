@@ -1,21 +1,26 @@
 """A file or folder on any fsspec file system."""
 
-import builtins
+import io
 import os
 import posixpath
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import fsspec
 import orjson
 
-from oarlock.errors import InputError
+from oarlock.errors import InputError, OarlockError
+from oarlock.storage.outages import PatientReader, patiently
+
+T = TypeVar("T")
+
+_OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://")
 
 
 def is_url(text: str) -> bool:
@@ -79,24 +84,48 @@ class Location:
         except (ImportError, ValueError) as error:
             raise InputError(f"{self} cannot be opened: {error}") from None
 
-    def exists(self) -> bool:
+    def ask(self, act: Callable[[Any, str], T]) -> T:
+        """Call `act` with the file system and the path, again if an object store is out."""
         system, path = self.resolve()
-        return system.exists(path)
+        if self.url.startswith(_OBJECT_STORES):
+            return patiently(self, lambda: act(system, path))
+        return act(system, path)
+
+    def exists(self) -> bool:
+        return self.ask(lambda system, path: system.exists(path))
 
     def names(self) -> list[str]:
         """The sorted entries of a folder; none if it does not exist."""
-        system, path = self.resolve()
         try:
-            entries = system.ls(path, detail=False)
+            path, entries = self.ask(lambda system, path: (path, system.ls(path, detail=False)))
         except (FileNotFoundError, NotADirectoryError):
             return []
         return sorted(posixpath.basename(entry.rstrip("/")) for entry in entries if entry != path)
 
+    def files(self) -> dict[str, int]:
+        """The size of each file at any depth in a folder, under its relative name, sorted."""
+        path, found = self.ask(lambda system, path: (path, system.find(path, detail=True)))
+        return {
+            posixpath.relpath(name, path): found[name]["size"]
+            for name in sorted(found, key=lambda name: name.split("/"))
+            if found[name]["type"] != "directory" and not name.endswith("/")
+        }
+
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
+        if self.is_local:
+            with open(self.url, "rb") as local:
+                yield local
+            return
         # The file system is held on to, because an archive's closes its files when it is freed.
-        system, path = (builtins, self.url) if self.is_local else self.resolve()
-        with system.open(path, "rb") as stream:
+        system, path = self.resolve()
+        if self.url.startswith(_OBJECT_STORES):
+            stream = io.BufferedReader(
+                PatientReader(self, lambda: system.open(path, "rb")), 1 << 16
+            )
+        else:
+            stream = system.open(path, "rb")
+        with stream:
             yield stream
 
     def read(self) -> bytes:
@@ -110,14 +139,10 @@ class Location:
     def writing(self, durable: bool = True) -> Iterator[IO[bytes]]:
         """Write a file that becomes visible whole when the block ends without an error."""
         if not self.is_local:
-            system, path = self.resolve()
             # An upload begins only when all is written: not every store can take one back.
             with tempfile.TemporaryFile() as spool:
                 yield spool
-                spool.seek(0)
-                system.makedirs(posixpath.dirname(path), exist_ok=True)
-                with system.open(path, "wb") as stream:
-                    shutil.copyfileobj(spool, stream)
+                self._upload(spool, "wb")
             return
         self.path.parent.mkdir(parents=True, exist_ok=True)
         draft = self.path.with_name(f".{unique_name()}.draft")
@@ -140,21 +165,30 @@ class Location:
 
     def create(self, data: bytes) -> bool:
         """Write a file unless it exists, and say whether this call made it."""
-        system, path = self.resolve()
-        system.makedirs(posixpath.dirname(path), exist_ok=True)
         try:
-            with system.open(path, "xb") as stream:
-                stream.write(data)
+            self._upload(io.BytesIO(data), "xb")
         except FileExistsError:
             return False
         return True
+
+    def _upload(self, source: IO[bytes], mode: str) -> None:
+        def upload(system: Any, path: str) -> None:
+            source.seek(0)
+            # An object store has no folders, and would take this as leave to make a bucket.
+            if not self.url.startswith(_OBJECT_STORES):
+                system.makedirs(posixpath.dirname(path), exist_ok=True)
+            with system.open(path, mode) as stream:
+                shutil.copyfileobj(source, stream, 1 << 20)
+
+        self.ask(upload)
 
     def move(self, target: "Location") -> None:
         if self.is_local:
             os.replace(self.url, target.url)
         else:
-            system, path = self.resolve()
-            system.mv(path, target.resolve()[1])
+            # In two steps, each of which can be repeated.
+            self.ask(lambda system, path: system.cp_file(path, target.resolve()[1]))
+            self.remove()
 
     def link(self, target: "Location") -> None:
         """Give a file that will never change a second name, without a copy where that can be."""
@@ -169,10 +203,21 @@ class Location:
         """Delete a file, or a folder with all that it holds."""
         with suppress(FileNotFoundError):
             if not self.is_local:
-                system, path = self.resolve()
-                system.rm(path, recursive=True)
+                self.ask(lambda system, path: system.rm(path, recursive=True))
             elif self.path.is_dir():
                 # Not through fsspec, which would read `[1]` in a path as a pattern.
                 shutil.rmtree(self.path)
             else:
                 self.path.unlink()
+
+
+def unseen(urls: list[str]) -> list[str]:
+    """Those that this process cannot see, each with the reason if there is one."""
+    found = []
+    for location in map(Location, urls):
+        try:
+            if not location.exists():
+                found.append(str(location))
+        except (OarlockError, OSError) as error:
+            found.append(f"{location} ({error})")
+    return found

@@ -1,24 +1,16 @@
-"""What rank 0 writes: models, and checkpoints from which any rank can go on.
+"""A replica's whole state as arrays, from which any rank can go on."""
 
-Every file is new and carries its group's tag. A checkpoint counts once its `.json` exists, which
-is written last, and the driver has committed that.
-"""
-
-import os
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy
 
-from oarlock.errors import InputError
-from oarlock.storage.fingerprint import folder_fingerprint
+from oarlock.errors import InputError, OarlockError
 from oarlock.storage.location import Location
+from oarlock.train import internals
+from oarlock.train.arrays import beside, host_copy
 from oarlock.train.parsers import unseen_classes
 from oarlock.train.replica import Replica
-from oarlock.train.state import State
+from oarlock.train.tensors import scalers_of
 
 _MOMENTS = ("mom1", "mom2", "averages")
 
@@ -27,12 +19,12 @@ def capture(replica: Replica) -> dict[str, numpy.ndarray]:
     """Copies, so that training can go on while they are written."""
     arrays = {}
     for name, tensor in replica.tensors.items():
-        arrays[f"weights/{name}"] = tensor.weights.copy()
+        arrays[f"weights/{name}"] = host_copy(tensor.weights)
         for moment in _MOMENTS:
             if (
                 values := (getattr(replica.optimizer, moment, None) or {}).get(tensor.key)
             ) is not None:
-                arrays[f"{moment}/{name}"] = values.copy()
+                arrays[f"{moment}/{name}"] = host_copy(values)
     counts = getattr(replica.optimizer, "nr_update", {})
     arrays["updates"] = numpy.array(
         [counts.get(t.key, 0) for t in replica.tensors.values()], "int64"
@@ -40,75 +32,42 @@ def capture(replica: Replica) -> dict[str, numpy.ndarray]:
     arrays["live"] = numpy.array(sorted(replica.gradients.live), "int64")
     for name, parser in replica.parsers.items():
         arrays[f"unseen/{name}"] = numpy.array(sorted(unseen_classes(parser)), "int64")
+    for number, scaler in enumerate(scalers_of(replica.tensors)):
+        arrays[f"scaler/{number}"] = numpy.array(internals.scaler_state(scaler))
     return arrays
 
 
-def restore(replica: Replica, file: Location) -> None:
+def restore(replica: Replica, file: Location, to_train: bool = True) -> None:
+    """Unless it is `to_train`, only what prediction depends on."""
     try:
-        with numpy.load(file.path, allow_pickle=False) as saved:
-            _restore(replica, saved)
+        with file.open() as stream, numpy.load(stream, allow_pickle=False) as saved:
+            _restore_model(replica, saved, _MOMENTS if to_train else ("averages",))
+            if to_train:
+                _restore_counts(replica, saved)
+    except OarlockError:
+        raise
     except Exception as error:
         raise InputError(
             f"{file} is damaged, or was made for another model ({error!r}). Use --restart."
         ) from None
 
 
-def _restore(replica: Replica, saved: Any) -> None:
-    updates = saved["updates"].tolist()
-    for (name, tensor), count in zip(replica.tensors.items(), updates, strict=True):
-        tensor.weights[...] = saved[f"weights/{name}"].reshape(tensor.weights.shape)
-        if count:
-            replica.optimizer.nr_update[tensor.key] = count
-        for moment in _MOMENTS:
+def _restore_model(replica: Replica, saved: Any, moments: tuple[str, ...]) -> None:
+    for name, tensor in replica.tensors.items():
+        weights = tensor.weights
+        weights[...] = beside(weights, saved[f"weights/{name}"].reshape(weights.shape))
+        for moment in moments:
             if f"{moment}/{name}" in saved:
-                getattr(replica.optimizer, moment)[tensor.key] = saved[f"{moment}/{name}"]
-    replica.gradients.live.update(saved["live"].tolist())
+                values = beside(weights, saved[f"{moment}/{name}"])
+                getattr(replica.optimizer, moment)[tensor.key] = values
     for name, parser in replica.parsers.items():
         unseen_classes(parser).intersection_update(saved[f"unseen/{name}"].tolist())
 
 
-class Saver:
-    def __init__(self, folder: Location, tag: str, announce: Callable[[], None]) -> None:
-        self._folder = folder
-        self._tag = tag
-        self._announce = announce
-        self._thread = ThreadPoolExecutor(1)
-        self._writing: Future[None] | None = None
-
-    def save_model(
-        self, write: Callable[[Path], None], step: int, score: float | None
-    ) -> dict[str, Any]:
-        name = f"model-{step:08}-{self._tag}"
-        draft = self._folder / f".{name}"
-        write(draft.path)
-        draft.move(self._folder / name)
-        return {
-            "name": name,
-            "digest": folder_fingerprint(self._folder / name),
-            "step": step,
-            "score": score,
-        }
-
-    def save_checkpoint(self, replica: Replica, state: State) -> None:
-        self.wait()
-        state.checkpoint = f"checkpoint-{state.step:08}-{self._tag}{'-end' * state.finished}"
-        self._writing = self._thread.submit(self._write, capture(replica), asdict(state))
-
-    def wait(self) -> None:
-        """Until the last checkpoint is on disk. Raises what writing it raised."""
-        if self._writing is not None:
-            self._writing.result()
-
-    def check(self) -> None:
-        if self._writing is not None and self._writing.done():
-            self._writing.result()
-
-    def _write(self, arrays: dict[str, Any], state: dict[str, Any]) -> None:
-        for path in (self._folder / state["last"]["name"]).path.rglob("*"):
-            if path.is_file():
-                with open(path, "r+b") as file:
-                    os.fsync(file.fileno())
-        with (self._folder / f"{state['checkpoint']}.npz").writing() as stream:
-            numpy.savez(stream, **arrays)
-        (self._folder / f"{state['checkpoint']}.json").write_json(state)
-        self._announce()
+def _restore_counts(replica: Replica, saved: Any) -> None:
+    for tensor, count in zip(replica.tensors.values(), saved["updates"].tolist(), strict=True):
+        if count:
+            replica.optimizer.nr_update[tensor.key] = count
+    replica.gradients.live.update(saved["live"].tolist())
+    for number, scaler in enumerate(scalers_of(replica.tensors)):
+        internals.set_scaler_state(scaler, saved[f"scaler/{number}"].tolist())

@@ -10,9 +10,10 @@ from spacy.training import Example
 
 from oarlock.collective.interface import Collective
 from oarlock.errors import InputError
-from oarlock.evaluate.scoring import Scoring, Tally
 from oarlock.pipelines.batches import batches_by_tokens, predict_batch
-from oarlock.train.activity import Activity
+from oarlock.ranks.activity import Activity
+from oarlock.scoring.scorers import Scoring
+from oarlock.scoring.tally import Tally
 
 BLOCK_TOKENS = 50_000
 """Documents are sorted into batches this many tokens at a time, so that no rank holds them all."""
@@ -29,18 +30,19 @@ class DevSet:
         self._batches: list[list[tuple[int, Example]]] = []
         self._loads = [0] * group.size
         block: list[tuple[int, Example]] = []
-        tokens, fully_parsed = 0, True
+        tokens, all_parsed, any_parsed = 0, True, False
         for numbered in enumerate(examples):
             block.append(numbered)
             tokens += len(numbered[1])
-            fully_parsed &= numbered[1].y.has_annotation("DEP", require_complete=True)
+            all_parsed &= numbered[1].y.has_annotation("DEP", require_complete=True)
+            any_parsed |= numbered[1].y.has_annotation("DEP")
             if tokens > BLOCK_TOKENS:
                 self._deal(block)
                 block, tokens = [], 0
         self._deal(block)
         if not any(self._loads):
             raise InputError("The dev corpus gives no examples. Check its path and max_length.")
-        self._scoring = Scoring(nlp, fully_parsed, unscored)
+        self._scoring = Scoring(nlp, all_parsed or not any_parsed, unscored)
 
     def _deal(self, block: list[tuple[int, Example]]) -> None:
         for indices in batches_by_tokens([len(example) for _, example in block]):
@@ -53,7 +55,7 @@ class DevSet:
     def scores(self, activity: Activity) -> dict[str, Any]:
         """The same on every rank."""
         total = Tally()
-        with activity.doing("predicting the dev set", len(self._batches)):
+        with activity.doing("predicting the dev set", len(self._batches), "batches"):
             for batch in self._batches:
                 total.add(self._tally(batch))
                 activity.tick()

@@ -1,18 +1,38 @@
-"""Rank 0's status as progress: the steps, and beside them whatever else it is doing."""
+"""What the user sees of a group: the steps, what else is going on, and where the time went."""
 
+import time
 from contextlib import ExitStack
 from typing import Any, Self
 
 from oarlock import progress
+from oarlock.timeline import Timeline
+
+SLOW_EVALUATION = 0.2
+FEW_GPU_TOKENS = 1000
+_KINDS = {
+    "training": "training",
+    "communicating": "communicating",
+    "predicting the dev set": "predicting",
+    "scoring the dev set": "scoring",
+    "saving the model": "saving",
+    "saving a checkpoint": "saving",
+    "waiting for the evaluators": "waiting",
+}
+_ON_TIMELINE = {"predicting": "evaluating", "scoring": "evaluating"}
 
 
 class Display:
-    def __init__(self, first_step: int) -> None:
+    def __init__(self, first_step: int, workers: list[str], ranks: int, timeline: Timeline) -> None:
+        """Members from number `ranks` on are evaluators."""
         self._stack = ExitStack()
         self._first_step = first_step
         self._phase = self._stack.enter_context(progress.phase("Starting the ranks"))
         self._training = False
-        self._aside: progress.Phase | None = None
+        self._workers = workers
+        self._ranks = ranks
+        self._timeline = timeline
+        self._asides: dict[int, progress.Phase] = {}
+        self._last = dict.fromkeys(range(len(workers)), ("starting", time.monotonic()))
 
     def begin_training(self) -> None:
         self._stack.close()
@@ -20,16 +40,64 @@ class Display:
         self._phase, self._training = self._stack.enter_context(shown), True
 
     def show(self, status: dict[str, Any]) -> None:
-        if self._training and status["step"] is not None:
+        rank, name = status["rank"], status["name"]
+        self._draw(rank, name)
+        if rank == 0 and self._training and status["step"] is not None:
             self._phase.done, self._phase.total = status["step"], status["steps"]
-        name = status["name"]
-        if self._aside is None or self._aside.name != name:
-            self._aside = progress.Phase(name, status["total"], "", status["done"])
-        self._aside.done = status["done"] if status["total"] else 0
-        self._phase.detail = "" if name == "training" else self._aside.line()
+        if rank not in (0, self._ranks):
+            return
+        if name == "training" or (rank and name.startswith("waiting")):
+            self._asides.pop(rank, None)
+        else:
+            shown = f"evaluator {name}" if rank else name
+            if rank not in self._asides or self._asides[rank].name != shown:
+                self._asides[rank] = progress.Phase(shown, status["total"], status["unit"], 0)
+            self._asides[rank].done = status["done"] if status["unit"] else 0
+        self._phase.detail = "; ".join(self._asides[rank].line() for rank in sorted(self._asides))
+
+    def _draw(self, rank: int, name: str) -> None:
+        (kind, since), now = self._last[rank], time.monotonic()
+        self._timeline.add(self._workers[rank], kind, since, now)
+        kind = _KINDS.get(name, "waiting" if name.startswith("waiting") else "starting")
+        self._last[rank] = _ON_TIMELINE.get(kind, kind), now
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
+
+
+def say_pace(pace: dict[str, Any], ranks: int, gpu: bool, final: bool) -> None:
+    """`pace` is rank 0's."""
+    if not pace.get("steps"):
+        return
+    seconds = dict.fromkeys(_KINDS.values(), 0.0)
+    for name, kind in _KINDS.items():
+        seconds[kind] += pace["seconds"].get(name, 0.0)
+    whole, tokens = sum(seconds.values()), pace["words"] // (pace["steps"] * ranks)
+    listed = ", ".join(
+        f"{'waiting for evaluators' if kind == 'waiting' else kind} {spent:.1f} s "
+        f"({spent / whole:.0%})"
+        for kind, spent in seconds.items()
+        if spent and (kind != "communicating" or ranks > 1)
+    )
+    progress.say(f"{pace['steps']:,} steps of {tokens:,} tokens per rank: {listed}.")
+    if gpu and ranks > 1 and tokens < FEW_GPU_TOKENS and not final:
+        progress.say(
+            "That is little work for a GPU. Use fewer, or change the recipe with --batch-scale."
+        )
+    if final and whole > 10:
+        _advise({kind: spent / whole for kind, spent in seconds.items()})
+
+
+def _advise(parts: dict[str, float]) -> None:
+    scoring = parts["predicting"] + parts["scoring"] + parts["waiting"]
+    if scoring + parts["saving"] <= SLOW_EVALUATION:
+        return
+    other = "faster storage for the output" if parts["saving"] > scoring else "a corpora.dev.limit"
+    spare = "" if parts["waiting"] else " So do spare workers: more --workers than --ranks."
+    progress.say(
+        f"Evaluating and saving took {scoring + parts['saving']:.0%} of the training. A higher "
+        f"training.eval_frequency or {other} shortens that.{spare}"
+    )

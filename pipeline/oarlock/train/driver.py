@@ -1,18 +1,21 @@
 """Keeps a training going: forms groups of ranks, commits what they save, and replaces them."""
 
 import os
+import pickle
 import time
 from dataclasses import replace
 from typing import Any
 
-from distributed import Client
-
 from oarlock import progress
+from oarlock.cluster.pool import Pool
 from oarlock.errors import ClusterError, Interrupted
-from oarlock.train.display import Display
+from oarlock.ranks.gang import Gang
+from oarlock.ranks.group import Group
+from oarlock.ranks.supervisor import Program
+from oarlock.train.additive import NotAdditive
+from oarlock.train.committer import Committer
+from oarlock.train.display import Display, say_pace
 from oarlock.train.folder import RunFolder, Training
-from oarlock.train.gang import Gang
-from oarlock.train.group import Group
 from oarlock.train.options import Options
 from oarlock.train.signals import stop_requests
 from oarlock.train.state import Assignment
@@ -20,19 +23,20 @@ from oarlock.train.state import Assignment
 MOST_FAILURES = 5
 """Groups in a row that may fail without reaching a new checkpoint."""
 REGROUP_SECONDS = 3.0
-SLOW_EVALUATION = 0.2
 
 
 class Driver:
     def __init__(
         self,
-        client: Client,
+        pool: Pool,
         work: Assignment,
         folder: RunFolder,
         training: Training,
         options: Options,
     ) -> None:
-        self._client = client
+        self._pool = pool
+        self._gpu = pool.has_gpus
+        self._client = pool.client(self._gpu)
         self._work = work
         self._folder = folder
         self._training = training
@@ -40,16 +44,21 @@ class Driver:
         self._signals: list[str] = []
         self._size = 0
 
-    def run(self, workers: int) -> None:
+    def run(self) -> None:
         """Until the training is finished. Raises `Interrupted` if it is stopped before that."""
         training = self._training
         failures = generation = 0
+        workers = self._pool.limit(self._gpu)
+        ranks = min(training.shares, workers)
+        spare = 0 if self._work.dry_run else min(workers - ranks, ranks)
         with (
             stop_requests() as self._signals,
-            Gang(self._client, min(training.shares, workers)) as gang,
+            Gang(self._client, ranks, self._gpu) as gang,
         ):
             while True:
+                self._pool.client(self._gpu)  # Waits, if the cluster has to replace its workers.
                 gang.form(self._check_not_stopped)
+                gang.grow(spare)
                 generation += 1
                 reached = training.state.step
                 try:
@@ -59,7 +68,8 @@ class Driver:
                     failures = 1 if training.state.step > reached else failures + 1
                     if failures >= MOST_FAILURES or self._client.status != "running":
                         raise ClusterError(
-                            f"{error}\nGiving up after {failures} failure(s) at step {reached}."
+                            f"{error}\nGiving up after {failures} failure(s), with step "
+                            f"{training.state.step} saved."
                         ) from None
                     progress.say(f"Warning: {error}\nGoing on from step {training.state.step}.")
                     continue
@@ -82,6 +92,9 @@ class Driver:
         training, folder = self._training, self._folder
         if not self._work.dry_run:
             folder.admit_group(training)
+        workers = gang.workers
+        self._size = len(workers)
+        ranks = min(len(workers), gang.wanted)
         work = replace(
             self._work,
             state=training.state,
@@ -89,58 +102,62 @@ class Driver:
             blas=training.blas,
             tag=training.tag,
             generation=generation,
+            ranks=ranks,
+            evaluators=len(workers) - ranks,
             secret=os.urandom(32),
         )
-        self._size = len(gang.workers)
+        program = Program("oarlock.train.rank", pickle.dumps(work), self._gpu)
         try:
             with (
-                Group(self._client, work, gang.workers) as group,
-                Display(training.state.step) as display,
+                Group(self._client, program, workers, work.stall_seconds, [NotAdditive]) as group,
+                Display(training.state.step, workers, ranks, self._pool.timeline) as display,
             ):
-                self._watch(group, gang, display)
+                self._watch(work, group, gang, display)
         finally:
             if not work.dry_run:
                 folder.catch_up(training)
-        _advise(group.done[0])
+        say_pace(group.done[0], ranks, self._gpu, final=True)
 
-    def _watch(self, group: Group, gang: Gang, display: Display) -> None:
+    def _watch(self, work: Assignment, group: Group, gang: Gang, display: Display) -> None:
         looked, training = time.monotonic(), False
-        for event in group.events():
-            kind, leads = event["kind"], event["rank"] == 0
-            if kind == "status" and leads:
-                display.show(event)
-            elif kind == "ready" and leads:
-                self._announce(event, len(group.workers))
-                display.begin_training()
-                training = True
-            elif kind == "saved":
-                self._folder.catch_up(self._training)
-            if self._stop_cause():
-                if not training:
-                    self._check_not_stopped()
-                group.stop()
-            if training and time.monotonic() - looked > REGROUP_SECONDS:
-                looked = time.monotonic()
-                self._folder.check_lease()
-                if gang.grow():
-                    progress.say("A worker has joined. Saving, to go on with it in the group.")
+        # Copying a model to slow storage must not hold up the progress that is shown.
+        with Committer(self._folder, self._training) as committer:
+            for event in group.events(work.ranks):
+                kind, leads = event["kind"], event["rank"] == 0
+                if kind == "status":
+                    display.show(event)
+                elif kind == "ready" and leads:
+                    self._announce(event, work)
+                    display.begin_training()
+                    training = True
+                elif kind == "pace" and leads and (self._gpu or work.ranks > 1):
+                    say_pace(event, work.ranks, self._gpu, final=False)
+                elif kind == "saved":
+                    committer.catch_up()
+                committer.check()
+                if self._stop_cause():
+                    if not training:
+                        self._check_not_stopped()
                     group.stop()
+                if training and time.monotonic() - looked > REGROUP_SECONDS:
+                    looked = time.monotonic()
+                    self._folder.check_lease()
+                    if gang.grow():
+                        progress.say("A worker has joined. Saving, to go on with it in the group.")
+                        group.stop()
 
-    def _announce(self, event: dict[str, Any], size: int) -> None:
-        training = self._training
-        if training.blas is None and not self._work.dry_run:
-            training.blas = event["blas"]
-            self._folder.commit()
-        how = f", summed over {event['collective']}" if size > 1 else ""
+    def _announce(self, event: dict[str, Any], work: Assignment) -> None:
+        training, devices = self._training, event["devices"]
+        if self._gpu:
+            where = "GPUs: " + ", ".join(f"{count} x {name}" for name, count in devices.items())
+        else:
+            (blas,) = devices
+            where = f"BLAS: {blas}"
+            if training.blas is None and not work.dry_run:
+                training.blas = blas
+                self._folder.commit()
+        how = f", summed over {event['collective']}" if work.ranks > 1 else ""
+        spare = f" {work.evaluators} spare worker(s) evaluate." if work.evaluators else ""
         progress.say(
-            f"{size} rank(s) take {training.shares} share(s) of each batch{how}. "
-            f"BLAS: {event['blas']}."
-        )
-
-
-def _advise(times: dict[str, Any]) -> None:
-    if times.get("seconds", 0) > 10 and times["evaluating"] > SLOW_EVALUATION * times["seconds"]:
-        progress.say(
-            f"Evaluating and saving took {times['evaluating'] / times['seconds']:.0%} of the "
-            "training. A higher training.eval_frequency, or a corpora.dev.limit, shortens that."
+            f"{work.ranks} rank(s) take {work.shares} share(s) of each batch{how}.{spare} {where}."
         )

@@ -1,21 +1,22 @@
-"""A run's output folder: its trainings, and the `model-best` and `model-last` that show one."""
+"""A run's output folder: its trainings, its promoted models, and the folders that show them."""
 
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from oarlock import progress
 from oarlock.errors import InputError
 from oarlock.storage import commits
 from oarlock.storage.fingerprint import folder_fingerprint
+from oarlock.storage.folders import copy_folder, remove_folder
 from oarlock.storage.location import Location, unique_name
+from oarlock.train.history import FORMAT
 from oarlock.train.state import State
 
-FORMAT = commits.Format("run", 1)
-SHOWN = {"model-best": "best", "model-last": "last"}
-_OWN_FOLDERS = ("trainings",)
+SHOWN = ("model-best", "model-last", "model-previous", "model-current")
+_OWN_FOLDERS = ("trainings", "promoted")
 _WRITTEN = re.compile(r"\.?(?:model|checkpoint)-(\d{8})-(\w+).*|\.\w+\.draft")
 
 
@@ -33,15 +34,19 @@ class Training:
 
 
 def check_output(root: Location) -> dict[str, str]:
-    """Refuse to replace what Oarlock did not write. Returns the digests of the models shown."""
-    if root.path.is_file():
+    """Refuse a folder in which other people's files would be replaced. Returns models' digests."""
+    if root.is_local and root.path.is_file():
         raise InputError(f"{root} is a file. Give a folder as the output.")
-    pointer = commits.latest(root, FORMAT)
-    present = {name: folder_fingerprint(root / name) for name in SHOWN if (root / name).exists()}
+    pointer, names = commits.latest(root, FORMAT), root.names()
+    with progress.phase(f"Checking the models in {root}"):
+        present = {name: folder_fingerprint(root / name) for name in SHOWN if name in names}
+    known = pointer or {}
     foreign = [
-        name for name, digest in present.items() if digest not in (pointer or {}).get("ours", ())
+        name
+        for name, digest in present.items()
+        if digest not in known.get("ours", ()) and name != known.get("replacing")
     ]
-    foreign += [name for name in _OWN_FOLDERS if pointer is None and (root / name).exists()]
+    foreign += [name for name in _OWN_FOLDERS if pointer is None and name in names]
     if foreign:
         raise InputError(
             f"{root / foreign[0]} was not written by Oarlock, or has been changed since. "
@@ -53,19 +58,25 @@ def check_output(root: Location) -> dict[str, str]:
 class RunFolder:
     def __init__(self, writer: commits.Writer, shown: dict[str, str]) -> None:
         self.root = writer.root
-        stored = (writer.state or {}).get("trainings", [])
-        known = (Training(**{**one, "state": State(**one["state"])}) for one in stored)
+        stored = writer.state or {}
+        known = (
+            Training(**{**t, "state": State(**t["state"])}) for t in stored.get("trainings", [])
+        )
         # Deleting a training's folder is how a user frees its space.
-        self.trainings = [training for training in known if self.place_of(training).exists()]
+        self.trainings = [t for t in known if (self.place_of(t) / "config.cfg").exists()]
         """The current one is last."""
+        self.promoted: dict[str, dict[str, Any]] = stored.get("promoted", {})
+        """The folder name and digest of the "current", "previous" and "reference" model."""
+        self.outcome: dict[str, Any] = stored.get("outcome", {})
+        """Of the last evaluation and gate, for a run in which nothing has changed."""
         self._writer = writer
         self._shown = shown
+        self._replacing: str | None = stored.get("replacing")
+        """The shown folder that may be half written, on an object store."""
 
     @classmethod
     @contextmanager
     def open(cls, root: Location) -> Iterator["RunFolder"]:
-        if not root.is_local:
-            raise InputError(f"{root} is a URL. Models are written to a local or mounted folder.")
         if not (root / commits.STATE).exists():
             check_output(root)  # Before the lease, so that nothing is left in a stranger's folder.
         with commits.writing(root, FORMAT) as writer:
@@ -73,20 +84,29 @@ class RunFolder:
             folder.commit()
             if folder.trainings:
                 folder.catch_up(folder.trainings[-1])
+            folder.promote(folder.promoted)
             yield folder
 
     def place_of(self, training: Training) -> Location:
         return self.root / "trainings" / training.name
+
+    def promoted_place(self, name: str) -> Location:
+        return self.root / "promoted" / name
 
     def next_name(self) -> str:
         taken = [int(training.name) for training in self.trainings]
         taken += [int(name) for name in (self.root / "trainings").names() if name.isdecimal()]
         return f"{max(taken, default=0) + 1:04}"
 
-    def make_current(self, training: Training) -> None:
+    def make_current(self, training: Training, keep: int) -> None:
+        """Of the trainings, the `keep` that were used last stay."""
         self.trainings = [other for other in self.trainings if other is not training] + [training]
+        for old in self.trainings[:-keep]:
+            progress.say(f"Deleting {self.place_of(old)}: --keep is {keep}.")
+            remove_folder(self.place_of(old))
+        del self.trainings[:-keep]
         self.commit()
-        self._show(training)
+        self._show()
 
     def admit_group(self, training: Training) -> None:
         """Give the training a new tag. Whatever earlier ranks write from now on is ignored."""
@@ -99,49 +119,99 @@ class RunFolder:
         place = self.place_of(training)
         stems = [name.removesuffix(".json") for name in place.names() if name.endswith(".json")]
         saved = [stem for stem in stems if stem.startswith("checkpoint-") and training.tag in stem]
-        if training.tag and saved and max(saved) != training.state.checkpoint:
-            training.state = State(**(place / f"{max(saved)}.json").read_json())
+        if training.tag and saved:
+            state = State(**(place / f"{max(saved)}.json").read_json())
+            if (state.checkpoint, state.pending) != (
+                training.state.checkpoint,
+                training.state.pending,
+            ):
+                training.state = state
+                self.commit()
+                self._prune(training)
+        self._show()
+
+    def promote(self, promoted: dict[str, dict[str, Any]]) -> None:
+        """Commit and show these models, whose folders are written, and delete the others."""
+        if promoted != self.promoted:
+            self.promoted = promoted
             self.commit()
-            self._prune(training)
-        self._show(training)
+        self._show()
+        kept = {model["name"] for model in promoted.values()}
+        for name in set((self.root / "promoted").names()) - kept:
+            if re.fullmatch(r"[0-9a-f]{16}", name):
+                self.promoted_place(name).remove()
 
     def commit(self) -> None:
-        models = [getattr(t.state, role) for t in self.trainings[-1:] for role in SHOWN.values()]
-        ours = {*self._shown.values(), *(model["digest"] for model in models if model)}
-        self._writer.commit({"trainings": list(map(asdict, self.trainings)), "ours": sorted(ours)})
+        ours = {*self._shown.values(), *(digest for _, digest in self._to_show().values())}
+        self._writer.commit(
+            {
+                "trainings": list(map(asdict, self.trainings)),
+                "promoted": self.promoted,
+                "outcome": self.outcome,
+                "ours": sorted(ours),
+                "replacing": self._replacing,
+            }
+        )
 
     def check_lease(self) -> None:
         self._writer.check()
 
-    def _show(self, training: Training) -> None:
-        swap = self.root / commits.STATE / "swap"
-        for name, role in SHOWN.items():
-            model = getattr(training.state, role)
-            if model is None or self._shown.get(name) == model["digest"]:
+    def _to_show(self) -> dict[str, tuple[Location, str]]:
+        """The source and the digest of each folder."""
+        wanted = {}
+        for training in self.trainings[-1:]:
+            for role in ("best", "last"):
+                if model := getattr(training.state, role):
+                    wanted[f"model-{role}"] = (
+                        self.place_of(training) / model["name"],
+                        model["digest"],
+                    )
+        for role in ("previous", "current"):
+            if model := self.promoted.get(role):
+                source = self.promoted_place(model["name"]) / "model"
+                wanted[f"model-{role}"] = source, model["digest"]
+        return wanted
+
+    def _show(self) -> None:
+        for name, (source, digest) in self._to_show().items():
+            if self._shown.get(name) == digest:
                 continue
-            source = self.place_of(training) / model["name"]
             if not source.exists():
                 raise InputError(f"{source} has been deleted. Delete {source.parent} too.")
             self._writer.check()
-            swap.remove()
-            shutil.copytree(source.path, (swap / "new").path)
-            self._writer.check()
-            if (self.root / name).exists():
-                (self.root / name).move(swap / "old")
-            (swap / "new").move(self.root / name)
-            self._shown[name] = model["digest"]
-            swap.remove()
+            with progress.phase(f"Copying {name}", sum(source.files().values()), "bytes") as shown:
+                swap = self._swap if self.root.is_local else self._overwrite
+                swap(source, name, shown)
+            self._shown[name] = digest
+
+    def _swap(self, source: Location, name: str, shown: progress.Phase) -> None:
+        swap = self.root / commits.STATE / "swap"
+        swap.remove()
+        copy_folder(source, swap / "new", shown.reach)
+        self._writer.check()
+        if (self.root / name).exists():
+            (self.root / name).move(swap / "old")
+        (swap / "new").move(self.root / name)
+        swap.remove()
+
+    def _overwrite(self, source: Location, name: str, shown: progress.Phase) -> None:
+        """An object store has no rename. The folder does not load until it is whole again."""
+        self._replacing = name
+        self.commit()
+        remove_folder(self.root / name)
+        copy_folder(source, self.root / name, shown.reach)
+        self._replacing = None
 
     def _prune(self, training: Training) -> None:
         """Delete what the committed state no longer needs, but not what is being written."""
         state, place = training.state, self.place_of(training)
         needed = {f"{state.checkpoint}.json", f"{state.checkpoint}.npz"}
+        needed |= {f"{due['checkpoint']}.npz" for due in state.pending}
         needed |= {model["name"] for model in (state.best, state.last) if model}
         writing = state.checkpoint is not None and training.tag in state.checkpoint
+        oldest = min([state.step - 1, *(due["step"] for due in state.pending)])
         for name in set(place.names()) - needed:
             if match := _WRITTEN.fullmatch(name):
-                newer = match[1] is None or (
-                    match[2] == training.tag and int(match[1]) >= state.step - 1
-                )
+                newer = match[1] is None or (match[2] == training.tag and int(match[1]) >= oldest)
                 if not (writing and newer) or state.finished:
                     (place / name).remove()

@@ -2,11 +2,11 @@
 
 import math
 
-import numpy
 import orjson
 
 from oarlock.collective.interface import Collective
 from oarlock.errors import OarlockError
+from oarlock.train.arrays import module_of
 from oarlock.train.replica import Replica
 from oarlock.train.state import State
 from oarlock.train.tensors import checksums, component_of
@@ -45,7 +45,7 @@ class Health:
     def check_weights(self, step: int) -> None:
         """Before anything is saved."""
         for name, tensor in self._replica.tensors.items():
-            if not numpy.isfinite(tensor.weights).all():
+            if not module_of(tensor.weights).isfinite(tensor.weights).all():
                 raise OarlockError(
                     f"The weights of {component_of(name)} are not finite at step {step}. {_KEPT} "
                     "Lower the learning rate, or look for a bad value in the data or the code."

@@ -23,12 +23,31 @@ def unseen_mask(step_model: Any) -> Any:
     return step_model._class_mask == 0
 
 
+def set_sparse_layer(backprop: Any, layer: Any) -> None:
+    """Of a `SparseLinear` on the CPU: the layer to which its backprop gives the gradient."""
+    backprop.model = layer
+
+
 def torch_module(shim: Any) -> Any:
     return shim._model
 
 
-def uses_gradient_scaler(shim: Any) -> bool:
-    return bool(shim._grad_scaler._enabled)
+def gradient_scaler(shim: Any) -> Any:
+    """A PyTorch layer's scaler, or None unless it trains in mixed precision."""
+    return shim._grad_scaler if shim._grad_scaler._enabled else None
+
+
+def set_overflowed(scaler: Any, overflowed: bool) -> None:
+    scaler._found_inf = overflowed
+
+
+def scaler_state(scaler: Any) -> list[float]:
+    return [float(scaler._scale), float(scaler._growth_tracker)]
+
+
+def set_scaler_state(scaler: Any, state: list[float]) -> None:
+    scaler._scale.fill_(state[0])
+    scaler._growth_tracker.fill_(int(state[1]))
 
 
 def sent_to_listener(listener: Any) -> tuple[Any, Callable | None]:

@@ -1,209 +1,221 @@
 """The training loop of one rank. It follows spaCy's, step for step."""
 
-import itertools
-import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
-from spacy.training.loop import create_before_to_disk_callback, update_meta
+import srsly
 
 from oarlock.collective.interface import Collective
+from oarlock.pipelines import devices
+from oarlock.ranks.activity import Activity
 from oarlock.train import checkpoints
-from oarlock.train.activity import Activity
-from oarlock.train.dev import weighted_score
+from oarlock.train.course import Course
+from oarlock.train.dev import DevSet
+from oarlock.train.evaluators import Evaluators
 from oarlock.train.health import Health
-from oarlock.train.plan import batches, seed_arrays, seed_python
+from oarlock.train.judge import Judge
+from oarlock.train.results import Logger, record
+from oarlock.train.saver import Saver
 from oarlock.train.setup import Setup
 from oarlock.train.state import Assignment
 
-Log = Callable[[dict[str, Any] | None], None]
+MOST_PENDING = 2
+PACE_STEPS = 200
+"""The driver is told how the time is spent after this many steps."""
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    group: Collective
+    activity: Activity
+    saver: Saver
+    dev: DevSet | None
+    """None if spare workers evaluate."""
+    evaluators: Evaluators | None
+    """Those workers, on rank 0."""
+    asked_to_stop: Callable[[], bool]
+    tell_pace: Callable[[dict[str, Any]], None]
 
 
 class Loop:
-    def __init__(
-        self,
-        work: Assignment,
-        setup: Setup,
-        group: Collective,
-        activity: Activity,
-        saver: checkpoints.Saver,
-    ) -> None:
-        self.state = work.state
-        self.evaluation_seconds = 0.0
+    def __init__(self, work: Assignment, setup: Setup, around: Surroundings) -> None:
+        self._state = work.state
         self._work = work
         self._setup = setup
         self._replica = setup.replica
         self._settings = setup.settings
-        self._group = group
-        self._activity = activity
-        self._saver = saver
-        self._health = Health(setup.replica, group)
-        self._leads = group.rank == 0
+        self._around = around
+        self._group = around.group
+        self._activity = around.activity
+        self._leads = around.group.rank == 0
+        self._health = Health(setup.replica, around.group)
+        self._course = Course(setup, work.seed)
+        self._judge = Judge(work, setup, around.activity, self._leads)
         self._saved_at = self._counted_at = time.monotonic()
+        self._steps = self._words = 0
+        self._communicating = 0.0
 
-    def run(self, asked_to_stop: Callable[[], bool]) -> None:
+    def run(self) -> None:
         """Train until the config says to end, or until any rank is asked to stop."""
-        state, settings, activity = self.state, self._settings, self._activity
+        state, activity = self._state, self._activity
         state.finished = False
-        plan = self._resumed()
         with ExitStack() as stack, activity.doing("training"):
-            log = self._logger(stack)
+            self._logger = Logger(self._setup, self._leads, stack)
+            if state.checkpoint:
+                self._resume()
             signals: set[str] = set()
-            while not self._is_over() and (planned := next(plan, None)):
-                if "stop" in signals:
+            while "stop" not in signals:
+                if self._is_over() or (planned := self._course.next_batch()) is None:
+                    self._finish()
                     break
-                epoch, batch = planned
-                step = activity.step = state.step
-                signals = self._step(batch, epoch, asked_to_stop())
-                evaluated = step % settings["eval_frequency"] == 0
-                if evaluated or signals:
-                    self._health.check_weights(step)
-                    self._gather_losses()
-                self._health.check_learning(state, ending=False)
-                log(self._evaluate(step, epoch) if evaluated else None)
-                if evaluated or signals:
-                    self._checkpoint()
-            else:
-                self._finish()
+                signals = self._step(*planned)
+                self._after_step(signals)
             with activity.doing("saving a checkpoint"):
-                self._saver.wait()
+                self._around.saver.wait()
+
+    def pace(self) -> dict[str, Any]:
+        """Of this process's steps."""
+        seconds = self._activity.seconds()
+        seconds["training"] -= self._communicating
+        seconds["communicating"] = self._communicating
+        return {"steps": self._steps, "words": self._words, "seconds": seconds}
 
     def _is_over(self) -> bool:
-        limits = self._settings["max_steps"], self._settings["patience"]
-        return self.state.is_over(self.state.step - 1, *limits)
+        """Waits for as many pending evaluations as it takes to know."""
+        state, limits = self._state, (self._settings["max_steps"], self._settings["patience"])
+        while (over := state.is_over(state.step - 1, *limits)) and state.pending:
+            self._settle(len(state.pending) - 1)
+        return over
 
-    def _step(self, batch: list[Any], epoch: int, stop: bool) -> set[str]:
-        state, replica = self.state, self._replica
-        self._before_update(state.step, epoch)
+    def _step(self, epoch: int, batch: list[Any]) -> set[str]:
+        state, replica, around = self._state, self._replica, self._around
+        self._activity.step = state.step
+        raised = {"stop": around.asked_to_stop()}
+        self._course.before_update(state.step, epoch)
         replica.backprop(batch, state.step, self._settings["dropout"], self._activity.tick)
         self._health.check_losses(state.step)
-        due = time.monotonic() - self._saved_at > self._work.checkpoint_seconds
-        signals = replica.gradients.allreduce({"stop"} if stop else {"save"} if due else set())
+        raised["save"] = time.monotonic() - self._saved_at > self._work.checkpoint_seconds
+        raised["scored"] = bool(around.evaluators and around.evaluators.has_result)
+        devices.synchronize()
+        began = time.perf_counter()
+        signals = replica.gradients.allreduce({name for name in raised if raised[name]})
+        self._communicating += time.perf_counter() - began
         self._health.note_gradients(state)
         replica.optimize()
-        self._saver.check()
-        state.step, state.epoch = state.step + 1, epoch
-        state.words += sum(map(len, batch))
+        around.saver.check()
+        words = sum(map(len, batch))
+        state.step, state.epoch, state.words = state.step + 1, epoch, state.words + words
+        self._steps, self._words = self._steps + 1, self._words + words
         self._activity.steps = self._expected_steps()
         return signals
 
-    def _before_update(self, step: int, epoch: int) -> None:
-        if callback := self._settings["before_update"]:
-            seed_python(self._work.seed, "before update", step)
-            seed_arrays(self._work.seed, step, 0)
-            callback(self._replica.nlp, {"step": step, "epoch": epoch})
+    def _after_step(self, signals: set[str]) -> None:
+        state, step = self._state, self._state.step - 1
+        evaluated = step % self._settings["eval_frequency"] == 0
+        saved = evaluated or bool(signals & {"save", "stop"})
+        if saved:
+            self._health.check_weights(step)
+            self._gather_losses()
+        self._health.check_learning(state, ending=False)
+        if "scored" in signals or (evaluated and len(state.pending) >= MOST_PENDING):
+            self._settle(MOST_PENDING - 1 if evaluated else MOST_PENDING)
+        if evaluated:
+            state.pending.append(self._due(step))
+            if self._around.dev:
+                self._record(self._judge.evaluate(self._around.dev, state.pending[0]))
+        else:
+            self._logger.step()
+        if saved:
+            self._checkpoint(ask=state.pending[-1:] if evaluated else [])
+        if self._steps == PACE_STEPS:
+            self._around.tell_pace(self.pace())
 
-    def _resumed(self) -> Iterator[tuple[int, list[Any]]]:
-        """The batches, with everything wound forward to the checkpoint."""
-        settings, nlp = self._settings, self._replica.nlp
-        epochs = settings["max_epochs"]
-        plan = batches(
-            lambda: self._setup.examples.epoch(nlp, shuffle=epochs >= 0),
-            settings["batcher"],
-            epochs,
-            self._work.seed,
-        )
-        if self.state.checkpoint:
-            with self._activity.doing("going to the checkpoint's place", self.state.step):
-                for step, (epoch, _) in enumerate(itertools.islice(plan, self.state.step)):
-                    # The callback may have switched something on for good at an earlier step.
-                    self._before_update(step, epoch)
-                    self._replica.optimizer.step_schedules()
-                    self._activity.tick()
-                checkpoints.restore(
-                    self._replica, self._work.folder / f"{self.state.checkpoint}.npz"
-                )
+    def _due(self, step: int) -> dict[str, Any]:
+        state = self._state
+        losses, state.losses = {**dict.fromkeys(self._replica.pipes, 0.0), **state.losses}, {}
+        facts = {name: getattr(state, name) for name in ("epoch", "words", "seconds")}
+        checkpoint = self._around.saver.name_of(state)
+        return {"step": step, "losses": losses, "checkpoint": checkpoint, **facts}
+
+    def _record(self, result: dict[str, Any]) -> None:
+        info = record(self._state, result)
+        self._logger.evaluation(info, self._work.folder / result["model"]["name"])
+
+    def _settle(self, most: int) -> None:
+        """Take the evaluators' results: all that are in, and more until `most` are pending."""
+        results: list[dict[str, Any]] = []
+        evaluators, needed = self._around.evaluators, len(self._state.pending) - most
+        with self._activity.doing("waiting for the evaluators"):
+            while evaluators and (evaluators.has_result or len(results) < needed):
+                results.append(evaluators.take())
+            results = srsly.msgpack_loads(self._group.broadcast(srsly.msgpack_dumps(results)))
+        for result in results:
+            self._record(result)
+        if self._leads:
+            self._around.saver.amend(self._state)
+
+    def _resume(self) -> None:
+        state, dev = self._state, self._around.dev
+        had_pending = bool(state.pending)
+        while dev and state.pending:
+            due = state.pending[0]
+            self._course.wind_to(due["step"] + 1, self._activity)
+            self._restore(due["checkpoint"], to_train=False)
+            self._record(self._judge.evaluate(dev, due))
+        self._course.wind_to(state.step, self._activity)
+        self._restore(state.checkpoint, to_train=True)
         self._saved_at = self._counted_at = time.monotonic()
-        return plan
+        if had_pending:
+            self._checkpoint(ask=state.pending)
+
+    def _restore(self, name: str | None, to_train: bool) -> None:
+        with self._activity.doing("reading the checkpoint"):
+            self._group.barrier()  # Another rank may still be reading weights that they share.
+            checkpoints.restore(self._replica, self._work.folder / f"{name}.npz", to_train)
 
     def _expected_steps(self) -> int | None:
-        ends = [self._settings["max_steps"] + 1] if self._settings["max_steps"] else []
-        if self._settings["max_epochs"] > 0 and (corpus := self._work.corpora.get("train")):
-            words = self._settings["max_epochs"] * corpus.tokens
-            ends.append(max(self.state.step * words // max(self.state.words, 1), self.state.step))
-        if not ends and self._settings["patience"] and self.state.best:
-            ends.append(self.state.best["step"] + self._settings["patience"] + 1)
+        state, settings = self._state, self._settings
+        ends = [settings["max_steps"] + 1] if settings["max_steps"] else []
+        if settings["max_epochs"] > 0 and (corpus := self._work.corpora.get("train")):
+            words = settings["max_epochs"] * corpus.tokens
+            ends.append(max(state.step * words // max(state.words, 1), state.step))
+        if not ends and settings["patience"] and state.best:
+            ends.append(state.best["step"] + settings["patience"] + 1)
         return min(ends, default=None)
 
-    def _logger(self, stack: ExitStack) -> Log:
-        if not self._leads:
-            return lambda info: None
-        nlp = self._replica.nlp
-        with nlp.select_pipes(disable=self._settings["frozen_components"]):
-            log, finalize = self._settings["logger"](nlp, sys.stdout, sys.stderr)
-        stack.callback(finalize)
-        return log
-
     def _gather_losses(self) -> None:
-        total = Counter(self.state.losses)
+        total = Counter(self._state.losses)
         for data in self._group.allgather(orjson.dumps(self._replica.losses)):
             total.update(orjson.loads(data))
-        self.state.losses = dict(total)
+        self._state.losses = dict(total)
         self._replica.losses.clear()
         now = time.monotonic()
-        self.state.seconds += now - self._counted_at
+        self._state.seconds += now - self._counted_at
         self._counted_at = now
 
-    def _evaluate(self, step: int, epoch: int) -> dict[str, Any]:
-        """Score and save the model. Returns what spaCy's loggers are given."""
-        state, nlp, began = self.state, self._replica.nlp, time.monotonic()
-        with nlp.use_params(self._replica.optimizer.averages):
-            scores = self._setup.dev.scores(self._activity)
-        scores = {name: value for name, value in scores.items() if value is not None}
-        score = weighted_score(scores, self._settings["score_weights"])
-        losses, state.losses = {**dict.fromkeys(self._replica.pipes, 0.0), **state.losses}, {}
-        plain = {name: value for name, value in scores.items() if isinstance(value, int | float)}
-        state.evaluations.append(
-            {"step": step, "epoch": epoch, "score": score, "scores": plain, "losses": losses}
-        )
-        info = {
-            "epoch": epoch,
-            "step": step,
-            "score": score,
-            "other_scores": scores,
-            "losses": losses,
-            "checkpoints": [(earlier["score"], earlier["step"]) for earlier in state.evaluations],
-            "seconds": int(state.seconds),
-            "words": state.words,
-        }
-        with nlp.select_pipes(disable=self._settings["frozen_components"]):
-            update_meta(self._settings, nlp, info)
-        state.performance = nlp.meta["performance"]
-        self._save_model(step, score)
-        assert state.last
-        if score == max(earlier["score"] for earlier in state.evaluations):
-            state.best = state.last
-        self.evaluation_seconds += time.monotonic() - began
-        return {**info, "output_path": str(self._work.folder / state.last["name"])}
-
-    def _save_model(self, step: int, score: float | None) -> None:
-        def write(path: Path) -> None:
-            nlp = self._replica.nlp
-            nlp.meta["performance"] = self.state.performance
-            with nlp.use_params(self._replica.optimizer.averages):
-                create_before_to_disk_callback(self._settings["before_to_disk"])(nlp).to_disk(path)
-
-        with self._activity.doing("saving the model"):
-            mine = self._saver.save_model(write, step, score) if self._leads else {"name": ""}
-        self.state.last = {**mine, "step": step}
-
-    def _checkpoint(self) -> None:
+    def _checkpoint(self, ask: list[dict[str, Any]]) -> None:
+        """`ask` lists the evaluations to ask the evaluators for, once it is written."""
         if self._leads:
             with self._activity.doing("saving a checkpoint"):
-                self._saver.save_checkpoint(self._replica, self.state)
+                written = self._around.saver.save(self._replica, self._state)
+            if evaluators := self._around.evaluators:
+                for due in ask:
+                    evaluators.ask(due, written)
         self._saved_at = time.monotonic()
 
     def _finish(self) -> None:
-        state = self.state
+        state = self._state
         self._health.check_weights(state.step - 1)
         self._health.check_learning(state, ending=True)
         self._gather_losses()
+        if state.pending:
+            self._settle(0)
         if state.last is None or state.last["step"] != state.step - 1:
-            self._save_model(state.step - 1, None)
+            state.last = self._judge.save(state.step - 1, None, state.performance)
         state.finished = True
-        self._checkpoint()
+        self._checkpoint(ask=[])

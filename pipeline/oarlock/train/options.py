@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from oarlock.errors import InputError
-from oarlock.train import CHECKPOINT_SECONDS, STALL_SECONDS
+from oarlock.train import CHECKPOINT_SECONDS, KEPT_TRAININGS, STALL_SECONDS
 
 
 @dataclass(frozen=True)
@@ -15,10 +15,11 @@ class Options:
     max_time: float | None = None
     checkpoint_every: float = CHECKPOINT_SECONDS
     stall_timeout: float = STALL_SECONDS
+    keep: int = KEPT_TRAININGS
     began: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
-        for name in ("ranks", "max_time", "checkpoint_every", "stall_timeout"):
+        for name in ("ranks", "max_time", "checkpoint_every", "stall_timeout", "keep"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise InputError(f"--{name.replace('_', '-')} must be more than 0, not {value}.")
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from spacy.language import Language
-from spacy.pipeline import EntityRecognizer, EntityRuler, SpanRuler
+from spacy.pipeline import DependencyParser, EntityRecognizer, EntityRuler, SpanRuler
 from spacy.pipeline.transition_parser import Parser
 from spacy.training import Example
 from thinc.api import Model
@@ -19,13 +19,15 @@ def parsers_of(nlp: Language, frozen: Iterable[str]) -> dict[str, Any]:
 
 def correct(nlp: Language, frozen: Iterable[str], examples: Iterable[Example]) -> None:
     parsers = parsers_of(nlp, frozen)
-    met: dict[str, set[str]] = {name: _preset_labels(nlp, name) for name in parsers}
-    for example in examples if parsers else ():
-        for name, parser in parsers.items():
-            met[name] |= parser.moves.get_doc_labels(example.y)
+    # The dependency parser adds none. Each would give it a copy of SHIFT to share its score with.
+    adding = [name for name, parser in parsers.items() if not isinstance(parser, DependencyParser)]
+    met: dict[str, set[str]] = {name: _preset_labels(nlp, name) for name in adding}
+    for example in examples if adding else ():
+        for name in adding:
+            met[name] |= parsers[name].moves.get_doc_labels(example.y)
     for name, parser in parsers.items():
-        # spaCy adds labels as it meets them, which would resize one rank's model alone.
-        for label in sorted(met[name]):
+        # The NER adds labels as it meets them, which would resize one rank's model alone.
+        for label in sorted(met.get(name, ())):
             parser.add_label(label)
         internals.wrap_forward(parser.model.get_ref("lower"), _zero_for_missing_features)
         internals.wrap_forward(parser.model, _unseen_scored_by_row)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy
 
+from oarlock.cluster.roles import has_device
 from oarlock.errors import InputError
 
 Item = TypeVar("Item", bound=Sized)
@@ -46,6 +47,8 @@ def seed_arrays(seed: int, *parts: int) -> None:
     numpy.random.seed([seed % 2**32, *parts])
     if torch := sys.modules.get("torch"):
         torch.manual_seed(int(numpy.random.randint(2**31)))
+    if has_device():
+        sys.modules["cupy"].random.seed(int(numpy.random.randint(2**31)))
 
 
 def batches(
@@ -94,6 +97,29 @@ def deal(pieces: list[list[Item]], shares: int) -> list[list[list[Item]]]:
             dealt[lightest][number].append(item)
             loads[lightest] += len(item)
     return [[part[::-1] for part in share] for share in dealt]
+
+
+def scale_batches(config: Any, factor: float) -> None:
+    """Change the batcher's size in the config itself, so that the model records its recipe."""
+    if not factor > 0:
+        raise InputError(f"--batch-scale must be more than 0, not {factor}.")
+    size = config.interpolate()["training"]["batcher"].get("size")
+
+    def scaled(value: float) -> int:
+        return max(round(value * factor), 1)
+
+    if isinstance(size, int | float):
+        size = scaled(size)
+    elif isinstance(size, list):
+        size = list(map(scaled, size))
+    elif isinstance(size, dict) and size.get("@schedules") in ("compounding.v1", "constant.v1"):
+        size = {k: scaled(v) if k in ("start", "stop", "rate") else v for k, v in size.items()}
+    else:
+        raise InputError(
+            "--batch-scale needs a training.batcher.size that is a number, a list, or a constant "
+            "or compounding schedule. Change the batcher in the config instead."
+        )
+    config["training"]["batcher"]["size"] = size
 
 
 def worthwhile_shares(batcher: Callable, mean_length: int, steps: int, most: int) -> int:

@@ -79,17 +79,11 @@ def overlaps(corpora: Mapping[str, Corpus]) -> list[str]:
     """Texts of dev and test that are in the training data too."""
     if "train" not in corpora:
         return []
-    seen, warnings = _hashes(corpora["train"]), []
+    seen, warnings = corpora["train"].text_hashes(), []
     for role, corpus in corpora.items():
-        if role != "train" and (count := int(numpy.isin(_hashes(corpus), seen).sum())):
+        if role != "train" and (count := int(numpy.isin(corpus.text_hashes(), seen).sum())):
             warnings.append(
                 f"{count:,} of {corpus.docs:,} {role} documents are also in the training data, "
                 "which flatters the scores."
             )
     return warnings
-
-
-def _hashes(corpus: Corpus) -> numpy.ndarray:
-    return numpy.concatenate(
-        [table["text_hash"].to_numpy() for table in corpus.tables(["text_hash"])]
-    )

@@ -21,6 +21,7 @@ from oarlock.preprocess.any_data import as_corpus
 from oarlock.preprocess.convert import Converter
 from oarlock.preprocess.stage import Reading
 from oarlock.storage.location import Location
+from oarlock.train.plan import scale_batches
 
 ROLES = ("train", "dev")
 _STANDARD_READERS = ("spacy.Corpus.v1", "oarlock.Corpus.v1")
@@ -104,6 +105,7 @@ def load_recipe(
     overrides: Mapping[str, Any] | None,
     code: Code,
     paths: Mapping[str, str] | None = None,
+    batch_scale: float = 1,
 ) -> Recipe:
     """`paths` fill in those entries of `[paths]` that the config has."""
     given = {
@@ -120,6 +122,9 @@ def load_recipe(
         filled = config.copy()
         for section in ("paths", "system", "corpora", "training", "initialize"):
             filled[section] = nlp.config[section]
+        if batch_scale != 1:
+            scale_batches(filled, batch_scale)
+            nlp.config["training"] = filled["training"]
         for name in ("frozen_components", "annotating_components"):
             if unknown := set(settings[name]) - set(nlp.component_names):
                 raise ValueError(f"training.{name} names {sorted(unknown)}, not in the pipeline.")

@@ -13,13 +13,15 @@ from spacy.training import Example
 from spacy.training.initialize import init_nlp
 from thinc.api import Config
 
+from oarlock.cluster.roles import has_device
 from oarlock.collective.interface import Collective
 from oarlock.corpus.reader import create_reader
-from oarlock.errors import OarlockError
+from oarlock.errors import InputError, OarlockError
 from oarlock.pipelines.configs import blamed_on, parse_config, training_settings
 from oarlock.pipelines.tokenizers import TokenizerSpec
-from oarlock.train.activity import Activity
+from oarlock.ranks.activity import Activity
 from oarlock.train.additive import check_additive
+from oarlock.train.arrays import beside, on_host
 from oarlock.train.dev import DevSet
 from oarlock.train.examples import Examples, ReaderExamples, TableExamples
 from oarlock.train.plan import needs_only_lengths, seed_arrays, seed_python
@@ -27,6 +29,7 @@ from oarlock.train.recipe import corpus_block, has_custom_components
 from oarlock.train.replica import Replica
 from oarlock.train.staging import staged
 from oarlock.train.state import Assignment
+from oarlock.train.tensors import scalers_of
 
 STREAM_SAMPLE = 100
 """As in spaCy, initialisation sees this many examples of a corpus that may never end."""
@@ -39,30 +42,39 @@ class Setup:
     replica: Replica
     settings: dict[str, Any]
     examples: Examples
-    dev: DevSet
 
 
-def set_up(work: Assignment, group: Collective, activity: Activity) -> Setup:
+def set_up(work: Assignment, group: Collective, activity: Activity, trains: bool = True) -> Setup:
+    """Unless it `trains`, the pipeline is only there to take the weights of checkpoints."""
     config = parse_config(work.config)
     config["training"]["seed"] = work.seed
+    stage = hashlib.sha256(work.secret + bytes([trains])).hexdigest()[:24]
     with activity.doing("reading the corpus"), blamed_on("The config"):
-        examples = _train_examples(config, work, group, activity.tick)
+        examples = _train_examples(config, work, stage, group, activity.tick)
     with activity.doing("initialising the pipeline"), blamed_on("The config"):
         nlp = _initialised(config, examples)
         settings = training_settings(nlp)
         endless = settings["max_epochs"] < 0 and "train" not in work.corpora
         labelled = islice(examples.scan(nlp), STREAM_SAMPLE if endless else None)
         replica = Replica(nlp, settings, examples, labelled, group, work.shares, work.seed)
+    if scalers_of(replica.tensors) and not has_device():
+        if not work.dry_run:
+            raise InputError("The config has mixed_precision on. Turn it off, or use --gpus.")
+    elif trains:
+        with activity.doing("comparing the ranks"):
+            _start_alike(replica, group)
+            if work.shares > 1 and has_custom_components(nlp.config):
+                check_additive(replica, _sample(examples.scan(nlp)))
+            replica.prepare_gradients()
+    return Setup(replica, settings, examples)
+
+
+def dev_set(work: Assignment, nlp: Language, group: Collective, activity: Activity) -> DevSet:
     with activity.doing("preparing the dev set"), blamed_on("The config"):
         seed_python(work.seed, "dev")
         seed_arrays(work.seed, 0, 0)
-        reader = ReaderExamples(_reader(config, "dev", work), activity.tick)
-        dev = DevSet(nlp, reader.scan(nlp), group, work.unscored)
-    with activity.doing("comparing the ranks"):
-        _start_alike(replica, group)
-        if work.shares > 1 and has_custom_components(nlp.config):
-            check_additive(replica, _sample(examples.scan(nlp)))
-    return Setup(replica, settings, examples, dev)
+        reader = ReaderExamples(_reader(parse_config(work.config), "dev", work), activity.tick)
+        return DevSet(nlp, reader.scan(nlp), group, work.unscored)
 
 
 def _reader(config: Config, role: str, work: Assignment) -> Callable[[Language], Iterable[Example]]:
@@ -77,13 +89,13 @@ def _reader(config: Config, role: str, work: Assignment) -> Callable[[Language],
 
 
 def _train_examples(
-    config: Config, work: Assignment, group: Collective, tick: Callable[[], None]
+    config: Config, work: Assignment, stage: str, group: Collective, tick: Callable[[], None]
 ) -> Examples:
     block = corpus_block(config, "train")
     batcher = config.interpolate()["training"]["batcher"]
     if "train" not in work.corpora or block.get("augmenter") or not needs_only_lengths(batcher):
         return ReaderExamples(_reader(config, "train", work), tick)
-    table = staged(work.corpora["train"], hashlib.sha256(work.secret).hexdigest()[:24], group, tick)
+    table = staged(work.corpora["train"], stage, group, tick)
     # Custom components may hold on to the vocabulary of the examples that they are shown.
     blank = (
         None
@@ -99,7 +111,7 @@ def _initialised(config: Config, examples: Examples) -> Language:
     ours = config.copy()
     ours["corpora"]["oarlock"] = {"@readers": _READER}
     ours["training"].update(train_corpus="corpora.oarlock", dev_corpus="corpora.oarlock")
-    nlp = init_nlp(ours)
+    nlp = init_nlp(ours, use_gpu=0 if has_device() else -1)
     nlp.config["corpora"] = config["corpora"]
     for key in ("train_corpus", "dev_corpus"):
         nlp.config["training"][key] = config["training"][key]
@@ -119,8 +131,8 @@ def _start_alike(replica: Replica, group: Collective) -> None:
         )
     for tensor in replica.tensors.values():
         weights = tensor.weights
-        data = group.broadcast(weights.tobytes() if group.rank == 0 else b"")
-        weights[...] = numpy.frombuffer(data, weights.dtype).reshape(weights.shape)
+        data = group.broadcast(on_host(weights).tobytes() if group.rank == 0 else b"")
+        weights[...] = beside(weights, numpy.frombuffer(data, weights.dtype).reshape(weights.shape))
 
 
 def _sample(examples: Iterable[Example]) -> list[Example]:

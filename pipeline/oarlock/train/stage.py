@@ -5,8 +5,8 @@ import random
 from collections.abc import Mapping
 
 from oarlock import progress
+from oarlock.cluster import roles
 from oarlock.cluster.pool import Pool
-from oarlock.cluster.remote import check_visible
 from oarlock.corpus.manifest import Corpus
 from oarlock.pipelines.configs import training_settings
 from oarlock.train import TrainResult, identity, preflight
@@ -29,8 +29,6 @@ def run_training(
     used = {role: corpora[role] for role in recipe.roles_read_by_oarlock}
     for warning in preflight.check_data(recipe, used) + preflight.overlaps(corpora):
         progress.say(f"Warning: {warning}")
-    if pool.is_given:
-        check_visible(pool.client(), [folder.root, *(corpus.root for corpus in used.values())])
     training = _choose(recipe, used, folder, options, pool)
     limits = identity.limits(recipe)
     reused = training.state.finished and training.limits == limits and not options.dry_run
@@ -39,7 +37,7 @@ def run_training(
     if not options.dry_run:
         training.limits, training.state.finished = limits, reused
         (folder.place_of(training) / "config.cfg").write(recipe.config.to_str().encode())
-        folder.make_current(training)
+        folder.make_current(training, options.keep)
     if reused:
         progress.say("Data, config and code are unchanged, and the training is finished.")
     else:
@@ -64,7 +62,7 @@ def _choose(
             if training.state.step and not (training.state.finished and training.limits == limits):
                 progress.say(f"Resuming from step {training.state.step}.")
             return training
-    if folder.trainings and (best := (old := folder.trainings[-1]).state.best):
+    if options.keep > 1 and folder.trainings and (best := (old := folder.trainings[-1]).state.best):
         changed = changes(old)
         listed = ", ".join(changed[:8]) + (" and more" if len(changed) > 8 else "")
         progress.say(
@@ -73,7 +71,7 @@ def _choose(
         )
     seed = recipe.config.interpolate()["training"]["seed"]
     seed = random.SystemRandom().randrange(2**31) if seed is None else seed
-    shares = options.ranks or _shares(recipe, corpora, pool.size)
+    shares = options.ranks or pool.gpus.count or _shares(recipe, corpora, pool.size())
     return Training(folder.next_name(), wanted, limits, seed, shares)
 
 
@@ -99,6 +97,9 @@ def _train(
     options: Options,
     pool: Pool,
 ) -> None:
+    pool.check_visible([folder.root, *(corpus.root for corpus in corpora.values())], pool.has_gpus)
+    if pool.is_given and not pool.has_gpus and roles.slots(pool.client(), gpu=True):
+        progress.say("The cluster has GPU workers. Without --gpus, training uses CPUs.")
     work = Assignment(
         config=recipe.config.to_str(),
         code=recipe.code,
@@ -114,15 +115,15 @@ def _train(
         stall_seconds=options.stall_timeout,
         dry_run=options.dry_run,
     )
-    driver = Driver(pool.client(), work, folder, training, options)
+    driver = Driver(pool, work, folder, training, options)
     try:
-        driver.run(pool.limit)
+        driver.run()
     except NotAdditive as error:
         if options.ranks:
             raise
         progress.say(f"Warning: {error}\nTraining with one rank.")
         training.shares = 1
-        driver.run(1)
+        driver.run()
 
 
 def _result(folder: RunFolder, training: Training, options: Options, reused: bool) -> TrainResult:

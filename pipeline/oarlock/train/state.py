@@ -20,6 +20,8 @@ class State:
     losses: dict[str, float] = field(default_factory=dict)
     """Summed since the last evaluation."""
     evaluations: list[dict[str, Any]] = field(default_factory=list)
+    pending: list[dict[str, Any]] = field(default_factory=list)
+    """Evaluations that have no score yet, each with the checkpoint that holds its weights."""
     best: dict[str, Any] | None = None
     """A saved model's folder name, digest, step and score. So is `last`."""
     last: dict[str, Any] | None = None
@@ -31,9 +33,9 @@ class State:
     """Components that have had a gradient."""
 
     def is_over(self, step: int, max_steps: int, patience: int) -> bool:
-        """Whether spaCy would stop after the step with this index."""
+        """Whether spaCy would stop after this step. A pending evaluation can only delay that."""
         so_far = [(e["score"], -e["step"]) for e in self.evaluations if e["step"] <= step]
-        since_best = step + max(so_far)[1] if so_far else 0
+        since_best = step + max(so_far)[1] if so_far else step
         return bool(patience and since_best >= patience) or bool(max_steps and step >= max_steps)
 
 
@@ -53,6 +55,9 @@ class Assignment:
     tag: str = ""
     """Marks the files that this group writes."""
     generation: int = 0
+    ranks: int = 1
+    evaluators: int = 0
+    """Further members of the group, which evaluate while the ranks go on."""
     secret: bytes = field(default=b"", repr=False)
     unscored: tuple[str, ...] = ()
     directory: str = "."

@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 import numpy
 from spacy.language import Language
-from thinc.api import Model, PyTorchShim
+from thinc.api import Model, PyTorchShim, torch2xp, xp2torch
 
 from oarlock.errors import InputError
 from oarlock.train import internals
+from oarlock.train.arrays import module_of, on_host
 
 
 class Tensor(Protocol):
@@ -19,12 +20,19 @@ class Tensor(Protocol):
         """Its key in Thinc's optimizer, which holds for this process only."""
 
     @property
-    def weights(self) -> numpy.ndarray:
-        """The live array, to read or to change in place."""
+    def scaler(self) -> Any:
+        """In mixed precision, what scales its gradient during backprop. Otherwise None."""
 
-    def gradient(self) -> numpy.ndarray | None: ...
+    @property
+    def weights(self) -> Any:
+        """The live array, on the host or the device, to read or to change in place."""
 
-    def bind_gradient(self, array: numpy.ndarray) -> None:
+    def keep_in(self, array: Any) -> None:
+        """Make this array the live one."""
+
+    def gradient(self) -> Any: ...
+
+    def bind_gradient(self, array: Any) -> None:
         """Make backprop add into this array, and the optimizer read it."""
 
     def clear_gradient(self) -> None:
@@ -35,6 +43,7 @@ class Tensor(Protocol):
 class _ThincTensor:
     node: Model
     name: str
+    scaler: None = None
 
     @property
     def key(self) -> tuple[int, str]:
@@ -43,6 +52,9 @@ class _ThincTensor:
     @property
     def weights(self) -> Any:
         return self.node.get_param(self.name)
+
+    def keep_in(self, array: Any) -> None:
+        self.node.set_param(self.name, array)
 
     def gradient(self) -> Any:
         return self.node.get_grad(self.name) if self.node.has_grad(self.name) else None
@@ -58,18 +70,20 @@ class _ThincTensor:
 class _TorchTensor:
     key: tuple[int, str]
     parameter: Any
+    scaler: Any
 
     @property
-    def weights(self) -> numpy.ndarray:
-        return self.parameter.data.numpy()
+    def weights(self) -> Any:
+        return torch2xp(self.parameter.data)
 
-    def gradient(self) -> numpy.ndarray | None:
-        return None if self.parameter.grad is None else self.parameter.grad.numpy()
+    def keep_in(self, array: Any) -> None:
+        self.parameter.data = xp2torch(array, device=self.parameter.device)
 
-    def bind_gradient(self, array: numpy.ndarray) -> None:
-        import torch
+    def gradient(self) -> Any:
+        return None if self.parameter.grad is None else torch2xp(self.parameter.grad)
 
-        self.parameter.grad = torch.from_numpy(array)
+    def bind_gradient(self, array: Any) -> None:
+        self.parameter.grad = xp2torch(array, device=self.parameter.device)
 
     def clear_gradient(self) -> None:
         self.parameter.grad = None
@@ -101,7 +115,9 @@ def named_tensors(pipes: dict[str, Any]) -> dict[str, Tensor]:
 def _tensors_of(component: str, node: Model) -> Iterable[tuple[str, Tensor]]:
     for name in filter(node.has_param, node.param_names):
         # Weights that were loaded from disk can be read-only views of the file's bytes.
-        weights: Any = numpy.require(node.get_param(name), requirements=["C", "W"])
+        weights: Any = node.get_param(name)
+        if module_of(weights) is numpy:
+            weights = numpy.require(weights, requirements=["C", "W"])
         node.set_param(name, weights)
         yield name, _ThincTensor(node, name)
     for index, shim in enumerate(node.shims):
@@ -110,11 +126,14 @@ def _tensors_of(component: str, node: Model) -> Iterable[tuple[str, Tensor]]:
                 f"{component} wraps a {type(shim).__name__}, and Oarlock trains only Thinc and "
                 "PyTorch layers. Freeze it, or train with spaCy alone."
             )
-        if internals.uses_gradient_scaler(shim):
-            raise InputError(f"{component} has mixed_precision on, which needs a GPU. Turn it off.")
+        scaler = internals.gradient_scaler(shim)
         for name, parameter in internals.torch_module(shim).named_parameters():
             if parameter.requires_grad:
-                yield f"{index}.{name}", _TorchTensor((shim.id, name), parameter)
+                yield f"{index}.{name}", _TorchTensor((shim.id, name), parameter, scaler)
+
+
+def scalers_of(tensors: dict[str, Tensor]) -> list[Any]:
+    return list(dict.fromkeys(tensor.scaler for tensor in tensors.values() if tensor.scaler))
 
 
 def component_of(name: str) -> str:
@@ -127,6 +146,6 @@ def checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
     for name, tensor in tensors.items():
         component = component_of(name)
         sums[component] = zlib.crc32(
-            numpy.ascontiguousarray(tensor.weights).data, sums.get(component, 0)
+            numpy.ascontiguousarray(on_host(tensor.weights)).data, sums.get(component, 0)
         )
     return sums

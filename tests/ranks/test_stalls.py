@@ -1,4 +1,4 @@
-from oarlock.train.stalls import Stalls
+from oarlock.ranks.stalls import Stalls
 
 
 def status(ticks, waiting_for=()):

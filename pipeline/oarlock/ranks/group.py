@@ -4,34 +4,43 @@ import itertools
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
 from distributed import Client, Variable, wait
 
 from oarlock import progress
+from oarlock.cluster import roles
 from oarlock.errors import ClusterError, InputError, OarlockError
+from oarlock.ranks.stalls import Stalls
+from oarlock.ranks.supervisor import Program, supervise
 from oarlock.storage.location import unique_name
-from oarlock.train.additive import NotAdditive
-from oarlock.train.stalls import Stalls
-from oarlock.train.state import Assignment
-from oarlock.train.supervisor import supervise
 
 BEAT_SECONDS = 2.0
 CAUSE_SECONDS = 1.5
 """When a rank loses a peer, that peer's own account may still be on its way."""
-_ERRORS = (NotAdditive, InputError, ClusterError, OarlockError)
+_ERRORS = (InputError, ClusterError, OarlockError)
 
 
 class Group:
-    def __init__(self, client: Client, work: Assignment, workers: list[str]) -> None:
+    def __init__(
+        self,
+        client: Client,
+        program: Program,
+        workers: list[str],
+        stall_seconds: float,
+        errors: Sequence[type[OarlockError]] = (),
+    ) -> None:
+        """`errors` are kinds, besides the usual ones, that are to keep their type."""
+        self._errors = (*errors, *_ERRORS)
+        self._printers: dict[str, int] = {}
         self.workers = workers
         self.done: dict[int, dict[str, Any]] = {}
         self._client = client
         self._channel = f"oarlock-ranks-{unique_name()}"
         self._events: queue.Queue[dict[str, Any]] = queue.Queue()
-        self._stalls = Stalls(workers, work.stall_seconds, time.monotonic())
+        self._stalls = Stalls(workers, stall_seconds, time.monotonic())
         self._addresses: dict[int, Any] = {}
         self._faults: list[tuple[int, OarlockError]] = []
         self._first_fault = 0.0
@@ -41,16 +50,14 @@ class Group:
         self._control.set(self._orders)
         client.subscribe_topic(self._channel, lambda event: self._events.put(event[1]))
         self._futures = [
-            # A hard pin would wait for ever if its worker died.
             client.submit(
                 supervise,
-                work,
+                program,
                 rank,
                 worker,
                 self._channel,
                 key=f"{self._channel}-{rank}",
-                workers=[worker],
-                allow_other_workers=True,
+                **roles.placement(program.gpu, [worker]),
             )
             for rank, worker in enumerate(workers)
         ]
@@ -61,10 +68,10 @@ class Group:
         """Have the ranks save a checkpoint after their current step, and end."""
         self._order(stop=True)
 
-    def events(self) -> Iterator[dict[str, Any]]:
-        """The ranks' events, and empty ones in between, until all are done. Raises their fault."""
+    def events(self, needed: int) -> Iterator[dict[str, Any]]:
+        """Events, and empty ones in between, until the first `needed` are done. Raises a fault."""
         looked = time.monotonic()
-        while len(self.done) < len(self.workers):
+        while not all(rank in self.done for rank in range(needed)):
             try:
                 event = self._events.get(timeout=0.2)
             except queue.Empty:
@@ -88,26 +95,33 @@ class Group:
             if len(self._addresses) == len(self.workers):
                 self._order(addresses=[self._addresses[rank] for rank in sorted(self._addresses)])
         elif kind == "printed":
-            progress.say(event["line"] if rank == 0 else f"[rank {rank}] {event['line']}")
+            self._pass_on(event["line"], rank)
         elif kind == "done":
             self.done[rank] = event
             del self._stalls.pulses[rank]
         elif kind == "failed":
-            error = next((e for e in _ERRORS if e.__name__ in event["types"]), OarlockError)
+            error = next((e for e in self._errors if e.__name__ in event["types"]), OarlockError)
             self._fault(2 if error is ClusterError else 0, error(event["message"]))
             del self._stalls.pulses[rank]
         elif kind == "exited" and rank in self._stalls.pulses:
             self._lose(rank, event["how"])
 
+    def _pass_on(self, line: str, rank: int) -> None:
+        """Most warnings come from every rank, and are shown once."""
+        if len(self._printers) > 1000:
+            self._printers.clear()
+        if self._printers.setdefault(line, rank) == rank:
+            progress.say(line if rank == 0 else f"[rank {rank}] {line}")
+
     def _look_around(self) -> None:
-        if self._client.status != "running":
-            raise ClusterError("The Dask scheduler is gone. The same command resumes.")
-        present, now = self._client.nthreads(), time.monotonic()
+        present, now = roles.addresses(self._client), time.monotonic()
         for rank in list(self._stalls.pulses):
             if self.workers[rank] not in present:
                 self._lose(rank, "lost its worker")
-            elif self._futures[rank].status in ("error", "cancelled"):
-                self._lose(rank, f"lost its supervisor ({self._futures[rank].status})")
+            elif (future := self._futures[rank]).status in ("error", "cancelled"):
+                if future.status == "error" and isinstance(error := future.exception(), InputError):
+                    self._fault(0, error)
+                self._lose(rank, f"lost its supervisor ({future.status})")
         for warning in self._stalls.warnings(now):
             progress.say(f"Warning: {warning}")
         if pulse := self._stalls.overdue(now):
@@ -145,7 +159,7 @@ class Group:
         if self._client.status != "running":
             return
         with suppress(Exception):
-            present = self._client.nthreads()
+            present = roles.addresses(self._client)
             running = [f for f, w in zip(self._futures, self.workers, strict=True) if w in present]
             with self._client.as_current():
                 wait(running, timeout=2)

@@ -1,18 +1,17 @@
 """Scores over shards that equal spaCy's scorer on all the predictions at once."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
-import srsly
 from spacy.language import Language
-from spacy.pipeline import EntityLinker
+from spacy.pipeline import EntityLinker, TextCategorizer
 from spacy.tokens import Doc
 from spacy.training import Example
 
 from oarlock.corpus.docs import to_doc, to_row
-from oarlock.evaluate.counted import Tree, add_into, counted, resolve
+from oarlock.scoring.counted import counted, resolve
+from oarlock.scoring.tally import Tally, Tree, add_into
 
 _SUMS = {
     *("ner_score", "entity_ruler_score", "tagger_score", "morphologizer_score", "lemmatizer_score"),
@@ -22,34 +21,10 @@ _CATEGORIES = {"textcat_score", "textcat_multilabel_score"}
 TOKENIZER = ""
 
 
-@dataclass
-class Tally:
-    """What a shard contributes. It holds only what msgpack can."""
-
-    counts: Tree = field(default_factory=dict)
-    pairs: list[Any] = field(default_factory=list)
-    """(position, predicted, gold) for the scorers that are not sums, and only what they need."""
-    words: int = 0
-    seconds: float = 0.0
-
-    def add(self, other: "Tally") -> None:
-        add_into(self.counts, other.counts)
-        self.pairs += other.pairs
-        self.words += other.words
-        self.seconds += other.seconds
-
-    def to_bytes(self) -> bytes:
-        return srsly.msgpack_dumps(vars(self))
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "Tally":
-        return cls(**srsly.msgpack_loads(data))
-
-
 class Scoring:
     def __init__(self, nlp: Language, fully_parsed: bool, unscored: Iterable[str] = ()) -> None:
-        """`fully_parsed`: every gold token has a head. `unscored`: entity labels to ignore."""
-        self._nlp = nlp
+        """`fully_parsed`: all gold tokens have heads, or none. `unscored`: labels to ignore."""
+        self.nlp = nlp
         self._unscored = set(unscored)
         self._scorers: dict[str, Callable[[Sequence[Example]], Any]] = {}
         kinds = {}
@@ -60,18 +35,41 @@ class Scoring:
         # spaCy's parser score carries unannotated positions over from one document to the next.
         sums = {*_SUMS, "tokenizer", *(["parser_score"] if fully_parsed else [])}
         self._central = [name for name, kind in kinds.items() if kind not in sums]
+        self._countable = [name for name, k in kinds.items() if k in {*sums, "parser_score"}]
+        self.categorizers: list[TextCategorizer] = [
+            nlp.get_pipe(name)  # type: ignore[misc]
+            for name, kind in kinds.items()
+            if kind in _CATEGORIES
+        ]
+        self.opaque = [
+            self._scorers[name]
+            for name in self._central
+            if name not in self._countable and kinds[name] not in _CATEGORIES
+        ]
+        """The scorers of which nothing is known but their result."""
         self._cats_only = all(kinds[name] in _CATEGORIES for name in self._central)
         # The entity linker predicts again while it scores.
         self._needs_tensor = any(isinstance(pipe, EntityLinker) for _, pipe in nlp.pipeline)
 
-    def tally(self, examples: Sequence[Example], positions: Iterable[Any], seconds: float) -> Tally:
-        """`positions` sort the examples into the order of the corpus."""
+    def tally(
+        self,
+        examples: Sequence[Example],
+        positions: Iterable[Any],
+        seconds: float,
+        each: Callable[[int, Tree], None] | None = None,
+    ) -> Tally:
+        """`positions` sort the examples into the corpus's order. `each` gets each one's counts."""
         for example in examples if self._unscored else ():
             kept = [ent for ent in example.x.ents if ent.label_ not in self._unscored]
             example.x.set_ents(kept)
         tally = Tally(words=sum(len(example.x) for example in examples), seconds=seconds)
-        for name, score in self._scorers.items():
-            if name not in self._central:
+        for name in self._countable:
+            score, is_sum = self._scorers[name], name not in self._central
+            if each:
+                for index, example in enumerate(examples):
+                    each(index, counts := counted(score, [example]))
+                    add_into(tally.counts.setdefault(name, {}), counts if is_sum else {})
+            elif is_sum:
                 tally.counts[name] = counted(score, examples)
         if self._central:
             placed = zip(positions, examples, strict=True)
@@ -80,9 +78,13 @@ class Scoring:
             ]
         return tally
 
-    def scores(self, total: Tally) -> dict[str, Any]:
+    def examples(self, total: Tally) -> list[Example]:
+        """What the scorers that are not sums work on, in the corpus's order."""
         pairs = sorted(total.pairs, key=lambda pair: pair[0])
-        examples = [Example(self._unpack(x), self._unpack(y)) for _, x, y in pairs]
+        return [Example(self._unpack(x), self._unpack(y)) for _, x, y in pairs]
+
+    def scores(self, total: Tally, examples: list[Example] | None = None) -> dict[str, Any]:
+        examples = self.examples(total) if examples is None else examples
         scores: dict[str, Any] = {}
         for name, score in self._scorers.items():
             central = name in self._central
@@ -99,10 +101,10 @@ class Scoring:
 
     def _unpack(self, packed: dict[str, Any]) -> Doc:
         if not self._cats_only:
-            doc = to_doc(self._nlp.vocab, packed)
+            doc = to_doc(self.nlp.vocab, packed)
             doc.tensor = doc.tensor if packed["tensor"] is None else packed["tensor"]
             return doc
-        doc = Doc(self._nlp.vocab)
+        doc = Doc(self.nlp.vocab)
         doc.cats = packed
         return doc
 

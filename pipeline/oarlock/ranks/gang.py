@@ -8,6 +8,7 @@ from typing import Self
 from distributed import Client, Lock
 
 from oarlock import progress
+from oarlock.cluster import roles
 from oarlock.cluster.remote import wait_for_workers
 from oarlock.errors import ClusterError
 
@@ -18,8 +19,9 @@ Slot = tuple[int, str]
 
 
 class Gang:
-    def __init__(self, client: Client, wanted: int) -> None:
+    def __init__(self, client: Client, wanted: int, gpu: bool) -> None:
         self.wanted = wanted
+        self._gpu = gpu
         self._client = client
         self._held: dict[Slot, Lock] = {}
 
@@ -30,12 +32,13 @@ class Gang:
 
     def form(self, check: Callable[[], None]) -> None:
         """Hold all that are wanted or, on a smaller cluster, all there are. `check` may raise."""
-        self._release([slot for slot in self._held if slot not in self._slots()])
+        present = self._slots()
+        self._release([slot for slot in self._held if slot not in present])
         if self._held:
             self.grow()
             return
+        wait_for_workers(self._client, self._gpu, check)
         name = f"Waiting up to {WAIT_SECONDS // 3600} hours for workers that another training holds"
-        wait_for_workers(self._client)
         with progress.phase(name) as wait:
             while wait.elapsed < WAIT_SECONDS:
                 self.grow()
@@ -47,11 +50,11 @@ class Gang:
                 time.sleep(0.3 + time.monotonic_ns() % 500 / 1000)
         raise ClusterError("No workers came free. Add some, or stop the training that holds them.")
 
-    def grow(self) -> bool:
-        """Take free workers up to the number wanted, and say whether there were any."""
-        before = len(self._held)
-        for slot in self._slots() if before < self.wanted else ():
-            if slot not in self._held and len(self._held) < self.wanted:
+    def grow(self, spare: int = 0) -> bool:
+        """Take free workers, up to `spare` more than are wanted. Says whether there were any."""
+        before, most = len(self._held), self.wanted + spare
+        for slot in self._slots() if before < most else ():
+            if slot not in self._held and len(self._held) < most:
                 lock = Lock(
                     f"oarlock-{slot[1]}-{slot[0]}",
                     scheduler_rpc=self._client.scheduler,
@@ -62,7 +65,7 @@ class Gang:
         return len(self._held) > before
 
     def _slots(self) -> list[Slot]:
-        threads = self._client.nthreads()
+        threads = roles.slots(self._client, self._gpu)
         return sorted(
             (number, address) for address in threads for number in range(threads[address])
         )

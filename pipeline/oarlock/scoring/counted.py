@@ -12,9 +12,7 @@ import spacy.scorer
 from spacy.scorer import PRFScore
 from spacy.training import Example
 
-Counts = list[Any]
-"""A measure's name, and its true positives, false positives and false negatives."""
-Tree = dict[str, Any]
+from oarlock.scoring.tally import Counts, Tree
 
 _lock = threading.Lock()
 
@@ -43,19 +41,6 @@ def counted(score: Callable[[Sequence[Example]], Any], examples: Sequence[Exampl
             return dict(score(examples))
         finally:
             spacy.scorer.PRFScore = PRFScore  # type: ignore[misc]
-
-
-def add_into(total: Tree, more: Tree) -> None:
-    for key, value in more.items():
-        if isinstance(value, dict):
-            add_into(total.setdefault(key, {}), value)
-        elif key in total:
-            total[key] = [
-                value[0],
-                *(a + b for a, b in zip(total[key][1:], value[1:], strict=True)),
-            ]
-        else:
-            total[key] = value
 
 
 def resolve(tree: Tree) -> dict[str, Any]:

@@ -2,20 +2,30 @@
 
 import queue
 import time
+from dataclasses import dataclass
 from typing import Any
 
 from distributed import Variable, get_client, get_worker
 
+from oarlock.cluster import roles
 from oarlock.cluster.child import Child, Exited, Printed
 from oarlock.cluster.task import cancellation
-from oarlock.train.state import Assignment
 
 POLL_SECONDS = 0.5
 HEARTBEAT_SECONDS = 60.0
 """A rank is ended when its driver has been silent for this long."""
 
 
-def supervise(work: Assignment, rank: int, address: str, channel: str) -> None:
+@dataclass(frozen=True)
+class Program:
+    module: str
+    """Its `main` runs in each rank's process."""
+    work: bytes
+    """Pickled. A worker that had to open it would import spaCy."""
+    gpu: bool
+
+
+def supervise(program: Program, rank: int, address: str, channel: str) -> None:
     worker = get_worker()
 
     def tell(event: dict[str, Any]) -> None:
@@ -28,8 +38,11 @@ def supervise(work: Assignment, rank: int, address: str, channel: str) -> None:
     control = Variable(channel, client=get_client())
     orders: dict[str, Any] = {}
     heard, polled = time.monotonic(), 0.0
-    with Child("oarlock.train.rank", {"OARLOCK_RANK": str(rank)}) as child:
-        child.send((work, rank, worker.ip))
+    with (
+        roles.claimed(program.gpu) as device,
+        Child(program.module, {"OARLOCK_RANK": str(rank), **device}) as child,
+    ):
+        child.send((program.work, rank, worker.ip))
         while not cancelled() and time.monotonic() - heard < HEARTBEAT_SECONDS:
             try:
                 message = child.messages.get(timeout=0.2)

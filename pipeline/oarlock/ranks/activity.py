@@ -1,5 +1,7 @@
 """What a rank is doing, for the thread that reports it."""
 
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,10 +13,23 @@ class Activity:
         self.name = "starting"
         self.done = 0
         self.total: int | None = None
+        self.unit = ""
         self.ticks = 0
         """Rises whenever anything moves. A rank whose count stands still is stalled."""
         self.step: int | None = None
         self.steps: int | None = None
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._since = time.monotonic()
+
+    def seconds(self) -> dict[str, float]:
+        """Spent on each activity so far, without those that were nested in it."""
+        self._book()
+        return dict(self._seconds)
+
+    def _book(self) -> None:
+        now = time.monotonic()
+        self._seconds[self.name] += now - self._since
+        self._since = now
 
     def status(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -23,14 +38,20 @@ class Activity:
         self.ticks += 1
         self.done += 1
 
+    def reach(self, done: int) -> None:
+        self.ticks += done != self.done
+        self.done = done
+
     @contextmanager
-    def doing(self, name: str, total: int | None = None) -> Iterator[None]:
-        before = self.name, self.done, self.total
-        self.name, self.done, self.total = name, 0, total
+    def doing(self, name: str, total: int | None = None, unit: str = "") -> Iterator[None]:
+        self._book()
+        before = self.name, self.done, self.total, self.unit
+        self.name, self.done, self.total, self.unit = name, 0, total, unit
         self.ticks += 1
         self._changed()
         yield
         # Not after an error, whose report names the activity in which it arose.
-        self.name, self.done, self.total = before
+        self._book()
+        self.name, self.done, self.total, self.unit = before
         self.ticks += 1
         self._changed()

@@ -1,0 +1,116 @@
+"""What a flow run shows in Prefect: its log, its state and its artifacts."""
+
+import contextvars
+import logging
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from prefect import artifacts, get_run_logger
+from prefect.states import Failed
+
+from oarlock import progress
+from oarlock.errors import OarlockError, describe
+
+UPDATE_SECONDS = 5.0
+MOST_ROWS = 300
+
+
+def reported(work: Callable[[], dict[str, Any]]) -> Any:
+    """Log the work's progress. Its failure is a state: for an exception there is a traceback."""
+    logger = get_run_logger()
+
+    def log(line: str) -> None:
+        logger.log(logging.WARNING if "Warning: " in line else logging.INFO, "%s", line)
+
+    with progress.listening(log):
+        try:
+            return work()
+        except OarlockError as error:
+            return Failed(message=str(error), data=error)
+
+
+def plain(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    return re.sub(r"[\\`*_\[\]<>|~&#!@]|:(?=/)|(?<=www)\.", r"\\\g<0>", " ".join(text.split()))
+
+
+def _key(name: str, kind: str) -> str:
+    """Prefect keeps the history of each key."""
+    return "-".join(["oarlock", *re.findall(r"[a-z0-9]+", name.lower()), kind])
+
+
+@contextmanager
+def _optional() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        progress.say(f"Warning: an artifact did not reach Prefect ({describe(error)}).")
+
+
+class Bar:
+    """A progress artifact that follows the current phase, within its stage's part of the whole."""
+
+    def __init__(self, name: str) -> None:
+        self.part = 0.0, 100.0
+        self._id: Any = None
+        self._reached = 0.0
+        self._over = threading.Event()
+        with _optional():
+            self._id = artifacts.create_progress_artifact(0.0, _key(name, "progress"))
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run, args=[self._follow], daemon=True
+        )
+
+    def _follow(self) -> None:
+        while not self._over.wait(UPDATE_SECONDS):
+            if phase := progress.current_phase():
+                (start, end), share = (
+                    self.part,
+                    min(phase.done / phase.total, 1) if phase.total else 0,
+                )
+                self._update(start + (end - start) * share, phase.line())
+
+    def _update(self, percent: float, text: str) -> None:
+        self._reached = max(self._reached, percent)
+        with suppress(Exception):
+            artifacts.update_progress_artifact(self._id, round(self._reached, 1), plain(text))
+
+    def __enter__(self) -> "Bar":
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: Any, *_: object) -> None:
+        self._over.set()
+        self._thread.join(UPDATE_SECONDS)
+        self._update(*((self._reached, "Stopped") if kind else (100.0, "Done")))
+
+
+def publish_scores(name: str, scores: dict[str, Any], intervals: dict[str, Any]) -> None:
+    overall, labels = [], []
+    for key, interval in intervals.items():
+        if isinstance(interval, dict):
+            labels += [
+                (f"{key}: {label}", scores[key][label]["f"], one) for label, one in interval.items()
+            ]
+        elif not key.startswith("token_"):
+            overall.append((key, scores[key], interval))
+    rows = [
+        f"| {plain(key)} | {value:.4f} | {low:.4f} to {high:.4f} |"
+        for key, value, (low, high) in [*overall, *labels][:MOST_ROWS]
+    ]
+    # Not a table artifact, whose cells one Prefect UI reads as Markdown and the other as text.
+    table = "\n".join(["| Score | Value | 95% interval |", "|---|---|---|", *rows])
+    with _optional():
+        artifacts.create_markdown_artifact(table, _key(name, "scores"), "Scores")
+
+
+def publish_verdict(name: str, verdict: dict[str, Any]) -> None:
+    title = "Passed the gate" if verdict["passed"] else "Did not pass the gate"
+    lines = [
+        f"- {'✓' if check['passed'] else '✗'} {plain(check['text'])}" for check in verdict["checks"]
+    ]
+    with _optional():
+        artifacts.create_markdown_artifact("\n".join(lines), _key(name, "gate"), title)

@@ -1,0 +1,75 @@
+"""`report.html`: one page about one model, which needs no other file and no network."""
+
+import base64
+import hashlib
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from oarlock import progress
+from oarlock.corpus.manifest import Corpus
+from oarlock.evaluate.evaluation import Evaluation
+from oarlock.evaluate.report import charts, tables
+from oarlock.scoring.mistakes import shortened
+from oarlock.storage import owned
+from oarlock.storage.location import Location
+from oarlock.timeline import Timeline
+from oarlock.train.history import History
+
+_URL_SECRETS = re.compile(r"(?<=://)[^/\s@\"]+@|(?<=\w)\?[^\s\"]*=[^\s\"]*")
+_SECRET_SETTING = re.compile(r"(?im)^(\w*(?:password|secret|api_?key|_token)|token) = .*$")
+
+
+@dataclass(frozen=True)
+class Story:
+    title: str
+    evaluation: Evaluation
+    corpora: dict[str, Corpus]
+    scored_on: str
+    history: History | None
+    timeline: Timeline
+    gate: dict[str, Any] | None = None
+
+
+def write_report(story: Story, output: Location) -> None:
+    with progress.phase("Writing the report"), owned.replacing(output) as stream:
+        stream.write(render(story).encode(errors="replace"))
+    progress.say(f"Wrote {output}")
+
+
+def render(story: Story) -> str:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(
+        points=lambda value: f"{100 * value:.1f}",
+        number=lambda value: f"{value:,}",
+        short=lambda text, most=60: shortened(str(text), most),
+        duration=progress.duration,
+    )
+    source = {
+        name: files(__name__).joinpath(f"page.{name}").read_text("utf-8")
+        for name in ("html", "css", "js")
+    }
+    evaluation, history = story.evaluation, story.history
+    config = _SECRET_SETTING.sub(
+        r"\1 = (left out)", _URL_SECRETS.sub("", evaluation.about["config"])
+    )
+    return environment.from_string(source["html"]).render(
+        story=story,
+        style=source["css"],
+        script=source["js"],
+        script_digest=base64.b64encode(hashlib.sha256(source["js"].encode()).digest()).decode(),
+        date=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        name_of=tables.name_of,
+        curves=charts.learning_curves(history, evaluation.weights) if history else [],
+        timeline=charts.lanes(story.timeline),
+        label_tables=tables.label_tables(evaluation),
+        matrices=tables.matrices(evaluation.mistakes),
+        mistakes=evaluation.mistakes.sample(),
+        config=config,
+    )

@@ -1,0 +1,120 @@
+"""The geometry of the report's learning curves and timeline."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from oarlock.evaluate.report.tables import name_of
+from oarlock.timeline import Timeline
+from oarlock.train.history import History
+
+LEFT, RIGHT, TOP, BOTTOM = 46, 408, 12, 196
+MOST_POINTS = 400
+MOST_LANES = 32
+SLICES = 600
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: list[tuple[str, list[tuple[float, float]]]]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    marked: float
+    """Where the step of this model is."""
+    box: tuple[int, int, int, int] = (LEFT, RIGHT, TOP, BOTTOM)
+
+
+def learning_curves(history: History, weights: dict[str, float]) -> list[Chart]:
+    evaluations = history.evaluations
+    scores = {
+        name_of(key): [
+            (e["step"], 100 * e["scores"][key]) for e in evaluations if key in e["scores"]
+        ]
+        for key in weights
+    }
+    # The first evaluation's loss is that of one step, and each later one's a sum over many.
+    losses = {
+        name: [(e["step"], e["losses"].get(name, 0.0)) for e in evaluations[1:]]
+        for name in evaluations[0]["losses"]
+    }
+    charts = (("Dev scores", scores), ("Training loss between evaluations", losses))
+    return [
+        _chart(title, lines, history.step)
+        for title, series in charts
+        if (lines := {name: points for name, points in series.items() if points})
+    ]
+
+
+def _chart(title: str, lines: dict[str, list[tuple[int, float]]], step: int) -> Chart:
+    points = [point for line in lines.values() for point in line]
+    last = max(step, 1, *(x for x, _ in points))
+    x_step, y_step = max(_round_step(last), 1), _round_step(top := max(y for _, y in points) or 1)
+    ceiling = math.ceil(top / y_step) * y_step
+
+    def x_of(value: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * value / last, 1)
+
+    def y_of(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * max(value, 0) / ceiling, 1)
+
+    return Chart(
+        title,
+        [
+            (name, [(x_of(x), y_of(y)) for x, y in line[:: -(-len(line) // MOST_POINTS)]])
+            for name, line in lines.items()
+        ],
+        [(x_of(n * x_step), _brief(n * x_step)) for n in range(int(last / x_step) + 1)],
+        [(y_of(n * y_step), _brief(n * y_step)) for n in range(round(ceiling / y_step) + 1)],
+        x_of(step),
+    )
+
+
+def _round_step(extent: float) -> float:
+    """1, 2 or 5 times a power of ten, which cuts the extent into at most five parts."""
+    power = 10 ** math.floor(math.log10(abs(extent) / 5))
+    return next(factor * power for factor in (1, 2, 5, 10) if factor * power * 5 >= abs(extent))
+
+
+def _brief(value: float) -> str:
+    for size, suffix in ((1e6, "M"), (1e3, "k")):
+        if value >= size:
+            return f"{value / size:g}{suffix}"
+    return f"{value:g}"
+
+
+def lanes(timeline: Timeline) -> dict[str, Any] | None:
+    """Each worker's stretches in percent of the whole, and the seconds of each kind."""
+    intervals = [interval for lane in timeline.lanes.values() for interval in lane]
+    if not intervals:
+        return None
+    start = min(interval.start for interval in intervals)
+    seconds = max(max(interval.end for interval in intervals) - start, 1e-3)
+    totals: dict[str, float] = {}
+    for interval in intervals:
+        totals[interval.kind] = totals.get(interval.kind, 0) + interval.end - interval.start
+    shown = []
+    names = sorted(timeline.lanes)
+    for number, name in enumerate(names[:MOST_LANES], 0 if "inline" in names else 1):
+        slices: dict[int, Counter[str]] = {}
+        for interval in timeline.lanes[name]:
+            a, b = ((end - start) / seconds * SLICES for end in (interval.start, interval.end))
+            for index in range(int(a), min(math.ceil(b), SLICES)):
+                overlap = min(b, index + 1) - max(a, index)
+                slices.setdefault(index, Counter())[interval.kind] += round(overlap * 1000)
+        shown.append(("this process" if name == "inline" else f"worker {number}", _runs(slices)))
+    return {"seconds": seconds, "lanes": shown, "totals": totals, "more": len(names) - MOST_LANES}
+
+
+def _runs(slices: dict[int, Counter[str]]) -> list[tuple[str, float, float]]:
+    runs: list[list[Any]] = []
+    for index in sorted(slices):
+        kind = slices[index].most_common(1)[0][0]
+        if runs and runs[-1][0] == kind and runs[-1][2] == index:
+            runs[-1][2] += 1
+        else:
+            runs.append([kind, index, index + 1])
+    return [
+        (kind, round(100 * a / SLICES, 2), round(100 * (b - a) / SLICES, 2)) for kind, a, b in runs
+    ]

@@ -1,0 +1,1 @@
+"""Groups of child processes on Dask workers, which start, report and end together."""

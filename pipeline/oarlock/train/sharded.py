@@ -1,0 +1,106 @@
+"""Thinc's Adam, bit for bit, on weights that all ranks of one host share.
+
+Each rank steps a part of them, in blocks that stay in the cache.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+from thinc.api import NumpyOps, Optimizer
+
+from oarlock.collective.interface import Collective, portion
+from oarlock.train.tensors import Tensor
+
+BLOCK = 1 << 14
+_LINE = 16
+_OPS = NumpyOps()
+
+
+@dataclass(frozen=True)
+class _Place:
+    tensor: Tensor
+    weights: numpy.ndarray
+    moments: dict[str, numpy.ndarray]
+    """Flat, under their names in the optimizer."""
+    blocks: list[slice]
+    """This rank's."""
+
+
+class ShardedAdam:
+    def __init__(self, optimizer: Any, places: list[_Place], group: Collective) -> None:
+        self._optimizer = optimizer
+        self._places = places
+        self._group = group
+        self._scratch = numpy.zeros(BLOCK, "float32")
+
+    @classmethod
+    def take_over(
+        cls, optimizer: Any, pipes: dict[str, Any], tensors: list[Tensor], group: Collective
+    ) -> "ShardedAdam | None":
+        """Move the weights, which are equal on all ranks, into common memory if this can serve."""
+        nodes = [node for pipe in pipes.values() for node in pipe.model.walk()]
+        owners = [node.id for node in nodes if node.param_names]
+        if not _is_adam(optimizer) or any(n.shims for n in nodes) or len(set(owners)) < len(owners):
+            return None
+        names = ["mom1", "mom2", *["averages"] * (optimizer.averages is not None)]
+        starts = numpy.cumsum([0, *(-(-t.weights.size // _LINE) * _LINE for t in tensors)]).tolist()
+        if (memory := group.common(starts[-1] * (1 + len(names)))) is None:
+            return None
+        places, mine = [], portion(starts[-1], group.rank, group.size)
+        for tensor, start in zip(tensors, starts, strict=False):
+            size = tensor.weights.size
+            weights, *moments = memory.reshape(1 + len(names), -1)[:, start : start + size]
+            if group.rank == 0:
+                weights[:] = tensor.weights.ravel()
+            tensor.keep_in(weights.reshape(tensor.weights.shape))
+            blocks = [slice(at, at + BLOCK) for at in range(0, size, BLOCK) if start + at in mine]
+            places.append(_Place(tensor, weights, dict(zip(names, moments, strict=True)), blocks))
+        group.barrier()
+        return cls(optimizer, places, group)
+
+    def step(self) -> None:
+        for place in self._places:
+            if (gradient := place.tensor.gradient()) is not None and len(gradient):
+                self._optimizer.nr_update[place.tensor.key] += 1
+                self._adopt_moments(place)
+                if place.blocks:
+                    self._update(place, gradient.ravel())
+        self._group.barrier()
+
+    def _adopt_moments(self, place: _Place) -> None:
+        """The optimizer has none before the first update, and after a resume has its own."""
+        for name, ours in place.moments.items():
+            table, key = getattr(self._optimizer, name), place.tensor.key
+            if key in table and numpy.may_share_memory(table[key], ours):
+                continue
+            for block in place.blocks if key in table else ():
+                ours[block] = table[key].ravel()[block]
+            table[key] = ours.reshape(place.tensor.weights.shape) if name == "averages" else ours
+
+    def _update(self, place: _Place, gradient: numpy.ndarray) -> None:
+        settings, count = self._optimizer, self._optimizer.nr_update[place.tensor.key]
+        b1, b2, limit = settings.b1, settings.b2, settings.grad_clip
+        norm = numpy.linalg.norm(gradient) if limit else 0
+        clipping = limit / norm if limit and norm >= limit else 1
+        rate = settings.learn_rate * (1.0 - b2**count) ** 0.5 / (1.0 - b1**count)
+        decay = settings.learn_rate * settings.L2
+        mom1, mom2, *averages = place.moments.values()
+        for block in place.blocks:
+            weights: Any = place.weights[block]
+            scratch: Any = self._scratch[: len(weights)]
+            numpy.multiply(gradient[block], clipping, out=scratch)
+            _OPS.adam(weights, scratch, mom1[block], mom2[block], b1, b2, settings.eps, rate)
+            if decay:
+                weights -= numpy.multiply(weights, decay, out=scratch)
+            for average in averages:
+                _OPS.update_averages(average[block], weights, count)
+
+
+def _is_adam(optimizer: Any) -> bool:
+    return (
+        type(optimizer) is Optimizer
+        and not optimizer.use_radam
+        and min(optimizer.b1, optimizer.b2) > 0
+        and (optimizer.L2_is_weight_decay or not optimizer.L2)
+    )

@@ -1,0 +1,46 @@
+"""A bag of words touches few of its millions of weights, and its backprop should touch no more."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+from thinc.api import Model
+
+from oarlock.train import internals
+from oarlock.train.internals import Forward
+
+
+def backprop_in_place(pipes: dict[str, Any]) -> None:
+    """Thinc adds into a new array of the full size, and then adds that to the gradient."""
+    for node in {node.id: node for pipe in pipes.values() for node in pipe.model.walk()}.values():
+        if node.name == "sparse_linear":
+            internals.wrap_forward(node, _in_place)
+
+
+def _in_place(forward: Forward) -> Forward:
+    def wrapped(model: Model, features: Any, is_train: bool) -> tuple[Any, Callable]:
+        scores, backprop = forward(model, features, is_train)
+        if is_train and model.has_grad("W") and isinstance(model.get_grad("W"), numpy.ndarray):
+            internals.set_sparse_layer(backprop, _OwnGradient(model))
+        return scores, backprop
+
+    return wrapped
+
+
+class _OwnGradient:
+    """Stands for the layer and its ops, and hands out the gradient itself as that new array."""
+
+    def __init__(self, model: Model) -> None:
+        self.ops = self
+        self.attrs = model.attrs
+        self.get_dim = model.get_dim
+        self._model = model
+
+    def alloc(self, shape: tuple[int]) -> Any:
+        gradient = self._model.get_grad("W")
+        is_weights = shape == gradient.shape and self.get_dim("length") > 1
+        return gradient if is_weights else self._model.ops.alloc(shape)
+
+    def inc_grad(self, name: str, values: Any) -> None:
+        if values is not self._model.get_grad("W"):
+            self._model.inc_grad(name, values)

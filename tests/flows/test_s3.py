@@ -1,0 +1,151 @@
+"""A whole job on a real S3 server, SeaweedFS, with workers that share no folder with the client."""
+
+import json
+import os
+import shutil
+import signal
+import sqlite3
+from contextlib import ExitStack, suppress
+
+import pytest
+import s3fs
+import spacy
+
+from support import clusters, commands
+from support.commands import OARLOCK, background, free_port, wait_until
+from support.jobs import write_job
+from support.training import FAULTS, outcome
+
+pytestmark = pytest.mark.slow
+KEY, SECRET = "OARLOCKTESTKEY", "the-secret-of-the-test"
+
+
+class Store:
+    def __init__(self, folder, stack):
+        self._folder, self._stack = folder, stack
+        self._ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
+        self._grpc = {name: free_port() for name in self._ports}
+        url = f"http://127.0.0.1:{self._ports['s3']}"
+        self.env = {
+            "AWS_ENDPOINT_URL": url,
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        self.system = s3fs.S3FileSystem(
+            key=KEY, secret=SECRET, endpoint_url=url, use_listings_cache=False
+        )
+        user = {
+            "name": "test",
+            "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+            "actions": ["Admin"],
+        }
+        (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+
+    def start(self):
+        command = [
+            "weed",
+            "server",
+            f"-dir={self._folder}",
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            "-s3",
+        ]
+        command += [
+            f"-s3.config={self._folder}/users.json",
+            "-master.volumeSizeLimitMB=64",
+            "-volume.max=30",
+        ]
+        command += ["-master.telemetry=false", "-s3.port.iceberg=0", "-volume.preStopSeconds=0"]
+        for name, port in self._ports.items():
+            command += [f"-{name}.port={port}", f"-{name}.port.grpc={self._grpc[name]}"]
+        self.server = self._stack.enter_context(
+            background(*command, log=self._folder / "log", cwd=self._folder)
+        )
+        wait_until(self._is_up)
+
+    def _is_up(self):
+        assert self.server.process.poll() is None, self.server.output
+        with suppress(Exception):
+            self.system.makedirs("bucket", exist_ok=True)
+            self.system.pipe("bucket/ready", b"yes" * 1000)
+            return True
+
+
+@pytest.fixture
+def store(tmp_path):
+    if not shutil.which("weed") or os.geteuid():
+        pytest.skip("needs SeaweedFS on the PATH, and the right to mount")
+    (tmp_path / "store").mkdir()
+    with ExitStack() as stack:
+        started = Store(tmp_path / "store", stack)
+        started.start()
+        yield started
+
+
+def test_a_job_runs_on_s3_alone_and_survives_a_restart_of_the_server(
+    store, paced, annotated, calm, tmp_path
+):
+    data = {role: f"s3://bucket/data/{role}.spacy" for role in ("train", "dev")}
+    for role, url in data.items():
+        store.system.put_file(annotated[f"paths.{role}"], url)
+    # The workers get an empty folder in place of the one that holds all the test's files.
+    hide = f'mount -t tmpfs tmpfs {tmp_path.parent} && exec "$@"'
+    keys = {
+        "output": "s3://bucket/out",
+        "data": data,
+        "code": FAULTS,
+        "ranks": 2,
+        "gate": {"min_documents": 5},
+    }
+    env = {**store.env, "PREFECT_HOME": str(tmp_path / "prefect")}
+    with (
+        clusters.scheduler(tmp_path / "s") as scheduler,
+        clusters.workers(
+            scheduler.address,
+            tmp_path / "w",
+            "--workers",
+            3,
+            env=store.env,
+            cwd="/",
+            prefix=["unshare", "-m", "sh", "-c", hide, "sh"],
+        ),
+    ):
+        job = write_job(
+            tmp_path / "job.toml",
+            paced(0.4),
+            annotated,
+            cluster={"address": scheduler.address},
+            **keys,
+        )
+        with background(*OARLOCK, "run", job, log=tmp_path / "log", env=env) as running:
+            wait_until(
+                lambda: (
+                    store.system.exists("bucket/out/model-last/meta.json") or running.process.poll()
+                )
+            )
+            store.server.process.send_signal(signal.SIGTERM)
+            store.server.process.wait(60)
+            running.wait_for("does not answer")
+            store.start()
+            assert running.process.wait(400) == 0, running.output
+        assert "Nothing has changed" in commands.oarlock("run", job, env=env).stderr
+        there = ["s3://bucket/out/model-current", data["dev"], "--cluster", scheduler.address]
+        assert (
+            json.loads(commands.oarlock("evaluate", *there, "--json", env=env).stdout)["scores"][
+                "ents_f"
+            ]
+            > 0.7
+        )
+        commands.oarlock("annotate", *there, "-o", "s3://bucket/annotated", env=env)
+    store.system.get("bucket/out", str(tmp_path / "copy"), recursive=True)
+    assert outcome(tmp_path / "copy") == calm and spacy.load(tmp_path / "copy/model-current")
+
+    refused = commands.oarlock(
+        "run", job, code=2, env={**env, "AWS_SECRET_ACCESS_KEY": SECRET + "x"}
+    )
+    assert "was refused" in refused.stderr
+    with sqlite3.connect(tmp_path / "prefect/prefect.db") as database:
+        seen = [running.output, refused.stderr, *database.iterdump()]
+    seen += [file.read_text("latin-1") for file in (tmp_path / "copy").rglob("*") if file.is_file()]
+    assert not [text for text in seen if SECRET in text or KEY in text]

@@ -1,0 +1,99 @@
+"""The gate in a run's folder. The stages are called without Prefect, on a running cluster."""
+
+import json
+
+import pytest
+
+from oarlock import InputError
+from oarlock_flows.job import make_job
+from oarlock_flows.session import Session
+from support import commands, documents
+from support.jobs import write_job
+from support.training import weights
+
+
+@pytest.fixture(scope="module")
+def unseen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unseen")
+    docs = [doc for doc in documents.make(500, seed=9) if len(list(doc.sents)) > 1]
+    return documents.save(docs, folder / "test.spacy"), documents.save(
+        docs[:60], folder / "part.spacy"
+    )
+
+
+@pytest.fixture
+def run(client, ner_config, annotated, unseen, tmp_path):
+    def call(steps, more=(), **gate):
+        data = {
+            "train": [annotated["paths.train"], *map(str, more)],
+            "dev": annotated["paths.dev"],
+            "test": str(unseen[0]),
+        }
+        table = {
+            "output": str(tmp_path),
+            "config": str(ner_config),
+            "data": data,
+            "ranks": 1,
+            "keep": 1,
+        }
+        table.update(
+            overrides={"training.max_steps": steps, "system.seed": steps}, cluster={"workers": 1}
+        )
+        session = Session(make_job({**table, "gate": {"margin": 0.08, **gate}}, "The test"))
+        with session.opened(client):
+            session.preprocess()
+            session.train()
+            found = session.evaluate()
+        return (
+            found["gate"]["passed"],
+            " ".join(c["text"] for c in found["gate"]["checks"]),
+            found["unchanged"],
+        )
+
+    return call
+
+
+def shown(folder):
+    return {role: weights(folder / f"model-{role}") for role in ("best", "current", "previous")}
+
+
+def scored_on(text):
+    return int(text.split("Scored on ")[1].split()[0])
+
+
+def test_a_good_model_is_promoted_and_a_bad_one_changes_nothing(run, unseen, tmp_path, capsys):
+    passed, text, _ = run(40, more=[unseen[1]])
+    first, docs = shown(tmp_path), scored_on(text)
+    assert passed and first["current"] == first["best"] and not first["previous"]
+    assert docs <= len(documents.load(unseen[0])) - 60
+
+    passed, text, _ = run(1)
+    assert not passed and "worse by more than the margin" in text
+    assert scored_on(text) == docs, "what the current model trained on is left out too"
+    assert shown(tmp_path)["current"] == first["current"] != shown(tmp_path)["best"]
+    capsys.readouterr()
+    assert run(1) == (False, text, True) and "Predicting" not in capsys.readouterr().err
+
+    assert run(50)[0]
+    now = shown(tmp_path)
+    assert (now["current"], now["previous"]) == (now["best"], first["current"])
+    assert len(list((tmp_path / "trainings").iterdir())) == 1
+    passed, text, _ = run(50, min_documents=10_000)
+    assert not passed and "Too little evidence" in text and shown(tmp_path) == now
+    assert "current model already" in run(50, floors={"ents_f": 0.5})[1] and shown(tmp_path) == now
+
+
+@pytest.mark.parametrize("gate", [{"floors": {"ents_ff": 0.5}}, {"label_floors": {"PERSON": 0.5}}])
+def test_a_misspelt_name_is_found_before_training(run, tmp_path, gate):
+    with pytest.raises(InputError, match=r"ents_ff'. Choose from ents_f|'PERSON', which the data"):
+        run(40, **gate)
+    assert not (tmp_path / "trainings").exists()
+
+
+def test_a_failed_gate_exits_with_3_and_still_reports(ner_config, annotated, tmp_path):
+    gate = {"min_documents": 5, "floors": {"ents_f": 0.99}}
+    job = write_job(tmp_path / "job.toml", ner_config, annotated, gate=gate, ranks=1)
+    done = commands.oarlock("run", job, "--training.max_steps", 1, "--workers", 1, "--json", code=3)
+    assert json.loads(done.stdout)["gate"]["passed"] is False and "below its floor" in done.stderr
+    assert "Did not pass the gate" in (tmp_path / "out/report.html").read_text()
+    assert not (tmp_path / "out/model-current").exists()

@@ -1,0 +1,51 @@
+"""Training and prediction on real GPUs."""
+
+import pytest
+import spacy
+
+import oarlock
+from oarlock.cluster.cuda import usable_devices
+from support import configs
+from support.training import FAULTS, fault
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def gpus():
+    return min(len(usable_devices()), 2)
+
+
+def test_a_pipeline_learns_survives_a_kill_and_scores_as_on_the_cpu(
+    gpus, annotated, tmp_path, capsys
+):
+    changes = {"training.accumulate_gradient": 2, **fault("kill", 0, 25, tmp_path / "marker")}
+    pipeline = ["tagger", "parser", "ner", "spancat", "textcat"]
+    configs.tiny(pipeline, annotated, changes).to_disk(tmp_path / "config.cfg")
+    result = oarlock.train(
+        tmp_path / "config.cfg", tmp_path / "out", code=FAULTS, gpus=gpus, ranks=2
+    )
+    said = capsys.readouterr().err
+    assert "GPUs: " in said and "Going on from step 21" in said and result.best_score > 0.7
+    assert spacy.load(result.model_best)("Ada sails to Oslo.").ents
+    on_gpu, on_cpu = (
+        oarlock.evaluate(result.model_best, annotated["paths.dev"], gpus=count).scores
+        for count in (1, 0)
+    )
+    for key in ("ents_f", "dep_las", "tag_acc"):
+        assert on_gpu[key] == pytest.approx(on_cpu[key], abs=0.01)
+
+
+@pytest.mark.parametrize("mixed_precision", [False, True])
+def test_a_transformer_learns_and_resumes(gpus, annotated, tmp_path, mixed_precision):
+    pytest.importorskip("spacy_transformers")
+    config = configs.transformer("distilbert/distilbert-base-uncased", annotated)
+    config["components"]["transformer"]["model"]["mixed_precision"] = mixed_precision
+    config["training"]["gpu_allocator"] = "pytorch"
+    config.to_disk(tmp_path / "config.cfg")
+    for steps in (10, 60):
+        overrides = {"training.max_steps": steps}
+        result = oarlock.train(
+            tmp_path / "config.cfg", tmp_path / "out", overrides=overrides, gpus=gpus, ranks=2
+        )
+    assert result.best_score > 0.7

@@ -1,0 +1,37 @@
+"""Putting the stand-in for CuPy in reach."""
+
+import importlib
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+STAND_IN = Path(__file__).with_name("stand_in")
+ON_STAND_IN = Path(__file__).with_name("on_stand_in.py")
+
+
+def environment(folder):
+    return {"PYTHONPATH": str(STAND_IN), "STAND_IN_FOLDER": str(folder)}
+
+
+@contextmanager
+def stand_in(folder):
+    """For this process, and for the children that Oarlock starts from it."""
+
+    def ours():
+        prefixes = ("cupy", "oarlock.collective.nccl", "oarlock.collective.staged")
+        return {
+            name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith(prefixes)
+        }
+
+    before = ours()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(STAND_IN)
+        patch.setenv("STAND_IN_FOLDER", str(folder))
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        try:
+            yield importlib.import_module("cupy")
+        finally:
+            ours()
+            sys.modules.update(before)

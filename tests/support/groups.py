@@ -1,0 +1,32 @@
+"""Ranks as threads, over real sockets."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from oarlock.collective.interface import CollectiveError
+from oarlock.collective.mesh import Membership, Mesh, listen
+
+
+def on_ranks(kind, size, work, deadline=30, odd_one=None, before=None):
+    """Each rank's result, or its CollectiveError. `odd_one` changes the last rank's membership."""
+    servers = [listen("127.0.0.1") for _ in range(size)]
+    addresses = [server.getsockname() for server in servers]
+    groups = []
+    if before:
+        before(addresses)
+
+    def rank(number):
+        member = Membership(number, addresses, 7, b"secret")
+        if odd_one and number == size - 1:
+            member = replace(member, **odd_one)
+        try:
+            groups.append(group := kind(Mesh(servers[number], member, deadline)))
+            return work(group)
+        except CollectiveError as error:
+            return error
+
+    with ThreadPoolExecutor(size) as threads:
+        results = list(threads.map(rank, range(size)))
+    for group in groups:
+        group.abort()
+    return results

@@ -1,0 +1,64 @@
+"""Job files, and a Prefect server to run them on."""
+
+import json
+import sys
+from contextlib import contextmanager, suppress
+
+import httpx
+
+import oarlock_flows  # noqa: F401  (turns the server's telemetry off)
+from support.commands import background, free_port, wait_until
+
+PREFECT = [sys.executable, "-m", "prefect"]
+
+
+def _toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(k)} = {_toml(v)}" for k, v in value.items()) + "}"
+    return json.dumps(value, default=str)
+
+
+def write_job(file, config, annotated, **keys):
+    data = {role: annotated[f"paths.{role}"] for role in ("train", "dev")}
+    table = {"name": "tiny", "output": "out", "config": config, "data": data, **keys}
+    file.write_text("".join(f"{key} = {_toml(value)}\n" for key, value in table.items()))
+    return file
+
+
+def answers(url):
+    with suppress(httpx.HTTPError):
+        return httpx.get(url).is_success
+
+
+class Server:
+    def __init__(self, port):
+        self.api = f"http://127.0.0.1:{port}/api"
+        self.env = {
+            "PREFECT_API_URL": self.api,
+            "PREFECT_RUNNER_POLL_FREQUENCY": "1",
+            "PREFECT_WORKER_QUERY_SECONDS": "1",
+        }
+
+    def find(self, what, **query):
+        return httpx.post(f"{self.api}/{what}/filter", json=query, timeout=30).json()
+
+    def runs(self, deployment):
+        """Those that have started, in order."""
+        wanted = {
+            "deployments": {"name": {"any_": [deployment]}},
+            "sort": "EXPECTED_START_TIME_ASC",
+        }
+        return [run for run in self.find("flow_runs", **wanted) if run["start_time"]]
+
+    def log(self, run):
+        wanted = {"logs": {"flow_run_id": {"any_": [run["id"]]}}}
+        return "\n".join(f"{one['level']} {one['message']}" for one in self.find("logs", **wanted))
+
+
+@contextmanager
+def prefect_server(log):
+    server = Server(port := free_port())
+    start = [*PREFECT, "server", "start", "--host", "127.0.0.1", "--port", port]
+    with background(*start, log=log, env={**server.env, "PREFECT_UI_API_URL": server.api}):
+        wait_until(lambda: answers(f"{server.api}/health"))
+        yield server

@@ -1,0 +1,2 @@
+def seed(seed=None):
+    assert isinstance(seed, int)
