@@ -3,9 +3,12 @@
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -18,22 +21,32 @@ OARLOCK = [sys.executable, "-m", "oarlock_flows"]
 class Measurement:
     seconds: float = 0.0
     total_memory: int = 0
-    """The peak of the resident memory summed over all processes."""
+    """The peak of the sum over all processes. On Linux, a page that several share counts once."""
     private_memory: dict[str, int] = field(default_factory=dict)
     """The peak for each process, under the last word of its command line."""
     output: str = ""
+    remark: str = ""
+    """What is printed beside the time, such as the accuracy."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One comparison. Each side is given a new, empty folder, and the first side is the peer."""
+
+    title: str
+    sides: dict[str, Callable[[Path], Measurement]]
 
 
 def measure(*command: Any, memory: bool = False) -> Measurement:
     found, start = Measurement(), time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
-        process = psutil.Popen(list(map(str, command)), stdout=log, stderr=subprocess.STDOUT)
-        while memory and process.poll() is None:
-            with suppress(psutil.Error, IndexError):
-                _sample(process, found)
-            time.sleep(0.25)
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=subprocess.STDOUT)
+        ended = threading.Event()
+        if memory:
+            threading.Thread(target=_watch, args=(process.pid, found, ended), daemon=True).start()
         process.wait()
         found.seconds = time.perf_counter() - start
+        ended.set()
         log.seek(0)
         found.output = log.read()
     if process.returncode:
@@ -41,11 +54,17 @@ def measure(*command: Any, memory: bool = False) -> Measurement:
     return found
 
 
+def _watch(pid: int, found: Measurement, ended: threading.Event) -> None:
+    while not ended.wait(0.5):
+        with suppress(psutil.Error, IndexError):
+            _sample(psutil.Process(pid), found)
+
+
 def _sample(process: psutil.Process, found: Measurement) -> None:
     total = 0
     for member in [process, *process.children(recursive=True)]:
-        info = member.memory_info()
-        total += info.rss
+        info = member.memory_full_info()
+        total += getattr(info, "pss", info.rss)
         name = "main" if member is process else member.cmdline()[-1]
         private = info.rss - getattr(info, "shared", 0)
         found.private_memory[name] = max(found.private_memory.get(name, 0), private)
