@@ -11,7 +11,7 @@ from thinc.api import SGD, PyTorchGradScaler, PyTorchWrapper_v2
 
 import oarlock
 from oarlock.collective.tcp import TcpCollective
-from oarlock.train import internals
+from oarlock import internals
 from oarlock.train.gradients import Gradients
 from oarlock.train.tensors import named_tensors, scalers_of
 from support import configs

@@ -9,11 +9,8 @@ import numpy
 
 from oarlock.collective.interface import Collective, Reducer, portion
 from oarlock.collective.tcp import TcpCollective, add_in_order, slice_of
+from oarlock.kernels import LINE
 
-_LINE = 16
-"""Floats in a cache line. Rows start on one, so that two ranks never write to the same."""
-_BLOCK = 1 << 15
-"""Floats that are summed and zeroed while they are in the cache."""
 
 
 class SharedCollective(TcpCollective):
@@ -22,11 +19,12 @@ class SharedCollective(TcpCollective):
     name = "shared memory"
 
     def reducer(self, length: int, shares: int) -> Reducer:
-        stride = (length // _LINE + 1) * _LINE
+        # Rows start on a cache line, so that two ranks never write to the same.
+        stride = (length // LINE + 1) * LINE
         if (table := self._common(stride * (shares + 1))) is None:
             self.name = TcpCollective.name
             return super().reducer(length, shares)
-        return _SharedReducer(self, table.reshape(shares + 1, stride)[:, :length])
+        return _SharedReducer(self, table.reshape(shares + 1, stride), length)
 
     def common(self, length: int) -> numpy.ndarray | None:
         return self._common(length) if self.name == SharedCollective.name else None
@@ -70,11 +68,12 @@ def _create(size: int) -> str:
 
 
 class _SharedReducer:
-    def __init__(self, group: Collective, table: numpy.ndarray) -> None:
-        shares, length = len(table) - 1, table.shape[1]
+    def __init__(self, group: Collective, padded: numpy.ndarray, length: int) -> None:
+        shares, table = len(padded) - 1, padded[:, :length]
         self.rows = {share: table[share] for share in portion(shares, group.rank, group.size)}
         self._group = group
         self._table = table
+        self._padded = padded
         self._mine = slice_of(length, group.rank, group.size)
         self._sum = table[-1]
 
@@ -88,10 +87,10 @@ class _SharedReducer:
         return own
 
     def drain(self) -> numpy.ndarray:
+        from oarlock.kernels import vectors
+
+        lines = portion(self._padded.shape[1] // LINE, self._group.rank, self._group.size)
         self._group.barrier()
-        for start in range(self._mine.start, self._mine.stop, _BLOCK):
-            block = self._table[:, start : min(start + _BLOCK, self._mine.stop)]
-            add_in_order(list(block[:-1]), block[-1])
-            block[:-1].fill(0)
+        vectors.drain(self._padded, self._padded.view("uint64"), lines.start, lines.stop)
         self._group.barrier()
         return self._sum

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy
 import srsly
+from spacy.language import Language
 from spacy.tokens import Doc, Span, SpanGroup
 from spacy.vocab import Vocab
 
@@ -48,6 +49,14 @@ def to_doc(vocab: Vocab, row: Row) -> Doc:
     if row.get("user_data"):
         doc.user_data.update(srsly.msgpack_loads(row["user_data"], use_list=False))
     return doc
+
+
+def blank_of(nlp: Language, row: Row) -> Doc:
+    """The Doc to predict on. As in spaCy's reader, words without known spaces stay as they are."""
+    if row.get("spaces") is None:
+        return Doc(nlp.vocab, words=row["words"], spaces=[True] * len(row["words"]))
+    spaced = zip(row["words"], row["spaces"], strict=True)
+    return nlp.make_doc("".join([f"{word} " if space else word for word, space in spaced]))
 
 
 def _span(doc: Doc, span: Row) -> Span:

@@ -75,15 +75,16 @@ class PredictJob:
         return shard
 
     def _predict(self, rows: dict[int, Row], scoring: "Scoring", shard: Shard) -> None:
-        from oarlock.corpus.docs import to_doc
-        from oarlock.corpus.reader import examples_of
+        from oarlock.corpus.docs import blank_of, to_doc
+        from oarlock.corpus.settled import Settled
 
         nlp = scoring.nlp
-        examples = list(examples_of(nlp, (to_doc(nlp.vocab, row) for row in rows.values())))
+        golds = [to_doc(nlp.vocab, row) for row in rows.values()]
+        blanks = [blank_of(nlp, row) for row in rows.values()]
         began = time.perf_counter()
-        for index, doc in predict(nlp, [example.x for example in examples]):
-            examples[index].predicted = doc
+        predicted = dict(predict(nlp, blanks))
         seconds = time.perf_counter() - began
+        examples = [Settled(predicted[index], gold) for index, gold in enumerate(golds)]
         groups = [row["text_hash"] % GROUPS for row in rows.values()]
         numpy.add.at(shard.grouped.docs, groups, 1)
         shard.tally.add(

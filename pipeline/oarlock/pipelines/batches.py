@@ -27,8 +27,16 @@ def batches_by_tokens(lengths: Sequence[int]) -> list[list[int]]:
 
 
 def predict_batch(nlp: "Language", docs: list["Doc"]) -> list["Doc"]:
-    # The parser works on a quarter of the size that it is given.
-    predicted = list(nlp.pipe(docs, batch_size=4 * max(len(docs), 1)))
+    from oarlock import internals
+    from oarlock.layers import transitions
+
+    predicted = docs
+    for name, pipe in nlp.pipeline:
+        if transitions.can_parse(pipe):
+            transitions.parse(pipe, predicted)
+        else:
+            # spaCy's parser works on a quarter of the size that it is given.
+            predicted = internals.run_pipe(nlp, name, pipe, predicted, 4 * max(len(docs), 1))
     if len(predicted) != len(docs):
         raise ValueError("A component dropped documents. Its error handler must not skip them.")
     return predicted

@@ -7,7 +7,7 @@ import numpy
 from spacy.training import Example
 
 from oarlock.errors import InputError
-from oarlock.train import internals
+from oarlock import internals
 from oarlock.train.arrays import beside, on_host
 from oarlock.train.parsers import unseen_classes
 from oarlock.train.replica import Replica

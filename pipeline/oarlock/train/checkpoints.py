@@ -6,7 +6,7 @@ import numpy
 
 from oarlock.errors import InputError, OarlockError
 from oarlock.storage.location import Location
-from oarlock.train import internals
+from oarlock import internals
 from oarlock.train.arrays import beside, host_copy
 from oarlock.train.parsers import unseen_classes
 from oarlock.train.replica import Replica

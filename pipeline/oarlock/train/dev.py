@@ -9,6 +9,7 @@ from spacy.language import Language
 from spacy.training import Example
 
 from oarlock.collective.interface import Collective
+from oarlock.corpus.settled import Settled
 from oarlock.errors import InputError
 from oarlock.pipelines.batches import batches_by_tokens, predict_batch
 from oarlock.ranks.activity import Activity
@@ -27,15 +28,15 @@ class DevSet:
     ) -> None:
         self._nlp = nlp
         self._group = group
-        self._batches: list[list[tuple[int, Example]]] = []
+        self._batches: list[list[tuple[int, Settled]]] = []
         self._loads = [0] * group.size
         block: list[tuple[int, Example]] = []
         tokens, all_parsed, any_parsed = 0, True, False
-        for numbered in enumerate(examples):
-            block.append(numbered)
-            tokens += len(numbered[1])
-            all_parsed &= numbered[1].y.has_annotation("DEP", require_complete=True)
-            any_parsed |= numbered[1].y.has_annotation("DEP")
+        for position, example in enumerate(examples):
+            block.append((position, example))
+            tokens += len(example)
+            all_parsed &= example.y.has_annotation("DEP", require_complete=True)
+            any_parsed |= example.y.has_annotation("DEP")
             if tokens > BLOCK_TOKENS:
                 self._deal(block)
                 block, tokens = [], 0
@@ -50,7 +51,7 @@ class DevSet:
             lightest = self._loads.index(min(self._loads))
             self._loads[lightest] += sum(len(example) for _, example in batch)
             if lightest == self._group.rank:
-                self._batches.append(batch)
+                self._batches.append([(at, Settled(eg.x, eg.y)) for at, eg in batch])
 
     def scores(self, activity: Activity) -> dict[str, Any]:
         """The same on every rank."""
@@ -67,19 +68,13 @@ class DevSet:
                 data = srsly.msgpack_dumps(self._scoring.scores(total))
             return srsly.msgpack_loads(self._group.broadcast(data))
 
-    def _tally(self, batch: list[tuple[int, Example]]) -> Tally:
+    def _tally(self, batch: list[tuple[int, Settled]]) -> Tally:
         positions, examples = zip(*batch, strict=True)
-        blanks = [example.x for example in examples]
         began = time.perf_counter()
-        docs = predict_batch(self._nlp, [doc.copy() for doc in blanks])
+        docs = predict_batch(self._nlp, [example.x.copy() for example in examples])
         seconds = time.perf_counter() - began
-        # The examples are used again because they remember their alignment.
-        for example, doc in zip(examples, docs, strict=True):
-            example.predicted = doc
-        tally = self._scoring.tally(examples, positions, seconds)
-        for example, doc in zip(examples, blanks, strict=True):
-            example.predicted = doc
-        return tally
+        scored = [example.predicted_as(doc) for example, doc in zip(examples, docs, strict=True)]
+        return self._scoring.tally(scored, positions, seconds)
 
 
 def weighted_score(scores: Mapping[str, Any], weights: Mapping[str, float | None]) -> float:

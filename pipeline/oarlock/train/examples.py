@@ -13,6 +13,7 @@ from spacy.training import Example
 
 from oarlock.corpus.docs import to_doc
 from oarlock.corpus.reader import examples_of
+from oarlock.corpus.settled import Settled
 from oarlock.pipelines.loaded import NEW_STRINGS
 from oarlock.train.plan import Stub
 
@@ -111,7 +112,9 @@ class TableExamples:
         return item.index >= len(self._kept)
 
     def _build(self, nlp: Language, row: dict[str, Any]) -> Iterator[Example]:
-        return examples_of(nlp, [to_doc(nlp.vocab, row)], *self._rules)
+        examples = examples_of(nlp, [to_doc(nlp.vocab, row)], *self._rules)
+        # Custom components may change the examples that they are shown.
+        return (Settled(eg.x, eg.y) for eg in examples) if self._blank else examples
 
     def _numbered(self, nlp: Language) -> Iterator[tuple[int, int, Example]]:
         number, maker = self._kept_rows, nlp

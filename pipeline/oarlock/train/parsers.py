@@ -9,8 +9,9 @@ from spacy.pipeline.transition_parser import Parser
 from spacy.training import Example
 from thinc.api import Model
 
-from oarlock.train import internals
-from oarlock.train.internals import Forward
+from oarlock import internals
+from oarlock.internals import Forward
+from oarlock.layers import transitions
 
 
 def parsers_of(nlp: Language, frozen: Iterable[str]) -> dict[str, Any]:
@@ -29,8 +30,11 @@ def correct(nlp: Language, frozen: Iterable[str], examples: Iterable[Example]) -
         # The NER adds labels as it meets them, which would resize one rank's model alone.
         for label in sorted(met.get(name, ())):
             parser.add_label(label)
-        internals.wrap_forward(parser.model.get_ref("lower"), _zero_for_missing_features)
-        internals.wrap_forward(parser.model, _unseen_scored_by_row)
+        if transitions.fits(parser.model):
+            internals.set_forward(parser.model, transitions.forward)
+        else:
+            internals.wrap_forward(parser.model.get_ref("lower"), _zero_for_missing_features)
+            internals.wrap_forward(parser.model, _unseen_scored_by_row)
 
 
 def _preset_labels(nlp: Language, name: str) -> set[str]:

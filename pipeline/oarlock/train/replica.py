@@ -9,10 +9,11 @@ from typing import Any
 from spacy.language import Language
 from spacy.training import Example
 
+from oarlock import layers
 from oarlock.cluster.roles import has_device
 from oarlock.collective.interface import Collective
 from oarlock.pipelines import devices
-from oarlock.train import parsers, sparse
+from oarlock.train import parsers
 from oarlock.train.examples import Examples
 from oarlock.train.fitting import Fitting, Part
 from oarlock.train.gradients import Gradients
@@ -42,7 +43,7 @@ class Replica:
         self.pipes = trained_pipes(nlp, frozen)
         self.parsers = parsers.parsers_of(nlp, frozen)
         self.tensors = named_tensors(self.pipes)
-        sparse.backprop_in_place(self.pipes)
+        layers.speed_up(nlp)
         self.updater = Updater(nlp, frozen, settings["annotating_components"])
         self.losses: Counter[str] = Counter()
         """Of this rank's shares, since they were last gathered."""

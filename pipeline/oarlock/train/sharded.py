@@ -1,7 +1,4 @@
-"""Thinc's Adam, bit for bit, on weights that all ranks of one host share.
-
-Each rank steps a part of them, in blocks that stay in the cache.
-"""
+"""Thinc's Adam in one pass, on weights that all ranks of one host share. Each steps a part."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +7,9 @@ import numpy
 from thinc.api import NumpyOps, Optimizer
 
 from oarlock.collective.interface import Collective, portion
-from oarlock.train.tensors import Tensor
+from oarlock.kernels import LINE, vectors
+from oarlock.train.tensors import Tensor, starts_on_lines
 
-BLOCK = 1 << 14
-_LINE = 16
 _OPS = NumpyOps()
 
 
@@ -23,8 +19,9 @@ class _Place:
     weights: numpy.ndarray
     moments: dict[str, numpy.ndarray]
     """Flat, under their names in the optimizer."""
-    blocks: list[slice]
-    """This rank's."""
+    mine: slice
+    used: numpy.ndarray
+    """For each cache line of `mine`, whether it has ever held more than zeros, which stay zeros."""
 
 
 class ShardedAdam:
@@ -32,7 +29,6 @@ class ShardedAdam:
         self._optimizer = optimizer
         self._places = places
         self._group = group
-        self._scratch = numpy.zeros(BLOCK, "float32")
 
     @classmethod
     def take_over(
@@ -44,18 +40,20 @@ class ShardedAdam:
         if not _is_adam(optimizer) or any(n.shims for n in nodes) or len(set(owners)) < len(owners):
             return None
         names = ["mom1", "mom2", *["averages"] * (optimizer.averages is not None)]
-        starts = numpy.cumsum([0, *(-(-t.weights.size // _LINE) * _LINE for t in tensors)]).tolist()
+        starts = starts_on_lines(tensors)
         if (memory := group.common(starts[-1] * (1 + len(names)))) is None:
             return None
-        places, mine = [], portion(starts[-1], group.rank, group.size)
+        places, lines = [], portion(starts[-1] // LINE, group.rank, group.size)
         for tensor, start in zip(tensors, starts, strict=False):
             size = tensor.weights.size
             weights, *moments = memory.reshape(1 + len(names), -1)[:, start : start + size]
             if group.rank == 0:
                 weights[:] = tensor.weights.ravel()
             tensor.keep_in(weights.reshape(tensor.weights.shape))
-            blocks = [slice(at, at + BLOCK) for at in range(0, size, BLOCK) if start + at in mine]
-            places.append(_Place(tensor, weights, dict(zip(names, moments, strict=True)), blocks))
+            mine = slice(*(max(line * LINE - start, 0) for line in (lines.start, lines.stop)))
+            used = numpy.zeros(-(-len(weights[mine]) // LINE), bool)
+            named = dict(zip(names, moments, strict=True))
+            places.append(_Place(tensor, weights, named, mine, used))
         group.barrier()
         return cls(optimizer, places, group)
 
@@ -64,7 +62,7 @@ class ShardedAdam:
             if (gradient := place.tensor.gradient()) is not None and len(gradient):
                 self._optimizer.nr_update[place.tensor.key] += 1
                 self._adopt_moments(place)
-                if place.blocks:
+                if len(place.used):
                     self._update(place, gradient.ravel())
         self._group.barrier()
 
@@ -74,8 +72,10 @@ class ShardedAdam:
             table, key = getattr(self._optimizer, name), place.tensor.key
             if key in table and numpy.may_share_memory(table[key], ours):
                 continue
-            for block in place.blocks if key in table else ():
-                ours[block] = table[key].ravel()[block]
+            if key in table:
+                ours[place.mine] = table[key].ravel()[place.mine]
+            for values in (ours, place.weights):
+                _mark(values[place.mine], place.used)
             table[key] = ours.reshape(place.tensor.weights.shape) if name == "averages" else ours
 
     def _update(self, place: _Place, gradient: numpy.ndarray) -> None:
@@ -85,16 +85,20 @@ class ShardedAdam:
         clipping = limit / norm if limit and norm >= limit else 1
         rate = settings.learn_rate * (1.0 - b2**count) ** 0.5 / (1.0 - b1**count)
         decay = settings.learn_rate * settings.L2
-        mom1, mom2, *averages = place.moments.values()
-        for block in place.blocks:
-            weights: Any = place.weights[block]
-            scratch: Any = self._scratch[: len(weights)]
-            numpy.multiply(gradient[block], clipping, out=scratch)
-            _OPS.adam(weights, scratch, mom1[block], mom2[block], b1, b2, settings.eps, rate)
-            if decay:
-                weights -= numpy.multiply(weights, decay, out=scratch)
-            for average in averages:
-                _OPS.update_averages(average[block], weights, count)
+        arrays: list[Any] = [gradient, place.weights, *place.moments.values()]
+        gradient, weights, mom1, mom2, *averages = (array[place.mine] for array in arrays)
+        _mark(gradient, place.used)
+        vectors.adam(
+            place.used, gradient, weights, mom1, mom2, clipping, b1, b2, settings.eps, rate, decay
+        )
+        for average in averages:
+            _OPS.update_averages(average, weights, count)
+
+
+def _mark(values: numpy.ndarray, used: numpy.ndarray) -> None:
+    whole = len(values) // LINE
+    vectors.mark_used(values[: whole * LINE].view("uint64"), used)
+    used[whole:] = True
 
 
 def _is_adam(optimizer: Any) -> bool:

@@ -7,7 +7,7 @@ from spacy.language import Language
 from spacy.pipeline import EntityLinker, TextCategorizer
 from spacy.training import Example
 
-from oarlock.train import internals
+from oarlock import internals
 from oarlock.train.plan import seed_python
 
 
@@ -52,9 +52,8 @@ class Updater:
                 if listeners := getattr(pipe, "listeners", None):
                     pending.append(_Backprop(listeners[-1]))
             if name in self._annotating:
-                docs = internals.run_pipe(
-                    self._nlp, name, pipe, [example.x for example in examples]
-                )
+                docs = [example.x for example in examples]
+                docs = internals.run_pipe(self._nlp, name, pipe, docs, self._nlp.batch_size)
                 for example, doc in zip(examples, docs, strict=False):
                     example.predicted = doc
         for backprop in pending:

@@ -1,4 +1,4 @@
-"""Every private name of spaCy and Thinc that training depends on."""
+"""Every private name of spaCy and Thinc that Oarlock depends on."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +10,16 @@ from thinc.api import Model
 Forward = Callable[[Model, Any, bool], tuple[Any, Callable]]
 
 
+def forward_of(model: Model) -> Forward:
+    return model._func
+
+
+def set_forward(model: Model, forward: Forward) -> None:
+    model._func = forward
+
+
 def wrap_forward(model: Model, wrapper: Callable[[Forward], Forward]) -> None:
-    model._func = wrapper(model._func)
+    set_forward(model, wrapper(forward_of(model)))
 
 
 def drop_gradient(model: Model, name: str) -> None:
@@ -59,8 +67,12 @@ def set_listener_backprop(listener: Any, backprop: Callable) -> None:
     listener._backprop = backprop
 
 
-def run_pipe(nlp: Language, name: str, pipe: Any, docs: list[Doc]) -> list[Doc]:
-    """One component's predictions, as `Language.update` gets them for an annotating component."""
+def add_labels_of(parser: Any, docs: list[Doc]) -> None:
+    parser._ensure_labels_are_added(docs)
+
+
+def run_pipe(nlp: Language, name: str, pipe: Any, docs: list[Doc], batch_size: int) -> list[Doc]:
+    """One component's predictions, as `Language.pipe` and `Language.update` get them."""
     from spacy.util import _pipe
 
-    return list(_pipe(docs, pipe, name, nlp.default_error_handler, {"batch_size": nlp.batch_size}))
+    return list(_pipe(docs, pipe, name, nlp.default_error_handler, {"batch_size": batch_size}))

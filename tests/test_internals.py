@@ -5,7 +5,7 @@ import spacy
 from spacy.training import Example
 from thinc.api import Linear, SparseLinear_v2
 
-from oarlock.train import internals
+from oarlock import internals
 from support import configs, documents
 
 
@@ -36,7 +36,7 @@ def test_listeners_unseen_classes_and_annotating_can_be_reached():
     nlp.initialize(lambda: examples)
     ner, tok2vec = nlp.get_pipe("ner"), nlp.get_pipe("tok2vec")
     ner.add_label("NEW")
-    docs = internals.run_pipe(nlp, "tok2vec", tok2vec, [example.x for example in examples])
+    docs = internals.run_pipe(nlp, "tok2vec", tok2vec, [example.x for example in examples], 8)
     assert docs[0].tensor.shape == (len(docs[0]), 16)
     assert (
         set(internals.unseen_mask(ner.model.predict(docs)).nonzero()[0])

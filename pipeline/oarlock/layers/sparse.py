@@ -3,28 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy
 from thinc.api import Model
+from thinc.layers import sparselinear  # type: ignore[attr-defined]
 
-from oarlock.train import internals
-from oarlock.train.internals import Forward
+from oarlock import internals
+from oarlock.layers.nodes import kind_of
 
 
-def backprop_in_place(pipes: dict[str, Any]) -> None:
+def fits(node: Model) -> bool:
+    return kind_of(node) == "sparselinear"
+
+
+def forward(model: Model, features: Any, is_train: bool) -> tuple[Any, Callable]:
     """Thinc adds into a new array of the full size, and then adds that to the gradient."""
-    for node in {node.id: node for pipe in pipes.values() for node in pipe.model.walk()}.values():
-        if node.name == "sparse_linear":
-            internals.wrap_forward(node, _in_place)
-
-
-def _in_place(forward: Forward) -> Forward:
-    def wrapped(model: Model, features: Any, is_train: bool) -> tuple[Any, Callable]:
-        scores, backprop = forward(model, features, is_train)
-        if is_train and model.has_grad("W") and isinstance(model.get_grad("W"), numpy.ndarray):
-            internals.set_sparse_layer(backprop, _OwnGradient(model))
-        return scores, backprop
-
-    return wrapped
+    scores, backprop = sparselinear.forward(model, features, is_train)
+    if is_train and model.has_grad("W"):
+        internals.set_sparse_layer(backprop, _OwnGradient(model))
+    return scores, backprop
 
 
 class _OwnGradient:

@@ -1,0 +1,77 @@
+"""Examples whose tokens and gold no longer change, so that each is aligned once."""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy
+from spacy.attrs import ORTH
+from spacy.tokens import Doc, Span
+from spacy.training import Alignment, Example
+
+
+class Settled(Example):
+    """Gives the answers of spaCy's `Example`. Only spaCy's own components should be given one."""
+
+    def __init__(self, predicted: Doc, reference: Doc) -> None:
+        super().__init__(predicted, reference)
+        self._known: dict[Hashable, Any] = {}
+
+    def predicted_as(self, doc: Doc) -> "Settled":
+        """The same gold beside a prediction that was made on a copy of this one's tokens."""
+        other = Settled(doc, self.y)
+        if _have_same_words(doc, self.x):
+            other._known["alignment"] = self.alignment
+        return other
+
+    @property
+    def alignment(self) -> Alignment:
+        return self._once("alignment", self._align)
+
+    def get_aligned(self, field: Any, as_string: bool = False) -> list:
+        return list(self._once((field, as_string), partial(self._aligned, field, as_string)))
+
+    def get_aligned_ents_and_ner(self) -> tuple[list, ...]:  # type: ignore[override]
+        return tuple(map(list, self._once("entities", super().get_aligned_ents_and_ner)))
+
+    def get_aligned_parse(self, projectivize: bool = True) -> tuple[list, ...]:
+        compute = partial(super().get_aligned_parse, projectivize)
+        return tuple(map(list, self._once(("parse", projectivize), compute)))
+
+    def get_aligned_spans_x2y(self, x_spans: Iterable[Span], allow_overlap: bool = False) -> list:
+        """The NER asks for the whole document at every update."""
+        spans = list(x_spans)
+        compute = partial(super().get_aligned_spans_x2y, spans, allow_overlap)
+        if len(spans) == 1 and len(spans[0]) == len(self) and not spans[0].label:
+            is_alike = self.alignment is _one_to_one(len(self))
+            return [self.y[:]] if is_alike else list(self._once("whole", compute))
+        return compute()
+
+    def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        if key not in self._known:
+            self._known[key] = compute()
+        return self._known[key]
+
+    def _align(self) -> Alignment:
+        if _have_same_words(self.x, self.y):
+            return _one_to_one(len(self))
+        return super().alignment
+
+    def _aligned(self, field: Any, as_string: bool) -> list:
+        if self.alignment is not _one_to_one(len(self)):
+            return super().get_aligned(field, as_string)
+        values = self.y.to_array([field]).tolist()
+        if as_string and field not in ("ENT_IOB", "SENT_START"):
+            strings = self.y.vocab.strings
+            return [strings[value] for value in values]
+        return values
+
+
+def _have_same_words(one: Doc, other: Doc) -> bool:
+    return len(one) == len(other) and numpy.array_equal(one.to_array(ORTH), other.to_array(ORTH))
+
+
+@lru_cache(512)
+def _one_to_one(length: int) -> Alignment:
+    indices = [[index] for index in range(length)]
+    return Alignment.from_indices(indices, indices)

@@ -1,0 +1,123 @@
+"""The steps of the parser and the NER, with one backprop for all of an update's transitions.
+
+Missing features and unseen classes are treated as `train/parsers.py` corrects them.
+"""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy
+from spacy.ml import tb_framework
+from spacy.ml.parser_model import ParserStepModel
+from spacy.pipeline import DependencyParser, EntityRecognizer
+from spacy.tokens import Doc
+from thinc.api import Model, NumpyOps
+
+from oarlock import internals
+from oarlock.kernels import transitions
+from oarlock.layers.dropout import draw_mask
+from oarlock.layers.nodes import floats, gradient_of, kind_of, weights_of
+
+
+def fits(model: Model) -> bool:
+    return (
+        kind_of(model) == "tb_framework"
+        and [kind_of(layer) for layer in model.layers[1:]] == ["_precomputable_affine", "linear"]
+        and isinstance(model.layers[1].ops, NumpyOps)
+        and 2 <= model.layers[1].get_dim("nP") < 256
+    )
+
+
+def forward(model: Model, docs: Any, is_train: bool) -> tuple[Any, Callable]:
+    if not is_train:
+        return tb_framework.forward(model, docs, is_train)
+    steps = _Steps(model, docs)
+    return steps, steps.finish
+
+
+def can_parse(pipe: Any) -> bool:
+    return (
+        type(pipe) in (DependencyParser, EntityRecognizer)
+        and pipe.cfg["beam_width"] == 1
+        and (fits(pipe.model) or internals.forward_of(pipe.model) is forward)
+    )
+
+
+def parse(parser: Any, docs: list[Doc]) -> None:
+    """spaCy's own loop lets go of the GIL, and then takes it back for each look at a state."""
+    every = parser.moves.init_batch(docs)
+    if states := [state for state in every if not state.is_final()]:
+        internals.add_labels_of(parser, docs)
+        scorer = _Scorer(parser.model, docs, is_train=False)
+        ones = numpy.ones((len(states), scorer.width), "float32")
+        while states:
+            states = parser.transition_states(states, scorer.score(states, ones)[0])
+    parser.set_annotations(docs, every)
+
+
+class _Scorer:
+    def __init__(self, model: Model, docs: Any, is_train: bool) -> None:
+        tok2vec, self._lower, self._upper = model.layers
+        self._tokens, self._backprop_tokens = tok2vec(docs, is_train)
+        slots, self.width, _, _ = self._lower.get_param("W").shape
+        features, _ = self._lower(self._tokens, is_train)
+        self._seen = numpy.ones(self._upper.get_dim("nO"), bool)
+        self._seen[list(model.attrs["unseen_classes"])] = False
+        self._weights = (
+            floats(features).reshape(len(features), slots, -1),
+            weights_of(self._lower, "b").ravel(),
+            weights_of(self._upper, "W"),
+            weights_of(self._upper, "b"),
+            self._seen,
+        )
+        self._reader = SimpleNamespace(state2vec=SimpleNamespace(nF=slots))
+
+    def score(self, states: Sequence[Any], masks: numpy.ndarray) -> tuple[numpy.ndarray, ...]:
+        """The scores, and what their backprop needs. There may be more masks than states."""
+        ids = ParserStepModel.get_token_ids(self._reader, states)
+        shape = len(ids), self.width
+        hidden, which = numpy.empty(shape, "float32"), numpy.empty(shape, "uint8")
+        scores = numpy.empty((len(ids), len(self._seen)), "float32")
+        transitions.score(*self._weights, ids, masks, hidden, which, scores)
+        return scores, ids, hidden, which
+
+
+class _Steps(_Scorer):
+    """Stands for spaCy's `ParserStepModel`."""
+
+    def __init__(self, model: Model, docs: Any) -> None:
+        super().__init__(model, docs, is_train=True)
+        self.attrs = {"dropout_rate": 0.1}  # No setting of spaCy's changes it.
+        self._masks = numpy.empty((0, self.width), "float32")
+        self._taken: list[tuple[numpy.ndarray, ...]] = []
+
+    def begin_update(self, states: Sequence[Any]) -> tuple[numpy.ndarray, Callable]:
+        if len(self._masks) < len(states):
+            shape = max(len(states), len(self._tokens)), self.width
+            self._masks = draw_mask(shape, self.attrs["dropout_rate"])
+        scores, *kept = self.score(states, self._masks)
+        mask, self._masks = self._masks[: len(scores)], self._masks[len(scores) :]
+        return scores, lambda d_scores: self._taken.append((*kept, mask, d_scores))
+
+    def finish(self, _: Any) -> None:
+        gemm: Callable = self._lower.ops.gemm
+        features, _, upper, *_ = self._weights
+        d_features = numpy.zeros_like(features)
+        if self._taken:
+            ids, hidden, which, mask, d_scores = map(
+                numpy.concatenate, zip(*self._taken, strict=True)
+            )
+            d_scores = floats(d_scores) * self._seen
+            self._upper.inc_grad("b", d_scores.sum(axis=0))
+            self._upper.inc_grad("W", gemm(d_scores, hidden, trans1=True))
+            d_bias = gradient_of(self._lower, "b").ravel()
+            transitions.scatter(gemm(d_scores, upper) * mask, which, ids, d_features, d_bias)
+        lower = weights_of(self._lower, "W")
+        d_rows = d_features[1:].reshape(len(self._tokens), -1)
+        self._lower.inc_grad("pad", d_features[0].reshape(1, *lower.shape[:3]))
+        self._lower.inc_grad("W", gemm(d_rows, self._tokens, trans1=True).reshape(lower.shape))
+        self._backprop_tokens(gemm(d_rows, lower.reshape(-1, lower.shape[3])))
+
+    def clear_memory(self) -> None:
+        self._taken.clear()
