@@ -2,15 +2,21 @@
 
 import argparse
 import multiprocessing
+import os
 import re
+import sys
 import tempfile
+import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from statistics import linear_regression
+from statistics import linear_regression, median
 
 import spacy
 
-from measuring import OARLOCK, SPACY, machine, measure
+from measuring import OARLOCK, SPACY, Measurement, Row, machine, measure
 from oarlock.collective.mesh import Membership, Mesh, listen
 from oarlock.collective.shared import SharedCollective
 from oarlock.collective.tcp import TcpCollective
@@ -19,26 +25,26 @@ from oarlock.train.tensors import named_tensors, trained_pipes
 
 SIZES = (4_000, 600_000, 6_000_000, 60_000_000, 400_000_000)
 WORDS = (100, 250, 1000, 2000)
-STEPS = 150
+STEPS = 300
+TURNS = 9
 
 
-def timing_rank(kind: type, rank: int, pipe) -> list[float]:
+def timing_rank(kind: type, sizes: Sequence[int], rank: int, pipe) -> list[float]:
     server = listen("127.0.0.1")
     pipe.send(server.getsockname())
     addresses = [server.getsockname(), pipe.recv()][:: -1 if rank else 1]
     group = kind(Mesh(server, Membership(rank, addresses, 0, b"benchmark"), 60))
-    return [allreduce_seconds(group, size, turns=9) for size in SIZES]
+    return [allreduce_seconds(group, size, TURNS) for size in sizes]
 
 
-def allreduce_times(kind: type) -> list[float]:
+def allreduce_times(kind: type, sizes: Sequence[int] = SIZES) -> list[float]:
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as ranks:
-        first, _ = ranks.map(timing_rank, [kind] * 2, (0, 1), multiprocessing.Pipe())
+        first, _ = ranks.map(partial(timing_rank, kind, sizes), (0, 1), multiprocessing.Pipe())
     return first
 
 
-def step(config: Path, data: Path, words: int, ranks: int) -> tuple[float, float]:
+def step(config: Path, data: Path, words: int, ranks: int, output: Path) -> tuple[float, float]:
     """The mean tokens and seconds of a step."""
-    output = config.parent / f"{words}-{ranks}"
     settings = ["--paths.train", data, "--paths.dev", data, "--corpora.dev.limit", 10]
     settings += ["--training.batcher.size", words, "--training.max_steps", STEPS - 1]
     said = measure(
@@ -47,6 +53,57 @@ def step(config: Path, data: Path, words: int, ranks: int) -> tuple[float, float
     tokens = int(re.search(r"steps of ([\d,]+) tokens per rank", said)[1].replace(",", ""))
     seconds = re.findall(r"(?:: training|communicating) ([\d.]+) s", said)
     return tokens * ranks, sum(map(float, seconds)) / STEPS
+
+
+def gloo_rank(store: Path, size: int, rank: int) -> float:
+    import torch
+    import torch.distributed as group
+
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    group.init_process_group("gloo", store.as_uri(), rank=rank, world_size=2)
+    vector, times = torch.empty(size // 4), []
+    for _ in range(TURNS):
+        vector.fill_(rank + 1)
+        group.barrier()
+        began = time.perf_counter()
+        group.all_reduce(vector)
+        times.append(time.perf_counter() - began)
+        assert (vector == 3).all()
+    group.destroy_process_group()
+    return median(times)
+
+
+def gloo(size: int, folder: Path) -> Measurement:
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as ranks:
+        return Measurement(next(ranks.map(partial(gloo_rank, folder / "store", size), (0, 1))))
+
+
+def rows(data: Path, work: Path) -> Iterator[Row]:
+    config, corpus = prepare(data / "bc5cdr/train.tsv", work)
+    yield Row(
+        "A step of 2,000 words",
+        {
+            "1 rank": lambda folder: Measurement(step(config, corpus, 2000, 1, folder)[1]),
+            "2 ranks": lambda folder: Measurement(step(config, corpus, 2000, 2, folder)[1]),
+        },
+    )
+    if not find_spec("torch"):
+        print("\nThe allreduce is left out, because PyTorch is not installed.")
+        return
+    for size in (6_000_000, 400_000_000):
+        sides = {"Gloo": partial(gloo, size), "Oarlock": partial(shared, size)}
+        yield Row(f"Allreduce of {size // 10**6} MB", sides)
+
+
+def shared(size: int, _: Path) -> Measurement:
+    return Measurement(*allreduce_times(SharedCollective, [size]))
+
+
+def prepare(data: Path, work: Path) -> tuple[Path, Path]:
+    config, corpus = work / "config.cfg", work / "corpus"
+    measure(*SPACY, "init", "config", "-p", "ner", config)
+    measure(*OARLOCK, "preprocess", data, "-o", corpus)
+    return config, corpus
 
 
 def main() -> None:
@@ -61,12 +118,9 @@ def main() -> None:
         )
         print(f"{kind.name}, ms: {listed}")
     with tempfile.TemporaryDirectory() as scratch:
-        config, corpus = Path(scratch, "config.cfg"), Path(scratch, "corpus")
-        measure(*SPACY, "init", "config", "-p", "ner", config)
-        measure(*OARLOCK, "preprocess", data, "-o", corpus)
-        one, two = zip(
-            *([step(config, corpus, n, ranks) for ranks in (1, 2)] for n in WORDS), strict=True
-        )
+        timed = partial(step, *prepare(data, Path(scratch)))
+        pairs = [[timed(n, r, Path(scratch, f"{n}-{r}")) for r in (1, 2)] for n in WORDS]
+        one, two = zip(*pairs, strict=True)
         pipes = trained_pipes(spacy.load(Path(scratch, f"{WORDS[0]}-1/model-last")), [])
     size = sum(tensor.weights.nbytes for tensor in named_tensors(pipes).values())
     per_token, fixed = linear_regression(*zip(*one, strict=True))

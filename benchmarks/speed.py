@@ -8,7 +8,7 @@ from statistics import median
 
 from measuring import Measurement, Row, machine
 
-GROUPS = ("preprocessing",)
+GROUPS = ("training", "scaling", "preprocessing", "predicting", "commands")
 """Modules whose `rows(data, work)` prepares its inputs in `work` and yields the comparisons."""
 
 
@@ -28,7 +28,7 @@ def compare(row: Row, rounds: int, work: Path) -> None:
             f"{median(seconds):.4g} s ({min(seconds):.4g} to {max(seconds):.4g})",
             f"{peer / median(seconds):.2f} times as fast",
             f"{memory:,.0f} MB" if memory else "",
-            found[-1].remark,
+            "; ".join(dict.fromkeys(run.remark for run in found)),
         ]
         print(" | ".join(cells), flush=True)
 

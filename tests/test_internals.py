@@ -43,6 +43,9 @@ def test_listeners_unseen_classes_and_annotating_can_be_reached():
         == ner.model.attrs["unseen_classes"]
         != set()
     )
+    internals.add_labels_of(ner, [spacy.tokens.Doc(nlp.vocab, ["x"], ents=["B-MET"])])
+    assert "MET" in ner.labels
+    assert internals.words_of(examples[0]) == ([token.text for token in docs[0]],) * 2
     tok2vec.update(examples)
     internals.set_listener_backprop(tok2vec.listeners[0], print)
     outputs, backprop = internals.sent_to_listener(tok2vec.listeners[0])

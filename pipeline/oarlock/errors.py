@@ -13,6 +13,10 @@ class InputError(OarlockError):
     exit_code = 2
 
 
+class NotAdditive(InputError):
+    """A component's gradient on a batch is not the sum of its gradients on the shares."""
+
+
 class ClusterError(OarlockError):
     """A worker, rank or scheduler was lost or stopped answering. Worth retrying."""
 

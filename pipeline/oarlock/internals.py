@@ -5,6 +5,7 @@ from typing import Any
 
 from spacy.language import Language
 from spacy.tokens import Doc
+from spacy.training import Example
 from thinc.api import Model
 
 Forward = Callable[[Model, Any, bool], tuple[Any, Callable]]
@@ -65,6 +66,11 @@ def sent_to_listener(listener: Any) -> tuple[Any, Callable | None]:
 
 def set_listener_backprop(listener: Any, backprop: Callable) -> None:
     listener._backprop = backprop
+
+
+def words_of(example: Example) -> tuple[list[str], list[str]]:
+    """The predicted and the gold words, as they were when the example was made."""
+    return example._cached_words_x, example._cached_words_y  # type: ignore[attr-defined]
 
 
 def add_labels_of(parser: Any, docs: list[Doc]) -> None:

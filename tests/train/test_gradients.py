@@ -241,6 +241,13 @@ def test_on_gpus_pieces_are_merged_or_split_and_the_update_stays_the_same(data, 
         assert_equals_spacy(histories[0], config)
 
 
+@pytest.mark.parametrize("change", [{"use_upper": False}, {"maxout_pieces": 1}])
+def test_a_parser_that_the_kernels_do_not_fit_adds_up_too(ranks, data, change):
+    config = config_for(["ner"], data, "gaps")
+    config["components"]["ner"]["model"].update(change)
+    assert_equals_spacy(take_steps(ranks[:2], config, data / "gaps")[0], config)
+
+
 def test_a_beam_parsers_update_adds_up_too(ranks, data):
     config = config_for(["parser"], data, "whole")
     beam = {"beam_width": 3, "beam_density": 0.01, "beam_update_prob": 1.0}

@@ -10,8 +10,8 @@ import spacy
 from thinc.api import SGD, PyTorchGradScaler, PyTorchWrapper_v2
 
 import oarlock
-from oarlock.collective.tcp import TcpCollective
 from oarlock import internals
+from oarlock.collective.tcp import TcpCollective
 from oarlock.train.gradients import Gradients
 from oarlock.train.tensors import named_tensors, scalers_of
 from support import configs

@@ -12,7 +12,6 @@ from oarlock.collective.tcp import TcpCollective, add_in_order, slice_of
 from oarlock.kernels import LINE
 
 
-
 class SharedCollective(TcpCollective):
     """Falls back to TCP if a rank cannot map the file, as on another host or a small /dev/shm."""
 

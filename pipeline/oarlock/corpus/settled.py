@@ -1,13 +1,14 @@
 """Examples whose tokens and gold no longer change, so that each is aligned once."""
 
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache, partial
 from typing import Any
 
-import numpy
-from spacy.attrs import ORTH
 from spacy.tokens import Doc, Span
 from spacy.training import Alignment, Example
+
+from oarlock.internals import words_of
 
 
 class Settled(Example):
@@ -16,11 +17,12 @@ class Settled(Example):
     def __init__(self, predicted: Doc, reference: Doc) -> None:
         super().__init__(predicted, reference)
         self._known: dict[Hashable, Any] = {}
+        self._is_alike = operator.eq(*words_of(self))
 
     def predicted_as(self, doc: Doc) -> "Settled":
         """The same gold beside a prediction that was made on a copy of this one's tokens."""
         other = Settled(doc, self.y)
-        if _have_same_words(doc, self.x):
+        if words_of(other)[0] == words_of(self)[0]:
             other._known["alignment"] = self.alignment
         return other
 
@@ -43,8 +45,7 @@ class Settled(Example):
         spans = list(x_spans)
         compute = partial(super().get_aligned_spans_x2y, spans, allow_overlap)
         if len(spans) == 1 and len(spans[0]) == len(self) and not spans[0].label:
-            is_alike = self.alignment is _one_to_one(len(self))
-            return [self.y[:]] if is_alike else list(self._once("whole", compute))
+            return [self.y[:]] if self._is_alike else list(self._once("whole", compute))
         return compute()
 
     def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
@@ -53,22 +54,16 @@ class Settled(Example):
         return self._known[key]
 
     def _align(self) -> Alignment:
-        if _have_same_words(self.x, self.y):
-            return _one_to_one(len(self))
-        return super().alignment
+        return _one_to_one(len(self)) if self._is_alike else super().alignment
 
     def _aligned(self, field: Any, as_string: bool) -> list:
-        if self.alignment is not _one_to_one(len(self)):
+        if not self._is_alike:
             return super().get_aligned(field, as_string)
         values = self.y.to_array([field]).tolist()
         if as_string and field not in ("ENT_IOB", "SENT_START"):
             strings = self.y.vocab.strings
             return [strings[value] for value in values]
         return values
-
-
-def _have_same_words(one: Doc, other: Doc) -> bool:
-    return len(one) == len(other) and numpy.array_equal(one.to_array(ORTH), other.to_array(ORTH))
 
 
 @lru_cache(512)

@@ -20,7 +20,7 @@ def number_rows(table: Array, firsts: Array, numbers: Array) -> int:
         mixed = numpy.uint64(0)
         for column in range(table.shape[1]):
             mixed = mixed * numpy.uint64(1_000_003) + table[row, column]
-        slot = numpy.int64(mixed % numpy.uint64(size))
+        slot = numpy.int64(mixed % numpy.uint64(size))  # type: ignore[assignment]
         while slots[slot] >= 0:
             is_same = True
             for column in range(table.shape[1]):

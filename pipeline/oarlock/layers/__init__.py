@@ -9,11 +9,10 @@ from spacy.language import Language
 from thinc.api import Model, NumpyOps
 
 from oarlock import internals
+from oarlock.layers import dropout, embedding, maxout, sparse
 
 
 def speed_up(nlp: Language) -> None:
-    from oarlock.layers import dropout, embedding, maxout, sparse
-
     faster = [
         (maxout.fits, maxout.forward),
         (dropout.fits, dropout.forward),

@@ -18,16 +18,16 @@ def is_chain_of(node: Model, *kinds: str) -> bool:
     return kind_of(node) == "chain" and tuple(map(kind_of, node.layers)) == kinds
 
 
-def weights_of(node: Model, name: str) -> numpy.ndarray:
+def weights_of(node: Model, name: str) -> Any:
     return floats(node.get_param(name))
 
 
 def gradient_of(node: Model, name: str) -> Any:
     """The array itself, to add to."""
     if not node.has_grad(name):
-        node.set_grad(name, numpy.zeros(node.get_param(name).shape, "float32"))
+        node.set_grad(name, node.ops.alloc_f(node.get_param(name).shape))
     return node.get_grad(name)
 
 
-def floats(array: Any) -> numpy.ndarray:
+def floats(array: Any) -> Any:
     return numpy.ascontiguousarray(array, "float32")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from thinc.api import Model
-from thinc.layers import sparselinear  # type: ignore[attr-defined]
+from thinc.layers import sparselinear
 
 from oarlock import internals
 from oarlock.layers.nodes import kind_of

@@ -60,7 +60,7 @@ class _Scorer:
     def __init__(self, model: Model, docs: Any, is_train: bool) -> None:
         tok2vec, self._lower, self._upper = model.layers
         self._tokens, self._backprop_tokens = tok2vec(docs, is_train)
-        slots, self.width, _, _ = self._lower.get_param("W").shape
+        slots, self.width, _, _ = weights_of(self._lower, "W").shape
         features, _ = self._lower(self._tokens, is_train)
         self._seen = numpy.ones(self._upper.get_dim("nO"), bool)
         self._seen[list(model.attrs["unseen_classes"])] = False
@@ -88,6 +88,7 @@ class _Steps(_Scorer):
 
     def __init__(self, model: Model, docs: Any) -> None:
         super().__init__(model, docs, is_train=True)
+        self.ops = model.ops
         self.attrs = {"dropout_rate": 0.1}  # No setting of spaCy's changes it.
         self._masks = numpy.empty((0, self.width), "float32")
         self._taken: list[tuple[numpy.ndarray, ...]] = []

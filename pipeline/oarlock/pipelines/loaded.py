@@ -31,5 +31,11 @@ def pipeline(spec: ModelSpec | TokenizerSpec) -> "Language":
             _loaded.clear()
             gc.collect()
         nlp = spec.build()
+        if isinstance(spec, ModelSpec):
+            from oarlock.layers import rules, speed_up
+
+            speed_up(nlp)
+            for _, pipe in nlp.pipeline:
+                rules.remember_answers(pipe)
         held = _loaded[spec.digest] = _Loaded(nlp, len(nlp.vocab.strings))
     return held.nlp

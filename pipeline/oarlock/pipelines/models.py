@@ -54,17 +54,15 @@ class ModelSpec:
     def build(self) -> "Language":
         import spacy
 
-        from oarlock import layers
         from oarlock.pipelines import devices
 
         self.code.load()
         devices.use()
         try:
-            if is_url(self.name):
-                with on_local_disk(Location(self.name)) as folder:
-                    nlp = spacy.load(folder)
-            else:
-                nlp = spacy.load(self.name)
+            if not is_url(self.name):
+                return spacy.load(self.name)
+            with on_local_disk(Location(self.name)) as folder:
+                return spacy.load(folder)
         except OarlockError:
             raise
         except Exception as error:
@@ -72,5 +70,3 @@ class ModelSpec:
             raise InputError(
                 f"{self} does not load: {cause}\nIf it has custom components, give --code."
             ) from None
-        layers.speed_up(nlp)
-        return nlp

@@ -6,16 +6,12 @@ from contextlib import contextmanager
 import numpy
 from spacy.training import Example
 
-from oarlock.errors import InputError
 from oarlock import internals
+from oarlock.errors import NotAdditive
 from oarlock.train.arrays import beside, on_host
 from oarlock.train.parsers import unseen_classes
 from oarlock.train.replica import Replica
 from oarlock.train.tensors import component_of, scalers_of
-
-
-class NotAdditive(InputError):
-    """A component's gradient on a batch is not the sum of its gradients on the shares."""
 
 
 def check_additive(replica: Replica, examples: list[Example]) -> None:

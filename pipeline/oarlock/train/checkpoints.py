@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy
 
+from oarlock import internals
 from oarlock.errors import InputError, OarlockError
 from oarlock.storage.location import Location
-from oarlock import internals
 from oarlock.train.arrays import beside, host_copy
 from oarlock.train.parsers import unseen_classes
 from oarlock.train.replica import Replica

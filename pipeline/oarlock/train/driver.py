@@ -8,11 +8,10 @@ from typing import Any
 
 from oarlock import progress
 from oarlock.cluster.pool import Pool
-from oarlock.errors import ClusterError, Interrupted
+from oarlock.errors import ClusterError, Interrupted, NotAdditive
 from oarlock.ranks.gang import Gang
 from oarlock.ranks.group import Group
 from oarlock.ranks.supervisor import Program
-from oarlock.train.additive import NotAdditive
 from oarlock.train.committer import Committer
 from oarlock.train.display import Display, say_pace
 from oarlock.train.folder import RunFolder, Training

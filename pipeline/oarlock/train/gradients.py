@@ -7,9 +7,9 @@ from typing import Any, cast
 
 import numpy
 
+from oarlock import internals
 from oarlock.collective.interface import Collective, CommonReducer
 from oarlock.errors import InputError
-from oarlock import internals
 from oarlock.train.arrays import beside, module_of, on_host
 from oarlock.train.parsers import unseen_classes
 from oarlock.train.tensors import Tensor, scalers_of, starts_on_lines

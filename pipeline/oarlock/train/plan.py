@@ -13,7 +13,7 @@ from oarlock.errors import InputError
 
 Item = TypeVar("Item", bound=Sized)
 
-TOKENS_PER_SHARE = 100
+TOKENS_PER_SHARE = 50
 """A smaller share saves less time than its allreduce costs."""
 _LENGTH_BATCHERS = (
     "spacy.batch_by_words.v1",

@@ -36,8 +36,10 @@ class _Rank:
         with suppress(OSError):
             os.chdir(work.directory)
 
-        from oarlock.pipelines import blas, devices
-        from oarlock.train import evaluators
+        # Numba compiles the kernels if this machine has not run them before.
+        with member.activity.doing("loading spaCy and the kernels"):
+            from oarlock.pipelines import blas, devices
+            from oarlock.train import evaluators
 
         work.code.load()
         trains = member.rank < work.ranks

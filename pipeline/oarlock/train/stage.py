@@ -8,9 +8,9 @@ from oarlock import progress
 from oarlock.cluster import roles
 from oarlock.cluster.pool import Pool
 from oarlock.corpus.manifest import Corpus
+from oarlock.errors import NotAdditive
 from oarlock.pipelines.configs import training_settings
 from oarlock.train import TrainResult, identity, preflight
-from oarlock.train.additive import NotAdditive
 from oarlock.train.driver import Driver
 from oarlock.train.folder import RunFolder, Training
 from oarlock.train.options import Options

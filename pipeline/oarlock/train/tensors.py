@@ -10,8 +10,8 @@ import numpy
 from spacy.language import Language
 from thinc.api import Model, PyTorchShim, torch2xp, xp2torch
 
-from oarlock.errors import InputError
 from oarlock import internals
+from oarlock.errors import InputError
 from oarlock.kernels import LINE
 from oarlock.train.arrays import module_of, on_host
 
