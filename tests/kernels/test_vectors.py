@@ -7,20 +7,18 @@ import sys
 import numpy
 import pytest
 
-from oarlock.kernels import LINE, distinct, vectors
+from oarlock.kernels import distinct, vectors
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_draining_sums_its_lines_in_order_whatever_is_zero(seed):
+def test_draining_sums_its_columns_in_order(seed):
     draw = numpy.random.default_rng(seed)
-    rows, lines = draw.integers(2, 6), draw.integers(1, 400)
-    table = draw.normal(size=(rows, lines * LINE)).astype("float32")
-    table *= draw.random(table.shape) < draw.choice([0.001, 0.02, 1])
-    start, stop = sorted(draw.integers(0, lines + 1, 2))
-    expected, mine = table.copy(), slice(start * LINE, stop * LINE)
+    table = draw.normal(size=(draw.integers(2, 6), draw.integers(1, 9000))).astype("float32")
+    start, stop = sorted(draw.integers(0, table.shape[1] + 1, 2))
+    expected, mine = table.copy(), slice(start, stop)
     expected[-1, mine] = sum(table[:-1, mine])
     expected[:-1, mine] = 0
-    vectors.drain(table, table.view("uint64"), start, stop)
+    vectors.drain(table, start, stop)
     numpy.testing.assert_array_equal(table, expected)
 
 

@@ -7,6 +7,7 @@ from oarlock.collective.choice import collective_for
 from oarlock.collective.mesh import Membership, Mesh, listen
 from oarlock.pipelines import blas
 from oarlock.ranks.activity import Activity
+from oarlock.train.bags import Bag
 from oarlock.train.plan import batches
 from oarlock.train.setup import set_up
 
@@ -47,6 +48,10 @@ def limit_memory(updater, most_tokens):
     return sizes
 
 
+def whole(tensor, values):
+    return tensor.widened(values) if isinstance(tensor, Bag) else values.copy()
+
+
 def main(parent):
     blas.use("numpy")
     while True:
@@ -68,13 +73,14 @@ def main(parent):
             0,
             work.seed,
         )
-        history = [{"weights": {name: tensor.weights.copy() for name, tensor in tensors}}]
+        bags = [name for name, tensor in tensors if tensor in replica.bags]
+        history = [{"weights": {name: whole(t, t.weights) for name, t in tensors}, "bags": bags}]
         for step, (_, batch) in enumerate(islice(plan, steps)):
             replica.backprop(batch, step, 0.0, lambda: None)
             replica.gradients.allreduce(set())
-            summed = {n: t.gradient().copy() for n, t in tensors if t.gradient() is not None}
+            summed = {n: whole(t, t.gradient()) for n, t in tensors if t.gradient() is not None}
             replica.optimize()
-            weights = {name: tensor.weights.copy() for name, tensor in tensors}
+            weights = {name: whole(t, t.weights) for name, t in tensors}
             taken = {"batch": [s.index for s in batch], "summed": summed, "weights": weights}
             history.append({**taken, "updates": sizes[:]})
             sizes.clear()

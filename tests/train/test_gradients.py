@@ -137,7 +137,9 @@ def assert_equals_spacy(history, config):
             moved |= {name.partition("/")[0]} if summed.any() else set()
         assert set(expected) <= set(taken["summed"])
         for name, weights in oracle.weights_after(taken["summed"]).items():
-            numpy.testing.assert_array_equal(taken["weights"][name], weights, name)
+            # A bag's norm, by which it is clipped, is summed in another order.
+            slack = 1e-7 if name in history[0]["bags"] else 0
+            numpy.testing.assert_allclose(taken["weights"][name], weights, 0, slack, err_msg=name)
     assert moved == set(oracle.pipes)
 
 
@@ -206,16 +208,19 @@ def test_accumulation_averages_schedules_and_static_vectors_are_honoured(ranks, 
     assert_equals_spacy(take_steps(ranks[:2], config, data / "whole")[0], config)
 
 
-@pytest.mark.parametrize("change", [{"L2_is_weight_decay": False}, {"grad_clip": 0.0}, {"L2": 0.0}])
-def test_other_optimizer_settings_and_tensors_of_many_blocks_give_thincs_weights(
-    ranks, data, change
-):
+@pytest.mark.parametrize(
+    "change",
+    [{"L2_is_weight_decay": False}, {"grad_clip": 0.0}, {"L2": 0.0}, {"use_averages": True}],
+)
+def test_a_bag_of_words_gets_thincs_weights_under_other_optimizer_settings(ranks, data, change):
     changes = {f"training.optimizer.{name}": value for name, value in change.items()}
     config = config_for(
         ["textcat"], data, "whole", **changes, **{"training.accumulate_gradient": 2}
     )
     config["components"]["textcat"]["model"]["length"] = 1 << 15
-    assert_equals_spacy(take_steps(ranks, config, data / "whole")[0], config)
+    history = take_steps(ranks, config, data / "whole")[0]
+    assert bool(history[0]["bags"]) != ("use_averages" in change)
+    assert_equals_spacy(history, config)
 
 
 def test_fewer_ranks_that_take_over_the_shares_give_the_same_bytes(ranks, data):

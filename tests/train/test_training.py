@@ -66,6 +66,16 @@ def test_more_steps_resume_and_end_where_one_long_run_would(train, tmp_path, cap
     )
 
 
+def test_a_bag_of_words_resumes_and_is_saved_whole(train, annotated, tmp_path):
+    train({"training.max_steps": 15}, ["textcat"], ranks=1, workers=1)
+    nlp = spacy.load(train(pipeline=["textcat"], ranks=1, workers=1).model_last)
+    train(pipeline=["textcat"], output="long", ranks=1, workers=1)
+    assert outcome(tmp_path / "out") == outcome(tmp_path / "long")
+    scores = nlp.evaluate(list(spacy.training.Corpus(annotated["paths.dev"])(nlp)))
+    for key in ("cats_score", "cats_macro_auc"):
+        assert scores[key] == pytest.approx(nlp.meta["performance"][key]) and scores[key] > 0.6
+
+
 def test_a_change_starts_a_new_training_and_keeps_the_old(train, tmp_path, capsys):
     first = weights(train().model_best)
     assert weights(train({"training.dropout": 0.3}).model_best) != first

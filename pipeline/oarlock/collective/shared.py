@@ -9,7 +9,9 @@ import numpy
 
 from oarlock.collective.interface import Collective, Reducer, portion
 from oarlock.collective.tcp import TcpCollective, add_in_order, slice_of
-from oarlock.kernels import LINE
+
+_LINE = 16
+"""Floats in a cache line. Rows start on one, so that two ranks never write to the same."""
 
 
 class SharedCollective(TcpCollective):
@@ -18,8 +20,7 @@ class SharedCollective(TcpCollective):
     name = "shared memory"
 
     def reducer(self, length: int, shares: int) -> Reducer:
-        # Rows start on a cache line, so that two ranks never write to the same.
-        stride = (length // LINE + 1) * LINE
+        stride = (length // _LINE + 1) * _LINE
         if (table := self._common(stride * (shares + 1))) is None:
             self.name = TcpCollective.name
             return super().reducer(length, shares)
@@ -88,8 +89,7 @@ class _SharedReducer:
     def drain(self) -> numpy.ndarray:
         from oarlock.kernels import vectors
 
-        lines = portion(self._padded.shape[1] // LINE, self._group.rank, self._group.size)
         self._group.barrier()
-        vectors.drain(self._padded, self._padded.view("uint64"), lines.start, lines.stop)
+        vectors.drain(self._padded, self._mine.start, self._mine.stop)
         self._group.barrier()
         return self._sum

@@ -1,4 +1,1 @@
 """Loops that Numba compiles. They check no bounds: their callers size every array."""
-
-LINE = 16
-"""Floats in a cache line."""

@@ -63,7 +63,8 @@ def embed_each_type_once(model: Model, docs: Any, is_train: bool) -> tuple[Any, 
 
     def backprop(d_docs: Any) -> list:
         d_vectors = numpy.zeros_like(vectors)
-        model.ops.scatter_add(d_vectors, types, floats(backprop_dropout(numpy.concatenate(d_docs))))
+        ops: Any = model.ops
+        ops.scatter_add(d_vectors, types, floats(backprop_dropout(numpy.concatenate(d_docs))))
         backprop_tables(backprop_mixer(d_vectors))
         return []
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from itertools import accumulate, pairwise
-from math import prod
 from typing import Any, cast
 
 import numpy
@@ -12,7 +11,7 @@ from oarlock.collective.interface import Collective, CommonReducer
 from oarlock.errors import InputError
 from oarlock.train.arrays import beside, module_of, on_host
 from oarlock.train.parsers import unseen_classes
-from oarlock.train.tensors import Tensor, scalers_of, starts_on_lines
+from oarlock.train.tensors import Tensor, scalers_of
 
 SIGNALS = ("save", "stop", "scored")
 
@@ -30,7 +29,7 @@ class Gradients:
         self._parsers = list(parsers.values())
         self._scalers = scalers_of(tensors)
         self._shapes = [tensor.weights.shape for tensor in self._tensors]
-        self._bounds = starts_on_lines(self._tensors)
+        self._bounds = [0, *accumulate(int(tensor.weights.size) for tensor in self._tensors)]
         flags = [len(tensors), *(parser.moves.n_moves for parser in self._parsers)]
         flag_bounds = [0, *accumulate([*flags, len(self._scalers), len(SIGNALS)])]
         self._flags = numpy.zeros(flag_bounds[-1], "float32")
@@ -116,6 +115,6 @@ class Gradients:
 
     def _split(self, row: Any) -> list[Any]:
         if id(row) not in self._views:
-            placed = zip(self._bounds, self._shapes, strict=False)
-            self._views[id(row)] = [row[a : a + prod(s)].reshape(s) for a, s in placed]
+            placed = zip(pairwise(self._bounds), self._shapes, strict=True)
+            self._views[id(row)] = [row[a:b].reshape(shape) for (a, b), shape in placed]
         return self._views[id(row)]

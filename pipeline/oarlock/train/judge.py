@@ -61,6 +61,8 @@ class Judge:
 
     def _to_disk(self, folder: Location) -> str:
         nlp = self._replica.nlp
+        for bag in self._replica.bags:
+            bag.write_back()
         prepare = create_before_to_disk_callback(self._settings["before_to_disk"])
         with self._watched(folder), nlp.use_params(self._replica.optimizer.averages):
             prepare(nlp).to_disk(Path(folder.path))

@@ -8,13 +8,15 @@ from typing import Any
 
 from spacy.language import Language
 from spacy.training import Example
+from thinc.api import Optimizer
 
 from oarlock import layers
 from oarlock.cluster.roles import has_device
 from oarlock.collective.interface import Collective
 from oarlock.pipelines import devices
 from oarlock.train import parsers
-from oarlock.train.examples import Examples
+from oarlock.train.bags import Bag, bags_in
+from oarlock.train.examples import Examples, TableExamples
 from oarlock.train.fitting import Fitting, Part
 from oarlock.train.gradients import Gradients
 from oarlock.train.plan import deal, pieces_of, seed_arrays
@@ -42,7 +44,14 @@ class Replica:
         self.optimizer = settings["optimizer"]
         self.pipes = trained_pipes(nlp, frozen)
         self.parsers = parsers.parsers_of(nlp, frozen)
+        # Custom code may change weights: once for each rank, and where we do not look.
+        custom = has_custom_components(nlp.config) or settings["before_update"]
         self.tensors = named_tensors(self.pipes)
+        self.bags: list[Bag] = []
+        if isinstance(examples, TableExamples) and not custom and _keeps_zeros(self.optimizer):
+            self.bags += bags_in(self.pipes, lambda: examples.scan(nlp))
+            by_key = {bag.key: bag for bag in self.bags}
+            self.tensors = {name: by_key.get(t.key, t) for name, t in self.tensors.items()}
         layers.speed_up(nlp)
         self.updater = Updater(nlp, frozen, settings["annotating_components"])
         self.losses: Counter[str] = Counter()
@@ -57,8 +66,6 @@ class Replica:
         adds_up = shares > 1 or not has_custom_components(nlp.config)
         self._fitting = Fitting(merge=has_device() and adds_up)
         self._running: Part | None = None
-        # Custom code may change weights, which would then happen once for each rank.
-        custom = has_custom_components(nlp.config) or settings["before_update"]
         self._may_share_weights = not (custom or has_device())
         self._adam: ShardedAdam | None = None
 
@@ -90,6 +97,9 @@ class Replica:
         else:
             for pipe in self.pipes.values():
                 pipe.finish_update(self.optimizer)
+            for bag in self.bags:
+                if bag.gradient() is not None:
+                    bag.keep_in(self.optimizer(bag.key, bag.weights, bag.gradient())[0])
         self.optimizer.step_schedules()
 
     def _fits(
@@ -120,3 +130,8 @@ class Replica:
             draw = self._seed, step, part.number
             losses.update(self.updater.update(examples, drop, draw, part.weight))
         tick()
+
+
+def _keeps_zeros(optimizer: Any) -> bool:
+    """Thinc's leaves a zero without a gradient alone. Its averages must have the layer's shape."""
+    return type(optimizer) is Optimizer and optimizer.averages is None

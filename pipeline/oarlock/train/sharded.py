@@ -1,14 +1,15 @@
 """Thinc's Adam in one pass, on weights that all ranks of one host share. Each steps a part."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy
 from thinc.api import NumpyOps, Optimizer
 
 from oarlock.collective.interface import Collective, portion
-from oarlock.kernels import LINE, vectors
-from oarlock.train.tensors import Tensor, starts_on_lines
+from oarlock.kernels import vectors
+from oarlock.train.tensors import Tensor
 
 _OPS = NumpyOps()
 
@@ -20,8 +21,6 @@ class _Place:
     moments: dict[str, numpy.ndarray]
     """Flat, under their names in the optimizer."""
     mine: slice
-    used: numpy.ndarray
-    """For each cache line of `mine`, whether it has ever held more than zeros, which stay zeros."""
 
 
 class ShardedAdam:
@@ -40,20 +39,18 @@ class ShardedAdam:
         if not _is_adam(optimizer) or any(n.shims for n in nodes) or len(set(owners)) < len(owners):
             return None
         names = ["mom1", "mom2", *["averages"] * (optimizer.averages is not None)]
-        starts = starts_on_lines(tensors)
+        starts = [0, *accumulate(tensor.weights.size for tensor in tensors)]
         if (memory := group.common(starts[-1] * (1 + len(names)))) is None:
             return None
-        places, lines = [], portion(starts[-1] // LINE, group.rank, group.size)
+        places, part = [], portion(starts[-1], group.rank, group.size)
         for tensor, start in zip(tensors, starts, strict=False):
             size = tensor.weights.size
             weights, *moments = memory.reshape(1 + len(names), -1)[:, start : start + size]
             if group.rank == 0:
                 weights[:] = tensor.weights.ravel()
             tensor.keep_in(weights.reshape(tensor.weights.shape))
-            mine = slice(*(max(line * LINE - start, 0) for line in (lines.start, lines.stop)))
-            used = numpy.zeros(-(-len(weights[mine]) // LINE), bool)
-            named = dict(zip(names, moments, strict=True))
-            places.append(_Place(tensor, weights, named, mine, used))
+            mine = slice(*(min(max(at - start, 0), size) for at in (part.start, part.stop)))
+            places.append(_Place(tensor, weights, dict(zip(names, moments, strict=True)), mine))
         group.barrier()
         return cls(optimizer, places, group)
 
@@ -62,7 +59,7 @@ class ShardedAdam:
             if (gradient := place.tensor.gradient()) is not None and len(gradient):
                 self._optimizer.nr_update[place.tensor.key] += 1
                 self._adopt_moments(place)
-                if len(place.used):
+                if place.mine.start < place.mine.stop:
                     self._update(place, gradient.ravel())
         self._group.barrier()
 
@@ -74,8 +71,6 @@ class ShardedAdam:
                 continue
             if key in table:
                 ours[place.mine] = table[key].ravel()[place.mine]
-            for values in (ours, place.weights):
-                _mark(values[place.mine], place.used)
             table[key] = ours.reshape(place.tensor.weights.shape) if name == "averages" else ours
 
     def _update(self, place: _Place, gradient: numpy.ndarray) -> None:
@@ -87,18 +82,9 @@ class ShardedAdam:
         decay = settings.learn_rate * settings.L2
         arrays: list[Any] = [gradient, place.weights, *place.moments.values()]
         gradient, weights, mom1, mom2, *averages = (array[place.mine] for array in arrays)
-        _mark(gradient, place.used)
-        vectors.adam(
-            place.used, gradient, weights, mom1, mom2, clipping, b1, b2, settings.eps, rate, decay
-        )
+        vectors.adam(gradient, weights, mom1, mom2, clipping, b1, b2, settings.eps, rate, decay)
         for average in averages:
             _OPS.update_averages(average, weights, count)
-
-
-def _mark(values: numpy.ndarray, used: numpy.ndarray) -> None:
-    whole = len(values) // LINE
-    vectors.mark_used(values[: whole * LINE].view("uint64"), used)
-    used[whole:] = True
 
 
 def _is_adam(optimizer: Any) -> bool:

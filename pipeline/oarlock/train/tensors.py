@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy
@@ -12,7 +11,6 @@ from thinc.api import Model, PyTorchShim, torch2xp, xp2torch
 
 from oarlock import internals
 from oarlock.errors import InputError
-from oarlock.kernels import LINE
 from oarlock.train.arrays import module_of, on_host
 
 
@@ -132,11 +130,6 @@ def _tensors_of(component: str, node: Model) -> Iterable[tuple[str, Tensor]]:
         for name, parameter in internals.torch_module(shim).named_parameters():
             if parameter.requires_grad:
                 yield f"{index}.{name}", _TorchTensor((shim.id, name), parameter, scaler)
-
-
-def starts_on_lines(tensors: Iterable[Tensor]) -> list[int]:
-    """Each one's place in a flat buffer, on a cache line, and then the buffer's length."""
-    return [0, *accumulate(-(-int(tensor.weights.size) // LINE) * LINE for tensor in tensors)]
 
 
 def scalers_of(tensors: dict[str, Tensor]) -> list[Any]:
