@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from oarlock import progress
 from oarlock.errors import GateFailed, Interrupted, OarlockError
+from oarlock.signals import on_stop_signals
 from oarlock_flows.arguments import parse
 from oarlock_flows.commands import execute
 
@@ -15,9 +16,7 @@ from oarlock_flows.commands import execute
 def main() -> NoReturn:
     # Anything that a library or the user's code prints must not end up in the summary.
     stdout = sys.stdout
-    for name in ("SIGTERM", "SIGUSR1"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.default_int_handler)
+    on_stop_signals(signal.default_int_handler)
     code, as_json, summary = 0, False, None
     try:
         options = parse(sys.argv[1:])

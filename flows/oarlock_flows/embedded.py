@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.cluster.child import Parent
+from oarlock.signals import on_stop_signals
 
 USUAL_PORT = 4200
 
@@ -13,9 +14,7 @@ USUAL_PORT = 4200
 def main(parent: Parent) -> None:
     """Sends the settings by which to reach the server, or None if one is configured already."""
     # SLURM and systemd signal every process of a job, and the run has yet to record its end.
-    for name in ("SIGTERM", "SIGUSR1"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    on_stop_signals(signal.SIG_IGN)
     standing = parent.receive()
 
     from prefect.settings import get_current_settings

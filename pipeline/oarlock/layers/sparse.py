@@ -1,4 +1,4 @@
-"""A bag of words touches few of its millions of weights, and its backprop should touch no more."""
+"""A bag of words that trains all its millions of weights. Its backprop should touch few."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,6 @@
 """A rank's own side of its group: reports to the driver, orders from it, and links to peers."""
 
 import pickle
-import signal
 import socket
 import sys
 import threading
@@ -14,6 +13,7 @@ from oarlock.cluster.child import Parent
 from oarlock.collective.mesh import Membership, Mesh, listen
 from oarlock.errors import OarlockError, describe
 from oarlock.ranks.activity import Activity
+from oarlock.signals import on_stop_signals
 
 STATUS_SECONDS = 0.5
 GRACE_SECONDS = 25.0
@@ -38,9 +38,7 @@ class Member:
         self, task: Callable[[Any], dict[str, Any]], explain: Callable[[Exception], str] = describe
     ) -> None:
         """Call `task` with the program's work, and report what it returns or raises."""
-        for name in ("SIGTERM", "SIGUSR1"):
-            if hasattr(signal, name):
-                signal.signal(getattr(signal, name), self._on_signal)
+        on_stop_signals(self._on_signal)
         threading.Thread(target=self._report, daemon=True).start()
         self.send({"kind": "listening", "address": [s.getsockname()[:2] for s in self._servers]})
         try:

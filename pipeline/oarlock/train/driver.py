@@ -12,11 +12,11 @@ from oarlock.errors import ClusterError, Interrupted, NotAdditive
 from oarlock.ranks.gang import Gang
 from oarlock.ranks.group import Group
 from oarlock.ranks.supervisor import Program
+from oarlock.signals import stop_requests
 from oarlock.train.committer import Committer
 from oarlock.train.display import Display, say_pace
 from oarlock.train.folder import RunFolder, Training
 from oarlock.train.options import Options
-from oarlock.train.signals import stop_requests
 from oarlock.train.state import Assignment
 
 MOST_FAILURES = 5

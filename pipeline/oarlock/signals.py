@@ -4,9 +4,16 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from oarlock import progress
 from oarlock.errors import Interrupted
+
+
+def on_stop_signals(handler: Any) -> dict[int, Any]:
+    """Returns the handlers that it replaces. Windows has no SIGUSR1."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+    return {number: signal.signal(number, handler) for number in numbers}
 
 
 @contextmanager
@@ -18,9 +25,7 @@ def stop_requests() -> Iterator[list[str]]:
     received: list[str] = []
     before = {}
     if threading.current_thread() is threading.main_thread():
-        for name in ("SIGTERM", "SIGUSR1"):
-            if number := getattr(signal, name, None):
-                before[number] = signal.signal(number, lambda *_, name=name: received.append(name))
+        before = on_stop_signals(lambda number, _: received.append(signal.Signals(number).name))
     try:
         yield received
     except Interrupted as stopped:
