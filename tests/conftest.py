@@ -4,8 +4,10 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import oarlock
 from oarlock.cluster.pool import Pool
 from support import configs, documents
+from support.training import outcome
 
 settings.register_profile(
     "seeded",
@@ -59,3 +61,11 @@ def ner_config(tmp_path_factory, annotated):
     file = tmp_path_factory.mktemp("config") / "ner.cfg"
     configs.tiny(["ner"], annotated).to_disk(file)
     return file
+
+
+@pytest.fixture(scope="session")
+def undisturbed(client, ner_config, tmp_path_factory):
+    """What a training of `ner_config` on two ranks must end with, whatever happens to it."""
+    output = tmp_path_factory.mktemp("undisturbed")
+    oarlock.train(ner_config, output, ranks=2, workers=2, client=client)
+    return outcome(output)

@@ -56,9 +56,9 @@ def test_three_hosts_finish_with_the_undisturbed_result_after_a_link_is_cut(
     hosts, annotated, client, tmp_path
 ):
     pause = {"training.before_update": {"@callbacks": "pause", "seconds": 0.3}}
-    configs.tiny(["ner"], annotated).to_disk(tmp_path / "calm.cfg")
+    configs.tiny(["ner"], annotated).to_disk(tmp_path / "undisturbed.cfg")
     configs.tiny(["ner"], annotated, pause).to_disk(tmp_path / "config.cfg")
-    oarlock.train(tmp_path / "calm.cfg", tmp_path / "calm", ranks=3, client=client)
+    oarlock.train(tmp_path / "undisturbed.cfg", tmp_path / "undisturbed", ranks=3, client=client)
     hub, *others = (["ip", "netns", "exec", name, *OWN_MEMORY] for name in hosts)
     with ExitStack() as stack:
         address = stack.enter_context(
@@ -86,7 +86,7 @@ def test_three_hosts_finish_with_the_undisturbed_result_after_a_link_is_cut(
         run("ip", "-n", hosts[0], "link", "set", "to2", "down")
         assert job.process.wait(400) == 0, job.output
     assert "Rank 1 on tcp://10.77.0.3" in job.output and "2 rank(s) take 3 share(s)" in job.output
-    assert outcome(tmp_path / "out") == outcome(tmp_path / "calm")
+    assert outcome(tmp_path / "out") == outcome(tmp_path / "undisturbed")
 
 
 def test_a_path_that_a_worker_cannot_see_is_refused_before_work_starts(hosts, ner_config, tmp_path):

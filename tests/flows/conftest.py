@@ -1,16 +1,6 @@
 import pytest
 
-import oarlock
 from support import configs
-from support.training import outcome
-
-
-@pytest.fixture(scope="session")
-def calm(client, ner_config, tmp_path_factory):
-    """What `paced` must end with, whatever happens to it."""
-    output = tmp_path_factory.mktemp("calm")
-    oarlock.train(ner_config, output, ranks=2, workers=2, client=client)
-    return outcome(output)
 
 
 @pytest.fixture

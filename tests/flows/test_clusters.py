@@ -74,11 +74,11 @@ def test_a_mistake_in_the_cluster_is_named_without_its_options(tmp_path, setting
 
 
 @pytest.mark.slow
-def test_any_dask_cluster_class_runs_a_job(ner_config, annotated, calm, tmp_path):
+def test_any_dask_cluster_class_runs_a_job(ner_config, annotated, undisturbed, tmp_path):
     cluster = {"kind": "distributed.LocalCluster", "workers": 2}
     job = write_job(tmp_path / "job.toml", ner_config, annotated, ranks=2, cluster=cluster)
     commands.oarlock("run", job)
-    assert outcome(tmp_path / "out") == calm
+    assert outcome(tmp_path / "out") == undisturbed
     assert "for CPU workers" not in commands.oarlock("run", job).stderr
 
 
@@ -97,7 +97,7 @@ def test_the_manuals_way_to_turn_on_tls_works_and_keeps_others_out(ner_config, t
 
 @pytest.mark.slow
 def test_after_a_kill_of_the_flow_and_of_the_scheduler_the_result_is_the_same(
-    paced, annotated, calm, tmp_path
+    paced, annotated, undisturbed, tmp_path
 ):
     def reached(step):
         return (tmp_path / "out/model-last").exists() and state(tmp_path / "out")["step"] > step
@@ -123,4 +123,4 @@ def test_after_a_kill_of_the_flow_and_of_the_scheduler_the_result_is_the_same(
                 assert again.process.wait(200) == 0, again.output
         wait_until(lambda: not workers.family(), 30)
     assert again.output.count("Resuming from step") == 2 and "Traceback" not in again.output
-    assert outcome(tmp_path / "out") == calm
+    assert outcome(tmp_path / "out") == undisturbed

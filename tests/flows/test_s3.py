@@ -84,7 +84,7 @@ def store(tmp_path):
 
 
 def test_a_job_runs_on_s3_alone_and_survives_a_restart_of_the_server(
-    store, paced, annotated, calm, tmp_path
+    store, paced, annotated, undisturbed, tmp_path
 ):
     data = {role: f"s3://bucket/data/{role}.spacy" for role in ("train", "dev")}
     for role, url in data.items():
@@ -139,7 +139,7 @@ def test_a_job_runs_on_s3_alone_and_survives_a_restart_of_the_server(
         )
         commands.oarlock("annotate", *there, "-o", "s3://bucket/annotated", env=env)
     store.system.get("bucket/out", str(tmp_path / "copy"), recursive=True)
-    assert outcome(tmp_path / "copy") == calm and spacy.load(tmp_path / "copy/model-current")
+    assert outcome(tmp_path / "copy") == undisturbed and spacy.load(tmp_path / "copy/model-current")
 
     refused = commands.oarlock(
         "run", job, code=2, env={**env, "AWS_SECRET_ACCESS_KEY": SECRET + "x"}

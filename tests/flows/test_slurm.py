@@ -78,13 +78,13 @@ def queue(env):
 
 
 def test_a_run_submits_its_workers_and_gives_them_back(
-    slurm, ner_config, annotated, calm, tmp_path
+    slurm, ner_config, annotated, undisturbed, tmp_path
 ):
     options = {"interface": "lo", "walltime": "00:10:00", "log_directory": tmp_path / "logs"}
     cluster = {"kind": "slurm", "workers": 2, "options": options}
     job = write_job(tmp_path / "job.toml", ner_config, annotated, ranks=2, cluster=cluster)
     assert "2 rank(s) take" in commands.oarlock("run", job, env=slurm).stderr
-    assert outcome(tmp_path / "out") == calm
+    assert outcome(tmp_path / "out") == undisturbed
     logs = [file.read_text() for file in (tmp_path / "logs").glob("*.err")]
     assert len(logs) == 2 and all("tls://127.0.0.1" in log for log in logs)
     wait_until(lambda: not queue(slurm), 30)
@@ -95,7 +95,7 @@ def test_a_run_submits_its_workers_and_gives_them_back(
 
 
 def test_one_job_forms_its_own_cluster_and_requeues_itself_at_the_time_limit(
-    slurm, paced, annotated, calm, tmp_path
+    slurm, paced, annotated, undisturbed, tmp_path
 ):
     job = write_job(tmp_path / "job.toml", paced(1.5), annotated, code=FAULTS, ranks=2)
     limits = [
@@ -118,4 +118,4 @@ def test_one_job_forms_its_own_cluster_and_requeues_itself_at_the_time_limit(
     said = log.read_text()
     assert "2 workers of 2 SLURM tasks have joined, over TLS" in said and "Traceback" not in said
     assert "Stopped by" in said and "Resuming from step" in said and "Wrote" in said, said
-    assert outcome(tmp_path / "out") == calm and not list(tmp_path.glob(".oarlock-slurm-*"))
+    assert outcome(tmp_path / "out") == undisturbed and not list(tmp_path.glob(".oarlock-slurm-*"))

@@ -10,38 +10,24 @@ PLACES = [["Oslo"], ["Port", "Ellen"], ["Riga"], ["Cleo"]]
 VERBS = {"sails": "sail", "rowed": "row", "drifts": "drift", "steered": "steer"}
 
 
+def name(words, last, root, role, label):
+    arcs = [(last, "flat")] * (len(words) - 1) + [(root, role)]
+    return [
+        (word, "PROPN", "", word, *arc, f"{'I' if i else 'B'}-{label}")
+        for i, (word, arc) in enumerate(zip(words, arcs, strict=True))
+    ]
+
+
 def sentence(draw, offset):
     person, place = draw.choice(PEOPLE), draw.choice(PLACES)
     verb = draw.choice(list(VERBS))
     root = offset + len(person)
     last = root + 1 + len(place)
     tense = "Tense=Pres" if verb.endswith("s") else "Tense=Past"
-    tokens = [
-        (
-            word,
-            "PROPN",
-            "",
-            word,
-            root if i == len(person) - 1 else root - 1,
-            "nsubj" if i == len(person) - 1 else "flat",
-            f"{'I' if i else 'B'}-PER",
-        )
-        for i, word in enumerate(person)
-    ]
+    tokens = name(person, root - 1, root, "nsubj", "PER")
     tokens.append((verb, "VERB", tense, VERBS[verb], root, "ROOT", "O"))
     tokens.append((draw.choice(["to", "past"]), "ADP", "", "to", last, "case", "O"))
-    tokens += [
-        (
-            word,
-            "PROPN",
-            "",
-            word,
-            root if i == len(place) - 1 else last,
-            "obl" if i == len(place) - 1 else "flat",
-            f"{'I' if i else 'B'}-LOC",
-        )
-        for i, word in enumerate(place)
-    ]
+    tokens += name(place, last, root, "obl", "LOC")
     return [*tokens, (".", "PUNCT", "", ".", root, "punct", "O")]
 
 

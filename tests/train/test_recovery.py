@@ -22,13 +22,6 @@ from support.training import FAULTS, fault, outcome, state
 RANK = "oarlock.train.rank"
 
 
-@pytest.fixture(scope="module")
-def undisturbed(client, ner_config, tmp_path_factory):
-    output = tmp_path_factory.mktemp("undisturbed")
-    oarlock.train(ner_config, output, ranks=2, workers=2, client=client)
-    return outcome(output)
-
-
 @pytest.fixture
 def config(annotated, tmp_path):
     def write(*changes):
@@ -217,7 +210,7 @@ def always_whole(model):
 @pytest.mark.slow
 def test_kills_at_twenty_moments_change_no_byte(config, tmp_path):
     file = config({"training.max_steps": 1500, "training.eval_frequency": 30})
-    commands.oarlock(*command(file, tmp_path / "calm"))
+    commands.oarlock(*command(file, tmp_path / "undisturbed"))
     draw, output = random.Random(0), tmp_path / "out"
     victims = [("rank", "worker", "job")[number % 3] for number in range(20)]
     during_a_save = 0
@@ -251,4 +244,4 @@ def test_kills_at_twenty_moments_change_no_byte(config, tmp_path):
         assert not state(output)["finished"]
         commands.oarlock(*command(file, output))
     assert during_a_save == 10
-    assert outcome(output) == outcome(tmp_path / "calm")
+    assert outcome(output) == outcome(tmp_path / "undisturbed")
