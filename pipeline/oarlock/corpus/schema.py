@@ -1,7 +1,8 @@
 """The columns of a corpus. A null, of a whole column or of one token, means "not annotated"."""
 
 from hashlib import blake2b
-from itertools import accumulate
+from itertools import accumulate, repeat
+from operator import add
 from typing import Any
 
 import pyarrow as pa
@@ -75,16 +76,15 @@ def entities(tags: list[str | None]) -> list[tuple[int, int, str]]:
 def joined(words: list[str], spaces: list[bool] | None) -> str:
     if spaces is None:
         return " ".join(words)
-    return "".join(word + " " if space else word for word, space in zip(words, spaces, strict=True))
+    return "".join([w + " " if space else w for w, space in zip(words, spaces, strict=True)])
 
 
 def offsets(row: Row) -> tuple[list[int], list[int]]:
     """Where each word starts and ends in the text."""
-    words = row["words"]
-    spaces = row.get("spaces") or [True] * len(words)
-    widths = (len(word) + space for word, space in zip(words, spaces, strict=True))
-    starts = list(accumulate(widths, initial=0))[:-1]
-    return starts, [start + len(word) for start, word in zip(starts, words, strict=True)]
+    lengths = list(map(len, row["words"]))
+    starts = list(accumulate(map(add, lengths, row.get("spaces") or repeat(1)), initial=0))
+    del starts[-1]
+    return starts, list(map(add, starts, lengths))
 
 
 def to_batch(rows: list[Row], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:

@@ -1,10 +1,11 @@
-"""Runs a job: inline at first, and as Dask tasks once the controller says that they pay."""
+"""Runs a job: inline at first, and on workers once the controller says that they pay."""
 
-import pickle
+import math
 import queue
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,20 +13,19 @@ import cloudpickle
 import psutil
 
 from oarlock import progress
-from oarlock.cluster import roles
 from oarlock.cluster.pool import Pool
 from oarlock.cluster.remote import WORKER_SECONDS
-from oarlock.errors import ClusterError, describe
+from oarlock.errors import ClusterError
 from oarlock.partition.controller import Controller
+from oarlock.partition.crews import Crew, DaskCrew, LocalCrew
 from oarlock.partition.lane import Report, borrowed
 from oarlock.partition.measure import measured
 from oarlock.partition.work import Job, Partition, Stretch, take, units_of
-from oarlock.storage.location import unique_name
 
 TRACE_FILE = "_partitions.json"
-CLUSTER_START_SECONDS = 2.0
+UNMEASURED_START_SECONDS = 2.0
+"""Allowed for the imports of a function that has so far run only in its caller's process."""
 MEMORY_BUDGET = 256 << 20
-SMALL_JOB_BYTES = 64 << 10
 SLOW_SECONDS = 20.0
 
 
@@ -75,17 +75,6 @@ def run_job(
     return run.trace
 
 
-def _on_worker(job: bytes, isolation: str, partition: bytes, gpu: bool) -> Report:
-    from distributed import get_worker
-
-    from oarlock.cluster.task import cancellation
-
-    with roles.claimed(gpu) as environment, borrowed(isolation, environment) as lane:
-        report = lane.run(job, pickle.loads(partition), cancellation())
-    report.worker = get_worker().address
-    return report
-
-
 class _Run:
     def __init__(
         self,
@@ -110,11 +99,11 @@ class _Run:
         self._printed: set[str] = set()
 
     def inline(self) -> None:
-        """Work alone until done, or until workers that are worth their start are ready."""
+        """Work alone until done, or until workers are worth their start."""
         pickled = b"" if self._stage.in_process else cloudpickle.dumps(self._job)
         slots = self._pool.size()
         wanted = False
-        while self._waiting and not (wanted and self._pool.is_running):
+        while self._waiting and not wanted:
             partition = self._next(1)
             if self._stage.in_process:
                 report = Report([measured(self._job, partition)])
@@ -123,44 +112,28 @@ class _Run:
                     report = lane.run(pickled, partition, lambda: False)
             self._account(partition, report, 1)
             self._deliver(report)
-            if not wanted and (self._waiting or len(self.trace.partitions) == 1):
+            if self._waiting or len(self.trace.partitions) == 1:
                 cost = max(self._setup_seconds, 0.5) + self._stage.handover_seconds
-                cost += 0 if self._pool.is_running else CLUSTER_START_SECONDS
+                if self._stage.in_process and not self._pool.is_running:
+                    cost += UNMEASURED_START_SECONDS
                 verdict = self._controller.verdict(slots, cost)
                 wanted, self.trace.reason = verdict.use_workers, verdict.reason
-                if wanted:
-                    self._pool.start()
 
     def on_workers(self) -> None:
-        client = self._pool.client(self.gpu)
         self._stage.handover()
-        name = f"oarlock-{self._stage.name.split()[0].lower()}-{unique_name()}"
-        job: Any = cloudpickle.dumps(self._job)
-        # A large job is sent once. Tasks then start out on the one worker that holds it.
-        if len(job) > SMALL_JOB_BYTES:
-            job = client.submit(bytes, job, key=f"{name}-job")
         finished: queue.Queue[Any] = queue.Queue()
         flying: dict[Any, tuple[Partition, float]] = {}
-        slots, counted, staffed = 0, 0.0, time.monotonic()
-        workers: list[str] = []
-        mixed = not self.gpu and bool(roles.slots(client, gpu=True))
         report = None
-        try:
+        with closing(self._crew()) as crew:
+            slots, counted, staffed = 0, -math.inf, time.monotonic()
             while self._waiting or flying or report:
                 if time.monotonic() - counted > 2:
-                    (slots, workers), counted = self._look_at(client), time.monotonic()
+                    slots, counted = crew.count(), time.monotonic()
                     staffed = counted if slots else staffed
                     self._explain_waits(slots, staffed, flying.values())
                 while self._waiting and len(flying) < slots:
                     partition = self._next(slots)
-                    key = f"{name}-{len(self.trace.partitions) + len(flying)}"
-                    # As bytes, because Dask would look into each of thousands of small files.
-                    work = pickle.dumps(partition)
-                    warm = [w for w in workers if w == self._pool.warm_worker and not flying]
-                    placed = roles.placement(self.gpu, warm or (workers if mixed else []))
-                    future = client.submit(
-                        _on_worker, job, self._job.isolation, work, self.gpu, key=key, **placed
-                    )
+                    future = crew.submit(partition)
                     flying[future] = (partition, time.monotonic())
                     future.add_done_callback(finished.put)
                 # Only now, so that no worker is idle while a result is being stored.
@@ -172,17 +145,13 @@ class _Run:
                     future = finished.get(timeout=0.5)
                 except queue.Empty:
                     continue
-                report = _result(future)
+                report = crew.report(future)
                 self._account(flying.pop(future)[0], report, max(slots, 1))
-                future.release()
-        finally:
-            for future in flying if isinstance(job, bytes) else [*flying, job]:
-                future.release()
 
-    def _look_at(self, client: Any) -> tuple[int, list[str]]:
-        """How many partitions can run at once, and the workers of their role."""
-        mine = roles.slots(client, self.gpu)
-        return min(sum(mine.values()), self._pool.limit(self.gpu)), list(mine)
+    def _crew(self) -> Crew:
+        if self.gpu or self._pool.is_running:
+            return DaskCrew(self._job, self._stage.name, self._pool, self.gpu)
+        return LocalCrew(self._job, self._pool.size())
 
     def _explain_waits(
         self, slots: int, staffed: float, flying: Iterable[tuple[Partition, float]]
@@ -224,7 +193,6 @@ class _Run:
         self._setup_seconds = max(self._setup_seconds, setup)
         self._controller.observe(units, seconds, cpu_seconds, memory, slots)
         self._shown.done += units
-        self._pool.warm_worker = report.worker
         now = time.monotonic()
         if setup > 0.1:
             self._pool.timeline.add(report.worker, "starting", now - seconds - setup, now - seconds)
@@ -240,12 +208,3 @@ class _Run:
                 "crashes": report.crashes,
             }
         )
-
-
-def _result(future: Any) -> Report:
-    try:
-        return future.result(timeout=WORKER_SECONDS)
-    except BaseException as error:
-        if isinstance(error, Exception) or future.cancelled():
-            raise ClusterError(f"The cluster lost a partition: {describe(error)}") from None
-        raise

@@ -18,6 +18,10 @@ class TokenSpan(NamedTuple):
     kb_id: str | None
 
 
+class _Lost(Exception):
+    """The span has no place among the tokens."""
+
+
 class Aligner:
     """Aligns the spans of one record, noting its problems and where entities are unknown."""
 
@@ -33,11 +37,14 @@ class Aligner:
     def align(self, spans: list[CharSpan]) -> list[TokenSpan]:
         aligned: dict[TokenSpan, None] = {}
         for span in recount(self._text, spans, self._fits, self._problems):
-            placed = self._place(span)
+            try:
+                placed = self._place(span)
+            except _Lost as lost:
+                self._lose(*lost.args)
+                continue
             if placed in aligned:
                 self._report("repeated-span", span, "is given twice, and kept once")
-            elif placed is not None:
-                aligned[placed] = None
+            aligned[placed] = None
         return sorted(aligned, key=lambda span: span[:3])
 
     def tags(self, spans: list[TokenSpan]) -> tuple[list[str | None], list[str | None] | None]:
@@ -82,20 +89,20 @@ class Aligner:
         start, end = self._trimmed(span)
         return self._token_starting(start) is not None and self._token_ending(end) is not None
 
-    def _place(self, span: CharSpan) -> TokenSpan | None:
+    def _place(self, span: CharSpan) -> TokenSpan:
         if span.quote is not None and not (self._is_inside(span) and quote_fits(self._text, span)):
             reach = max(span.start - QUOTE_REACH, 0), span.start + len(span.quote) + QUOTE_REACH
             found = self._text.find(span.quote, *reach)
             if found < 0:
                 outcome = f"is not where its text {shown(span.quote)} is"
-                return self._lose("span-not-found", span, outcome, EVERYWHERE)
+                raise _Lost("span-not-found", span, outcome)
             span = span._replace(start=found, end=found + len(span.quote))
             self._report("span-moved", span, "was moved to the text that it quotes")
         if not self._is_inside(span):
-            return self._lose("span-not-found", span, "is empty or outside the text", EVERYWHERE)
+            raise _Lost("span-not-found", span, "is empty or outside the text")
         start, end = self._trimmed(span)
         if start >= end:
-            return self._lose("span-not-found", span, "is only white space", EVERYWHERE)
+            raise _Lost("span-not-found", span, "is only white space")
         if (start, end) != span[:2]:
             self._report("span-trimmed", span, "had white space at an edge")
         first, last = self._token_starting(start), self._token_ending(end)
@@ -103,17 +110,16 @@ class Aligner:
             first = self._token_starting(start - 1) if first is None else first
             last = self._token_ending(end + 1) if last is None else last
             if first is None or last is None:
-                return self._lose("span-inside-token", span, "cuts a token", (start, end))
+                raise _Lost("span-inside-token", span, "cuts a token", (start, end))
             self._report("span-extended", span, "was one character short of its token")
         return TokenSpan(first, last + 1, span.label, span.kb_id)
 
     def _lose(
-        self, kind: str, span: CharSpan, outcome: str, where: tuple[int, int]
-    ) -> TokenSpan | None:
+        self, kind: str, span: CharSpan, outcome: str, where: tuple[int, int] = EVERYWHERE
+    ) -> None:
         what = "the record's other tokens are" if where == EVERYWHERE else "its tokens are"
         self._report(kind, span, f"{outcome}, so it is left out and {what} unannotated")
         self.unknown.append(where)
-        return None
 
     def _report(self, kind: str, span: CharSpan, outcome: str) -> None:
         surface = shown(self._text[max(span.start, 0) : max(span.end, 0)])

@@ -1,6 +1,9 @@
 """Records to corpus rows: tokenize, align the spans, apply the edits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from operator import add, gt
 from typing import Any
 
 from oarlock.corpus.schema import SPANS_KEY, TOKEN_COLUMNS, Row, joined, offsets
@@ -11,6 +14,7 @@ from oarlock.pipelines.tokenizers import TokenizerSpec
 from oarlock.preprocess.align import Aligner, TokenSpan
 from oarlock.preprocess.edits import Edits
 from oarlock.preprocess.long import split_row
+from oarlock.preprocess.splitting import Splitter, Tokens
 from oarlock.storage.fingerprint import fingerprint
 
 MAX_CHARACTERS = 1_000_000
@@ -35,24 +39,19 @@ class Converter:
 
     def prepare(self, needs_tokens: bool) -> None:
         if needs_tokens:
-            pipeline(self.tokenizer)
+            _tokenizing(self.tokenizer)
 
     def convert(self, record: Record) -> list[Row]:
         """Usually one row; none if an option drops the record, several if it is split."""
         self.edits.apply_to_record(record)
         text = text_of(record, None if self.edits.max_tokens else MAX_CHARACTERS)
         row = record.row
-        starts = ends = None
-        if "words" not in row:
-            starts, ends = self._tokenize(text) if record.tokens is None else _filled(text, record)
-            row["words"] = [text[start:end] for start, end in zip(starts, ends, strict=True)]
-            following = [*starts[1:], len(text)]
-            row["spaces"] = [after > end for end, after in zip(ends, following, strict=True)]
         row["text"] = text
+        if "words" not in row:
+            tokens = self._tokenize(text) if record.tokens is None else _filled(text, record)
+            row["words"], row["spaces"] = tokens
         if record.spans is not None or record.groups is not None:
-            if starts is None or ends is None:
-                starts, ends = offsets(row)
-            _add_spans(record, Aligner(text, starts, ends, record.problems))
+            _add_spans(record, Aligner(text, *offsets(row), record.problems))
         if record.cats is not None:
             row["cats"] = [{"label": label, "value": value} for label, value in record.cats.items()]
             row["only_positive"] = record.only_positive
@@ -63,14 +62,29 @@ class Converter:
     def finish(self, rows: list[Row]) -> list[Row]:
         return rows
 
-    def _tokenize(self, text: str) -> tuple[list[int], list[int]]:
-        doc = pipeline(self.tokenizer).tokenizer(text)
-        starts, lengths, spaces = doc.to_array(["IDX", "LENGTH", "SPACY"]).T.tolist()
-        if not starts or starts[-1] + lengths[-1] + spaces[-1] != len(text):
-            raise Rejected(
-                "text-changed", "the tokenizer changes this text, so offsets would shift"
-            )
-        return starts, [start + length for start, length in zip(starts, lengths, strict=True)]
+    def _tokenize(self, text: str) -> Tokens:
+        return _tokenizing(self.tokenizer)(text)
+
+
+@lru_cache(maxsize=1)
+def _tokenizing(spec: TokenizerSpec | ModelSpec) -> Callable[[str], Tokens]:
+    from spacy.tokenizer import Tokenizer
+
+    tokenizer = pipeline(spec).tokenizer
+    return Splitter(tokenizer) if type(tokenizer) is Tokenizer else partial(_through_doc, spec)
+
+
+def _through_doc(spec: TokenizerSpec | ModelSpec, text: str) -> Tokens:
+    doc = pipeline(spec).tokenizer(text)
+    starts, lengths, spaces = doc.to_array(["IDX", "LENGTH", "SPACY"]).T.tolist()
+    if not starts or starts[-1] + lengths[-1] + spaces[-1] != len(text):
+        raise Rejected("text-changed", "the tokenizer changes this text, so offsets would shift")
+    return _cut(text, starts, list(map(add, starts, lengths)))
+
+
+def _cut(text: str, starts: list[int], ends: list[int]) -> Tokens:
+    words = [text[start:end] for start, end in zip(starts, ends, strict=True)]
+    return words, list(map(gt, [*starts[1:], len(text)], ends))
 
 
 def text_of(record: Record, limit: int | None) -> str:
@@ -94,7 +108,7 @@ def text_of(record: Record, limit: int | None) -> str:
     return text
 
 
-def _filled(text: str, record: Record) -> tuple[list[int], list[int]]:
+def _filled(text: str, record: Record) -> Tokens:
     """The record's own tokens, with a token for any white space beyond one trailing space."""
     assert record.tokens is not None
     tokens: list[tuple[int, int]] = []
@@ -111,7 +125,7 @@ def _filled(text: str, record: Record) -> tuple[list[int], list[int]]:
     if len(tokens) > len(places):
         for column in set(TOKEN_COLUMNS) & set(record.row):
             record.row[column] = _spread(column, record.row[column], places, len(tokens))
-    return [start for start, _ in tokens], [end for _, end in tokens]
+    return _cut(text, [start for start, _ in tokens], [end for _, end in tokens])
 
 
 def _spread(column: str, values: list[Any], places: list[int], size: int) -> list[Any]:
@@ -139,4 +153,8 @@ def _add_spans(record: Record, aligner: Aligner) -> None:
 
 
 def _group(name: str, spans: list[TokenSpan]) -> Row:
-    return {"name": name, "spans": [span._asdict() for span in spans]}
+    fields = [
+        {"start": start, "end": end, "label": label, "kb_id": kb_id}
+        for start, end, label, kb_id in spans
+    ]
+    return {"name": name, "spans": fields}
