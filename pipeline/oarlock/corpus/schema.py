@@ -90,7 +90,7 @@ def offsets(row: Row) -> tuple[list[int], list[int]]:
 def to_batch(rows: list[Row], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:
     present = set().union(*rows)
     columns = [
-        pa.array([row.get(field.name) for row in rows], field.type)
+        pa.array(list(map(dict.get, rows, repeat(field.name))), field.type)
         if field.name in present
         else pa.nulls(len(rows), field.type)
         for field in schema

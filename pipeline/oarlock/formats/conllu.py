@@ -14,6 +14,9 @@ from oarlock.formats.view import OVERSIZE, View, blocks
 
 ENTRY = Entry.BLOCK
 
+_EMPTY = frozenset(("_", ""))
+_HEADS = {str(index + 1): index for index in range(1000)}
+"""The usual heads, which are quicker to look up than to parse."""
 _ID = re.compile(r"[0-9]{1,9}(?:([-.])([0-9]{1,9}))?")
 _ENTITY = re.compile(r"(?:^|[|\t])(?:name|NE|NER|ner)=([^|\t]+)")
 _SENTENCE_ID = re.compile(r"#\s*sent_id\s*=\s*(.*\S)")
@@ -71,6 +74,9 @@ def parse(raw: list[str], layout: Layout) -> Record:
                 record.row["id"] = name[1]
             continue
         fields = line.strip(" \t").split("\t")
+        if len(fields) == 10 and fields[1] and fields[0] == str(len(rows) + 1):
+            rows.append(fields)
+            continue
         identity = _ID.fullmatch(fields[0])
         if len(fields) != 10 or not identity or not fields[1]:
             raise Rejected(
@@ -89,31 +95,25 @@ def parse(raw: list[str], layout: Layout) -> Record:
     row = record.row
     row["words"] = words
     row["spaces"] = _spaces(words, misc, ranges)
-    row["pos"] = [_value(tag) for tag in pos]
+    row["pos"] = universal = [None if tag in _EMPTY else tag for tag in pos]
     # As in `spacy convert`, the tagger learns the universal tag where there is no other.
-    row["tags"] = [
-        _value(tag) or universal for tag, universal in zip(tags, row["pos"], strict=True)
-    ]
+    row["tags"] = [b if a in _EMPTY else a for a, b in zip(tags, universal, strict=True)]
     row["lemmas"] = [
         None if lemma == "_" != word else lemma for word, lemma in zip(words, lemmas, strict=True)
     ]
     row["morphs"] = [
-        _value(morph) or ("" if tag else None)
-        for morph, tag in zip(features, row["pos"], strict=True)
+        ("" if tag else None) if morph in _EMPTY else morph
+        for morph, tag in zip(features, universal, strict=True)
     ]
-    row["heads"] = [_head(head, index) for index, head in enumerate(heads)]
-    row["deps"] = ["ROOT" if dep == "root" else _value(dep) for dep in deps]
+    row["heads"] = [_HEADS.get(head) or _head(head, index) for index, head in enumerate(heads)]
+    row["deps"] = ["ROOT" if dep == "root" else None if dep in _EMPTY else dep for dep in deps]
     row["sent_starts"] = [True] + [False] * (len(words) - 1)
-    entity_tags = [_entity(value) if "=" in value else None for value in misc]
-    if layout.details["ents"] or any(entity_tags):
-        entity_tags = [tag or "O" for tag in entity_tags]
+    entities = {value: _entity(value) for value in set(misc)}
+    if layout.details["ents"] or any(entities.values()):
+        entity_tags = [entities[value] or "O" for value in misc]
         row["ents"] = to_iob2(entity_tags, layout.details["scheme"], record.problems)
     clean(row, record.problems)
     return record
-
-
-def _value(field: str) -> str | None:
-    return None if field in ("_", "") else field
 
 
 def _head(field: str, index: int) -> int | None:

@@ -126,14 +126,19 @@ def parse(raw: Any, layout: Layout) -> Record:
         if labelled or record.text is None:
             tokens.read(fields, details, record)
         submitted = labelled and _read_labels(fields, details, record)
-        others = {k: v for k, v in whole_object.items() if str(k).strip().lower() in fields}
+        others = _unread(whole_object, fields) if fields else {}
     kinds = details.get("kinds", ())
     if submitted and record.spans is None and "spans" in kinds and "ents" not in record.row:
         record.spans = []
     elif submitted and record.cats is None and list(kinds) == ["cats"]:
         record.cats, record.only_positive = {}, True
-    _keep(others, record)
+    if others:
+        _keep(others, record)
     return record
+
+
+def _unread(given: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if str(key).strip().lower() in fields}
 
 
 def _text(value: Any) -> str | None:
@@ -149,11 +154,11 @@ def _read_labels(fields: dict[str, Any], details: dict[str, Any], record: Record
     answer = (
         fields.pop("answer") if fields.get("answer") in ("accept", "reject", "ignore") else None
     )
-    spans = [fields.pop(key) for key in SPAN_KEYS if key in fields]
-    for value in spans:
+    for key in SPAN_KEYS:
+        value = fields.pop(key, None)
         if isinstance(value, dict):
             record.groups = {str(name): read_spans(group, record) for name, group in value.items()}
-        else:
+        elif value is not None:
             record.spans = (record.spans or []) + read_spans(value, record)
     # In Prodigy's yes-or-no tasks, "reject" is the negative class.
     binary = answer and isinstance(fields.get("label"), str) and not record.spans

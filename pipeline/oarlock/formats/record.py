@@ -55,7 +55,7 @@ class CharSpan(NamedTuple):
     kb_id: str | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class Record:
     text: str | None = None
     row: dict[str, Any] = field(default_factory=dict)

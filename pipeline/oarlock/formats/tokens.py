@@ -28,8 +28,10 @@ def tag_key(objects: list[dict[str, Any]], chosen: list[str]) -> str | None:
 
 def read(fields: dict[str, Any], details: dict[str, Any], record: Record) -> None:
     """Move the tokens and their annotation from `fields` into the record."""
-    key = next((key for key in WORD_KEYS if isinstance(fields.get(key), list)), None)
-    if key is None:
+    for key in WORD_KEYS:
+        if isinstance(fields.get(key), list):
+            break
+    else:
         return
     tokens = fields.pop(key)
     if all(isinstance(token, dict) for token in tokens) and record.text is not None:

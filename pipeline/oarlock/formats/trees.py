@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import filterfalse
 from typing import Any
 
 from oarlock.formats.record import Problem, shown
@@ -15,35 +17,44 @@ _FEATURES = re.compile(r"([^=|]+=[^=|]+(\|[^=|]+=[^=|]+)*)?")
 
 def is_tree(heads: Sequence[int | None]) -> bool:
     """Whether every head is a token, and following heads always ends at a root."""
-    settled: set[int] = set()
-    for start in range(len(heads)):
-        path, token = set(), start
-        while token not in settled and (head := heads[token]) is not None and head != token:
-            if token in path or not 0 <= head < len(heads):
+    size = len(heads)
+    first_walk = [-1] * size
+    for start in range(size):
+        token = start
+        while first_walk[token] < 0:
+            first_walk[token] = start
+            if (head := heads[token]) is None or head == token:
+                break
+            if not 0 <= head < size or first_walk[head] == start:
                 return False
-            path.add(token)
             token = head
-        settled |= path
     return True
+
+
+@lru_cache(maxsize=1 << 12)
+def _are_features(text: str) -> bool:
+    return _FEATURES.fullmatch(text) is not None
 
 
 def clean(row: dict[str, Any], problems: list[Problem]) -> None:
     """Leave out what is not valid, and columns with nothing in them."""
     for column, kind, valid in (
         ("pos", "a Universal POS tag", UNIVERSAL_POS.__contains__),
-        ("morphs", "a list of Feature=Value", _FEATURES.fullmatch),
+        ("morphs", "a list of Feature=Value", _are_features),
     ):
-        for index, value in enumerate(row.get(column, ())):
-            if value is not None and not valid(value):
+        values = row.get(column, ())
+        bad = set(filterfalse(valid, set(values) - {None}))
+        for index, value in enumerate(values if bad else ()):
+            if value in bad:
                 problems.append(
                     Problem("bad-tag", f"{shown(value)} is not {kind}, and is left out")
                 )
-                row[column][index] = None
+                values[index] = None
     if "heads" in row or "deps" in row:
         nothing = [None] * len(row.get("heads") or row["deps"])
-        arcs = list(zip(row.get("heads", nothing), row.get("deps", nothing), strict=True))
-        row["heads"] = [head if dep else None for head, dep in arcs]
-        row["deps"] = [dep if head is not None else None for head, dep in arcs]
+        heads, deps = row.get("heads", nothing), row.get("deps", nothing)
+        row["heads"] = [head if dep else None for head, dep in zip(heads, deps, strict=True)]
+        row["deps"] = [None if head is None else dep for head, dep in zip(heads, deps, strict=True)]
         if not is_tree(row["heads"]):
             problems.append(Problem("bad-tree", "the heads form no tree, so the parse is left out"))
             row["heads"] = row["deps"] = nothing

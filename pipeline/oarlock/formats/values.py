@@ -7,6 +7,8 @@ from typing import Any
 from oarlock.formats.record import CharSpan, Problem, Record, Rejected, shown
 
 EVERYWHERE = (0, 1 << 31)
+_SEQUENCES = (list, tuple)
+_NESTED = (dict, list, tuple)
 _STARTS = ("start", "start_offset", "startoffset", "start_char", "begin")
 _ENDS = ("end", "end_offset", "endoffset", "end_char")
 _LABELS = ("label", "labels", "type", "entity", "entity_group", "tag")
@@ -34,6 +36,8 @@ def whole(value: Any) -> int | None:
 
 def label_of(value: Any, names: Sequence[str] = ()) -> str | None:
     """None where there is no label, as in an empty cell or Hugging Face's -1."""
+    if value is None:
+        return None
     if names and (number := whole(value)) is not None:
         if number >= len(names):
             raise Rejected("bad-label", f"label {number} has no name. Check --label-names")
@@ -44,18 +48,16 @@ def label_of(value: Any, names: Sequence[str] = ()) -> str | None:
         return None if math.isnan(value) else str(int(value) if value.is_integer() else value)
     if isinstance(value, int):
         return str(value).lower()
-    if value is None:
-        return None
     raise Rejected("bad-label", f"{shown(value)} is not a label")
 
 
 def is_span(value: Any) -> bool:
-    return isinstance(value, dict | list | tuple)
+    return isinstance(value, _NESTED)
 
 
 def read_spans(values: Any, record: Record) -> list[CharSpan]:
     """Spans as `[start, end, label]` or as objects. One that is neither is reported."""
-    if not isinstance(values, list | tuple):
+    if not isinstance(values, _SEQUENCES):
         raise Rejected("bad-span", f"{shown(values)} is not a list of spans")
     spans = []
     for value in values:
@@ -64,19 +66,25 @@ def read_spans(values: Any, record: Record) -> list[CharSpan]:
             fields = folded(value)
             start, end, label = first(fields, _STARTS), first(fields, _ENDS), first(fields, _LABELS)
             quote, kb_id = fields.get("text"), label_of(fields.get("kb_id"))
-        elif isinstance(value, list | tuple) and len(value) >= 3:
+        elif isinstance(value, _SEQUENCES) and len(value) >= 3:
             start, end, label = value[:3]
-        start, end = whole(start), whole(end)
-        given = label if isinstance(label, list) else [label]
-        labels = [name for one in given if not is_span(one) and (name := label_of(one))]
+        start, end, labels = whole(start), whole(end), _labels(label)
         if start is None or end is None or not labels:
             detail = f"{shown(value)} lacks a start, an end or a label, so it is left out"
             record.problems.append(Problem("bad-span", detail))
             record.unknown.append(EVERYWHERE if start is None or end is None else (start, end))
             continue
         quote = quote if isinstance(quote, str) and quote else None
-        spans += [CharSpan(start, end, name, quote, kb_id) for name in labels]
+        for name in labels:
+            spans.append(CharSpan(start, end, name, quote, kb_id))
     return spans
+
+
+def _labels(given: Any) -> list[str]:
+    if isinstance(given, str):
+        return [name] if (name := given.strip()) else []
+    several = given if isinstance(given, list) else [given]
+    return [label for one in several if not is_span(one) and (label := label_of(one))]
 
 
 def read_cats(values: Mapping[Any, Any]) -> dict[str, float]:

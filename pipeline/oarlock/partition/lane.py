@@ -1,9 +1,10 @@
 """A child process that runs partitions one after another.
 
-Partitions run here and not in the Dask worker itself, so that a record that crashes takes only
+Partitions run here and not in the driver or the Dask worker, so that a record that crashes takes only
 this process along, a cancelled one can be stopped, and one job's `--code` never meets another's.
 """
 
+import os
 import pickle
 import queue
 import threading
@@ -156,6 +157,8 @@ def _retire(lane: Lane, uses: int) -> None:
 
 
 def main(parent: Parent) -> None:
+    # Arrow's own allocator would hold on to 30 MB that Python cannot use.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     job: Job
     while True:
         verb, argument = parent.receive()

@@ -1,14 +1,17 @@
 """Character spans to token spans and entity tags. `docs/formats.md` states these rules."""
 
 from bisect import bisect_left, bisect_right
+from operator import itemgetter
 from typing import NamedTuple
 
+from oarlock.corpus.schema import Row, offsets
 from oarlock.formats.record import CharSpan, Problem, shown
 from oarlock.formats.values import EVERYWHERE
 from oarlock.preprocess.offsets import quote_fits, recount
 
 QUOTE_REACH = 2
 """How far from its offsets a span's quoted text is looked for, in characters."""
+_PLACE_AND_LABEL = itemgetter(0, 1, 2)
 
 
 class TokenSpan(NamedTuple):
@@ -25,16 +28,33 @@ class _Lost(Exception):
 class Aligner:
     """Aligns the spans of one record, noting its problems and where entities are unknown."""
 
-    def __init__(
-        self, text: str, starts: list[int], ends: list[int], problems: list[Problem]
-    ) -> None:
-        self._text = text
-        self._starts = starts
-        self._ends = ends
+    def __init__(self, row: Row, problems: list[Problem]) -> None:
+        self._row = row
+        self._text: str = row["text"]
         self._problems = problems
+        self._starts: list[int] = []
+        self._ends: list[int] = []
         self.unknown: list[tuple[int, int]] = []
 
     def align(self, spans: list[CharSpan]) -> list[TokenSpan]:
+        if not spans:
+            return []
+        self._locate_tokens()
+        placed = list(filter(None, map(self._as_given, spans)))
+        if len(set(placed)) < len(spans):
+            placed = self._repaired(spans)
+        return sorted(placed, key=_PLACE_AND_LABEL)
+
+    def _as_given(self, span: CharSpan) -> TokenSpan | None:
+        """The span's tokens, if it needs no repair."""
+        start, end, label, quote, kb_id = span
+        first, last = self._token_starting(start), self._token_ending(end)
+        surface = self._text[start:end]
+        if first is None or last is None or not surface or surface != surface.strip():
+            return None
+        return TokenSpan(first, last + 1, label, kb_id) if quote in (None, surface) else None
+
+    def _repaired(self, spans: list[CharSpan]) -> list[TokenSpan]:
         aligned: dict[TokenSpan, None] = {}
         for span in recount(self._text, spans, self._fits, self._problems):
             try:
@@ -45,11 +65,11 @@ class Aligner:
             if placed in aligned:
                 self._report("repeated-span", span, "is given twice, and kept once")
             aligned[placed] = None
-        return sorted(aligned, key=lambda span: span[:3])
+        return list(aligned)
 
     def tags(self, spans: list[TokenSpan]) -> tuple[list[str | None], list[str | None] | None]:
         """IOB2 tags and knowledge-base ids. Of spans that overlap, the longer is the entity."""
-        tags: list[str | None] = ["O"] * len(self._starts)
+        tags: list[str | None] = ["O"] * len(self._row["words"])
         kb_ids: list[str | None] = [None] * len(tags)
         for span in sorted(spans, key=lambda span: (span.start - span.end, span.start)):
             size = span.end - span.start
@@ -61,18 +81,24 @@ class Aligner:
                 self._report("overlap", chars, "overlaps a longer span, which is the entity")
                 self.unknown.append(chars[:2])
         for start, end in self.unknown:
+            self._locate_tokens()
             for index in range(bisect_right(self._ends, start), bisect_left(self._starts, end)):
                 if tags[index] == "O":
                     tags[index] = None
         return tags, kb_ids if any(kb_ids) else None
 
+    def _locate_tokens(self) -> None:
+        """Not at the outset, because many records have no spans."""
+        if not self._starts:
+            self._starts, self._ends = offsets(self._row)
+
     def _token_starting(self, offset: int) -> int | None:
         index = bisect_left(self._starts, offset)
-        return index if self._starts[index : index + 1] == [offset] else None
+        return index if index < len(self._starts) and self._starts[index] == offset else None
 
     def _token_ending(self, offset: int) -> int | None:
         index = bisect_left(self._ends, offset)
-        return index if self._ends[index : index + 1] == [offset] else None
+        return index if index < len(self._ends) and self._ends[index] == offset else None
 
     def _trimmed(self, span: CharSpan) -> tuple[int, int]:
         surface = self._text[span.start : span.end]

@@ -12,6 +12,7 @@ from oarlock.corpus.counts import Counts, count
 from oarlock.corpus.schema import SCHEMA
 from oarlock.errors import OarlockError
 from oarlock.partition.work import Partition, Stretch
+from oarlock.preprocess.lean import keep_pandas_unloaded
 from oarlock.preprocess.pieces import PieceReader
 from oarlock.preprocess.sequence import Placed, Sequence
 from oarlock.storage.location import Location, unique_name
@@ -81,7 +82,7 @@ class AssemblyJob:
     isolation: str
 
     def prepare(self) -> None:
-        pass
+        keep_pandas_unloaded()
 
     def run(self, partition: Partition) -> Part:
         position = partition[0].item.position + partition[0].start

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from operator import add, gt
 from typing import Any
 
-from oarlock.corpus.schema import SPANS_KEY, TOKEN_COLUMNS, Row, joined, offsets
+from oarlock.corpus.schema import SPANS_KEY, TOKEN_COLUMNS, Row, joined
 from oarlock.formats.record import Record, Rejected
 from oarlock.pipelines.loaded import pipeline
 from oarlock.pipelines.models import ModelSpec
@@ -48,10 +48,13 @@ class Converter:
         row = record.row
         row["text"] = text
         if "words" not in row:
-            tokens = self._tokenize(text) if record.tokens is None else _filled(text, record)
-            row["words"], row["spaces"] = tokens
+            row["words"], row["spaces"] = (
+                _tokenizing(self.tokenizer)(text)
+                if record.tokens is None
+                else _filled(text, record)
+            )
         if record.spans is not None or record.groups is not None:
-            _add_spans(record, Aligner(text, *offsets(row), record.problems))
+            _add_spans(record, Aligner(row, record.problems))
         if record.cats is not None:
             row["cats"] = [{"label": label, "value": value} for label, value in record.cats.items()]
             row["only_positive"] = record.only_positive
@@ -61,9 +64,6 @@ class Converter:
 
     def finish(self, rows: list[Row]) -> list[Row]:
         return rows
-
-    def _tokenize(self, text: str) -> Tokens:
-        return _tokenizing(self.tokenizer)(text)
 
 
 @lru_cache(maxsize=1)
@@ -91,7 +91,7 @@ def text_of(record: Record, limit: int | None) -> str:
     text = record.text
     if text is None and "words" in record.row:
         text = joined(record.row["words"], record.row.get("spaces"))
-    if not text or not text.strip():
+    if not text or text.isspace():
         raise Rejected("empty", "the record has no text")
     if limit and len(text) > limit:
         raise Rejected(
@@ -140,16 +140,16 @@ def _spread(column: str, values: list[Any], places: list[int], size: int) -> lis
 
 
 def _add_spans(record: Record, aligner: Aligner) -> None:
-    groups = {name: aligner.align(spans) for name, spans in (record.groups or {}).items()}
+    groups = [_group(name, aligner.align(spans)) for name, spans in (record.groups or {}).items()]
     aligner.unknown = list(record.unknown)
     if record.spans is not None:
         spans = aligner.align(record.spans)
         if record.groups is None:
-            groups[SPANS_KEY] = spans
+            groups.append(_group(SPANS_KEY, spans))
         if "ents" not in record.row:
             record.row["ents"], record.row["ent_kb_ids"] = aligner.tags(spans)
     if groups:
-        record.row["spans"] = [_group(name, spans) for name, spans in groups.items()]
+        record.row["spans"] = groups
 
 
 def _group(name: str, spans: list[TokenSpan]) -> Row:

@@ -6,6 +6,8 @@ from oarlock.corpus.schema import Row
 from oarlock.errors import InputError
 from oarlock.formats.record import Record
 
+_GRAMMAR = ("tags", "pos", "lemmas", "deps", "morphs")
+
 
 @dataclass(frozen=True)
 class Edits:
@@ -54,8 +56,9 @@ class Edits:
 
 def label_count(row: Row) -> int:
     """How much an annotator has marked. Of duplicates, the copy with the most is kept."""
-    ents = row.get("ents") or ()
-    marked = len(ents) - ents.count("O") - ents.count(None)
-    marked += sum(len(group["spans"]) for group in row.get("spans") or ())
-    marked += len(row.get("cats") or ())
-    return marked + sum(bool(row.get(name)) for name in ("tags", "pos", "lemmas", "deps", "morphs"))
+    marked = len(row.get("cats") or ()) + sum(map(bool, map(row.get, _GRAMMAR)))
+    if ents := row.get("ents"):
+        marked += len(ents) - ents.count("O") - (0 if all(ents) else ents.count(None))
+    for group in row.get("spans") or ():
+        marked += len(group["spans"])
+    return marked

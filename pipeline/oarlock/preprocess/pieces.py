@@ -22,7 +22,7 @@ _HASHED = ("words", "spaces", "heads", "ent_kb_ids", "only_positive", *ANNOTATIO
 def key_of(row: Row) -> tuple[int, int, int]:
     """Hashes of the text and of the annotation. Whatever Arrow could not store fails here."""
     try:
-        annotation = orjson.dumps([row.get(name) for name in _HASHED], default=bytes.hex)
+        annotation = orjson.dumps(list(map(row.get, _HASHED)), default=bytes.hex)
         text = hash_of(row["text"].encode())
         (row.get("id") or "").encode()
     except (TypeError, UnicodeError):
@@ -41,7 +41,7 @@ class PieceWriter:
         self._characters = 0
 
     def add(self, row: Row, key: tuple[int, int, int], line: int) -> None:
-        row.update(text_hash=key[0], line=line)
+        row["text_hash"], row["line"] = key[0], line
         self.keys.append((*key, line))
         self._rows.append(row)
         self._characters += len(row["text"]) + len(row.get("meta") or "")

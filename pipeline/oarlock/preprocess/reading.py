@@ -3,7 +3,9 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Protocol
 
 from oarlock.corpus.schema import Row
@@ -20,6 +22,7 @@ from oarlock.formats.record import (
 from oarlock.formats.view import View
 from oarlock.partition.journal import Segment
 from oarlock.partition.work import Partition, Stretch
+from oarlock.preprocess.lean import keep_pandas_unloaded, rare_collections
 from oarlock.preprocess.pieces import PieceWriter, key_of, new_piece
 from oarlock.preprocess.survey import Item, entry_of
 from oarlock.storage.location import Location
@@ -53,6 +56,8 @@ class ReadJob:
     options: ReadOptions
     conversion: Conversion
     needs_tokens: bool
+    predicts: bool = False
+    """A model runs, whose garbage may be large."""
 
     @property
     def isolation(self) -> str:
@@ -60,9 +65,14 @@ class ReadJob:
 
     def prepare(self) -> None:
         self.conversion.prepare(self.needs_tokens)
+        if not self.predicts:
+            keep_pandas_unloaded()
 
     def run(self, partition: Partition) -> list[Segment]:
-        with new_piece(self.folder) as piece:
+        with (
+            nullcontext() if self.predicts else rare_collections(),
+            new_piece(self.folder) as piece,
+        ):
             return [self._read(stretch, piece) for stretch in partition]
 
     def give_up(self, stretch: Stretch, cause: str) -> list[Segment]:
@@ -157,7 +167,8 @@ class _Tally:
             self._note(line, "dropped", Problem("unlabelled", "the record has no labels"))
             return
         self._group.append((line, rows, record.problems))
-        self._characters += sum(len(row["text"]) for row in rows)
+        for row in rows:
+            self._characters += len(row["text"])
         if self._characters > GROUP_CHARACTERS:
             self.flush()
 
@@ -168,15 +179,16 @@ class _Tally:
     def flush(self) -> None:
         finished = iter(self.conversion.finish([row for _, rows, _ in self._group for row in rows]))
         for line, unfinished, problems in self._group:
-            rows = [next(finished) for _ in unfinished]
+            rows = list(islice(finished, len(unfinished)))
             try:
-                keys = [key_of(row) for row in rows]
+                keys = list(map(key_of, rows))
             except Rejected as rejection:
                 self.reject(line, rejection.problem)
                 continue
             for row, key in zip(rows, keys, strict=True):
                 row["file"] = self.file
-                self.categories.update(category["label"] for category in row.get("cats") or ())
+                for category in row.get("cats") or ():
+                    self.categories.add(category["label"])
                 self.piece.add(row, key, line)
             self.counts["records"] += 1
             self.counts["repaired"] += bool(problems)

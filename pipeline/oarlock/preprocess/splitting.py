@@ -13,7 +13,7 @@ from typing import Any
 from oarlock.corpus.schema import joined
 from oarlock.preprocess.affixes import Affixes, Words
 
-REMEMBERED = 40_000
+REMEMBERED = 80_000
 """Runs in each of two generations. One that is in neither is cut again."""
 LONGEST_REMEMBERED = 100
 

@@ -142,7 +142,9 @@ def _read(
     work = [gap for item in items for gap in journal.missing(item.key, item.whole)]
     layouts = [stretch.item.layout for stretch in work]
     needs_tokens = any(layout and layout.format not in _PRETOKENIZED for layout in layouts)
-    job = ReadJob(journal.folder, reading.options, reading.conversion, needs_tokens)
+    job = ReadJob(
+        journal.folder, reading.options, reading.conversion, needs_tokens, reading.predicts
+    )
     stage = Stage("Reading", "bytes", 32 << 10, predicts=reading.predicts)
     traces.append(run_job(job, work, pool, stage, journal.note))
     return items, traces
