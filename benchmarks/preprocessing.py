@@ -64,12 +64,11 @@ def sentences(data: Path) -> Iterator[Template]:
 
 
 def texts_with_entities(data: Path, work: Path) -> Iterator[Template]:
-    import oarlock
     from oarlock.corpus.manifest import Corpus
     from oarlock.corpus.schema import entities, offsets
     from oarlock.storage.location import Location
 
-    oarlock.preprocess([data / name for name in ENTITY_CORPORA], work / "seed", workers=1)
+    measure(*OARLOCK, "preprocess", *(data / name for name in ENTITY_CORPORA), "-o", work / "seed")
     for row in Corpus.open(Location.of(work / "seed")).rows(["text", "words", "spaces", "ents"]):
         starts, ends = offsets(row)
         spans = [(starts[a], ends[b - 1], label) for a, b, label in entities(row["ents"])]
@@ -115,10 +114,12 @@ def rows(data: Path, work: Path) -> Iterator[Row]:
     write_varied(conllu, sentences(data), MEGABYTES)
     write_varied(jsonl, texts_with_entities(data, work), MEGABYTES)
     script.write_text(DOCBIN_SCRIPT)
+    # Ten sentences to a document is faster than the default of one.
+    convert = [*SPACY, "convert", "--n-sents", 10]
     yield Row(
         f"Preprocessing {MEGABYTES} MB of CoNLL-U",
         {
-            "spacy convert": lambda folder: with_peer(folder, *SPACY, "convert", conllu, folder),
+            "spacy convert": lambda folder: with_peer(folder, *convert, conllu, folder),
             "oarlock preprocess": lambda folder: with_oarlock(conllu, folder),
         },
     )

@@ -1,5 +1,7 @@
 """The documented rules for spans that do not fit their text."""
 
+from unittest.mock import patch
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from oarlock.corpus.schema import entities
 from oarlock.formats.record import CharSpan, Record
 from oarlock.pipelines.tokenizers import TokenizerSpec
+from oarlock.preprocess.align import Aligner
 from oarlock.preprocess.convert import Converter
 from oarlock.preprocess.edits import Edits
 
@@ -83,3 +86,14 @@ def test_splitting_a_long_document_cuts_no_span_and_loses_no_text(phrases, limit
     assert [end - start for row in rows for start, end, _ in entities(row["ents"])] == expected
     assert [s["end"] - s["start"] for row in rows for s in row["spans"][0]["spans"]] == expected
     assert max(len(row["words"]) for row in rows) <= max([limit, *expected])
+
+
+@given(st.lists(st.tuples(offsets, offsets, st.sampled_from("AB")), max_size=3), st.data())
+def test_spans_that_need_no_repair_come_out_as_the_repairs_would_leave_them(spans, data):
+    edges = st.sampled_from([0, 4, 5, 9, 10, 14, 15, 21, 22, 27])
+    quotes = st.sampled_from([None, None, "Nord", "Nord Line", "Bergen"])
+    exact = data.draw(st.lists(st.tuples(edges, edges, st.just("A"), quotes), max_size=3))
+    for chosen in (exact, exact + spans):
+        quick = convert(TEXT, chosen)
+        with patch.object(Aligner, "_as_given", return_value=None):
+            assert convert(TEXT, chosen) == quick

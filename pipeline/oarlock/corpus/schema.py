@@ -79,12 +79,17 @@ def joined(words: list[str], spaces: list[bool] | None) -> str:
     return "".join([w + " " if space else w for w, space in zip(words, spaces, strict=True)])
 
 
+def token_starts(row: Row) -> list[int]:
+    widths = map(add, map(len, row["words"]), row.get("spaces") or repeat(1))
+    starts = list(accumulate(widths, initial=0))
+    del starts[-1]
+    return starts
+
+
 def offsets(row: Row) -> tuple[list[int], list[int]]:
     """Where each word starts and ends in the text."""
-    lengths = list(map(len, row["words"]))
-    starts = list(accumulate(map(add, lengths, row.get("spaces") or repeat(1)), initial=0))
-    del starts[-1]
-    return starts, list(map(add, starts, lengths))
+    starts = token_starts(row)
+    return starts, list(map(add, starts, map(len, row["words"])))
 
 
 def to_batch(rows: list[Row], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:

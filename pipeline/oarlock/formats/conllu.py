@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from oarlock.errors import InputError
 from oarlock.formats.record import TOO_LARGE, Entry, Layout, ReadOptions, Record, Rejected, shown
@@ -36,15 +36,16 @@ def _has_head(value: str) -> bool:
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
     sample = list(islice(scan(View(source, layout)), 2000))
-    rows = [
+    rows = (
         (number + offset, line)
         for number, block in sample
         for offset, line in enumerate(block)
         if not line.startswith("#")
-    ]
-    if rows and not any(line.rstrip().count("\t") == 9 for _, line in rows):
+    )
+    first = next(rows, None)
+    if first and not any(line.rstrip().count("\t") == 9 for _, line in chain([first], rows)):
         raise InputError(
-            f"{source}, line {rows[0][0]}: CoNLL-U needs ten columns with tabs between them, "
+            f"{source}, line {first[0]}: CoNLL-U needs ten columns with tabs between them, "
             "and no row here has them. Separate the columns with tabs."
         )
     tags = [[_entity(line) for line in block] for _, block in sample]

@@ -42,7 +42,7 @@ def _utf8_or_windows(source: Source) -> str:
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
     decoded = undecoded = in_runs = 0
     with source.open() as stream:
-        while block := stream.read(1 << 20):
+        while block := stream.read(1 << 16):
             text = decoder.decode(block)
             if text.isascii():
                 continue

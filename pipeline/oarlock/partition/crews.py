@@ -33,7 +33,7 @@ class Crew(Protocol):
 
 
 class LocalCrew:
-    """A Dask worker would only pass partitions on to a lane, for a second and 50 MB at its start."""
+    """Local Dask workers would only pass partitions on to lanes, at a cost in time and memory."""
 
     def __init__(self, job: Job, size: int) -> None:
         self._job = cloudpickle.dumps(job)

@@ -1,7 +1,8 @@
 """A child process that runs partitions one after another.
 
-Partitions run here and not in the driver or the Dask worker, so that a record that crashes takes only
-this process along, a cancelled one can be stopped, and one job's `--code` never meets another's.
+Partitions run here and not in the driver or a Dask worker, so that a record that crashes takes
+only this process along, a cancelled one can be stopped, and one job's `--code` never meets
+another's.
 """
 
 import os

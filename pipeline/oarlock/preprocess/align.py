@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from operator import itemgetter
 from typing import NamedTuple
 
-from oarlock.corpus.schema import Row, offsets
+from oarlock.corpus.schema import Row, token_starts
 from oarlock.formats.record import CharSpan, Problem, shown
 from oarlock.formats.values import EVERYWHERE
 from oarlock.preprocess.offsets import quote_fits, recount
@@ -21,6 +21,10 @@ class TokenSpan(NamedTuple):
     kb_id: str | None
 
 
+def _longest_first(span: TokenSpan) -> tuple[int, int]:
+    return span.start - span.end, span.start
+
+
 class _Lost(Exception):
     """The span has no place among the tokens."""
 
@@ -31,9 +35,9 @@ class Aligner:
     def __init__(self, row: Row, problems: list[Problem]) -> None:
         self._row = row
         self._text: str = row["text"]
+        self._words: list[str] = row["words"]
         self._problems = problems
         self._starts: list[int] = []
-        self._ends: list[int] = []
         self.unknown: list[tuple[int, int]] = []
 
     def align(self, spans: list[CharSpan]) -> list[TokenSpan]:
@@ -69,36 +73,41 @@ class Aligner:
 
     def tags(self, spans: list[TokenSpan]) -> tuple[list[str | None], list[str | None] | None]:
         """IOB2 tags and knowledge-base ids. Of spans that overlap, the longer is the entity."""
-        tags: list[str | None] = ["O"] * len(self._row["words"])
-        kb_ids: list[str | None] = [None] * len(tags)
-        for span in sorted(spans, key=lambda span: (span.start - span.end, span.start)):
-            size = span.end - span.start
-            if tags[span.start : span.end].count("O") == size:
-                tags[span.start : span.end] = [f"B-{span.label}"] + [f"I-{span.label}"] * (size - 1)
-                kb_ids[span.start : span.end] = [span.kb_id] * size
-            else:
-                chars = CharSpan(self._starts[span.start], self._ends[span.end - 1], span.label)
+        tags: list[str | None] = ["O"] * len(self._words)
+        kb_ids: list[str | None] | None = None
+        for first, stop, label, kb_id in sorted(spans, key=_longest_first):
+            size = stop - first
+            if tags[first:stop].count("O") < size:
+                chars = CharSpan(self._starts[first], self._end_of(stop - 1), label)
                 self._report("overlap", chars, "overlaps a longer span, which is the entity")
                 self.unknown.append(chars[:2])
+                continue
+            tags[first:stop] = [f"B-{label}"] + [f"I-{label}"] * (size - 1)
+            if kb_id:
+                kb_ids = kb_ids or [None] * len(tags)
+                kb_ids[first:stop] = [kb_id] * size
         for start, end in self.unknown:
             self._locate_tokens()
-            for index in range(bisect_right(self._ends, start), bisect_left(self._starts, end)):
+            first = bisect_right(range(len(tags)), start, key=self._end_of)
+            for index in range(first, bisect_left(self._starts, end)):
                 if tags[index] == "O":
                     tags[index] = None
-        return tags, kb_ids if any(kb_ids) else None
+        return tags, kb_ids
 
     def _locate_tokens(self) -> None:
         """Not at the outset, because many records have no spans."""
-        if not self._starts:
-            self._starts, self._ends = offsets(self._row)
+        self._starts = self._starts or token_starts(self._row)
+
+    def _end_of(self, index: int) -> int:
+        return self._starts[index] + len(self._words[index])
 
     def _token_starting(self, offset: int) -> int | None:
         index = bisect_left(self._starts, offset)
         return index if index < len(self._starts) and self._starts[index] == offset else None
 
     def _token_ending(self, offset: int) -> int | None:
-        index = bisect_left(self._ends, offset)
-        return index if index < len(self._ends) and self._ends[index] == offset else None
+        index = bisect_left(self._starts, offset) - 1
+        return index if index >= 0 and self._end_of(index) == offset else None
 
     def _trimmed(self, span: CharSpan) -> tuple[int, int]:
         surface = self._text[span.start : span.end]
