@@ -68,7 +68,7 @@ class Converter:
 
 @lru_cache(maxsize=1)
 def _tokenizing(spec: TokenizerSpec | ModelSpec) -> Callable[[str], Tokens]:
-    from spacy.tokenizer import Tokenizer
+    from spacy.tokenizer import Tokenizer  # type: ignore[import-not-found]
 
     tokenizer = pipeline(spec).tokenizer
     return Splitter(tokenizer) if type(tokenizer) is Tokenizer else partial(_through_doc, spec)

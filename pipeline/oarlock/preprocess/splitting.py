@@ -74,11 +74,11 @@ class Splitter:
     """Gives the tokens that `tokenizer` would, if it is of spaCy's own class."""
 
     def __init__(self, tokenizer: Any) -> None:
-        from spacy.attrs import ORTH
+        from spacy.attrs import ORTH, intify_attrs
 
         affixes = self._affixes = Affixes(tokenizer)
         self._cases: dict[str, Words] = {
-            text: tuple(token.get(ORTH) or token.get("ORTH") or token["orth"] for token in tokens)
+            text: tuple(intify_attrs(token)[ORTH] for token in tokens)
             for text, tokens in tokenizer.rules.items()
             if text
         }
