@@ -1,14 +1,17 @@
 """Character spans to token spans and entity tags. `docs/formats.md` states these rules."""
 
 from bisect import bisect_left, bisect_right
+from operator import itemgetter
 from typing import NamedTuple
 
+from oarlock.corpus.schema import Row, token_starts
 from oarlock.formats.record import CharSpan, Problem, shown
 from oarlock.formats.values import EVERYWHERE
 from oarlock.preprocess.offsets import quote_fits, recount
 
 QUOTE_REACH = 2
 """How far from its offsets a span's quoted text is looked for, in characters."""
+_PLACE_AND_LABEL = itemgetter(0, 1, 2)
 
 
 class TokenSpan(NamedTuple):
@@ -18,54 +21,93 @@ class TokenSpan(NamedTuple):
     kb_id: str | None
 
 
+def _longest_first(span: TokenSpan) -> tuple[int, int]:
+    return span.start - span.end, span.start
+
+
+class _Lost(Exception):
+    """The span has no place among the tokens."""
+
+
 class Aligner:
     """Aligns the spans of one record, noting its problems and where entities are unknown."""
 
-    def __init__(
-        self, text: str, starts: list[int], ends: list[int], problems: list[Problem]
-    ) -> None:
-        self._text = text
-        self._starts = starts
-        self._ends = ends
+    def __init__(self, row: Row, problems: list[Problem]) -> None:
+        self._row = row
+        self._text: str = row["text"]
+        self._words: list[str] = row["words"]
         self._problems = problems
+        self._starts: list[int] = []
         self.unknown: list[tuple[int, int]] = []
 
     def align(self, spans: list[CharSpan]) -> list[TokenSpan]:
+        if not spans:
+            return []
+        self._locate_tokens()
+        placed = list(filter(None, map(self._as_given, spans)))
+        if len(set(placed)) < len(spans):
+            placed = self._repaired(spans)
+        return sorted(placed, key=_PLACE_AND_LABEL)
+
+    def _as_given(self, span: CharSpan) -> TokenSpan | None:
+        """The span's tokens, if it needs no repair."""
+        start, end, label, quote, kb_id = span
+        first, last = self._token_starting(start), self._token_ending(end)
+        surface = self._text[start:end]
+        if first is None or last is None or not surface or surface != surface.strip():
+            return None
+        return TokenSpan(first, last + 1, label, kb_id) if quote in (None, surface) else None
+
+    def _repaired(self, spans: list[CharSpan]) -> list[TokenSpan]:
         aligned: dict[TokenSpan, None] = {}
         for span in recount(self._text, spans, self._fits, self._problems):
-            placed = self._place(span)
+            try:
+                placed = self._place(span)
+            except _Lost as lost:
+                self._lose(*lost.args)
+                continue
             if placed in aligned:
                 self._report("repeated-span", span, "is given twice, and kept once")
-            elif placed is not None:
-                aligned[placed] = None
-        return sorted(aligned, key=lambda span: span[:3])
+            aligned[placed] = None
+        return list(aligned)
 
     def tags(self, spans: list[TokenSpan]) -> tuple[list[str | None], list[str | None] | None]:
         """IOB2 tags and knowledge-base ids. Of spans that overlap, the longer is the entity."""
-        tags: list[str | None] = ["O"] * len(self._starts)
-        kb_ids: list[str | None] = [None] * len(tags)
-        for span in sorted(spans, key=lambda span: (span.start - span.end, span.start)):
-            size = span.end - span.start
-            if tags[span.start : span.end].count("O") == size:
-                tags[span.start : span.end] = [f"B-{span.label}"] + [f"I-{span.label}"] * (size - 1)
-                kb_ids[span.start : span.end] = [span.kb_id] * size
-            else:
-                chars = CharSpan(self._starts[span.start], self._ends[span.end - 1], span.label)
+        tags: list[str | None] = ["O"] * len(self._words)
+        kb_ids: list[str | None] | None = None
+        for first, stop, label, kb_id in sorted(spans, key=_longest_first):
+            size = stop - first
+            if tags[first:stop].count("O") < size:
+                chars = CharSpan(self._starts[first], self._end_of(stop - 1), label)
                 self._report("overlap", chars, "overlaps a longer span, which is the entity")
                 self.unknown.append(chars[:2])
+                continue
+            tags[first:stop] = [f"B-{label}"] + [f"I-{label}"] * (size - 1)
+            if kb_id:
+                kb_ids = kb_ids or [None] * len(tags)
+                kb_ids[first:stop] = [kb_id] * size
         for start, end in self.unknown:
-            for index in range(bisect_right(self._ends, start), bisect_left(self._starts, end)):
+            self._locate_tokens()
+            first = bisect_right(range(len(tags)), start, key=self._end_of)
+            for index in range(first, bisect_left(self._starts, end)):
                 if tags[index] == "O":
                     tags[index] = None
-        return tags, kb_ids if any(kb_ids) else None
+        return tags, kb_ids
+
+    def _locate_tokens(self) -> None:
+        """Not at the outset, because many records have no spans."""
+        self._starts = self._starts or token_starts(self._row)
+
+    def _end_of(self, index: int) -> int:
+        return self._starts[index] + len(self._words[index])
 
     def _token_starting(self, offset: int) -> int | None:
         index = bisect_left(self._starts, offset)
-        return index if self._starts[index : index + 1] == [offset] else None
+        return index if index < len(self._starts) and self._starts[index] == offset else None
 
     def _token_ending(self, offset: int) -> int | None:
-        index = bisect_left(self._ends, offset)
-        return index if self._ends[index : index + 1] == [offset] else None
+        index = bisect_left(self._starts, offset) - 1
+        return index if index >= 0 and self._end_of(index) == offset else None
 
     def _trimmed(self, span: CharSpan) -> tuple[int, int]:
         surface = self._text[span.start : span.end]
@@ -82,20 +124,20 @@ class Aligner:
         start, end = self._trimmed(span)
         return self._token_starting(start) is not None and self._token_ending(end) is not None
 
-    def _place(self, span: CharSpan) -> TokenSpan | None:
+    def _place(self, span: CharSpan) -> TokenSpan:
         if span.quote is not None and not (self._is_inside(span) and quote_fits(self._text, span)):
             reach = max(span.start - QUOTE_REACH, 0), span.start + len(span.quote) + QUOTE_REACH
             found = self._text.find(span.quote, *reach)
             if found < 0:
                 outcome = f"is not where its text {shown(span.quote)} is"
-                return self._lose("span-not-found", span, outcome, EVERYWHERE)
+                raise _Lost("span-not-found", span, outcome)
             span = span._replace(start=found, end=found + len(span.quote))
             self._report("span-moved", span, "was moved to the text that it quotes")
         if not self._is_inside(span):
-            return self._lose("span-not-found", span, "is empty or outside the text", EVERYWHERE)
+            raise _Lost("span-not-found", span, "is empty or outside the text")
         start, end = self._trimmed(span)
         if start >= end:
-            return self._lose("span-not-found", span, "is only white space", EVERYWHERE)
+            raise _Lost("span-not-found", span, "is only white space")
         if (start, end) != span[:2]:
             self._report("span-trimmed", span, "had white space at an edge")
         first, last = self._token_starting(start), self._token_ending(end)
@@ -103,17 +145,16 @@ class Aligner:
             first = self._token_starting(start - 1) if first is None else first
             last = self._token_ending(end + 1) if last is None else last
             if first is None or last is None:
-                return self._lose("span-inside-token", span, "cuts a token", (start, end))
+                raise _Lost("span-inside-token", span, "cuts a token", (start, end))
             self._report("span-extended", span, "was one character short of its token")
         return TokenSpan(first, last + 1, span.label, span.kb_id)
 
     def _lose(
-        self, kind: str, span: CharSpan, outcome: str, where: tuple[int, int]
-    ) -> TokenSpan | None:
+        self, kind: str, span: CharSpan, outcome: str, where: tuple[int, int] = EVERYWHERE
+    ) -> None:
         what = "the record's other tokens are" if where == EVERYWHERE else "its tokens are"
         self._report(kind, span, f"{outcome}, so it is left out and {what} unannotated")
         self.unknown.append(where)
-        return None
 
     def _report(self, kind: str, span: CharSpan, outcome: str) -> None:
         surface = shown(self._text[max(span.start, 0) : max(span.end, 0)])
