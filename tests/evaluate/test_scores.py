@@ -10,6 +10,7 @@ from oarlock.scoring.scorers import Scoring
 from oarlock.scoring.tally import Tally
 from support import commands, configs, documents
 from support.corpora import Read
+from support.marks import slow
 
 PIPELINE = [
     "tagger",
@@ -76,7 +77,7 @@ def test_tallies_add_up_to_spacys_scores_on_the_same_predictions(model, data, sh
     assert data == "bare" or 0 < scores["dep_las"] < 1
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("workers", [slow(1), slow(2), 3])
 def test_evaluate_gives_spacys_scores_on_any_number_of_workers(model, client, tmp_path, workers):
     file = documents.save(awkward(900), tmp_path / "test.spacy")
     result = oarlock.evaluate(model, file, tmp_path / "m.json", client=client, workers=workers)

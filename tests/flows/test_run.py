@@ -124,6 +124,7 @@ def test_a_mistake_ends_in_one_message_before_anything_is_written(mistakes, argu
     assert sorted(mistakes.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_a_failure_inside_the_flow_is_one_message_too(tmp_path):
     (tmp_path / "plain.txt").write_text("".join(f"Line number {n}.\n" for n in range(100)))
     said = oarlock("run", "--train", tmp_path / "plain.txt", "-o", tmp_path / "out", code=2).stderr
@@ -162,15 +163,18 @@ def test_a_signal_to_every_process_of_a_run_saves_and_is_recorded(tmp_path, name
 
 def test_a_terminal_gets_a_bar_that_is_redrawn(ner_config, tmp_path):
     master, slave = pty.openpty()
-    command = [*OARLOCK, "train", ner_config, "-o", tmp_path, "--training.max_steps", "300"]
+    command = [*OARLOCK, "train", ner_config, "-o", tmp_path, "--training.max_steps", "5000"]
+    command += ["--training.eval_frequency", "5000"]
     with subprocess.Popen(command, stderr=slave, env={**os.environ, "COLUMNS": "100"}) as process:
         os.close(slave)
         shown = b""
         with open(master, "rb", buffering=0) as terminal, suppress(OSError):
             while more := terminal.read(4096):
                 shown += more
-    assert process.returncode == 0
-    assert shown.count(b"\r\x1b[KTraining: [") > 1 and b" left" in shown
+                if shown.count(b"\r\x1b[KTraining: [") > 1 and b" left" in shown:
+                    process.terminate()
+                    terminal.read()
+    assert process.returncode == 75, shown
 
 
 def test_help_and_import_load_nothing_heavy():

@@ -4,6 +4,7 @@ import importlib
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -26,9 +27,10 @@ def stand_in(folder):
         }
 
     before = ours()
-    with pytest.MonkeyPatch.context() as patch:
+    # A communicator that waits for a rank that never comes gives up when its folder goes.
+    with pytest.MonkeyPatch.context() as patch, TemporaryDirectory(dir=folder) as own:
         patch.syspath_prepend(STAND_IN)
-        patch.setenv("STAND_IN_FOLDER", str(folder))
+        patch.setenv("STAND_IN_FOLDER", own)
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         try:
             yield importlib.import_module("cupy")

@@ -69,9 +69,23 @@ class Oracle:
             without_hidden_dropout(parser)
         self.tensors = named_tensors(self.pipes)
 
-    def gradient(self, weights, batch, step):
-        for name, tensor in self.tensors.items():
-            tensor.weights[...] = weights[name]
+    def gradients(self, weights, batch, step):
+        """At the weights, then within their last bits, because rounding decides a tied maximum."""
+        noise = numpy.random.default_rng(step)
+        unseen = [set(parser.model.attrs["unseen_classes"]) for parser in self.parsers]
+        for size in [0] + [2e-7] * 12:
+            for name, tensor in self.tensors.items():
+                tensor.weights[...] = weights[name] * noise.normal(1, size, weights[name].shape)
+            found = self._gradient(batch, step)
+            for name, tensor in self.tensors.items():
+                tensor.weights[...] = weights[name]
+            yield found
+            for name in found:
+                self.tensors[name].gradient()[...] = 0
+            for parser, classes in zip(self.parsers, unseen, strict=True):
+                parser.model.attrs["unseen_classes"].update(classes)
+
+    def _gradient(self, batch, step):
         examples = [self.examples[index] for index in batch]
         pieces = subdivide_batch(examples, self.settings["accumulate_gradient"])
         for number, piece in enumerate(pieces):

@@ -17,6 +17,7 @@ from oarlock.storage.location import Location
 from oarlock.train.state import Assignment, State
 from support import configs, documents
 from support.devices import stand_in
+from support.marks import slow
 from support.oracle import Oracle
 
 STEPS = 20
@@ -125,17 +126,24 @@ def take_steps(ranks, config, corpus, shares=None, sabotage=None):
     return [answer(child) for child in ranks]
 
 
+def differing(summed, expected):
+    assert set(expected) <= set(summed)
+    norm = numpy.linalg.norm
+    scale = max(map(norm, expected.values()), default=0)
+    wanted = {name: expected.get(name, values * 0) for name, values in summed.items()}
+    return [
+        n for n, w in wanted.items() if not norm(summed[n] - w) <= 2e-5 * norm(w) + 2e-6 * scale
+    ]
+
+
 def assert_equals_spacy(history, config):
     oracle, moved = Oracle(config), set()
     for step, (before, taken) in enumerate(zip(history, history[1:], strict=False)):  # noqa: RUF007
-        expected = oracle.gradient(before["weights"], taken["batch"], step)
-        scale = max((numpy.linalg.norm(values) for values in expected.values()), default=0)
-        for name, summed in taken["summed"].items():
-            wanted = expected.get(name, summed * 0)
-            error = numpy.linalg.norm(summed - wanted)
-            assert error <= 2e-5 * numpy.linalg.norm(wanted) + 2e-6 * scale, (step, name)
-            moved |= {name.partition("/")[0]} if summed.any() else set()
-        assert set(expected) <= set(taken["summed"])
+        for expected in oracle.gradients(before["weights"], taken["batch"], step):
+            if not (wrong := differing(taken["summed"], expected)):
+                break
+        assert not wrong, (step, wrong)
+        moved |= {name.partition("/")[0] for name, sums in taken["summed"].items() if sums.any()}
         for name, weights in oracle.weights_after(taken["summed"]).items():
             # A bag's norm, by which it is clipped, is summed in another order.
             slack = 1e-7 if name in history[0]["bags"] else 0
@@ -149,7 +157,7 @@ def assert_identical(histories):
             assert weights.tobytes() == other[-1]["weights"][name].tobytes()
 
 
-@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("size", [1, slow(2), 3])
 @pytest.mark.parametrize("component", ALONE)
 def test_a_component_gets_spacys_gradient_and_weights(ranks, data, component, size):
     config = config_for([component], data, "gaps")

@@ -72,7 +72,7 @@ def test_shares_hold_each_item_once_and_differ_by_less_than_an_item(sizes, share
 
 
 @pytest.mark.parametrize(
-    ("size", "length", "expected"), [(100, 20, 1), (400, 20, 4), (5000, 20, 8), (1000, 900, 1)]
+    ("size", "length", "expected"), [(80, 20, 1), (200, 20, 4), (5000, 20, 8), (1000, 900, 1)]
 )
 def test_batches_too_small_to_split_get_fewer_shares(size, length, expected):
     block = {**BATCHERS[0], "size": size, "discard_oversize": False}

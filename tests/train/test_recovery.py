@@ -17,6 +17,7 @@ from distributed import Client, LocalCluster
 import oarlock
 from support import commands, configs
 from support.commands import OARLOCK, background, wait_until
+from support.marks import slow
 from support.training import FAULTS, fault, outcome, state
 
 RANK = "oarlock.train.rank"
@@ -39,9 +40,9 @@ def command(config, output, *more):
     ("kind", "rank", "report"),
     [
         ("kill", 0, ["Rank 0 on tcp://", "killed by signal 9"]),
-        ("kill", 1, ["Rank 1 on tcp://", "killed by signal 9"]),
+        slow("kill", 1, ["Rank 1 on tcp://", "killed by signal 9"]),
         ("stop", 1, ["Rank 1 on tcp://", "has not moved", "while training", "Python stack"]),
-        ("hang", 0, ["Rank 0 on tcp://", "at step 25", "in hang_in_custom_code"]),
+        slow("hang", 0, ["Rank 0 on tcp://", "at step 25", "in hang_in_custom_code"]),
     ],
 )
 def test_a_lost_rank_is_reported_and_replaced(
@@ -86,7 +87,7 @@ def test_survivors_go_on_alone_and_take_in_a_replacement(config, undisturbed, tm
     assert outcome(tmp_path / "out") == undisturbed
 
 
-@pytest.mark.parametrize("how", ["SIGTERM to all", "SIGUSR1", "Ctrl-C", "kill -9"])
+@pytest.mark.parametrize("how", ["SIGTERM to all", slow("SIGUSR1"), slow("Ctrl-C"), "kill -9"])
 def test_a_stopped_job_leaves_no_process_and_resumes(config, undisturbed, tmp_path, how):
     marker = tmp_path / "marker"
     train = command(config(fault("wait", 1, 25, marker)), tmp_path / "out")

@@ -9,6 +9,7 @@ import spacy
 
 import oarlock
 from support import commands, configs
+from support.marks import slow
 from support.training import FAULTS, fault, outcome, state, weights
 
 WARM_UP = {
@@ -90,6 +91,7 @@ def test_a_change_starts_a_new_training_and_keeps_the_old(train, tmp_path, capsy
     assert not train({"training.max_steps": 5}).reused
 
 
+@pytest.mark.slow
 def test_only_the_trainings_used_last_are_kept(train, tmp_path, capsys):
     for seed in (1, 2, 1, 3):
         train({"system.seed": seed, "training.max_steps": 1}, ranks=1, workers=1, keep=2)
@@ -215,7 +217,7 @@ def logger(file: str):
 """
 
 
-@pytest.mark.parametrize("epochs", [0, -1])
+@pytest.mark.parametrize("epochs", [0, slow(-1)])
 def test_custom_functions_reach_the_ranks_and_stay_repeatable(train, tmp_path, epochs):
     (tmp_path / "code.py").write_text(CUSTOM)
     changes = {
@@ -256,12 +258,14 @@ def test_sourced_components_are_frozen_or_trained_on(train, tmp_path):
     assert state(tmp_path / "out")["evaluations"][0]["score"] > 0.8
 
 
+@pytest.mark.slow
 def test_two_trainings_that_share_a_cluster_both_finish(train, tmp_path):
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(lambda name: train(output=name), ["one", "two"]))
     assert outcome(tmp_path / "one") == outcome(tmp_path / "two")
 
 
+@pytest.mark.slow
 def test_plain_spacy_trains_from_a_corpus(annotated, tmp_path):
     oarlock.preprocess(annotated["paths.train"], tmp_path / "corpus")
     reader = {

@@ -2,6 +2,7 @@
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import srsly
@@ -51,24 +52,20 @@ def serve(work: Assignment, team: Collective, link: Collective | None, activity:
     # An update leaves this in the layers, and they are saved with it.
     for pipe in setup.replica.pipes.values():
         set_dropout_rate(pipe.model, setup.settings["dropout"])
-    while True:
-        with activity.doing("waiting for a checkpoint"):
-            request = team.broadcast(_request(link) if link else b"")
-        if not request:
-            return
-        due = srsly.msgpack_loads(request)
-        activity.step = due["step"]
-        if setup.settings["before_update"]:
-            course.wind_to(due["step"] + 1, activity)
-        with activity.doing("reading the checkpoint"):
-            file = work.folder / f"{due['checkpoint']}.npz"
-            checkpoints.restore(setup.replica, file, to_train=False)
-        result = judge.evaluate(dev, due)
-        if link:
-            try:
-                link.gather(srsly.msgpack_dumps(result))
-            except CollectiveError:
-                continue  # Rank 0 has stopped, and its checkpoint lists this one as pending.
+    with activity.doing("waiting for a checkpoint"):
+        while request := team.broadcast(_request(link) if link else b""):
+            due = srsly.msgpack_loads(request)
+            activity.step = due["step"]
+            if setup.settings["before_update"]:
+                course.wind_to(due["step"] + 1, activity)
+            with activity.doing("reading the checkpoint"):
+                file = work.folder / f"{due['checkpoint']}.npz"
+                checkpoints.restore(setup.replica, file, to_train=False)
+            result = judge.evaluate(dev, due)
+            if link:
+                # If rank 0 has stopped, its checkpoint lists this one as pending.
+                with suppress(CollectiveError):
+                    link.gather(srsly.msgpack_dumps(result))
 
 
 def _request(link: Collective) -> bytes:
