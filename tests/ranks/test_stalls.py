@@ -49,3 +49,12 @@ def test_steps_that_grow_slower_than_the_timeout_are_not_taken_for_a_stall():
             stalls.warnings(now)
             assert stalls.overdue(now) is None
             now += 1
+
+
+def test_compiling_the_kernels_is_no_stall_and_does_not_excuse_a_later_one():
+    stalls = Stalls(["tcp://a"], timeout=10, now=0)
+    for now in range(60):
+        stalls.hear(0, {**status(1), "name": "loading spaCy and the kernels"}, now)
+        assert stalls.overdue(now) is None
+    stalls.hear(0, status(2), 60)
+    assert stalls.overdue(71) is not None

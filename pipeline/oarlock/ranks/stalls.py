@@ -11,7 +11,7 @@ START_SECONDS = 120.0
 """Importing spaCy and loading weights give no sign of progress, so they get at least this long."""
 PATIENCE = 10
 """A rank may take this many times its longest pause so far."""
-_STARTING = ("starting", "initialising the pipeline")
+_STARTING = ("starting", "loading spaCy and the kernels", "initialising the pipeline")
 
 
 @dataclass
