@@ -1,7 +1,6 @@
 """What a command costs besides its work: `--help`, and the Prefect flow around the stages."""
 
 import json
-import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -41,7 +40,7 @@ def flow(data: Path, config: Path, folder: Path) -> Measurement:
     return run
 
 
-def rows(data: Path, work: Path) -> Iterator[Row]:
+def help_rows(data: Path, work: Path) -> Iterator[Row]:
     yield Row(
         "--help",
         {
@@ -49,12 +48,12 @@ def rows(data: Path, work: Path) -> Iterator[Row]:
             "oarlock": lambda _: measure(*OARLOCK, "--help"),
         },
     )
-    # The preparation creates Prefect's database, as a user's first run does.
-    os.environ["PREFECT_HOME"] = str(work / "prefect")
+
+
+def run_rows(data: Path, work: Path) -> Iterator[Row]:
     config = TASK.prepare(data, work) / "config.cfg"
     sides = {
         "three stages": partial(stages, data, config),
         "oarlock run": partial(flow, data, config),
     }
     yield Row("From BC5CDR's files to a report, 2,000 steps, 2 workers", sides)
-    del os.environ["PREFECT_HOME"]

@@ -1,17 +1,22 @@
 """Whole-process wall time and peak memory of a command."""
 
+import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import timeit
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from typing import Any
 
+import numpy
 import psutil
+from threadpoolctl import threadpool_info, threadpool_limits
 
 SPACY = [sys.executable, "-m", "spacy"]
 OARLOCK = [sys.executable, "-m", "oarlock_flows"]
@@ -55,7 +60,7 @@ def measure(*command: Any, memory: bool = False) -> Measurement:
 
 
 def _watch(pid: int, found: Measurement, ended: threading.Event) -> None:
-    while not ended.wait(0.5):
+    while not ended.wait(1):
         with suppress(psutil.Error, IndexError):
             _sample(psutil.Process(pid), found)
 
@@ -71,9 +76,24 @@ def _sample(process: psutil.Process, found: Measurement) -> None:
     found.total_memory = max(found.total_memory, total)
 
 
-def machine() -> str:
-    import numpy  # noqa: F401  (loads the BLAS that is asked about)
-    from threadpoolctl import threadpool_info
+def prepared(folder: Path, make: Callable[[Path], object]) -> Path:
+    """Have `make` fill the folder, unless it has done so before."""
+    if not (folder / "ready").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        make(folder)
+        (folder / "ready").touch()
+    return folder
 
+
+def matrix_rate() -> float:
+    """One core's GFLOP/s at this moment, on a layer of spaCy's efficiency config."""
+    tokens, weights = numpy.ones((2000, 288), "float32"), numpy.ones((288, 288), "float32")
+    with threadpool_limits(1):
+        seconds = median(timeit.repeat(lambda: tokens @ weights.T, number=1, repeat=50))
+    return 2 * len(tokens) * weights.size / seconds / 1e9
+
+
+def machine() -> str:
     kernels = [f"{one['internal_api']} {one.get('architecture')}" for one in threadpool_info()]
     return f"{psutil.cpu_count()} cores, Python {sys.version.split()[0]}, {', '.join(kernels)}"

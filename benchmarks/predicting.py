@@ -7,7 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from measuring import OARLOCK, SPACY, Measurement, Row, measure
+from measuring import OARLOCK, SPACY, Measurement, Row, measure, prepared
 from tasks import TASKS
 
 COPIES = 3
@@ -44,7 +44,7 @@ def annotate(texts: Path, workers: int, folder: Path) -> Measurement:
     return run
 
 
-def rows(data: Path, work: Path) -> Iterator[Row]:
+def prepare_million(data: Path, work: Path) -> None:
     task, corpus, docs = TASKS["bc5cdr"], work / "million", work / "million.spacy"
     files = [data / task.folder / str(name) for name in task.files]
     short = "--training.max_steps", 400, "--corpora.dev.limit", 100
@@ -54,7 +54,11 @@ def rows(data: Path, work: Path) -> Iterator[Row]:
     (work / "million.tsv").write_bytes(b"\n".join(map(Path.read_bytes, files * COPIES)))
     measure(*OARLOCK, "preprocess", work / "million.tsv", "-o", corpus)
     measure(*OARLOCK, "export", corpus, "-o", docs)
-    model = work / "model-last"
+
+
+def evaluate_rows(data: Path, work: Path) -> Iterator[Row]:
+    ready = prepared(work / "million", partial(prepare_million, data))
+    model, corpus, docs = ready / "model-last", ready / "million", ready / "million.spacy"
     ours = [*OARLOCK, "evaluate", model, corpus, "--workers"]
     commands = {
         "spacy benchmark accuracy": [*SPACY, "benchmark", "accuracy", model, docs],
@@ -64,6 +68,8 @@ def rows(data: Path, work: Path) -> Iterator[Row]:
     sides = {name: partial(evaluate, command) for name, command in commands.items()}
     yield Row("Evaluate NER on a million words", sides)
 
+
+def annotate_rows(data: Path, work: Path) -> Iterator[Row]:
     if not find_spec(MODEL):
         print(f"\nAnnotating is left out, because {MODEL} is not installed.")
         return

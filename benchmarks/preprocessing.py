@@ -14,7 +14,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
-from measuring import OARLOCK, SPACY, Measurement, Row, measure
+from measuring import OARLOCK, SPACY, Measurement, Row, measure, prepared
 
 MEGABYTES = 100
 WORKERS = 2
@@ -109,10 +109,14 @@ def with_peer(folder: Path, *command: object) -> Measurement:
     return run
 
 
+def write_inputs(data: Path, work: Path) -> None:
+    write_varied(work / "trees.conllu", sentences(data), MEGABYTES)
+    write_varied(work / "entities.jsonl", texts_with_entities(data, work), MEGABYTES)
+
+
 def rows(data: Path, work: Path) -> Iterator[Row]:
+    work = prepared(work / "large", lambda folder: write_inputs(data, folder))
     conllu, jsonl, script = work / "trees.conllu", work / "entities.jsonl", work / "to_docbin.py"
-    write_varied(conllu, sentences(data), MEGABYTES)
-    write_varied(jsonl, texts_with_entities(data, work), MEGABYTES)
     script.write_text(DOCBIN_SCRIPT)
     # Ten sentences to a document is faster than the default of one.
     convert = [*SPACY, "convert", "--n-sents", 10]

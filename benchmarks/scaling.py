@@ -22,10 +22,11 @@ from oarlock.collective.shared import SharedCollective
 from oarlock.collective.tcp import TcpCollective
 from oarlock.doctor.timing import allreduce_seconds
 from oarlock.train.tensors import named_tensors, trained_pipes
+from tasks import TASKS
 
 SIZES = (4_000, 600_000, 6_000_000, 60_000_000, 400_000_000)
 WORDS = (100, 250, 1000, 2000)
-STEPS = 300
+STEPS = 150
 TURNS = 9
 
 
@@ -78,8 +79,9 @@ def gloo(size: int, folder: Path) -> Measurement:
         return Measurement(next(ranks.map(partial(gloo_rank, folder / "store", size), (0, 1))))
 
 
-def rows(data: Path, work: Path) -> Iterator[Row]:
-    config, corpus = prepare(data / "bc5cdr/train.tsv", work)
+def step_rows(data: Path, work: Path) -> Iterator[Row]:
+    ready = TASKS["bc5cdr"].prepare(data, work)
+    config, corpus = ready / "config.cfg", ready / "corpus/train"
     yield Row(
         "A step of 2,000 words",
         {
@@ -87,6 +89,9 @@ def rows(data: Path, work: Path) -> Iterator[Row]:
             "2 ranks": lambda folder: Measurement(step(config, corpus, 2000, 2, folder)[1]),
         },
     )
+
+
+def allreduce_rows(data: Path, work: Path) -> Iterator[Row]:
     if not find_spec("torch"):
         print("\nThe allreduce is left out, because PyTorch is not installed.")
         return

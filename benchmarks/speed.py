@@ -1,31 +1,56 @@
 """Oarlock beside its peers: each side in turn, for several rounds, as whole processes."""
 
 import argparse
-import importlib
+import os
+import sys
 import tempfile
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from statistics import median
 
-from measuring import Measurement, Row, machine
+import commands
+import predicting
+import preprocessing
+import scaling
+import training
+from measuring import Measurement, Row, machine, matrix_rate
 
-GROUPS = ("training", "scaling", "preprocessing", "predicting", "commands")
-"""Modules whose `rows(data, work)` prepares its inputs in `work` and yields the comparisons."""
+ROWS = {
+    **{name: partial(training.rows, name) for name in training.STEPS},
+    "steps": scaling.step_rows,
+    "preprocess": preprocessing.rows,
+    "evaluate": predicting.evaluate_rows,
+    "annotate": predicting.annotate_rows,
+    "allreduce": scaling.allreduce_rows,
+    "help": commands.help_rows,
+    "run": commands.run_rows,
+}
+"""Each takes the folder of corpora and one to prepare its inputs in, and yields comparisons."""
+
+
+def spread(values: Sequence[float], unit: str) -> str:
+    return f"{median(values):.4g} {unit} ({min(values):.4g} to {max(values):.4g})"
 
 
 def compare(row: Row, rounds: int, work: Path) -> None:
     runs: dict[str, list[Measurement]] = {name: [] for name in row.sides}
+    rates = []
     for _ in range(rounds):
         for name, side in row.sides.items():
+            rates.append(matrix_rate())
             with tempfile.TemporaryDirectory(dir=work) as folder:
-                runs[name].append(side(Path(folder)))
-    print(f"\n{row.title}")
+                runs[name].append(run := side(Path(folder)))
+            print(f"  {row.title}, {name}: {run.seconds:.4g} s", file=sys.stderr, flush=True)
+    print(f"\n{row.title}; {rounds} round(s); one core gave {spread(rates, 'GFLOP/s')}")
     peer = median(run.seconds for run in next(iter(runs.values())))
     for name, found in runs.items():
         seconds = [run.seconds for run in found]
         memory = median(run.total_memory for run in found) / 1e6
         cells = [
             name,
-            f"{median(seconds):.4g} s ({min(seconds):.4g} to {max(seconds):.4g})",
+            spread(seconds, "s"),
             f"{peer / median(seconds):.2f} times as fast",
             f"{memory:,.0f} MB" if memory else "",
             "; ".join(dict.fromkeys(run.remark for run in found)),
@@ -36,14 +61,19 @@ def compare(row: Row, rounds: int, work: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds each corpus's folder")
-    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--work", help="a folder that keeps the prepared inputs for the next time")
     options = parser.parse_args()
     print(machine())
-    for group in options.only:
-        with tempfile.TemporaryDirectory() as work:
-            for row in importlib.import_module(group).rows(options.data.resolve(), Path(work)):
-                compare(row, options.rounds, Path(work))
+    with nullcontext(options.work) if options.work else tempfile.TemporaryDirectory() as folder:
+        work = Path(folder).resolve()
+        work.mkdir(parents=True, exist_ok=True)
+        # The first preparation creates Prefect's database, as a user's first run does.
+        os.environ["PREFECT_HOME"] = str(work / "prefect")
+        for name in options.only:
+            for row in ROWS[name](options.data.resolve(), work):
+                compare(row, options.rounds, work)
 
 
 if __name__ == "__main__":

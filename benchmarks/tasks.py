@@ -2,9 +2,10 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from measuring import OARLOCK, SPACY, measure
+from measuring import OARLOCK, SPACY, measure, prepared
 
 ROLES = ("train", "dev", "test")
 
@@ -24,14 +25,14 @@ class Task:
 
     def prepare(self, data: Path, work: Path) -> Path:
         """A folder with `config.cfg`, and each role as a `.spacy` file and under `corpus`."""
-        ready = work / self.folder
-        ready.mkdir()
+        return prepared(work / f"{self.folder}-{self.pipeline}", partial(self._convert, data))
+
+    def _convert(self, data: Path, ready: Path) -> None:
         config = ready / "config.cfg"
         measure(*SPACY, "init", "config", "-l", self.lang, "-p", self.pipeline, config)
         measure(*OARLOCK, "run", *self.inputs(data), "-o", ready, "--config", config, "--dry-run")
         for role in ROLES:
             measure(*OARLOCK, "export", ready / "corpus" / role, "-o", ready / f"{role}.spacy")
-        return ready
 
     def accuracy(self, model: Path, ready: Path) -> str:
         """On the test set, by spaCy's own command."""

@@ -27,12 +27,11 @@ def side(name: str, ready: Path, program: list[str], *own: object) -> Callable:
     return lambda output: train(task, ready, STEPS[name], next(seeds), program, list(own), output)
 
 
-def rows(data: Path, work: Path) -> Iterator[Row]:
-    for name, steps in STEPS.items():
-        ready = TASKS[name].prepare(data, work)
-        sides = {
-            "spacy train": side(name, ready, SPACY),
-            "1 worker": side(name, ready, OARLOCK, "--workers", 1),
-            "2 workers": side(name, ready, OARLOCK, "--workers", 2),
-        }
-        yield Row(f"Train {TASKS[name].pipeline} on {name}, {steps:,} steps", sides)
+def rows(name: str, data: Path, work: Path) -> Iterator[Row]:
+    ready = TASKS[name].prepare(data, work)
+    sides = {
+        "spacy train": side(name, ready, SPACY),
+        "1 worker": side(name, ready, OARLOCK, "--workers", 1),
+        "2 workers": side(name, ready, OARLOCK, "--workers", 2),
+    }
+    yield Row(f"Train {TASKS[name].pipeline} on {name}, {STEPS[name]:,} steps", sides)

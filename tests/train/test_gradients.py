@@ -157,7 +157,7 @@ def assert_identical(histories):
             assert weights.tobytes() == other[-1]["weights"][name].tobytes()
 
 
-@pytest.mark.parametrize("size", [1, slow(2), 3])
+@pytest.mark.parametrize("size", [slow(1), slow(2), 3])
 @pytest.mark.parametrize("component", ALONE)
 def test_a_component_gets_spacys_gradient_and_weights(ranks, data, component, size):
     config = config_for([component], data, "gaps")

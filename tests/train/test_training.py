@@ -168,6 +168,7 @@ def custom_tagger(mean):
     return {"components.tagger": block, "training.batcher.size": 300, "training.max_steps": 20}
 
 
+@pytest.mark.slow
 def test_a_component_whose_gradient_does_not_add_up_is_found_at_the_start(train, capsys):
     with pytest.raises(oarlock.InputError, match=r"gradient of tagger.*--ranks 1"):
         train(custom_tagger(mean=True), ("tagger",), code=FAULTS)
@@ -245,6 +246,7 @@ def test_custom_functions_reach_the_ranks_and_stay_repeatable(train, tmp_path, e
     assert outcome(tmp_path / "again") == outcome(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_sourced_components_are_frozen_or_trained_on(train, tmp_path):
     base = train(pipeline=("tagger", "ner"), output="base").model_best
     changes = {
@@ -279,6 +281,7 @@ def test_plain_spacy_trains_from_a_corpus(annotated, tmp_path):
     assert outcome(tmp_path / "ours") == outcome(tmp_path / "theirs")
 
 
+@pytest.mark.slow
 def test_parsers_end_with_the_actions_that_spacy_gives_them(train, tmp_path):
     ours = train({"training.max_steps": 3}, ("parser", "ner")).model_last
     commands.spacy("train", tmp_path / "out.cfg", "-o", tmp_path / "theirs")
