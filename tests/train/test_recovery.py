@@ -127,7 +127,7 @@ def test_max_time_saves_and_the_same_call_resumes(client, config, tmp_path):
                 ranks=1,
                 workers=1,
                 client=client,
-                max_time=9,
+                max_time=25,
                 checkpoint_every=1,
             )
         steps.append(state(tmp_path / "out")["step"])

@@ -18,12 +18,23 @@ Slot = tuple[int, str]
 """A thread's number, and its worker's address."""
 
 
+class _Lease(Lock):
+    """Dask's lock renews itself for ever, and prints a traceback each time that fails."""
+
+    async def _refresh_leases(self) -> None:
+        with suppress(Exception):  # The driver reports a lost scheduler.
+            await super()._refresh_leases()
+
+    def abandon(self) -> None:
+        self.loop.add_callback(self.refresh_callback.stop)
+
+
 class Gang:
     def __init__(self, client: Client, wanted: int, gpu: bool) -> None:
         self.wanted = wanted
         self._gpu = gpu
         self._client = client
-        self._held: dict[Slot, Lock] = {}
+        self._held: dict[Slot, _Lease] = {}
 
     @property
     def workers(self) -> list[str]:
@@ -55,13 +66,15 @@ class Gang:
         before, most = len(self._held), self.wanted + spare
         for slot in self._slots() if before < most else ():
             if slot not in self._held and len(self._held) < most:
-                lock = Lock(
+                lock = _Lease(
                     f"oarlock-{slot[1]}-{slot[0]}",
                     scheduler_rpc=self._client.scheduler,
                     loop=self._client.loop,
                 )
                 if lock.acquire(blocking=False):
                     self._held[slot] = lock
+                else:
+                    lock.abandon()
         return len(self._held) > before
 
     def _slots(self) -> list[Slot]:
@@ -71,13 +84,14 @@ class Gang:
         )
 
     def _release(self, slots: list[Slot]) -> None:
-        for slot in slots:
+        for lock in map(self._held.pop, slots):
             with suppress(Exception):  # The lease of a lock that cannot be released runs out.
-                self._held.pop(slot).release()
+                lock.abandon()
+                if self._client.status == "running":
+                    lock.release()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._client.status == "running":
-            self._release(list(self._held))
+        self._release(list(self._held))

@@ -1,0 +1,18 @@
+import gc
+
+from distributed import Lock
+
+from oarlock.ranks.gang import Gang
+from support.commands import wait_until
+
+
+def renewing():
+    locks = [one for one in gc.get_objects() if issubclass(type(one), Lock)]
+    return sum(lock.refresh_callback.is_running() for lock in locks)
+
+
+def test_only_leases_that_are_held_are_renewed(client):
+    with Gang(client, 3, gpu=False) as first, Gang(client, 3, gpu=False) as second:
+        assert first.grow() and not second.grow()
+        wait_until(lambda: renewing() == 3, 10)
+    wait_until(lambda: renewing() == 0, 10)
