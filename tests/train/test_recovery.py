@@ -210,7 +210,7 @@ def always_whole(model):
 
 @pytest.mark.slow
 def test_kills_at_twenty_moments_change_no_byte(config, tmp_path):
-    file = config({"training.max_steps": 1500, "training.eval_frequency": 30})
+    file = config({"training.max_steps": 2100, "training.eval_frequency": 30})
     commands.oarlock(*command(file, tmp_path / "undisturbed"))
     draw, output = random.Random(0), tmp_path / "out"
     victims = [("rank", "worker", "job")[number % 3] for number in range(20)]
@@ -232,11 +232,13 @@ def test_kills_at_twenty_moments_change_no_byte(config, tmp_path):
                     else:
                         while not list(output.glob("trainings/*/.*")):
                             assert job.process.poll() is None
-                        during_a_save += 1
-                    rank, victim = draw.choice(ranks), victims.pop()
-                    for process in {"rank": [rank], "worker": [rank.parent()], "job": everyone}[
-                        victim
-                    ]:
+                    try:
+                        rank = draw.choice(ranks)
+                        targets = {"rank": [rank], "worker": [rank.parent()], "job": everyone}
+                    except (IndexError, psutil.NoSuchProcess):
+                        continue  # The group is forming again, to take in a restarted worker.
+                    during_a_save += len(victims) % 2 == 0
+                    for process in targets[victim := victims.pop()]:
                         with suppress(psutil.NoSuchProcess):
                             process.kill()
                     if victim == "job":
