@@ -1,9 +1,11 @@
 """How a kernel is declared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numba
+import platformdirs
 
 
 def reads(dimensions: int, dtype: str = "float32") -> Any:
@@ -19,6 +21,18 @@ FLOAT, INTEGER = numba.float32, numba.int64
 inlined = numba.njit(inline="always")
 
 
+@contextmanager
+def _cache_outside_the_package() -> Iterator[None]:
+    """Files that pip does not know would outlast an uninstall, as an empty package `oarlock`."""
+    settings: Any = numba.config
+    before = settings.CACHE_DIR
+    settings.CACHE_DIR = before or platformdirs.user_cache_dir("oarlock")
+    try:
+        yield
+    finally:
+        settings.CACHE_DIR = before
+
+
 def kernel(*arguments: Any, exact: bool = False) -> Callable[[Callable], Callable]:
     """Compiled on import for these arguments, or read from the cache of an earlier process.
 
@@ -32,7 +46,8 @@ def kernel(*arguments: Any, exact: bool = False) -> Callable[[Callable], Callabl
 
     def compiled(function: Callable) -> Callable:
         try:
-            return numba.njit(arguments, cache=True, **options)(function)
+            with _cache_outside_the_package():
+                return numba.njit(arguments, cache=True, **options)(function)
         except (RuntimeError, OSError):  # No folder takes the cache.
             return numba.njit(arguments, **options)(function)
 
