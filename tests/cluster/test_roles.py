@@ -78,6 +78,7 @@ def test_a_worker_whose_gpu_does_not_work_never_trains_on_its_cpu(mixed, ner_con
         oarlock.train(ner_config, tmp_path, gpus=1, client=mixed)
 
 
+@pytest.mark.slow
 def test_local_gpus_get_workers_of_their_own(ner_config, tmp_path):
     train = ["train", ner_config, "-o", tmp_path / "out", "--code", ON_STAND_IN, "--workers", 1]
     said = commands.oarlock(*train, "--gpus", 2, "--ranks", 1, env=environment(tmp_path)).stderr

@@ -186,6 +186,7 @@ def test_help_and_import_load_nothing_heavy():
     assert "preprocess" in oarlock("--help").stdout
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_can_train(ner_config, tmp_path):
     script = f"import oarlock\nprint('once')\noarlock.train({str(ner_config)!r}, 'out', ranks=2)\n"
     (tmp_path / "script.py").write_text(script)

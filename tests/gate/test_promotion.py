@@ -90,6 +90,7 @@ def test_a_misspelt_name_is_found_before_training(run, tmp_path, gate):
     assert not (tmp_path / "trainings").exists()
 
 
+@pytest.mark.slow
 def test_a_failed_gate_exits_with_3_and_still_reports(ner_config, annotated, tmp_path):
     gate = {"min_documents": 5, "floors": {"ents_f": 0.99}}
     job = write_job(tmp_path / "job.toml", ner_config, annotated, gate=gate, ranks=1)

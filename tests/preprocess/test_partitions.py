@@ -146,6 +146,7 @@ def test_of_many_files_only_the_changed_one_is_read_again(fragile, tmp_path):
     assert again.rows == read_path(tmp_path, tmp_path / "in", **fragile).rows
 
 
+@pytest.mark.slow
 def test_after_a_kill_only_what_is_missing_is_read(fragile, tmp_path):
     (tmp_path / "in.jsonl").write_text(many(0, 6000) + jsonl({"text": "WAIT"}) + many(6000, 8000))
     command = ["preprocess", tmp_path / "in.jsonl", "-o", tmp_path / "out", "--workers", 1]

@@ -41,7 +41,7 @@ def command(config, output, *more):
     [
         ("kill", 0, ["Rank 0 on tcp://", "killed by signal 9"]),
         slow("kill", 1, ["Rank 1 on tcp://", "killed by signal 9"]),
-        ("stop", 1, ["Rank 1 on tcp://", "has not moved", "while training", "Python stack"]),
+        slow("stop", 1, ["Rank 1 on tcp://", "has not moved", "while training", "Python stack"]),
         slow("hang", 0, ["Rank 0 on tcp://", "at step 25", "in hang_in_custom_code"]),
     ],
 )
@@ -87,7 +87,9 @@ def test_survivors_go_on_alone_and_take_in_a_replacement(config, undisturbed, tm
     assert outcome(tmp_path / "out") == undisturbed
 
 
-@pytest.mark.parametrize("how", ["SIGTERM to all", slow("SIGUSR1"), slow("Ctrl-C"), "kill -9"])
+@pytest.mark.parametrize(
+    "how", ["SIGTERM to all", slow("SIGUSR1"), slow("Ctrl-C"), slow("kill -9")]
+)
 def test_a_stopped_job_leaves_no_process_and_resumes(config, undisturbed, tmp_path, how):
     marker = tmp_path / "marker"
     train = command(config(fault("wait", 1, 25, marker)), tmp_path / "out")

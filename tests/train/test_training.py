@@ -9,7 +9,6 @@ import spacy
 
 import oarlock
 from support import commands, configs
-from support.marks import slow
 from support.training import FAULTS, fault, outcome, state, weights
 
 WARM_UP = {
@@ -67,6 +66,7 @@ def test_more_steps_resume_and_end_where_one_long_run_would(train, tmp_path, cap
     )
 
 
+@pytest.mark.slow
 def test_a_bag_of_words_resumes_and_is_saved_whole(train, annotated, tmp_path):
     train({"training.max_steps": 15}, ["textcat"], ranks=1, workers=1)
     nlp = spacy.load(train(pipeline=["textcat"], ranks=1, workers=1).model_last)
@@ -77,6 +77,7 @@ def test_a_bag_of_words_resumes_and_is_saved_whole(train, annotated, tmp_path):
         assert scores[key] == pytest.approx(nlp.meta["performance"][key]) and scores[key] > 0.6
 
 
+@pytest.mark.slow
 def test_a_change_starts_a_new_training_and_keeps_the_old(train, tmp_path, capsys):
     first = weights(train().model_best)
     assert weights(train({"training.dropout": 0.3}).model_best) != first
@@ -218,7 +219,8 @@ def logger(file: str):
 """
 
 
-@pytest.mark.parametrize("epochs", [0, slow(-1)])
+@pytest.mark.slow
+@pytest.mark.parametrize("epochs", [0, -1])
 def test_custom_functions_reach_the_ranks_and_stay_repeatable(train, tmp_path, epochs):
     (tmp_path / "code.py").write_text(CUSTOM)
     changes = {
