@@ -23,14 +23,6 @@ def _take_best(
         which[row, unit] = chosen
 
 
-@inlined
-def _spread(d_best: Array, which: Array, d_products: Array, row: int, pieces: int) -> None:
-    for unit in range(len(d_best)):
-        value, chosen = d_best[unit], which[row, unit]
-        for piece in range(pieces):
-            d_products[row, unit * pieces + piece] = value if chosen == piece else numpy.float32(0)
-
-
 @kernel(reads(2), reads(1), reads(1), reads(1), writes(2, "uint8"), writes(2), writes(1), writes(2))
 def forward(
     products: Array,
@@ -64,22 +56,22 @@ def forward(
             output[row, unit] = normed[row, unit] * gain[unit] + shift[unit]
 
 
-@kernel(reads(2), reads(1), reads(2, "uint8"), reads(2), reads(1), writes(2), *[writes(1)] * 3)
+@kernel(reads(2), reads(1), reads(2, "uint8"), reads(2), reads(1), writes(2), writes(2, "uint32"), *[writes(1)] * 3)
 def backward(
     d_output: Array,
     gain: Array,
     which: Array,
     normed: Array,
     scales: Array,
-    d_products: Array,
+    d_best: Array,
+    winners: Array,
     d_bias: Array,
     d_gain: Array,
     d_shift: Array,
 ) -> None:
-    """Fills `d_products`, and adds to the last three."""
+    """Fills in each unit's gradient and the number of its best piece. Adds to the last three."""
     rows, width = d_output.shape
-    pieces = d_products.shape[1] // width
-    d_best = numpy.empty(width, numpy.float32)
+    pieces = len(d_bias) // width
     for row in range(rows):
         total = along = numpy.float32(0)
         for unit in range(width):
@@ -93,10 +85,8 @@ def backward(
             d_gain[unit] += d_output[row, unit] * normed[row, unit]
         for unit in range(width):
             value = d_output[row, unit] * gain[unit]
-            d_best[unit] = (value - mean - normed[row, unit] * lean) * scale
-        if pieces == 3:
-            _spread(d_best, which, d_products, row, 3)
-        else:
-            _spread(d_best, which, d_products, row, pieces)
-        for place in range(len(d_bias)):
-            d_bias[place] += d_products[row, place]
+            d_best[row, unit] = (value - mean - normed[row, unit] * lean) * scale
+        for unit in range(width):
+            winners[row, unit] = unit * pieces + which[row, unit]
+        for unit in range(width):
+            d_bias[winners[row, unit]] += d_best[row, unit]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 from thinc.api import Model
 
-from oarlock.kernels import maxout
+from oarlock.kernels import maxout, strips
 from oarlock.layers.nodes import floats, gradient_of, is_chain_of, weights_of
 
 
@@ -28,10 +28,23 @@ def forward(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
     def backprop(d_output: Any) -> Any:
         if d_output.shape != shape:
             raise ValueError(f"A gradient of {d_output.shape} came back for an output of {shape}.")
-        d_products = numpy.empty((len(inputs), len(matrix)), "float32")
+        d_best, winners = numpy.empty(shape, "float32"), numpy.empty(shape, "uint32")
         sums = gradient_of(dense, "b").ravel(), gradient_of(norm, "G"), gradient_of(norm, "b")
-        maxout.backward(floats(d_output), gain, *kept, d_products, *sums)
-        dense.inc_grad("W", gemm(d_products, inputs, trans1=True).reshape(weights.shape))
-        return gemm(d_products, matrix)
+        maxout.backward(floats(d_output), gain, *kept, d_best, winners, *sums)
+        d_matrix = gradient_of(dense, "W").reshape(matrix.shape)
+        _add_product(strips.add_to_weights, d_best, winners, floats(inputs), d_matrix)
+        d_inputs = numpy.zeros(inputs.shape, "float32")
+        _add_product(strips.add_to_inputs, d_best, winners, matrix, d_inputs)
+        return d_inputs
 
     return output, backprop
+
+
+def _add_product(kernel: Callable, d_best: Any, winners: Any, operand: Any, total: Any) -> None:
+    rows, width = total.shape
+    if width % strips.STRIP:
+        padded = numpy.zeros((rows, width + -width % strips.STRIP), "float32")
+        kernel(d_best, winners, operand, padded)
+        total += padded[:, :width]
+    else:
+        kernel(d_best, winners, operand, total)

@@ -10,11 +10,8 @@ from typing import Any
 import numpy
 from spacy.ml import tb_framework
 from spacy.ml.parser_model import ParserStepModel
-from spacy.pipeline import DependencyParser, EntityRecognizer
-from spacy.tokens import Doc
 from thinc.api import Model, NumpyOps
 
-from oarlock import internals
 from oarlock.kernels import transitions
 from oarlock.layers.dropout import draw_mask
 from oarlock.layers.nodes import floats, gradient_of, kind_of, weights_of
@@ -36,27 +33,7 @@ def forward(model: Model, docs: Any, is_train: bool) -> tuple[Any, Callable]:
     return steps, steps.finish
 
 
-def can_parse(pipe: Any) -> bool:
-    return (
-        type(pipe) in (DependencyParser, EntityRecognizer)
-        and pipe.cfg["beam_width"] == 1
-        and (fits(pipe.model) or internals.forward_of(pipe.model) is forward)
-    )
-
-
-def parse(parser: Any, docs: list[Doc]) -> None:
-    """spaCy's own loop lets go of the GIL, and then takes it back for each look at a state."""
-    every = parser.moves.init_batch(docs)
-    if states := [state for state in every if not state.is_final()]:
-        internals.add_labels_of(parser, docs)
-        scorer = _Scorer(parser.model, docs, is_train=False)
-        ones = numpy.ones((len(states), scorer.width), "float32")
-        while states:
-            states = parser.transition_states(states, scorer.score(states, ones)[0])
-    parser.set_annotations(docs, every)
-
-
-class _Scorer:
+class Scorer:
     def __init__(self, model: Model, docs: Any, is_train: bool) -> None:
         tok2vec, self._lower, self._upper = model.layers
         self._tokens, self._backprop_tokens = tok2vec(docs, is_train)
@@ -64,7 +41,7 @@ class _Scorer:
         features, _ = self._lower(self._tokens, is_train)
         self._seen = numpy.ones(self._upper.get_dim("nO"), bool)
         self._seen[list(model.attrs["unseen_classes"])] = False
-        self._weights = (
+        self.weights = (
             floats(features).reshape(len(features), slots, -1),
             weights_of(self._lower, "b").ravel(),
             weights_of(self._upper, "W"),
@@ -79,11 +56,11 @@ class _Scorer:
         shape = len(ids), self.width
         hidden, which = numpy.empty(shape, "float32"), numpy.empty(shape, "uint8")
         scores = numpy.empty((len(ids), len(self._seen)), "float32")
-        transitions.score(*self._weights, ids, masks, hidden, which, scores)
+        transitions.score(*self.weights, ids, masks, hidden, which, scores)
         return scores, ids, hidden, which
 
 
-class _Steps(_Scorer):
+class _Steps(Scorer):
     """Stands for spaCy's `ParserStepModel`."""
 
     def __init__(self, model: Model, docs: Any) -> None:
@@ -103,7 +80,7 @@ class _Steps(_Scorer):
 
     def finish(self, _: Any) -> None:
         gemm: Callable = self._lower.ops.gemm
-        features, _, upper, *_ = self._weights
+        features, _, upper, *_ = self.weights
         d_features = numpy.zeros_like(features)
         if self._taken:
             ids, hidden, which, mask, d_scores = map(

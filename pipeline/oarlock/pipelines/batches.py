@@ -28,12 +28,12 @@ def batches_by_tokens(lengths: Sequence[int]) -> list[list[int]]:
 
 def predict_batch(nlp: "Language", docs: list["Doc"]) -> list["Doc"]:
     from oarlock import internals
-    from oarlock.layers import transitions
+    from oarlock.layers import parsing
 
     predicted = docs
     for name, pipe in nlp.pipeline:
-        if transitions.can_parse(pipe):
-            transitions.parse(pipe, predicted)
+        if parsing.can_parse(pipe):
+            parsing.parse(pipe, predicted)
         else:
             # spaCy's parser works on a quarter of the size that it is given.
             predicted = internals.run_pipe(nlp, name, pipe, predicted, 4 * max(len(docs), 1))
