@@ -114,10 +114,12 @@ def write_inputs(data: Path, work: Path) -> None:
     write_varied(work / "entities.jsonl", texts_with_entities(data, work), MEGABYTES)
 
 
-def rows(data: Path, work: Path) -> Iterator[Row]:
-    work = prepared(work / "large", lambda folder: write_inputs(data, folder))
-    conllu, jsonl, script = work / "trees.conllu", work / "entities.jsonl", work / "to_docbin.py"
-    script.write_text(DOCBIN_SCRIPT)
+def inputs(data: Path, work: Path) -> Path:
+    return prepared(work / "large", lambda folder: write_inputs(data, folder))
+
+
+def conllu_rows(data: Path, work: Path) -> Iterator[Row]:
+    conllu = inputs(data, work) / "trees.conllu"
     # Ten sentences to a document is faster than the default of one.
     convert = [*SPACY, "convert", "--n-sents", 10]
     yield Row(
@@ -127,6 +129,11 @@ def rows(data: Path, work: Path) -> Iterator[Row]:
             "oarlock preprocess": lambda folder: with_oarlock(conllu, folder),
         },
     )
+
+
+def jsonl_rows(data: Path, work: Path) -> Iterator[Row]:
+    jsonl, script = inputs(data, work) / "entities.jsonl", work / "to_docbin.py"
+    script.write_text(DOCBIN_SCRIPT)
     yield Row(
         f"Preprocessing {MEGABYTES} MB of JSONL with entity offsets",
         {

@@ -16,7 +16,7 @@ from statistics import linear_regression, median
 
 import spacy
 
-from measuring import OARLOCK, SPACY, Measurement, Row, machine, measure
+from measuring import OARLOCK, Measurement, Row, machine, measure
 from oarlock.collective.mesh import Membership, Mesh, listen
 from oarlock.collective.shared import SharedCollective
 from oarlock.collective.tcp import TcpCollective
@@ -104,16 +104,9 @@ def shared(size: int, _: Path) -> Measurement:
     return Measurement(*allreduce_times(SharedCollective, [size]))
 
 
-def prepare(data: Path, work: Path) -> tuple[Path, Path]:
-    config, corpus = work / "config.cfg", work / "corpus"
-    measure(*SPACY, "init", "config", "-p", "ner", config)
-    measure(*OARLOCK, "preprocess", data, "-o", corpus)
-    return config, corpus
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="training data with entities")
+    parser.add_argument("data", type=Path, help="the folder that holds bc5cdr")
     data = parser.parse_args().data
     print(machine())
     times = {kind: allreduce_times(kind) for kind in (SharedCollective, TcpCollective)}
@@ -123,7 +116,8 @@ def main() -> None:
         )
         print(f"{kind.name}, ms: {listed}")
     with tempfile.TemporaryDirectory() as scratch:
-        timed = partial(step, *prepare(data, Path(scratch)))
+        ready = TASKS["bc5cdr"].prepare(data, Path(scratch))
+        timed = partial(step, ready / "config.cfg", ready / "corpus/train")
         pairs = [[timed(n, r, Path(scratch, f"{n}-{r}")) for r in (1, 2)] for n in WORDS]
         one, two = zip(*pairs, strict=True)
         pipes = trained_pipes(spacy.load(Path(scratch, f"{WORDS[0]}-1/model-last")), [])

@@ -20,7 +20,8 @@ from measuring import Measurement, Row, machine, matrix_rate
 ROWS = {
     **{name: partial(training.rows, name) for name in training.STEPS},
     "steps": scaling.step_rows,
-    "preprocess": preprocessing.rows,
+    "conllu": preprocessing.conllu_rows,
+    "jsonl": preprocessing.jsonl_rows,
     "evaluate": predicting.evaluate_rows,
     "annotate": predicting.annotate_rows,
     "allreduce": scaling.allreduce_rows,

@@ -86,7 +86,7 @@ class Outcome:
     def _evaluate(self) -> dict[str, Any] | None:
         root, test = self.folder.root, self.corpora[self._role]
         model = ModelSpec.of((root / "model-best").url, self.code)
-        found = score(model, test, self.pool, self.unscored)
+        found = score(model, test, self.pool, self.unscored, mistakes="sampled")
         announce(found)
         metrics = metrics_of(found)
         if self.unscored:

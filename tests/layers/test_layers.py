@@ -28,7 +28,9 @@ def tok2vec(width, pieces, window, fast):
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3])
-@pytest.mark.parametrize(("width", "pieces", "window"), [(96, 3, 1), (13, 2, 2), (33, 5, 1)])
+@pytest.mark.parametrize(
+    ("width", "pieces", "window"), [(96, 3, 1), (40, 3, 1), (13, 2, 2), (33, 5, 1)]
+)
 def test_tok2vec_gives_thincs_vectors_and_gradients(width, pieces, window, rate, monkeypatch):
     def same_mask(shape, rate):
         kept = numpy.random.default_rng(shape).random(shape) >= (rate or 0)
@@ -38,7 +40,7 @@ def test_tok2vec_gives_thincs_vectors_and_gradients(width, pieces, window, rate,
         get_dropout_mask = staticmethod(same_mask)
 
     monkeypatch.setattr(dropout, "draw_mask", same_mask)
-    docs = documents.make(9, seed=width)
+    docs = documents.make(30, seed=width)
     docs.insert(3, Doc(docs[0].vocab))
     found = []
     for fast in (False, True):

@@ -51,9 +51,8 @@ def random_parser(factory, seed, labels, **model):
     for layer in parser.model.layers[1:]:
         for name in layer.param_names:
             layer.get_param(name)[...] = numpy.random.normal(0, 1, layer.get_param(name).shape)
-    parser.model.layers[2].get_param("W")[...] -= parser.model.layers[2].get_param("W").mean(
-        axis=1, keepdims=True
-    )
+    upper = parser.model.layers[2].get_param("W")
+    upper -= upper.mean(axis=1, keepdims=True)
     return parser
 
 

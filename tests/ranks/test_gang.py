@@ -2,7 +2,7 @@ import gc
 
 from distributed import Lock
 
-from oarlock.ranks.gang import Gang
+from oarlock.ranks.gang import Gang, _Lease
 from support.commands import wait_until
 
 
@@ -16,3 +16,9 @@ def test_only_leases_that_are_held_are_renewed(client):
         assert first.grow() and not second.grow()
         wait_until(lambda: renewing() == 3, 10)
     wait_until(lambda: renewing() == 0, 10)
+
+
+def test_dask_still_renews_through_the_method_that_a_lease_quietens(client):
+    lease = _Lease("quiet", scheduler_rpc=client.scheduler, loop=client.loop)
+    lease.abandon()
+    assert lease.refresh_callback.callback.__func__ is _Lease._refresh_leases

@@ -5,6 +5,7 @@ def status(ticks, waiting_for=()):
     stack = ["model.py, line 3, in forward"]
     return {
         "name": "training",
+        "manner": "works",
         "ticks": ticks,
         "step": ticks,
         "waiting_for": waiting_for,
@@ -54,7 +55,7 @@ def test_steps_that_grow_slower_than_the_timeout_are_not_taken_for_a_stall():
 def test_compiling_the_kernels_is_no_stall_and_does_not_excuse_a_later_one():
     stalls = Stalls(["tcp://a"], timeout=10, now=0)
     for now in range(60):
-        stalls.hear(0, {**status(1), "name": "loading spaCy and the kernels"}, now)
+        stalls.hear(0, {**status(1), "manner": "loads"}, now)
         assert stalls.overdue(now) is None
     stalls.hear(0, status(2), 60)
     assert stalls.overdue(71) is not None

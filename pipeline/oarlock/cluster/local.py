@@ -69,6 +69,7 @@ def spawning_workers() -> Iterator[None]:
         # Sampling stacks a hundred times a second takes the GIL from the task.
         "distributed.worker.profile.enabled": False,
         "distributed.admin.tick.interval": "200ms",
+        "distributed.admin.system-monitor.interval": "10s",
         "distributed.admin.system-monitor.gil.enabled": False,
     }
     with _environment_restored(list(spawn_with)), _main_hidden(), dask.config.set(settings):

@@ -27,7 +27,7 @@ def compare_models(
 ) -> CompareResult:
     with scratch_folder(pool, a.shared_place) as scratch:
         corpus = as_corpus(as_list(data), scratch, Reading(Converter(a), scratch=True), pool)
-        first, second = (score(model, corpus, pool, by_document=True) for model in (a, b))
+        first, second = (score(model, corpus, pool, mistakes="by document") for model in (a, b))
         scores = {
             name: _difference(first.estimates[name], second.estimates[name])
             for name in {**first.headlines, **second.headlines}

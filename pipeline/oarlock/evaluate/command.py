@@ -31,7 +31,7 @@ def evaluate_files(
         owned.check_replaceable(target)
     with scratch_folder(pool, metrics or page or spec.shared_place) as scratch:
         corpus = as_corpus(as_list(data), scratch, Reading(Converter(spec), scratch=True), pool)
-        found = score(spec, corpus, pool)
+        found = score(spec, corpus, pool, mistakes="sampled" if page else "unwanted")
     announce(found)
     if metrics:
         write_json(metrics_of(found), metrics)

@@ -37,6 +37,7 @@ class PredictJob:
     gpu: bool
     unscored: tuple[str, ...] = ()
     skipped: frozenset[int] = frozenset()
+    finds_mistakes: bool = True
     explained: frozenset[int] = frozenset()
     """Positions of documents whose mistakes are wanted in full."""
 
@@ -95,13 +96,15 @@ class PredictJob:
                 lambda index, counts: shard.grouped.count_tree(groups[index], counts),
             )
         )
-        counts = []
-        for (position, row), example in zip(rows.items(), examples, strict=True):
-            mistakes = _inspect(example, position, row, scoring, shard)
-            counts.append(len(mistakes))
-            if position in self.explained:
-                shard.by_document[position] = mistakes
-        shard.mistake_counts.append((list(rows), counts))
+        categorized = [
+            _categories(example, group, scoring, shard)
+            for example, group in zip(examples, groups, strict=True)
+        ]
+        if self.finds_mistakes:
+            placed = zip(examples, categorized, rows, rows.values(), strict=True)
+            found = dict(zip(rows, (_inspect(*one, shard) for one in placed), strict=True))
+            shard.by_document.update({at: found[at] for at in self.explained & found.keys()})
+            shard.mistake_counts.append((list(found), list(map(len, found.values()))))
 
     def give_up(self, stretch: Stretch, cause: str) -> None:
         (row,) = self.corpus.rows(
@@ -113,21 +116,26 @@ class PredictJob:
         )
 
 
-def _inspect(
-    example: "Example", position: int, row: Row, scoring: "Scoring", shard: Shard
-) -> list[Mistake]:
+def _categories(example: "Example", group: int, scoring: "Scoring", shard: Shard) -> list[Outcome]:
+    """Counts them, for their intervals."""
     from oarlock.scoring import categories
-    from oarlock.scoring.outcomes import outcomes
 
-    found = list(outcomes(example))
+    found = []
     # With two categorizers, spaCy reports the last one's scores.
     for pipe in scoring.categorizers[-1:]:
         for gold, predicted in categories.outcomes(pipe, example):
-            categories.count(shard.grouped, row["text_hash"] % GROUPS, gold, predicted)
-            if example.y.cats:
-                found.append(Outcome("Categories", gold, predicted))
+            categories.count(shard.grouped, group, gold, predicted)
+            found.append(Outcome("Categories", gold, predicted))
+    return found if example.y.cats else []
+
+
+def _inspect(
+    example: "Example", categories: list[Outcome], position: int, row: Row, shard: Shard
+) -> list[Mistake]:
+    from oarlock.scoring.outcomes import outcomes
+
     mistakes, text, place = [], "", f"{row.get('file')}, line {row.get('line')}"
-    for outcome in found:
+    for outcome in (*outcomes(example), *categories):
         mistake = None
         if kind := outcome.kind:
             text = text or example.x.text

@@ -1,6 +1,6 @@
 """Scores a model on a corpus."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy
 import orjson
@@ -28,12 +28,13 @@ def score(
     pool: Pool,
     unscored: tuple[str, ...] = (),
     skipped: frozenset[int] = frozenset(),
-    by_document: bool = False,
+    mistakes: Literal["unwanted", "sampled", "by document"] = "unwanted",
 ) -> Evaluation:
-    """`skipped` are positions in the corpus. `by_document` also counts each one's mistakes."""
+    """`skipped` are positions in the corpus."""
     pool.check_visible([corpus.root, *model.locations], pool.has_gpus)
-    job, total = PredictJob(model, corpus, pool.has_gpus, unscored, skipped), Shard()
-    mistake_counts = numpy.zeros(corpus.docs, "int32") if by_document else None
+    job = PredictJob(model, corpus, pool.has_gpus, unscored, skipped, mistakes != "unwanted")
+    total = Shard()
+    mistake_counts = numpy.zeros(corpus.docs, "int32") if mistakes == "by document" else None
 
     def collect(shard: Shard) -> None:
         total.add(shard)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numba
+import numba.extending
 import platformdirs
 
 
@@ -17,8 +18,13 @@ def writes(dimensions: int, dtype: str = "float32") -> Any:
     return numba.types.Array(getattr(numba, dtype), dimensions, "C")
 
 
+def several(*arguments: Any) -> Any:
+    return numba.core.types.Tuple(arguments)
+
+
 FLOAT, INTEGER = numba.float32, numba.int64
 inlined = numba.njit(inline="always")
+intrinsic: Any = numba.extending.intrinsic
 
 
 @contextmanager

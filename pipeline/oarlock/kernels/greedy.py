@@ -6,32 +6,25 @@ Tokens are numbered through a whole batch, in which `ends` says where each docum
 from typing import Any
 
 import numpy
-from numba.types import Tuple
 
 from oarlock.kernels import transitions
-from oarlock.kernels.compiling import inlined, kernel, reads, writes
+from oarlock.kernels.compiling import kernel, reads, several, writes
 
 Array = Any
 ENTITY_MOVES, ARC_MOVES = "BILUO", "SDLRB"
 """A move's kind is the place here of its name's first letter."""
 _BEGIN, _INSIDE, _LAST, _UNIT, _OUTSIDE = range(5)
 _SHIFT, _REDUCE, _LEFT, _RIGHT, _BREAK = range(5)
-_WEIGHTS = Tuple((reads(3), reads(1), reads(2), reads(1), reads(1, "boolean")))
+_WEIGHTS = several(reads(3), reads(1), reads(2), reads(1), reads(1, "boolean"))
+_ROOM = several(writes(2, "int32"), reads(2), writes(2), writes(2, "uint8"), writes(2))
+"""Together, these are the arguments of `transitions.score` for one state."""
 _NUMBERS, _FOUND = reads(1, "int64"), writes(1, "int64")
 
 
-@inlined
-def _room(weights: Any) -> tuple[Array, ...]:
-    """For one state: its features, and the other arguments of `transitions.score`."""
-    moves, width = weights[2].shape
-    ids, mask = numpy.empty((1, weights[0].shape[1]), "int32"), numpy.ones((1, width), "float32")
-    which, scores = numpy.empty((1, width), "uint8"), numpy.empty((1, moves), "float32")
-    return ids, mask, mask.copy(), which, scores
-
-
-@kernel(_WEIGHTS, *[_NUMBERS] * 5, _FOUND, _FOUND)
+@kernel(_WEIGHTS, _ROOM, *[_NUMBERS] * 5, _FOUND, _FOUND)
 def recognise(
     weights: Any,
+    room: Any,
     kinds: Array,
     labels: Array,
     ends: Array,
@@ -41,7 +34,7 @@ def recognise(
     types: Array,
 ) -> None:
     """Sets spaCy's ENT_IOB and ENT_TYPE of the tokens in entities."""
-    room, allowed, first = _room(weights), numpy.empty(5, "bool"), 0
+    allowed, first = numpy.empty(5, numpy.int64), 0
     ids, scores = room[0][0], room[-1][0]
     for end in ends:
         opened, label = -1, 0
@@ -68,17 +61,24 @@ def recognise(
         first = end
 
 
-@kernel(_WEIGHTS, *[_NUMBERS] * 3, *[_FOUND] * 3)
+@kernel(_WEIGHTS, _ROOM, *[_NUMBERS] * 3, *[_FOUND] * 3)
 def attach(
-    weights: Any, kinds: Array, labels: Array, ends: Array, starts: Array, heads: Array, deps: Array
+    weights: Any,
+    room: Any,
+    kinds: Array,
+    labels: Array,
+    ends: Array,
+    starts: Array,
+    heads: Array,
+    deps: Array,
 ) -> None:
     """Sets the offset of its head, and its label, for each token but the roots."""
-    room, allowed, size, first = _room(weights), numpy.empty(5, "bool"), len(starts), 0
+    allowed, first = numpy.empty(5, numpy.int64), 0
     ids, scores = room[0][0], room[-1][0]
-    # Both are stacks that rest on -1, which stands for a missing token and has no children.
-    stack, buffer = numpy.full(size + 3, -1), numpy.full(size + 2, -1)
-    last_left, last_right = numpy.full(size + 1, -1), numpy.full(size + 1, -1)
-    right_before, put_back = numpy.full(size, -1), numpy.zeros(size + 1, "bool")
+    # The stack and the buffer rest on -1, which stands for a missing token and has no children.
+    tables = numpy.empty((6, len(starts) + 3), numpy.int64)
+    tables[:5], tables[5] = -1, 0
+    stack, buffer, last_left, last_right, right_before, put_back = tables
     for end in ends:
         depth, waiting = 0, end - first
         for place in range(waiting):

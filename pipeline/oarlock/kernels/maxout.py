@@ -56,7 +56,16 @@ def forward(
             output[row, unit] = normed[row, unit] * gain[unit] + shift[unit]
 
 
-@kernel(reads(2), reads(1), reads(2, "uint8"), reads(2), reads(1), writes(2), writes(2, "uint32"), *[writes(1)] * 3)
+@kernel(
+    reads(2),
+    reads(1),
+    reads(2, "uint8"),
+    reads(2),
+    reads(1),
+    writes(2),
+    writes(2, "uint32"),
+    *[writes(1)] * 3,
+)
 def backward(
     d_output: Array,
     gain: Array,

@@ -10,9 +10,8 @@ import numba
 import numpy
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from oarlock.kernels.compiling import inlined, kernel, reads, writes
+from oarlock.kernels.compiling import inlined, intrinsic, kernel, reads, writes
 
 Array = Any
 STRIP = 96

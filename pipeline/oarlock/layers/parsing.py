@@ -50,7 +50,7 @@ def _recognise(ner: Any, docs: list[Doc]) -> bool:
     if moves is None or (tags % _OUTSIDE).any() or given[3:].any():
         return False
     tags[:] = _OUTSIDE
-    greedy.recognise(_weights(ner, docs), *moves, _ends(docs), starts, is_space, tags, types)
+    greedy.recognise(*_scoring(ner, docs), *moves, _ends(docs), starts, is_space, tags, types)
     _annotate(ner, docs, ENT_IOB=tags, ENT_TYPE=types)
     return True
 
@@ -60,7 +60,7 @@ def _attach(parser: Any, docs: list[Doc]) -> bool:
     moves = _moves(parser, greedy.ARC_MOVES, slots=8)
     if moves is None or heads.any() or deps.any() or "subtok" in parser.labels:
         return False
-    greedy.attach(_weights(parser, docs), *moves, _ends(docs), starts, heads, deps)
+    greedy.attach(*_scoring(parser, docs), *moves, _ends(docs), starts, heads, deps)
     deps.view("uint64")[heads == 0] = parser.moves.root_label
     _annotate(parser, docs, HEAD=heads, DEP=deps)
     return True
@@ -76,8 +76,10 @@ def _moves(parser: Any, letters: str, slots: int) -> tuple[numpy.ndarray, numpy.
     return kinds, numpy.array(labels, "uint64").view("int64")
 
 
-def _weights(parser: Any, docs: list[Doc]) -> tuple[numpy.ndarray, ...]:
-    return transitions.Scorer(parser.model, docs, is_train=False).weights
+def _scoring(parser: Any, docs: list[Doc]) -> tuple[tuple[numpy.ndarray, ...], ...]:
+    scorer = transitions.Scorer(parser.model, docs, is_train=False)
+    ids, ones = numpy.empty((1, scorer.slots), "int32"), numpy.ones((1, scorer.width), "float32")
+    return scorer.weights, (ids, ones, *scorer.room_for(1))
 
 
 def _ends(docs: list[Doc]) -> numpy.ndarray:

@@ -37,27 +37,31 @@ class Scorer:
     def __init__(self, model: Model, docs: Any, is_train: bool) -> None:
         tok2vec, self._lower, self._upper = model.layers
         self._tokens, self._backprop_tokens = tok2vec(docs, is_train)
-        slots, self.width, _, _ = weights_of(self._lower, "W").shape
+        self.slots, self.width, _, _ = weights_of(self._lower, "W").shape
         features, _ = self._lower(self._tokens, is_train)
         self._seen = numpy.ones(self._upper.get_dim("nO"), bool)
         self._seen[list(model.attrs["unseen_classes"])] = False
         self.weights = (
-            floats(features).reshape(len(features), slots, -1),
+            floats(features).reshape(len(features), self.slots, -1),
             weights_of(self._lower, "b").ravel(),
             weights_of(self._upper, "W"),
             weights_of(self._upper, "b"),
             self._seen,
         )
-        self._reader = SimpleNamespace(state2vec=SimpleNamespace(nF=slots))
+        self._reader = SimpleNamespace(state2vec=SimpleNamespace(nF=self.slots))
 
     def score(self, states: Sequence[Any], masks: numpy.ndarray) -> tuple[numpy.ndarray, ...]:
         """The scores, and what their backprop needs. There may be more masks than states."""
         ids = ParserStepModel.get_token_ids(self._reader, states)
-        shape = len(ids), self.width
-        hidden, which = numpy.empty(shape, "float32"), numpy.empty(shape, "uint8")
-        scores = numpy.empty((len(ids), len(self._seen)), "float32")
+        hidden, which, scores = self.room_for(len(ids))
         transitions.score(*self.weights, ids, masks, hidden, which, scores)
         return scores, ids, hidden, which
+
+    def room_for(self, states: int) -> tuple[numpy.ndarray, ...]:
+        """For their hidden units, each unit's best piece, and their scores."""
+        shape = states, self.width
+        scores = numpy.empty((states, len(self._seen)), "float32")
+        return numpy.empty(shape, "float32"), numpy.empty(shape, "uint8"), scores
 
 
 class _Steps(Scorer):

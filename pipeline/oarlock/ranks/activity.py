@@ -4,6 +4,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Literal
+
+Manner = Literal["works", "loads", "waits"]
+"""Loading gives no sign of progress. A rank that waits for another is not at fault."""
 
 
 class Activity:
@@ -11,6 +15,7 @@ class Activity:
         """`changed` is told of each new activity at once: a frozen process cannot report later."""
         self._changed = changed
         self.name = "starting"
+        self.manner: Manner = "loads"
         self.done = 0
         self.total: int | None = None
         self.unit = ""
@@ -43,15 +48,17 @@ class Activity:
         self.done = done
 
     @contextmanager
-    def doing(self, name: str, total: int | None = None, unit: str = "") -> Iterator[None]:
+    def doing(
+        self, name: str, total: int | None = None, unit: str = "", manner: Manner = "works"
+    ) -> Iterator[None]:
         self._book()
-        before = self.name, self.done, self.total, self.unit
-        self.name, self.done, self.total, self.unit = name, 0, total, unit
+        before = self.name, self.done, self.total, self.unit, self.manner
+        self.name, self.done, self.total, self.unit, self.manner = name, 0, total, unit, manner
         self.ticks += 1
         self._changed()
         yield
         # Not after an error, whose report names the activity in which it arose.
         self._book()
-        self.name, self.done, self.total, self.unit = before
+        self.name, self.done, self.total, self.unit, self.manner = before
         self.ticks += 1
         self._changed()

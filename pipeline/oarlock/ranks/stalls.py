@@ -11,7 +11,7 @@ START_SECONDS = 120.0
 """Importing spaCy and loading weights give no sign of progress, so they get at least this long."""
 PATIENCE = 10
 """A rank may take this many times its longest pause so far."""
-_STARTING = ("starting", "loading spaCy and the kernels", "initialising the pipeline")
+_UNHEARD = {"name": "starting", "manner": "loads", "stack": []}
 
 
 @dataclass
@@ -20,11 +20,11 @@ class Pulse:
     worker: str
     heard: float
     moved: float
-    status: dict[str, Any] = field(default_factory=lambda: {"name": "starting", "stack": []})
+    status: dict[str, Any] = field(default_factory=_UNHEARD.copy)
     warned: bool = False
 
     def is_waiting(self, now: float) -> bool:
-        waits = self.status.get("waiting_for") or self.status["name"].startswith("waiting")
+        waits = self.status.get("waiting_for") or self.status["manner"] == "waits"
         return bool(waits) and now - self.heard < SILENCE_SECONDS
 
     def describe(self, now: float) -> str:
@@ -48,7 +48,7 @@ class Stalls:
         if (pulse := self.pulses.get(rank)) is None:
             return
         if status["ticks"] != pulse.status.get("ticks"):
-            if pulse.status["name"] not in _STARTING and not pulse.is_waiting(now):
+            if pulse.status["manner"] != "loads" and not pulse.is_waiting(now):
                 self._longest_pause = max(self._longest_pause, now - pulse.moved)
             pulse.moved, pulse.warned = now, False
         pulse.heard, pulse.status = now, status
@@ -67,7 +67,7 @@ class Stalls:
 
     def _limit(self, pulse: Pulse) -> float:
         least = (
-            START_SECONDS if pulse.status["name"] in _STARTING else PATIENCE * self._longest_pause
+            START_SECONDS if pulse.status["manner"] == "loads" else PATIENCE * self._longest_pause
         )
         return max(self._timeout, least)
 

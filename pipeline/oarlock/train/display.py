@@ -40,13 +40,13 @@ class Display:
         self._phase, self._training = self._stack.enter_context(shown), True
 
     def show(self, status: dict[str, Any]) -> None:
-        rank, name = status["rank"], status["name"]
-        self._draw(rank, name)
+        rank, name, waits = status["rank"], status["name"], status["manner"] == "waits"
+        self._draw(rank, _KINDS.get(name, "waiting" if waits else "starting"))
         if rank == 0 and self._training and status["step"] is not None:
             self._phase.done, self._phase.total = status["step"], status["steps"]
         if rank not in (0, self._ranks):
             return
-        if name == "training" or (rank and name.startswith("waiting")):
+        if name == "training" or (rank and waits):
             self._asides.pop(rank, None)
         else:
             shown = f"evaluator {name}" if rank else name
@@ -55,10 +55,9 @@ class Display:
             self._asides[rank].done = status["done"] if status["unit"] else 0
         self._phase.detail = "; ".join(self._asides[rank].line() for rank in sorted(self._asides))
 
-    def _draw(self, rank: int, name: str) -> None:
-        (kind, since), now = self._last[rank], time.monotonic()
-        self._timeline.add(self._workers[rank], kind, since, now)
-        kind = _KINDS.get(name, "waiting" if name.startswith("waiting") else "starting")
+    def _draw(self, rank: int, kind: str) -> None:
+        (before, since), now = self._last[rank], time.monotonic()
+        self._timeline.add(self._workers[rank], before, since, now)
         self._last[rank] = _ON_TIMELINE.get(kind, kind), now
 
     def __enter__(self) -> Self:

@@ -52,7 +52,7 @@ def serve(work: Assignment, team: Collective, link: Collective | None, activity:
     # An update leaves this in the layers, and they are saved with it.
     for pipe in setup.replica.pipes.values():
         set_dropout_rate(pipe.model, setup.settings["dropout"])
-    with activity.doing("waiting for a checkpoint"):
+    with activity.doing("waiting for a checkpoint", manner="waits"):
         while request := team.broadcast(_request(link) if link else b""):
             due = srsly.msgpack_loads(request)
             activity.step = due["step"]

@@ -150,7 +150,7 @@ class Loop:
         """Take the evaluators' results: all that are in, and more until `most` are pending."""
         results: list[dict[str, Any]] = []
         evaluators, needed = self._around.evaluators, len(self._state.pending) - most
-        with self._activity.doing("waiting for the evaluators"):
+        with self._activity.doing("waiting for the evaluators", manner="waits"):
             while evaluators and (evaluators.has_result or len(results) < needed):
                 results.append(evaluators.take())
             results = srsly.msgpack_loads(self._group.broadcast(srsly.msgpack_dumps(results)))

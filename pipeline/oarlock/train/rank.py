@@ -37,13 +37,13 @@ class _Rank:
             os.chdir(work.directory)
 
         # Numba compiles the kernels if this machine has not run them before.
-        with member.activity.doing("loading spaCy and the kernels"):
+        with member.activity.doing("loading spaCy and the kernels", manner="loads"):
             from oarlock.pipelines import blas, devices
             from oarlock.train import evaluators
 
         work.code.load()
         trains = member.rank < work.ranks
-        with member.activity.doing("waiting for the other ranks"):
+        with member.activity.doing("waiting for the other ranks", manner="waits"):
             team = range(work.ranks) if trains else range(work.ranks, work.ranks + work.evaluators)
             mesh, link = self._join(TEAM, list(team)), None
             if work.evaluators and mesh.rank == 0:

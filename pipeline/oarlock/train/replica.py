@@ -45,7 +45,8 @@ class Replica:
         self.pipes = trained_pipes(nlp, frozen)
         self.parsers = parsers.parsers_of(nlp, frozen)
         # Custom code may change weights: once for each rank, and where we do not look.
-        custom = has_custom_components(nlp.config) or settings["before_update"]
+        has_custom = has_custom_components(nlp.config)
+        custom = has_custom or settings["before_update"]
         self.tensors = named_tensors(self.pipes)
         self.bags: list[Bag] = []
         if isinstance(examples, TableExamples) and not custom and _keeps_zeros(self.optimizer):
@@ -63,7 +64,7 @@ class Replica:
         self._seed = seed
         self._forgets_words = is_builtin(nlp)
         # With several shares, custom components have been shown to add up.
-        adds_up = shares > 1 or not has_custom_components(nlp.config)
+        adds_up = shares > 1 or not has_custom
         self._fitting = Fitting(merge=has_device() and adds_up)
         self._running: Part | None = None
         self._may_share_weights = not (custom or has_device())

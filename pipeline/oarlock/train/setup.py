@@ -51,7 +51,7 @@ def set_up(work: Assignment, group: Collective, activity: Activity, trains: bool
     stage = hashlib.sha256(work.secret + bytes([trains])).hexdigest()[:24]
     with activity.doing("reading the corpus"), blamed_on("The config"):
         examples = _train_examples(config, work, stage, group, activity.tick)
-    with activity.doing("initialising the pipeline"), blamed_on("The config"):
+    with activity.doing("initialising the pipeline", manner="loads"), blamed_on("The config"):
         nlp = _initialised(config, examples)
         settings = training_settings(nlp)
         endless = settings["max_epochs"] < 0 and "train" not in work.corpora
