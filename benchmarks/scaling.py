@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -82,11 +82,19 @@ def gloo(size: int, folder: Path) -> Measurement:
 def step_rows(data: Path, work: Path) -> Iterator[Row]:
     ready = TASKS["bc5cdr"].prepare(data, work)
     config, corpus = ready / "config.cfg", ready / "corpus/train"
+
+    def apart(folder: Path) -> Measurement:
+        """What two cores allow: half of the words on each, with nothing to sum or wait for."""
+        with ThreadPoolExecutor(2) as jobs:
+            both = jobs.map(partial(step, config, corpus, 1000, 1), (folder / "a", folder / "b"))
+        return Measurement(max(seconds for _, seconds in both))
+
     yield Row(
         "A step of 2,000 words",
         {
             "1 rank": lambda folder: Measurement(step(config, corpus, 2000, 1, folder)[1]),
             "2 ranks": lambda folder: Measurement(step(config, corpus, 2000, 2, folder)[1]),
+            "2 separate jobs of 1,000 words": apart,
         },
     )
 
