@@ -36,6 +36,8 @@ class Pool:
         self.timeline = Timeline()
         self.warm_worker: str | None = None
         """The last to finish a partition. Its process has imported and loaded what that needed."""
+        self.has_lanes = False
+        """An earlier job has started this process's own children, which now cost nothing."""
         self._given = client
         self._workers = workers
         self._staff = staff

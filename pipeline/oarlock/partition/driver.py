@@ -66,7 +66,7 @@ def run_job(
         run = _Run(job, waiting, pool, stage, collect, shown)
         if waiting and run.gpu:
             run.trace.reason = "GPUs were asked for, so their workers were used"
-        elif waiting and (stage.in_process or not pool.is_running):
+        elif waiting and (stage.in_process or not (pool.is_running or pool.has_lanes)):
             run.inline()
         elif waiting:
             run.trace.reason = "workers were running already, so they were used"
@@ -151,6 +151,7 @@ class _Run:
     def _crew(self) -> Crew:
         if self.gpu or self._pool.is_running:
             return DaskCrew(self._job, self._stage.name, self._pool, self.gpu)
+        self._pool.has_lanes = True
         return LocalCrew(self._job, self._pool.size())
 
     def _explain_waits(

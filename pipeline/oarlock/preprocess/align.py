@@ -52,11 +52,12 @@ class Aligner:
     def _as_given(self, span: CharSpan) -> TokenSpan | None:
         """The span's tokens, if it needs no repair."""
         start, end, label, quote, kb_id = span
-        first, last = self._token_starting(start), self._token_ending(end)
-        surface = self._text[start:end]
-        if first is None or last is None or not surface or surface != surface.strip():
+        first, stop = bisect_left(self._starts, start), bisect_left(self._starts, end)
+        if first >= stop or self._starts[first] != start or self._end_of(stop - 1) != end:
             return None
-        return TokenSpan(first, last + 1, label, kb_id) if quote in (None, surface) else None
+        surface = self._text[start:end]
+        fits = surface == surface.strip() and quote in (None, surface)
+        return TokenSpan(first, stop, label, kb_id) if fits else None
 
     def _repaired(self, spans: list[CharSpan]) -> list[TokenSpan]:
         aligned: dict[TokenSpan, None] = {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from operator import add, gt
 from typing import Any
 
@@ -48,11 +48,8 @@ class Converter:
         row = record.row
         row["text"] = text
         if "words" not in row:
-            row["words"], row["spaces"] = (
-                _tokenizing(self.tokenizer)(text)
-                if record.tokens is None
-                else _filled(text, record)
-            )
+            own = record.tokens is not None
+            row["words"], row["spaces"] = _filled(text, record) if own else self._tokenize(text)
         if record.spans is not None or record.groups is not None:
             _add_spans(record, Aligner(row, record.problems))
         if record.cats is not None:
@@ -64,6 +61,10 @@ class Converter:
 
     def finish(self, rows: list[Row]) -> list[Row]:
         return rows
+
+    @cached_property
+    def _tokenize(self) -> Callable[[str], Tokens]:
+        return _tokenizing(self.tokenizer)
 
 
 @lru_cache(maxsize=1)

@@ -15,7 +15,10 @@ from oarlock.storage.location import Location, unique_name
 
 PIECE_SCHEMA = SCHEMA.append(pa.field("only_positive", pa.bool_()))
 KEY = numpy.dtype([("text", "<u8"), ("annotation", "<u8"), ("labels", "<u4"), ("line", "<i8")])
-BATCH_CHARACTERS = 200_000
+CONVERTED_CHARACTERS = 20_000
+"""Rows go to Arrow in small batches, while they are still in the processor's cache."""
+WRITTEN_BYTES = 4 << 20
+"""They are written in large ones, because compressing a column has a fixed cost."""
 _HASHED = ("words", "spaces", "heads", "ent_kb_ids", "only_positive", *ANNOTATIONS)
 
 
@@ -39,18 +42,29 @@ class PieceWriter:
         self._writer = writer
         self._rows: list[Row] = []
         self._characters = 0
+        self._batches: list[pa.RecordBatch] = []
+        self._bytes = 0
 
     def add(self, row: Row, key: tuple[int, int, int], line: int) -> None:
         row["text_hash"], row["line"] = key[0], line
         self.keys.append((*key, line))
         self._rows.append(row)
         self._characters += len(row["text"]) + len(row.get("meta") or "")
-        if self._characters > BATCH_CHARACTERS:
-            self.flush()
+        if self._characters > CONVERTED_CHARACTERS:
+            self._convert()
+            if self._bytes > WRITTEN_BYTES:
+                self.flush()
 
     def flush(self) -> None:
+        self._convert()
+        if self._batches:
+            self._writer.write_batch(pa.concat_batches(self._batches))
+        self._batches, self._bytes = [], 0
+
+    def _convert(self) -> None:
         if self._rows:
-            self._writer.write_batch(to_batch(self._rows, PIECE_SCHEMA))
+            self._batches.append(batch := to_batch(self._rows, PIECE_SCHEMA))
+            self._bytes += batch.get_total_buffer_size()
         self._rows, self._characters = [], 0
 
 

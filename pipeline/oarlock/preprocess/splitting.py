@@ -5,6 +5,7 @@ remembered. Its own cache is full after 10,000 runs, and each new word costs it 
 """
 
 import re
+import sys
 from collections.abc import Callable, Iterator
 from functools import reduce
 from operator import iadd
@@ -13,7 +14,7 @@ from typing import Any
 from oarlock.corpus.schema import joined
 from oarlock.preprocess.affixes import Affixes, Words
 
-REMEMBERED = 80_000
+REMEMBERED = 150_000
 """Runs in each of two generations. One that is in neither is cut again."""
 LONGEST_REMEMBERED = 100
 
@@ -47,7 +48,8 @@ def _split(text: str, pairs_of: Callable[[str], Pairs]) -> Tokens:
 
 def _paired(words: Words) -> Pairs:
     pairs: list[Any] = [False] * (2 * len(words))
-    pairs[::2], pairs[-1] = words, True
+    # With one copy of each word, more of them are in the processor's cache.
+    pairs[::2], pairs[-1] = map(sys.intern, words), True
     return tuple(pairs)
 
 
