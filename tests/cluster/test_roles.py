@@ -32,6 +32,7 @@ def mixed(tmp_path_factory):
         assert (cpu.process.wait(30), gpu.process.wait(30)) == (0, 0)
 
 
+@pytest.mark.slow
 def test_each_task_runs_in_its_role(mixed, ner_config, annotated, tmp_path, capsys):
     gpus = set(roles.slots(mixed, gpu=True))
     visible = mixed.run(

@@ -17,6 +17,7 @@ from oarlock import train
 from support import commands, configs, documents
 from support.commands import EXAMPLE, OARLOCK, background, free_port, oarlock, wait_until
 from support.corpora import jsonl
+from support.marks import slow
 from support.training import weights
 
 TRAIN = ["--train", EXAMPLE / "train.conll", "--dev", EXAMPLE / "dev.conll"]
@@ -131,7 +132,7 @@ def test_a_failure_inside_the_flow_is_one_message_too(tmp_path):
     assert said.count("no labels to learn from") == 1
 
 
-@pytest.mark.parametrize("moment", ["Checking the job", "Training:"])
+@pytest.mark.parametrize("moment", ["Checking the job", slow("Training:")])
 def test_ctrl_c_leaves_no_process_and_nothing_listens_beyond_loopback(tmp_path, moment):
     command = ["run", *TRAIN, "-o", tmp_path / "out", "--training.patience", 0, "--ranks", 2]
     with background(*OARLOCK, *command, log=tmp_path / "log") as job:
