@@ -76,7 +76,7 @@ def assert_parses_as_spacy(parser, docs):
 
 
 @pytest.mark.parametrize("factory", ["ner", "parser"])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(35))
 def test_the_kernels_take_spacys_moves(factory, seed, monkeypatch):
     monkeypatch.delattr(parsing, "_step_by_step")
     parser = random_parser(factory, seed, ["A-B", "ORG", "obj||ORG"][: seed % 3 + 1])

@@ -19,7 +19,7 @@ def workers_always_pay(monkeypatch):
     monkeypatch.setattr(Controller, "verdict", lambda *_: Verdict(True, "they were used"))
 
 
-def run(work, count):
+def run(work, count, jobs=1):
     @dataclass
     class Job:
         isolation: str = "local"
@@ -36,7 +36,8 @@ def run(work, count):
     found, stretches = [], [Stretch("units", 0, count)]
     with Pool(workers=2) as pool, pytest.MonkeyPatch.context() as patch:
         patch.setattr(Controller, "next_size", lambda *_: 1)
-        trace = run_job(Job(), stretches, pool, Stage("Working", "units", 1), found.extend)
+        for _ in range(jobs):
+            trace = run_job(Job(), stretches, pool, Stage("Working", "units", 1), found.extend)
         assert not pool.is_running
     return found, trace
 
@@ -46,6 +47,12 @@ def test_every_unit_is_done_once_on_two_workers_and_a_crash_costs_one():
     assert found.count(None) == 1
     assert sorted(unit for unit in found if unit is not None) == [0, 1, 2, 3, 4, *range(6, 12)]
     assert len({partition["worker"] for partition in trace.partitions} - {"inline"}) == 2
+
+
+def test_a_second_job_starts_on_the_workers_of_the_first():
+    pids, trace = run(lambda _: os.getpid(), 6, jobs=2)
+    assert len(pids) == 12 and len(set(pids)) == 2
+    assert "inline" not in {partition["worker"] for partition in trace.partitions}
 
 
 def test_an_error_in_one_partition_ends_the_others(tmp_path):

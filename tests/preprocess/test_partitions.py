@@ -17,6 +17,7 @@ from oarlock.formats.sources import find_sources
 from oarlock.partition.journal import Journal
 from oarlock.partition.work import Stretch
 from oarlock.pipelines.tokenizers import TokenizerSpec
+from oarlock.preprocess import pieces
 from oarlock.preprocess.convert import Converter
 from oarlock.preprocess.pieces import PieceReader
 from oarlock.preprocess.reading import ReadJob
@@ -85,6 +86,14 @@ def test_a_cut_at_every_byte_gives_the_same(inputs, name):
     assert read_in_stretches(inputs / name, range(999), True) == read_in_stretches(
         inputs / name, [], False
     )
+
+
+@pytest.mark.parametrize("written", [0, 2000, 1 << 30])
+def test_a_piece_holds_the_same_rows_however_they_are_batched(inputs, monkeypatch, written):
+    whole = read_in_stretches(inputs / "a.jsonl", [], False)
+    monkeypatch.setattr(pieces, "CONVERTED_CHARACTERS", 10)
+    monkeypatch.setattr(pieces, "WRITTEN_BYTES", written)
+    assert read_in_stretches(inputs / "a.jsonl", [], False) == whole
 
 
 def test_a_spacy_file_is_unpacked_once_for_all_its_partitions(tmp_path, monkeypatch):
