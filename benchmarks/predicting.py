@@ -44,20 +44,20 @@ def annotate(texts: Path, workers: int, folder: Path) -> Measurement:
     return run
 
 
-def prepare_million(data: Path, work: Path) -> None:
+def prepare_million(data: Path, config: Path, work: Path) -> None:
     task, corpus, docs = TASKS["bc5cdr"], work / "million", work / "million.spacy"
     files = [data / task.folder / str(name) for name in task.files]
     short = "--training.max_steps", 400, "--corpora.dev.limit", 100
-    measure(*SPACY, "init", "config", "-p", "ner", work / "config.cfg")
     paths = "--paths.train", files[0], "--paths.dev", files[1]
-    measure(*OARLOCK, "train", work / "config.cfg", "-o", work, *paths, *short)
+    measure(*OARLOCK, "train", config, "-o", work, *paths, *short)
     (work / "million.tsv").write_bytes(b"\n".join(map(Path.read_bytes, files * COPIES)))
     measure(*OARLOCK, "preprocess", work / "million.tsv", "-o", corpus)
     measure(*OARLOCK, "export", corpus, "-o", docs)
 
 
 def evaluate_rows(data: Path, work: Path) -> Iterator[Row]:
-    ready = prepared(work / "million", partial(prepare_million, data))
+    config = TASKS["bc5cdr"].prepare(data, work) / "config.cfg"
+    ready = prepared(work / "million", partial(prepare_million, data, config))
     model, corpus, docs = ready / "model-last", ready / "million", ready / "million.spacy"
     ours = [*OARLOCK, "evaluate", model, corpus, "--workers"]
     commands = {

@@ -7,6 +7,7 @@ import re
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
@@ -14,6 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from statistics import linear_regression, median
 
+import numpy
 import spacy
 
 from measuring import OARLOCK, Measurement, Row, machine, measure
@@ -104,12 +106,26 @@ def allreduce_rows(data: Path, work: Path) -> Iterator[Row]:
         print("\nThe allreduce is left out, because PyTorch is not installed.")
         return
     for size in (6_000_000, 400_000_000):
-        sides = {"Gloo": partial(gloo, size), "Oarlock": partial(shared, size)}
+        kinds = {"Gloo": gloo, "Oarlock": shared, "a rank's sum and copy alone": in_memory}
+        sides = {name: partial(kind, size) for name, kind in kinds.items()}
         yield Row(f"Allreduce of {size // 10**6} MB", sides)
 
 
 def shared(size: int, _: Path) -> Measurement:
     return Measurement(*allreduce_times(SharedCollective, [size]))
+
+
+def in_memory(size: int, _: Path) -> Measurement:
+    """What memory allows: a rank adds its half of two vectors, and copies the whole sum."""
+    own, other, total = numpy.ones((3, size // 4), "float32")
+    half = len(own) // 2
+
+    def once() -> None:
+        numpy.add(own[:half], other[:half], out=total[:half])
+        own[:] = total
+
+    seconds = median(timeit.repeat(once, number=1, repeat=TURNS))
+    return Measurement(seconds, remark=f"{3.5 * size / seconds / 1e9:.0f} GB/s read and written")
 
 
 def main() -> None:

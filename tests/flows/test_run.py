@@ -138,7 +138,10 @@ def test_ctrl_c_leaves_no_process_and_nothing_listens_beyond_loopback(tmp_path, 
     with background(*OARLOCK, *command, log=tmp_path / "log") as job:
         if moment == "Training:":
             job.wait_for(moment)
-            links = [link for process in job.family() for link in process.net_connections()]
+            links = []
+            for process in job.family():
+                with suppress(psutil.NoSuchProcess):  # Those that preprocessed end about now.
+                    links += process.net_connections()
             hosts = {link.laddr.ip for link in links} | {
                 link.raddr.ip for link in links if link.raddr
             }

@@ -108,9 +108,9 @@ def test_one_job_forms_its_own_cluster_and_requeues_itself_at_the_time_limit(
     submitted = run("sbatch", "--parsable", *limits, SCRIPT, job, env=slurm, cwd=tmp_path)
     number = submitted.stdout.strip()
     wait_until(lambda: "RUNNING" in queue(slurm))
-    wait_until(lambda: "RUNNING" not in queue(slurm), 240)
+    # On its way there, the job is also SIGNALING and COMPLETING.
+    wait_until(lambda: queue(slurm) in ([], [number, "PENDING"]), 300)
     log = tmp_path / f"oarlock-{number}.log"
-    wait_until(lambda: "COMPLETING" not in queue(slurm))
     assert queue(slurm) == [number, "PENDING"], log.read_text()
     # SLURM holds a requeued job back for two minutes.
     run("scontrol", "update", f"JobId={number}", "StartTime=now", "TimeLimit=20", env=slurm)

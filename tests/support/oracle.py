@@ -69,11 +69,11 @@ class Oracle:
             without_hidden_dropout(parser)
         self.tensors = named_tensors(self.pipes)
 
-    def gradients(self, weights, batch, step):
+    def gradients(self, weights, batch, step, tries):
         """At the weights, then within their last bits, because rounding decides a tied maximum."""
         noise = numpy.random.default_rng(step)
         unseen = [set(parser.model.attrs["unseen_classes"]) for parser in self.parsers]
-        for size in [0] + [2e-7] * 12:
+        for size in [0] + [2e-7] * tries:
             for name, tensor in self.tensors.items():
                 tensor.weights[...] = weights[name] * noise.normal(1, size, weights[name].shape)
             found = self._gradient(batch, step)

@@ -1,7 +1,10 @@
 """Looking at what a training has left."""
 
-import json
 from pathlib import Path
+
+from oarlock.storage import commits
+from oarlock.storage.location import Location
+from oarlock.train.folder import FORMAT
 
 FAULTS = Path(__file__).with_name("faults.py")
 
@@ -17,8 +20,7 @@ def outcome(output):
 
 
 def state(output):
-    pointer = max((Path(output) / "_oarlock").glob("commit-*.json"))
-    return json.loads(pointer.read_text())["body"]["trainings"][-1]["state"]
+    return commits.latest(Location.of(output), FORMAT)["trainings"][-1]["state"]
 
 
 def fault(kind, rank, step, marker):

@@ -136,10 +136,10 @@ def differing(summed, expected):
     ]
 
 
-def assert_equals_spacy(history, config):
+def assert_equals_spacy(history, config, tries=12):
     oracle, moved = Oracle(config), set()
     for step, (before, taken) in enumerate(zip(history, history[1:], strict=False)):  # noqa: RUF007
-        for expected in oracle.gradients(before["weights"], taken["batch"], step):
+        for expected in oracle.gradients(before["weights"], taken["batch"], step, tries):
             if not (wrong := differing(taken["summed"], expected)):
                 break
         assert not wrong, (step, wrong)
@@ -265,7 +265,8 @@ def test_a_beam_parsers_update_adds_up_too(ranks, data):
     config = config_for(["parser"], data, "whole")
     beam = {"beam_width": 3, "beam_density": 0.01, "beam_update_prob": 1.0}
     config["components"]["parser"].update(factory="beam_parser", **beam)
-    assert_equals_spacy(take_steps(ranks[:2], config, data / "whole")[0], config)
+    # A beam's violation is often the same at several moves, and rounding picks among them.
+    assert_equals_spacy(take_steps(ranks[:2], config, data / "whole")[0], config, tries=500)
 
 
 @pytest.mark.slow
