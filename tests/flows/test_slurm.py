@@ -112,8 +112,8 @@ def test_one_job_forms_its_own_cluster_and_requeues_itself_at_the_time_limit(
     wait_until(lambda: queue(slurm) in ([], [number, "PENDING"]), 300)
     log = tmp_path / f"oarlock-{number}.log"
     assert queue(slurm) == [number, "PENDING"], log.read_text()
-    # SLURM holds a requeued job back for two minutes.
-    run("scontrol", "update", f"JobId={number}", "StartTime=now", "TimeLimit=20", env=slurm)
+    # SLURM holds a requeued job back for two minutes, and revokes one that restarts in a second.
+    run("scontrol", "update", f"JobId={number}", "StartTime=now+5", "TimeLimit=20", env=slurm)
     wait_until(lambda: not queue(slurm), 400)
     said = log.read_text()
     assert "2 workers of 2 SLURM tasks have joined, over TLS" in said and "Traceback" not in said

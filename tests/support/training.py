@@ -4,7 +4,7 @@ from pathlib import Path
 
 from oarlock.storage import commits
 from oarlock.storage.location import Location
-from oarlock.train.folder import FORMAT
+from oarlock.train.history import FORMAT
 
 FAULTS = Path(__file__).with_name("faults.py")
 

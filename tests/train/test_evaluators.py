@@ -58,7 +58,7 @@ def inline(train, folder):
 
 
 def has_two_pending(output):
-    return (output / "trainings").exists() and len(state(output)["pending"]) == 2
+    return any(output.glob("trainings/*/checkpoint-*")) and len(state(output)["pending"]) == 2
 
 
 def test_the_same_model_is_chosen_and_training_stops_at_the_same_step(
