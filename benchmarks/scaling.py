@@ -125,7 +125,7 @@ def in_memory(size: int, _: Path) -> Measurement:
         own[:] = total
 
     seconds = median(timeit.repeat(once, number=1, repeat=TURNS))
-    return Measurement(seconds, remark=f"{3.5 * size / seconds / 1e9:.0f} GB/s read and written")
+    return Measurement(seconds)
 
 
 def main() -> None:

@@ -165,6 +165,7 @@ def test_a_signal_to_every_process_of_a_run_saves_and_is_recorded(tmp_path, name
         assert "Stopped by" in job.output and "Error" not in job.output
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_that_is_redrawn(ner_config, tmp_path):
     master, slave = pty.openpty()
     command = [*OARLOCK, "train", ner_config, "-o", tmp_path, "--training.max_steps", "5000"]

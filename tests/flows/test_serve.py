@@ -43,6 +43,7 @@ def start(server, deployment, *watch, code=0, **parameters):
     return run(*PREFECT, "deployment", "run", deployment, *given, *watch, env=server.env, code=code)
 
 
+@pytest.mark.slow
 def test_a_deployment_run_trains_a_model_and_publishes_what_it_found(
     server, ner_config, annotated, tmp_path
 ):

@@ -10,7 +10,6 @@ import pytest
 import oarlock
 from support import configs
 from support.commands import wait_until
-from support.marks import slow
 from support.training import FAULTS, outcome, state
 
 
@@ -76,7 +75,8 @@ def test_the_same_model_is_chosen_and_training_stops_at_the_same_step(
     assert len(list((tmp_path / "trainings/0001").iterdir())) == 5
 
 
-@pytest.mark.parametrize("workers", [slow(1), 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
 def test_pending_evaluations_are_made_up_after_a_resume(train, inline, folder, tmp_path, workers):
     (folder / "hold").touch()
     with ThreadPoolExecutor(1) as thread:

@@ -53,6 +53,7 @@ def test_it_learns_and_leaves_plain_spacy_models(train, tmp_path, capsys):
     assert outcome(tmp_path / "on-one-worker") == outcome(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_more_steps_resume_and_end_where_one_long_run_would(train, tmp_path, capsys):
     averaged = {"training.optimizer.use_averages": True, "training.accumulate_gradient": 2}
     pipeline = ("parser", "ner")
@@ -117,6 +118,7 @@ def test_patience_and_epochs_end_the_training_where_spacy_would(train, tmp_path)
     assert train(epochs, output="epochs").last_step == 2 * 120 // 8 - 1
 
 
+@pytest.mark.slow
 def test_a_warm_up_raises_no_alarm_and_a_spent_schedule_is_not_continued(train, capsys):
     train({"training.optimizer.learn_rate": WARM_UP})
     assert "Warning: Rank" not in capsys.readouterr().err
