@@ -7,6 +7,7 @@ from typing import Any
 
 from oarlock.cluster.child import Parent
 from oarlock.signals import on_stop_signals
+from oarlock_flows.loading import without_collections
 
 USUAL_PORT = 4200
 
@@ -26,11 +27,12 @@ def main(parent: Parent) -> None:
     listener = _listen(USUAL_PORT if standing else 0)
     parent.send(f"http://127.0.0.1:{listener.getsockname()[1]}/api")
 
-    import locket
-    import uvicorn
-    from prefect.server.api.server import create_app
+    with without_collections():
+        import locket
+        import uvicorn
+        from prefect.server.api.server import create_app
 
-    app = create_app(ephemeral=not standing, webserver_only=not standing, final=True)
+        app = create_app(ephemeral=not standing, webserver_only=not standing, final=True)
     # Only now is the database touched: a run that fails its checks kills this process.
     parent.receive()
     Path(settings.home).mkdir(parents=True, exist_ok=True)

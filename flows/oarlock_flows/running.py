@@ -9,6 +9,7 @@ from oarlock import progress
 from oarlock.errors import InputError
 from oarlock.formats.sources import find_sources
 from oarlock_flows.job import Job
+from oarlock_flows.loading import without_collections
 from oarlock_flows.sections import Annotations
 from oarlock_flows.server import PrefectServer
 
@@ -77,15 +78,17 @@ def run_job(job: Job, restart: bool, dry_run: bool, client: "Client | None") -> 
     _quieten_prefect()
     with PrefectServer() as server:
         with progress.phase("Checking the job"):
-            from oarlock_flows.session import Session
+            with without_collections():
+                from oarlock_flows.session import Session
 
             session = Session(job, restart, dry_run)
         with session.opened(client):
             server.configure()
 
-            from prefect.logging.handlers import APILogHandler
+            with without_collections():
+                from prefect.logging.handlers import APILogHandler
 
-            from oarlock_flows import flows
+                from oarlock_flows import flows
 
             server.wait()
             named = (
