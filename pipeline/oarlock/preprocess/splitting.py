@@ -5,7 +5,6 @@ remembered. Its own cache is full after 10,000 runs, and each new word costs it 
 """
 
 import re
-import sys
 from collections.abc import Callable, Iterator
 from functools import reduce
 from operator import iadd
@@ -48,8 +47,7 @@ def _split(text: str, pairs_of: Callable[[str], Pairs]) -> Tokens:
 
 def _paired(words: Words) -> Pairs:
     pairs: list[Any] = [False] * (2 * len(words))
-    # With one copy of each word, more of them are in the processor's cache.
-    pairs[::2], pairs[-1] = map(sys.intern, words), True
+    pairs[::2], pairs[-1] = words, True
     return tuple(pairs)
 
 
