@@ -1,9 +1,11 @@
 """A settled example answers as spaCy's does."""
 
 import random
+from itertools import pairwise
 
 import pytest
-from spacy.tokens import Doc
+import spacy
+from spacy.tokens import Doc, Span
 from spacy.training import Example
 
 from oarlock.corpus.settled import Settled
@@ -42,3 +44,18 @@ def test_with_the_same_and_with_other_tokens(seed):
         answers(settled)[2].clear()
         assert answers(settled) == answers(Example(blank, gold))
         assert answers(settled.predicted_as(predicted)) == answers(Example(predicted, gold))
+
+
+def test_entities_among_unknown_blocked_and_space_tokens():
+    draw, vocab = random.Random(0), spacy.blank("en").vocab
+    for _ in range(500):
+        words = draw.choices(["a", "ΟΣ", "b", " ", "\n"], k=draw.randrange(9))
+        spaces = [[draw.random() < 0.7 for _ in words] for _ in range(2)]
+        gold, blank = Doc(vocab, words, spaces[0]), Doc(vocab, words, draw.choice(spaces))
+        cuts = sorted({0, len(words), *draw.choices(range(len(words) + 1), k=3)})
+        kinds = {"entities": [], "blocked": [], "missing": [], "outside": []}
+        for start, end in pairwise(cuts):
+            kinds[draw.choice(list(kinds))].append(Span(gold, start, end, draw.choice("AB")))
+        gold.set_ents(kinds.pop("entities"), **kinds)
+        found = [kind(blank, gold).get_aligned_ents_and_ner() for kind in (Settled, Example)]
+        assert found[0] == found[1]

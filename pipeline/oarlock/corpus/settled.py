@@ -5,10 +5,12 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache, partial
 from typing import Any
 
-from spacy.tokens import Doc, Span
+from spacy.tokens import Doc, Span, Token
 from spacy.training import Alignment, Example
 
 from oarlock.internals import words_of
+
+_OUTSIDE = Token.iob_strings().index("O")
 
 
 class Settled(Example):
@@ -34,7 +36,7 @@ class Settled(Example):
         return list(self._once((field, as_string), partial(self._aligned, field, as_string)))
 
     def get_aligned_ents_and_ner(self) -> tuple[list, ...]:  # type: ignore[override]
-        return tuple(map(list, self._once("entities", super().get_aligned_ents_and_ner)))
+        return tuple(map(list, self._once("entities", self._entities)))
 
     def get_aligned_parse(self, projectivize: bool = True) -> tuple[list, ...]:
         compute = partial(super().get_aligned_parse, projectivize)
@@ -55,6 +57,20 @@ class Settled(Example):
 
     def _align(self) -> Alignment:
         return _one_to_one(len(self)) if self._is_alike else super().alignment
+
+    def _entities(self) -> tuple[list, list]:
+        spaces = (doc.to_array("SPACY").tobytes() for doc in (self.x, self.y))
+        if not (self._is_alike and operator.eq(*spaces) and self.y.has_annotation("ENT_IOB")):
+            return super().get_aligned_ents_and_ner()
+        tags = [
+            "O" if iob == _OUTSIDE or self.x[index].is_space else None
+            for index, iob in enumerate(self.y.to_array("ENT_IOB").tolist())
+        ]
+        ents = [Span(self.x, ent.start, ent.end, ent.label) for ent in self.y.ents]
+        for ent in ents:
+            places = "U" if len(ent) == 1 else "B" + "I" * (len(ent) - 2) + "L"
+            tags[ent.start : ent.end] = [f"{place}-{ent.label_}" for place in places]
+        return ents, tags
 
     def _aligned(self, field: Any, as_string: bool) -> list:
         if not self._is_alike:
