@@ -5,6 +5,7 @@ import os
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy
@@ -52,6 +53,11 @@ class NcclCommunicator:
         self._aborted = True
 
     def _gather(self, data):
+        """None once aborted. The folder goes with its test, which a sum's thread may outlive."""
+        with suppress(FileNotFoundError):
+            return self._exchange(data)
+
+    def _exchange(self, data):
         self._turn += 1
         files = [self._folder / f"{self._turn}-{rank}" for rank in range(self._size)]
         (draft := self._folder / f"draft-{self._rank}").write_bytes(data)
