@@ -31,6 +31,19 @@ def train(client, annotated, tmp_path):
     return call
 
 
+@pytest.mark.parametrize(
+    ("pipeline", "words", "ranks"),
+    [
+        (["textcat"], 300, 1),
+        pytest.param(["textcat"], 3000, 2, marks=pytest.mark.slow),
+        pytest.param(["ner", "textcat"], 300, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_a_bag_of_words_alone_is_split_only_in_large_batches(train, pipeline, words, ranks):
+    changes = {"training.batcher.size": words}
+    assert train(changes, pipeline, ranks=None, dry_run=True).ranks == ranks
+
+
 def test_it_learns_and_leaves_plain_spacy_models(train, tmp_path, capsys):
     result = train()
     assert result.best_score > 0.8

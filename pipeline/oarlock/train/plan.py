@@ -15,6 +15,8 @@ Item = TypeVar("Item", bound=Sized)
 
 TOKENS_PER_SHARE = 50
 """A smaller share saves less time than its allreduce costs."""
+TOKENS_PER_BAG_SHARE = 1000
+"""The same for a bag of words, which has many weights and computes little for a token."""
 _LENGTH_BATCHERS = (
     "spacy.batch_by_words.v1",
     "spacy.batch_by_padded.v1",
@@ -122,9 +124,12 @@ def scale_batches(config: Any, factor: float) -> None:
     config["training"]["batcher"]["size"] = size
 
 
-def worthwhile_shares(batcher: Callable, mean_length: int, steps: int, most: int) -> int:
+def worthwhile_shares(
+    batcher: Callable, mean_length: int, steps: int, most: int, only_bags: bool = False
+) -> int:
     """How many shares the config's batches can keep busy. No timing enters into it."""
     endless = itertools.repeat(Stub(0, mean_length), 2_000_000)
     sizes = [len(batch) for batch in itertools.islice(batcher(endless), steps)]
     docs = sum(sizes) / max(len(sizes), 1)
-    return max(min(most, int(docs), int(docs * mean_length / TOKENS_PER_SHARE)), 1)
+    least = TOKENS_PER_BAG_SHARE if only_bags else TOKENS_PER_SHARE
+    return max(min(most, int(docs), int(docs * mean_length / least)), 1)

@@ -82,6 +82,17 @@ class Recipe:
         readers = {role: corpus_block(self.config, role).get("@readers") for role in ROLES}
         return [role for role in ROLES if readers[role] in _STANDARD_READERS]
 
+    @property
+    def trains_only_bags(self) -> bool:
+        whole = self.nlp.config.interpolate()
+        values = dict(leaves(whole["components"]))
+        return all(
+            ".TextCatBOW." in values.get(f"{name}.model.@architectures", "")
+            for name, pipe in self.nlp.pipeline
+            if getattr(pipe, "is_trainable", False)
+            and name not in whole["training"]["frozen_components"]
+        )
+
     def check_paths(self) -> None:
         for role in self.roles_read_by_oarlock:
             find_sources([self._path(role)])

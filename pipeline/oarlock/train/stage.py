@@ -81,7 +81,8 @@ def _shares(recipe: Recipe, corpora: dict[str, Corpus], workers: int) -> int:
         return workers
     steps = min(section["max_steps"] or PLANNED_STEPS, PLANNED_STEPS)
     batcher = training_settings(recipe.nlp)["batcher"]
-    shares = worthwhile_shares(batcher, max(train.tokens // train.docs, 1), steps, workers)
+    length = max(train.tokens // train.docs, 1)
+    shares = worthwhile_shares(batcher, length, steps, workers, recipe.trains_only_bags)
     if shares < workers:
         progress.say(
             f"The config's batches keep {shares} of {workers} workers busy. --ranks overrides this."
