@@ -44,14 +44,10 @@ def is_annotated(factory: str, pipe: Any, corpus: Corpus) -> bool:
 def check_data(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
     """Raise if training cannot work. Returns warnings."""
     nlp, train, dev = recipe.nlp, corpora.get("train"), corpora.get("dev")
-    frozen = recipe.config.interpolate()["training"]["frozen_components"]
-    trained = [
-        (n, p) for n, p in nlp.pipeline if n not in frozen and getattr(p, "is_trainable", False)
-    ]
-    if not trained:
+    if not (trained := recipe.trained):
         raise InputError("The config has no component to train. Add one, or unfreeze one.")
     warnings = []
-    for name, pipe in trained:
+    for name, pipe in trained.items():
         factory = nlp.get_pipe_meta(name).factory
         if factory not in NEEDS or train is None:
             continue

@@ -83,14 +83,21 @@ class Recipe:
         return [role for role in ROLES if readers[role] in _STANDARD_READERS]
 
     @property
+    def trained(self) -> dict[str, Any]:
+        """The components that can learn and are not frozen, by name."""
+        frozen = self.config.interpolate()["training"]["frozen_components"]
+        return {
+            name: pipe
+            for name, pipe in self.nlp.pipeline
+            if name not in frozen and getattr(pipe, "is_trainable", False)
+        }
+
+    @property
     def trains_only_bags(self) -> bool:
-        whole = self.nlp.config.interpolate()
-        values = dict(leaves(whole["components"]))
+        values = dict(leaves(self.nlp.config.interpolate()["components"]))
         return all(
             ".TextCatBOW." in values.get(f"{name}.model.@architectures", "")
-            for name, pipe in self.nlp.pipeline
-            if getattr(pipe, "is_trainable", False)
-            and name not in whole["training"]["frozen_components"]
+            for name in self.trained
         )
 
     def check_paths(self) -> None:
