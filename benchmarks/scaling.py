@@ -19,11 +19,11 @@ import numpy
 import spacy
 
 from measuring import OARLOCK, Measurement, Row, machine, measure
-from oarlock.collective.mesh import Membership, Mesh, listen
+from oarlock.collective.connections import Connections, Membership, listen
 from oarlock.collective.shared import SharedCollective
 from oarlock.collective.tcp import TcpCollective
-from oarlock.doctor.timing import allreduce_seconds
-from oarlock.train.tensors import named_tensors, trained_pipes
+from oarlock.doctor import allreduce_seconds
+from oarlock.model.tensors import named_tensors, trained_pipes
 from tasks import TASKS
 
 SIZES = (4_000, 600_000, 6_000_000, 60_000_000, 400_000_000)
@@ -36,7 +36,7 @@ def timing_rank(kind: type, sizes: Sequence[int], rank: int, pipe) -> list[float
     server = listen("127.0.0.1")
     pipe.send(server.getsockname())
     addresses = [server.getsockname(), pipe.recv()][:: -1 if rank else 1]
-    group = kind(Mesh(server, Membership(rank, addresses, 0, b"benchmark"), 60))
+    group = kind(Connections(server, Membership(rank, addresses, 0, b"benchmark"), 60))
     return [allreduce_seconds(group, size, TURNS) for size in sizes]
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import oarlock
-from oarlock.cluster.pool import Pool
+from oarlock.runtime.cluster import Pool
 from support import configs, documents
 from support.training import outcome
 

@@ -12,8 +12,8 @@ from unittest import mock
 import pytest
 import yaml
 
-from oarlock.cluster import kinds
-from oarlock.cluster.tls import make_keys
+from oarlock.runtime import managed
+from oarlock.runtime.tls import make_keys
 from oarlock_flows.job import read_job
 from support.commands import EXAMPLE, run
 
@@ -43,8 +43,8 @@ def test_the_job_files_are_valid(kubernetes_job):
 
 def test_a_slurm_job_asks_for_a_gpu_only_in_the_gpu_role(tmp_path):
     options = {"interface": "lo", "cores": 4, "queue": "cpu"}
-    cluster, scale = kinds.start(
-        kinds.Request("slurm", options, {"queue": "gpu"}), lambda: make_keys(tmp_path)
+    cluster, scale = managed.start_cluster(
+        managed.Request("slurm", options, {"queue": "gpu"}), lambda: make_keys(tmp_path)
     )
     with cluster, mock.patch.object(cluster, "sync"):  # Nothing is submitted.
         scale(6, 1)
@@ -72,10 +72,10 @@ def test_kubecluster_takes_the_calls_and_its_specs_fit_the_operators_schemas(kub
     operator = pytest.importorskip("dask_kubernetes.operator")
     jsonschema = pytest.importorskip("jsonschema")
     made = mock.create_autospec(operator.KubeCluster)
-    request = kinds.Request(
+    request = managed.Request(
         "kubernetes", kubernetes_job.cluster.options, kubernetes_job.cluster.gpu_options
     )
-    cluster, scale = kinds._kubernetes(made, request)
+    cluster, scale = managed._kubernetes(made, request)
     for counts in ((4, 0), (0, 2), (0, 2)):
         scale(*counts)
     assert cluster.scale.mock_calls[:2] == [mock.call(4), mock.call(0)]

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from oarlock import progress
 from oarlock.errors import GateFailed, Interrupted, OarlockError
-from oarlock.signals import on_stop_signals
+from oarlock.runtime.signals import on_stop_signals
 from oarlock_flows.arguments import parse
 from oarlock_flows.commands import execute
 
@@ -41,7 +41,7 @@ def main() -> NoReturn:
         code = OarlockError.exit_code
     if as_json and summary is not None:
         print(json.dumps(summary, default=str), file=stdout)
-    if children := sys.modules.get("oarlock.cluster.child"):
+    if children := sys.modules.get("oarlock.runtime.child"):
         children.close_children()
     stdout.flush()
     sys.stderr.flush()

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from oarlock import progress
-from oarlock.cluster.pool import Pool
-from oarlock.cluster.remote import CONNECT_SECONDS, connect
-from oarlock.cluster.roles import Gpus
 from oarlock.errors import ClusterError, InputError
+from oarlock.runtime.cluster import Pool
+from oarlock.runtime.workers import CONNECT_SECONDS, Gpus, connect
 from oarlock.storage.location import Location
 from oarlock_flows.sections import Cluster
 
@@ -30,8 +29,7 @@ def pool_for(
     """`again`: the cluster has answered before, so its address is not to blame."""
     with ExitStack() as stack:
         if settings.kind != "local":
-            from oarlock.cluster.kinds import Request
-            from oarlock.cluster.managed import managed_pool
+            from oarlock.runtime.managed import Request, managed_pool
 
             request = Request(settings.kind, settings.options, settings.gpu_options)
             shared = output.parent.path if output.is_local else Path.cwd()

@@ -31,12 +31,12 @@ def execute(command: str, options: dict[str, Any]) -> Summary | None:
         _worker(**options)
         return None
 
-    from oarlock.cluster.remote import connect
+    from oarlock.runtime.workers import connect
 
     def work(client: Any) -> Summary:
         if command != "doctor":
             return asdict(getattr(oarlock, command)(**options, client=client))
-        from oarlock.doctor.examination import doctor
+        from oarlock.doctor import doctor
 
         return doctor(options.get("folders", []), options.get("workers"), client)
 
@@ -50,9 +50,9 @@ def _in_allocation(
     work: Callable[[Any], Summary], gpus: bool, own: AbstractContextManager | None
 ) -> Summary | None:
     """Under `srun`, the first task works, on the others unless it has a cluster of its `own`."""
-    from oarlock.cluster.allocation import Task
+    from oarlock.runtime.slurm import SlurmTask
 
-    task = Task.current()
+    task = SlurmTask.current()
     if task and task.number:
         if own is None:
             task.serve(gpus)
@@ -62,9 +62,9 @@ def _in_allocation(
 
 
 def _worker(address: str, gpu: bool = False, workers: int | None = None) -> None:
-    from oarlock.cluster.cores import usable_cores
-    from oarlock.cluster.cuda import usable_devices
-    from oarlock.cluster.workers import serve_workers
+    from oarlock.runtime.child import usable_cores
+    from oarlock.runtime.cuda import usable_devices
+    from oarlock.runtime.local import serve_workers
 
     if workers is not None and workers < 1:
         raise InputError(f"The number of workers must be 1 or more, not {workers}.")
@@ -75,7 +75,7 @@ def _worker(address: str, gpu: bool = False, workers: int | None = None) -> None
 
 
 def _run(options: dict[str, Any]) -> Summary | None:
-    from oarlock.cluster.roles import Gpus
+    from oarlock.runtime.workers import Gpus
     from oarlock_flows.running import run_job
 
     restart, dry_run = options.pop("restart", False), options.pop("dry_run", False)

@@ -5,8 +5,8 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from oarlock.cluster.child import Parent
-from oarlock.signals import on_stop_signals
+from oarlock.runtime.child import Parent
+from oarlock.runtime.signals import on_stop_signals
 from oarlock_flows.loading import without_collections
 
 USUAL_PORT = 4200

@@ -12,9 +12,9 @@ from typing import Any
 from prefect import flow
 from prefect.runtime import deployment
 
+from oarlock.api import CHECKPOINT_SECONDS, KEPT_TRAININGS, STALL_SECONDS
 from oarlock.errors import GateFailed
 from oarlock.storage.location import Location
-from oarlock.train import CHECKPOINT_SECONDS, KEPT_TRAININGS, STALL_SECONDS
 from oarlock_flows.clusters import with_retries
 from oarlock_flows.job import RETRIES, make_job
 from oarlock_flows.reporting import Bar, publish_scores, publish_verdict, reported

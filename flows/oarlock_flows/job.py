@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
+from oarlock.api import CHECKPOINT_SECONDS, KEPT_TRAININGS, STALL_SECONDS
 from oarlock.errors import InputError
 from oarlock.storage.location import Location, is_url
-from oarlock.train import CHECKPOINT_SECONDS, KEPT_TRAININGS, STALL_SECONDS
 from oarlock_flows.sections import Cluster, Data, Gate, Section, refuse_credentials
 
 RETRIES = 2

@@ -6,21 +6,20 @@ from importlib.metadata import version
 from typing import Any
 
 from oarlock import progress
-from oarlock.cluster.pool import Pool
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.evaluate.evaluation import Evaluation
-from oarlock.evaluate.report import Story, write_report
+from oarlock.evaluate.history import history_of
+from oarlock.evaluate.report import Report, write_report
 from oarlock.evaluate.stage import announce, metrics_of, score, write_json
-from oarlock.gate.rules import Rules
-from oarlock.gate.stage import run_gate
-from oarlock.pipelines.code import Code
-from oarlock.pipelines.models import ModelSpec
+from oarlock.model.code import Code
+from oarlock.model.loading import ModelSpec
+from oarlock.model.recipe import Recipe
+from oarlock.run.gate import Rules, run_gate
+from oarlock.runtime.cluster import Pool
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
 from oarlock.train.folder import RunFolder
-from oarlock.train.history import history_of
-from oarlock.train.recipe import Recipe
 from oarlock_flows.job import Job
 from oarlock_flows.sections import Gate
 
@@ -95,7 +94,7 @@ class Outcome:
         verdict = self._gate(self.job.gate, found) if self.job.gate else None
         history = history_of(root / "model-best")
         title = self.job.name or root.name
-        story = Story(title, found, self.read, self._role, history, self.pool.timeline, verdict)
+        story = Report(title, found, self.read, self._role, history, self.pool.timeline, verdict)
         write_report(story, root / REPORT)
         return verdict
 

@@ -6,8 +6,8 @@ import secrets
 from typing import Any, Self
 
 from oarlock import progress
-from oarlock.cluster.child import Child, Exited, Printed
 from oarlock.errors import InputError, OarlockError
+from oarlock.runtime.child import Child, Exited, Printed
 from oarlock.storage.location import Location
 
 START_SECONDS = 300.0

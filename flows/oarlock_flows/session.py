@@ -7,28 +7,22 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from oarlock import progress
-from oarlock.cluster.roles import Gpus
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.formats.record import ReadOptions
-from oarlock.pipelines.code import Code
-from oarlock.pipelines.models import ModelSpec
-from oarlock.pipelines.tokenizers import TokenizerSpec
-from oarlock.preprocess.any_data import as_corpus
+from oarlock.model.code import Code
+from oarlock.model.generate import components_for, fine_tuning, generate_config
+from oarlock.model.loading import ModelSpec, TokenizerSpec
+from oarlock.model.recipe import Recipe, load_recipe
 from oarlock.preprocess.convert import Converter
-from oarlock.preprocess.derived import derive
+from oarlock.preprocess.derived import Filling, derive, hold_out
 from oarlock.preprocess.edits import Edits
-from oarlock.preprocess.filling import Filling
-from oarlock.preprocess.glance import glance
-from oarlock.preprocess.holdout import hold_out
-from oarlock.preprocess.stage import Reading
+from oarlock.preprocess.stage import Reading, as_corpus, glance
+from oarlock.runtime.workers import Gpus
 from oarlock.storage import owned
 from oarlock.storage.location import Location
-from oarlock.train.base import fine_tuning
+from oarlock.train.driver import Options
 from oarlock.train.folder import RunFolder, check_output
-from oarlock.train.generate import components_for, generate_config
-from oarlock.train.options import Options
-from oarlock.train.recipe import Recipe, load_recipe
 from oarlock.train.stage import run_training
 from oarlock_flows.clusters import pool_for
 from oarlock_flows.job import Job

@@ -9,10 +9,10 @@ from typing import Any
 from prefect import flow
 
 import oarlock
-from oarlock.cluster.roles import Gpus
+from oarlock.api import CHECKPOINT_SECONDS, KEPT_TRAININGS, STALL_SECONDS
 from oarlock.errors import InputError
+from oarlock.runtime.workers import Gpus
 from oarlock.storage.location import Location
-from oarlock.train import CHECKPOINT_SECONDS, KEPT_TRAININGS, STALL_SECONDS
 from oarlock_flows.clusters import pool_for, with_retries
 from oarlock_flows.job import RETRIES
 from oarlock_flows.reporting import Bar, publish_scores, reported

@@ -3,14 +3,22 @@
 What is named here is the public interface. Importing it loads none of spaCy, Dask or Prefect.
 """
 
-from oarlock.annotate import annotate
-from oarlock.compare import CompareResult, compare
+from importlib import import_module as _import_module
+
+# A package's first import sets its name here, so that must come before the function of that name.
+for _package in ("evaluate", "preprocess", "run", "train"):
+    _import_module(f"{__name__}.{_package}")
+
+from oarlock.api import annotate, compare, evaluate, export, map, preprocess, train
 from oarlock.errors import ClusterError, InputError, Interrupted, OarlockError
-from oarlock.evaluate import EvaluateResult, evaluate
-from oarlock.export import ExportResult, export
-from oarlock.map import MapResult, map
-from oarlock.preprocess import CorpusResult, preprocess
-from oarlock.train import TrainResult, train
+from oarlock.results import (
+    CompareResult,
+    CorpusResult,
+    EvaluateResult,
+    ExportResult,
+    MapResult,
+    TrainResult,
+)
 
 __all__ = [
     "ClusterError",

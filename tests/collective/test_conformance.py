@@ -10,7 +10,7 @@ from oarlock.collective import shared
 from oarlock.collective.interface import CollectiveError
 from oarlock.collective.shared import SharedCollective
 from oarlock.collective.tcp import TcpCollective
-from oarlock.train.arrays import beside, on_host
+from oarlock.model.device import beside, on_host
 from support.devices import stand_in
 from support.groups import on_ranks
 
@@ -18,7 +18,9 @@ from support.groups import on_ranks
 @pytest.fixture(params=["tcp", "shared", "staged", "nccl"])
 def kind(request, tmp_path):
     with stand_in(tmp_path):
-        module = importlib.import_module(f"oarlock.collective.{request.param}")
+        module = importlib.import_module(
+            f"oarlock.collective.{request.param.replace('staged', 'nccl')}"
+        )
         yield getattr(module, f"{request.param.title()}Collective")
 
 

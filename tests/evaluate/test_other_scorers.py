@@ -8,7 +8,7 @@ from spacy.lookups import Lookups
 from spacy.training import Corpus, Example
 
 import oarlock
-from oarlock.pipelines.code import Code
+from oarlock.model.code import Code
 from support import documents
 
 pytestmark = pytest.mark.slow

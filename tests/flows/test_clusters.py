@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from oarlock import ClusterError, InputError
-from oarlock.cluster import roles
+from oarlock.runtime.workers import Gpus, addresses_of, slots_of
 from oarlock.storage.location import Location
 from oarlock_flows import clusters as flow_clusters
 from oarlock_flows.clusters import pool_for, with_retries
@@ -39,18 +39,16 @@ def test_a_job_queue_gets_tls_and_holds_each_role_only_for_its_stage(tmp_path):
     settings = Cluster(
         kind="dask_jobqueue.local.LocalCluster", workers=2, options={**ON_LOOPBACK, "cores": 2}
     )
-    with pool_for(settings, roles.Gpus(1), Location.of(tmp_path / "out"), again=False) as pool:
+    with pool_for(settings, Gpus(1), Location.of(tmp_path / "out"), again=False) as pool:
         assert pool.size() == 2 and not pool._given.nthreads()
         client = pool.client()
         assert client.scheduler.address.startswith("tls://127.0.0.1")
-        assert list(roles.slots(client, gpu=False).values()) == [2] and not roles.slots(
-            client, gpu=True
-        )
+        assert list(slots_of(client, gpu=False).values()) == [2] and not slots_of(client, gpu=True)
         (key,) = tmp_path.glob(".oarlock-tls-*/key.pem")
         assert key.stat().st_mode & 0o077 == 0
         pool.client(gpu=True)
-        wait_until(lambda: set(roles.slots(client, gpu=True)) == roles.addresses(client))
-        assert len(roles.addresses(pool.client())) == 1
+        wait_until(lambda: set(slots_of(client, gpu=True)) == addresses_of(client))
+        assert len(addresses_of(pool.client())) == 1
     assert not list(tmp_path.iterdir())
 
 
@@ -65,9 +63,7 @@ def test_a_job_queue_gets_tls_and_holds_each_role_only_for_its_stage(tmp_path):
 def test_a_mistake_in_the_cluster_is_named_without_its_options(tmp_path, settings, message):
     with (
         pytest.raises(InputError, match=message) as caught,
-        pool_for(
-            Cluster(workers=1, **settings), roles.Gpus(), Location.of(tmp_path / "out"), False
-        ),
+        pool_for(Cluster(workers=1, **settings), Gpus(), Location.of(tmp_path / "out"), False),
     ):
         pass
     assert "hunter2" not in str(caught.value)
@@ -111,7 +107,7 @@ def test_after_a_kill_of_the_flow_and_of_the_scheduler_the_result_is_the_same(
         with background(*OARLOCK, "run", job, log=tmp_path / "killed") as killed:
             wait_until(lambda: reached(5))
             killed.process.kill()
-            wait_until(lambda: not workers.family("oarlock.train.rank"), 30)
+            wait_until(lambda: not workers.family("oarlock.trainer.process"), 30)
         with background(*OARLOCK, "run", job, log=tmp_path / "log") as again:
             wait_until(lambda: reached(15))
             first.process.kill()

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from oarlock import InputError
 from oarlock.formats.record import ReadOptions
 from oarlock.formats.sources import find_sources
-from oarlock.pipelines.tokenizers import TokenizerSpec
+from oarlock.model.loading import TokenizerSpec
 from oarlock.preprocess.convert import Converter
-from oarlock.preprocess.reading import ReadJob
+from oarlock.preprocess.reading import ReadTask
 from oarlock.preprocess.survey import Item
 from oarlock.storage.location import Location
 from support.corpora import jsonl, read, read_path
@@ -146,7 +146,7 @@ def test_a_damaged_file_gives_a_result_or_a_clear_error(tmp_path, name, edits):
         place %= len(data) + 1
         data = data[:place] + piece + data[place + length :]
     (tmp_path / name).write_bytes(data)
-    job = ReadJob(
+    job = ReadTask(
         Location.of(tmp_path / "pieces"), ReadOptions(), Converter(TokenizerSpec()), False
     )
     try:

@@ -18,21 +18,21 @@ LENGTHS = (0, 1, 7, 1_500_003)
 def rank_main(rank, size, fate):
     import cupy
 
+    from oarlock.collective.connections import Connections, Membership, listen
     from oarlock.collective.interface import CollectiveError
-    from oarlock.collective.mesh import Membership, Mesh, listen
     from oarlock.collective.nccl import NcclCollective
 
     server = listen("127.0.0.1")
     print(json.dumps(server.getsockname()), flush=True)
     member = Membership(rank, [tuple(one) for one in json.loads(input())], 1, b"secret")
-    mesh = Mesh(server, member, 120)
-    group, right = NcclCollective(mesh), []
+    connections = Connections(server, member, 120)
+    group, right = NcclCollective(connections), []
     for length in LENGTHS:
         reducer, ramp = group.reducer(length, size + 1), cupy.arange(length, dtype="f") % 1000
         for share, row in reducer.rows.items():
             row[:] = ramp * (share + 1)
         right.append(bool((reducer.allreduce() == ramp * sum(range(size + 2))).all()))
-    error, mesh.deadline_seconds = None, 5
+    error, connections.deadline_seconds = None, 5
     if fate != "well" and rank:
         group.barrier()  # It arrives, and then never sends its vector.
         time.sleep(20 * (fate == "hangs"))
@@ -76,7 +76,7 @@ def on_devices(devices, fate="well", **environment):
 
 @pytest.fixture(scope="module")
 def devices():
-    from oarlock.cluster.cuda import usable_devices
+    from oarlock.runtime.cuda import usable_devices
 
     return usable_devices()
 

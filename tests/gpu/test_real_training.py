@@ -4,7 +4,7 @@ import pytest
 import spacy
 
 import oarlock
-from oarlock.cluster.cuda import usable_devices
+from oarlock.runtime.cuda import usable_devices
 from support import configs
 from support.training import FAULTS, fault
 

@@ -5,10 +5,10 @@ import pandas
 import pytest
 
 import oarlock
-from oarlock.cluster.pool import Pool
 from oarlock.corpus.manifest import Corpus
-from oarlock.preprocess import duplicates
-from oarlock.preprocess.holdout import hold_out
+from oarlock.preprocess import sequence
+from oarlock.preprocess.derived import hold_out
+from oarlock.runtime.cluster import Pool
 from oarlock.storage.location import Location
 from oarlock.train.preflight import overlaps
 from support import configs
@@ -42,7 +42,7 @@ def test_the_tokenizer_is_the_configs_or_the_languages(tmp_path):
 def test_duplicates_are_reported_and_the_annotated_copy_is_kept(
     tmp_path, monkeypatch, keys_per_pass
 ):
-    monkeypatch.setattr(duplicates, "KEYS_PER_PASS", keys_per_pass)
+    monkeypatch.setattr(sequence, "KEYS_PER_PASS", keys_per_pass)
     content = jsonl(marked("a", None), marked("b"), marked("a"), marked("b"), marked("c"))
     kept = read(tmp_path, "a.jsonl", content)
     assert (kept.manifest["duplicates"], kept.manifest["conflicting_duplicates"]) == (2, 1)

@@ -14,15 +14,15 @@ from spacy.tokens import DocBin
 import oarlock
 from oarlock.formats.record import ReadOptions
 from oarlock.formats.sources import find_sources
-from oarlock.partition.journal import Journal
-from oarlock.partition.work import Stretch
-from oarlock.pipelines.tokenizers import TokenizerSpec
+from oarlock.model.loading import TokenizerSpec
 from oarlock.preprocess import pieces
 from oarlock.preprocess.convert import Converter
 from oarlock.preprocess.pieces import PieceReader
-from oarlock.preprocess.reading import ReadJob
+from oarlock.preprocess.reading import ReadTask
 from oarlock.preprocess.sequence import Sequence
-from oarlock.preprocess.survey import Item, SurveyJob, surveyed
+from oarlock.preprocess.survey import Item, SurveyTask, surveyed
+from oarlock.runtime.journal import Journal
+from oarlock.runtime.partitions import Chunk
 from oarlock.storage.location import Location
 from support import commands, configs, documents
 from support.commands import OARLOCK, background, wait_until
@@ -54,17 +54,17 @@ def inputs(tmp_path_factory):
     return folder
 
 
-def read_in_stretches(file, cuts, survey):
+def read_in_chunks(file, cuts, survey):
     with tempfile.TemporaryDirectory() as scratch:
         journal, options = Journal(Location.of(scratch), durable=False), ReadOptions()
         item = Item(find_sources([file])[0], "key")
         if survey:
-            (segment,) = SurveyJob(journal.folder, options, "").run([item.whole])
+            (segment,) = SurveyTask(journal.folder, options, "").run([item.whole])
             item = surveyed(item, segment, journal.folder)
-        job = ReadJob(journal.folder, options, Converter(TokenizerSpec()), False)
+        task = ReadTask(journal.folder, options, Converter(TokenizerSpec()), False)
         size = item.whole.stop
         for start, stop in pairwise(sorted({0, size, *(cut % size for cut in cuts)})):
-            journal.note(job.run([Stretch(item, start, stop)]))
+            journal.note(task.run([Chunk(item, start, stop)]))
         sequence, reader = Sequence([item], journal), PieceReader(journal.folder)
         rows = [row for p in sequence.placed for row in reader.rows(p.segment.piece).to_pylist()]
         rows = [{**row, "line": sequence.place_of(number)} for number, row in enumerate(rows)]
@@ -77,31 +77,31 @@ def read_in_stretches(file, cuts, survey):
 @settings(max_examples=25)
 @given(cuts=st.lists(st.integers(0, 10_000), max_size=12), survey=st.booleans())
 def test_any_cuts_give_the_same_rows_problems_and_lines(inputs, name, cuts, survey):
-    whole = read_in_stretches(inputs / name, [], False)
+    whole = read_in_chunks(inputs / name, [], False)
     assert len(whole[0]) > 3
-    assert read_in_stretches(inputs / name, cuts, survey) == whole
+    assert read_in_chunks(inputs / name, cuts, survey) == whole
 
 
 @pytest.mark.parametrize("name", ["a.conll", "a.txt"])
 def test_a_cut_at_every_byte_gives_the_same(inputs, name):
-    assert read_in_stretches(inputs / name, range(999), True) == read_in_stretches(
+    assert read_in_chunks(inputs / name, range(999), True) == read_in_chunks(
         inputs / name, [], False
     )
 
 
 @pytest.mark.parametrize("written", [0, 2000, 1 << 30])
 def test_a_piece_holds_the_same_rows_however_they_are_batched(inputs, monkeypatch, written):
-    whole = read_in_stretches(inputs / "a.jsonl", [], False)
+    whole = read_in_chunks(inputs / "a.jsonl", [], False)
     monkeypatch.setattr(pieces, "CONVERTED_CHARACTERS", 10)
     monkeypatch.setattr(pieces, "WRITTEN_BYTES", written)
-    assert read_in_stretches(inputs / "a.jsonl", [], False) == whole
+    assert read_in_chunks(inputs / "a.jsonl", [], False) == whole
 
 
 def test_a_spacy_file_is_unpacked_once_for_all_its_partitions(tmp_path, monkeypatch):
     file = documents.save(documents.make(9, seed=1), tmp_path / "a.spacy")
     unpack, calls = DocBin.from_bytes, []
     monkeypatch.setattr(DocBin, "from_bytes", lambda *given: calls.append(1) or unpack(*given))
-    rows, _ = read_in_stretches(file, [200, 400, 600], survey=True)
+    rows, _ = read_in_chunks(file, [200, 400, 600], survey=True)
     assert (len(rows), len(calls)) == (9, 1)
 
 

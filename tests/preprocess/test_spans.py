@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from oarlock.corpus.schema import entities
 from oarlock.formats.record import CharSpan, Record
-from oarlock.pipelines.tokenizers import TokenizerSpec
+from oarlock.model.loading import TokenizerSpec
 from oarlock.preprocess.align import Aligner
 from oarlock.preprocess.convert import Converter
 from oarlock.preprocess.edits import Edits

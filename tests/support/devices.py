@@ -21,7 +21,7 @@ def stand_in(folder):
     """For this process, and for the children that Oarlock starts from it."""
 
     def ours():
-        prefixes = ("cupy", "oarlock.collective.nccl", "oarlock.collective.staged")
+        prefixes = ("cupy", "oarlock.collective.nccl")
         return {
             name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith(prefixes)
         }

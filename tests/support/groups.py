@@ -3,8 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from oarlock.collective.connections import Connections, Membership, listen
 from oarlock.collective.interface import CollectiveError
-from oarlock.collective.mesh import Membership, Mesh, listen
 
 
 def on_ranks(kind, size, work, deadline=30, odd_one=None, before=None):
@@ -20,7 +20,7 @@ def on_ranks(kind, size, work, deadline=30, odd_one=None, before=None):
         if odd_one and number == size - 1:
             member = replace(member, **odd_one)
         try:
-            groups.append(group := kind(Mesh(servers[number], member, deadline)))
+            groups.append(group := kind(Connections(servers[number], member, deadline)))
             return work(group)
         except CollectiveError as error:
             return error

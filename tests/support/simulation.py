@@ -2,7 +2,7 @@
 
 import numpy
 
-from oarlock.scoring.bootstrap import GROUPS, GroupedCounts
+from oarlock.evaluate.bootstrap import GROUPS, GroupedCounts
 
 
 class Sample:

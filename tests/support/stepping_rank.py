@@ -2,14 +2,14 @@
 
 from itertools import islice
 
-from oarlock.cluster.roles import has_device
+from oarlock.accel.cpu.bag_of_words import BagOfWords
 from oarlock.collective.choice import collective_for
-from oarlock.collective.mesh import Membership, Mesh, listen
-from oarlock.pipelines import blas
-from oarlock.ranks.activity import Activity
-from oarlock.train.bags import Bag
-from oarlock.train.plan import batches
-from oarlock.train.setup import set_up
+from oarlock.collective.connections import Connections, Membership, listen
+from oarlock.model import device
+from oarlock.runtime.rank import Activity
+from oarlock.runtime.workers import has_device
+from oarlock.trainer.batches import batches
+from oarlock.trainer.setup import set_up
 
 
 def without_hidden_dropout(parser):
@@ -49,17 +49,17 @@ def limit_memory(updater, most_tokens):
 
 
 def whole(tensor, values):
-    return tensor.widened(values) if isinstance(tensor, Bag) else values.copy()
+    return tensor.widened(values) if isinstance(tensor, BagOfWords) else values.copy()
 
 
 def main(parent):
-    blas.use("numpy")
+    device.use_blas("numpy")
     while True:
         work, rank, steps, how = parent.receive()
         server = listen("127.0.0.1")
         parent.send(server.getsockname())
-        mesh = Mesh(server, Membership(rank, parent.receive(), 1, work.secret), 60)
-        group = collective_for(mesh, has_device())
+        connections = Connections(server, Membership(rank, parent.receive(), 1, work.secret), 60)
+        group = collective_for(connections, has_device())
         setup = set_up(work, group, Activity())
         replica = setup.replica
         for parser in replica.parsers.values():

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from oarlock.storage import commits
+from oarlock.storage.commits import RUN
 from oarlock.storage.location import Location
-from oarlock.train.history import FORMAT
 
 FAULTS = Path(__file__).with_name("faults.py")
 
@@ -20,7 +20,7 @@ def outcome(output):
 
 
 def state(output):
-    return commits.latest(Location.of(output), FORMAT)["trainings"][-1]["state"]
+    return commits.latest(Location.of(output), RUN)["trainings"][-1]["state"]
 
 
 def fault(kind, rank, step, marker):

@@ -20,7 +20,7 @@ from support.commands import OARLOCK, background, wait_until
 from support.marks import slow
 from support.training import FAULTS, fault, outcome, state
 
-RANK = "oarlock.train.rank"
+RANK = "oarlock.trainer.process"
 
 
 @pytest.fixture

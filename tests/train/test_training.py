@@ -310,7 +310,7 @@ def test_parsers_end_with_the_actions_that_spacy_gives_them(train, tmp_path):
 @pytest.mark.slow
 def test_examples_that_are_built_for_each_use_train_like_kept_ones(train, tmp_path):
     (tmp_path / "code.py").write_text(
-        "import os\nfrom oarlock.train import examples\n"
+        "import os\nfrom oarlock.trainer import examples\n"
         "if 'OARLOCK_RANK' in os.environ:\n    examples.KEPT_TOKENS = 100\n"
     )
     pipeline = ("morphologizer", "trainable_lemmatizer", "parser", "ner", "spancat", "textcat")

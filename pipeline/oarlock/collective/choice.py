@@ -1,13 +1,13 @@
-"""The collective for a mesh of ranks."""
+"""The collective for a connections of ranks."""
 
+from oarlock.collective.connections import Connections
 from oarlock.collective.interface import Collective
-from oarlock.collective.mesh import Mesh
 from oarlock.collective.shared import SharedCollective
 
 
-def collective_for(mesh: Mesh, gpu: bool) -> Collective:
+def collective_for(connections: Connections, gpu: bool) -> Collective:
     if not gpu:
-        return SharedCollective(mesh)
+        return SharedCollective(connections)
     from oarlock.collective.nccl import NcclCollective
 
-    return NcclCollective(mesh)
+    return NcclCollective(connections)

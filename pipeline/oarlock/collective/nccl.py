@@ -13,9 +13,9 @@ from typing import Any
 
 import cupy
 
+from oarlock.collective.connections import Connections
 from oarlock.collective.interface import CollectiveError, Reducer, portion
-from oarlock.collective.mesh import Mesh
-from oarlock.collective.staged import StagedCollective
+from oarlock.collective.shared import SharedCollective
 
 START_SECONDS = 90.0
 SUM_SECONDS = 300.0
@@ -24,11 +24,31 @@ SPIN_SECONDS = 0.005
 _PENDING, _READY = b"pending", b"ready"
 
 
+class StagedCollective(SharedCollective):
+    def reducer(self, length: int, shares: int) -> Reducer:
+        on_host = super().reducer(length, shares)
+        self.name = f"{self.name}, staged through the host"
+        return _StagedReducer(on_host, length)
+
+
+class _StagedReducer:
+    def __init__(self, on_host: Reducer, length: int) -> None:
+        self.rows = {share: cupy.zeros(length, "float32") for share in on_host.rows}
+        self._on_host = on_host
+
+    def allreduce(self) -> Any:
+        for share, row in self.rows.items():
+            row.get(out=self._on_host.rows[share])
+        total = next(iter(self.rows.values()))
+        total.set(self._on_host.allreduce())
+        return total
+
+
 class NcclCollective(StagedCollective):
     """Stages through the host where NCCL cannot serve, and gives the reason in its name."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        super().__init__(mesh)
+    def __init__(self, connections: Connections) -> None:
+        super().__init__(connections)
         self._communicator: Any = None
         self._lock = threading.Lock()
         self._obstacle = (self._obstacle_to_start() or self._start()) if self.size > 1 else None
@@ -76,13 +96,13 @@ class NcclCollective(StagedCollective):
 
     def _wait(self, stream: Any) -> None:
         """By polling, because a synchronisation could be neither timed out nor aborted."""
-        began, seconds = time.monotonic(), min(SUM_SECONDS, self._mesh.deadline_seconds)
+        began, seconds = time.monotonic(), min(SUM_SECONDS, self._connections.deadline_seconds)
         while not stream.done:
             if (waited := time.monotonic() - began) < SPIN_SECONDS:
                 continue
             with self._lock:
                 self._live().check_async_error()
-            self._mesh.check_peers()
+            self._connections.check_peers()
             if waited > seconds:
                 raise CollectiveError(
                     f"NCCL did not finish a sum on rank {self.rank} in {seconds:.0f} s. "

@@ -87,9 +87,9 @@ class _SharedReducer:
         return own
 
     def drain(self) -> numpy.ndarray:
-        from oarlock.kernels import vectors
+        from oarlock.accel.cpu import adam
 
         self._group.barrier()
-        vectors.drain(self._padded, self._mine.start, self._mine.stop)
+        adam.drain(self._padded, self._mine.start, self._mine.stop)
         self._group.barrier()
         return self._sum

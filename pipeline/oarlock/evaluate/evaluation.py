@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy
 
-from oarlock.scoring.bootstrap import SEPARATOR, Estimate
-from oarlock.scoring.mistakes import Mistakes
+from oarlock.evaluate.bootstrap import SEPARATOR, Estimate
+from oarlock.evaluate.mistakes import Mistakes
 
 HEADLINES = (
     *("ents_f", "cats_score", "tag_acc", "pos_acc", "morph_acc", "lemma_acc", "dep_uas", "dep_las"),

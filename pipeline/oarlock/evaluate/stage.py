@@ -1,21 +1,28 @@
 """Scores a model on a corpus."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy
 import orjson
 
 from oarlock import progress
-from oarlock.cluster.pool import Pool
+from oarlock.api import PathLike, as_list
 from oarlock.corpus.manifest import Corpus
+from oarlock.evaluate.bootstrap import SEPARATOR
 from oarlock.evaluate.evaluation import Evaluation
-from oarlock.evaluate.job import PredictJob, ScoreJob, Totals
-from oarlock.evaluate.shard import Shard
-from oarlock.partition.driver import Stage, run_job
-from oarlock.partition.work import Stretch
-from oarlock.pipelines.models import ModelSpec
-from oarlock.scoring.bootstrap import SEPARATOR
-from oarlock.scoring.mistakes import Mistake
+from oarlock.evaluate.history import history_of
+from oarlock.evaluate.mistakes import Mistake
+from oarlock.evaluate.report import Report, write_report
+from oarlock.evaluate.tasks import PredictTask, ScoreTask, Shard, Totals
+from oarlock.model.code import Code
+from oarlock.model.loading import ModelSpec
+from oarlock.preprocess.convert import Converter
+from oarlock.preprocess.stage import Reading, as_corpus, scratch_folder
+from oarlock.results import EvaluateResult
+from oarlock.runtime.cluster import Pool
+from oarlock.runtime.dispatch import Stage, run_task
+from oarlock.runtime.partitions import Chunk
 from oarlock.storage import owned
 from oarlock.storage.location import Location
 
@@ -32,7 +39,7 @@ def score(
 ) -> Evaluation:
     """`skipped` are positions in the corpus."""
     pool.check_visible([corpus.root, *model.locations], pool.has_gpus)
-    job = PredictJob(model, corpus, pool.has_gpus, unscored, skipped, mistakes != "unwanted")
+    task = PredictTask(model, corpus, pool.has_gpus, unscored, skipped, mistakes != "unwanted")
     total = Shard()
     mistake_counts = numpy.zeros(corpus.docs, "int32") if mistakes == "by document" else None
 
@@ -42,11 +49,11 @@ def score(
             for positions, counts in shard.mistake_counts:
                 mistake_counts[positions] = counts
 
-    run_job(job, [Stretch(corpus.root, 0, job.blocks)], pool, _PREDICTING, collect)
+    run_task(task, [Chunk(corpus.root, 0, task.blocks)], pool, _PREDICTING, collect)
     found: dict[str, Any] = {}
-    work = [Stretch(Totals(total.tally, total.grouped), 0, 1)]
-    run_job(
-        ScoreJob(job), work, pool, Stage("Scoring", "steps", 1, kind="evaluating"), found.update
+    work = [Chunk(Totals(total.tally, total.grouped), 0, 1)]
+    run_task(
+        ScoreTask(task), work, pool, Stage("Scoring", "steps", 1, kind="evaluating"), found.update
     )
     scores, estimates = found["scores"], {}
     for name, estimate in {**total.grouped.estimates(), **found["estimates"]}.items():
@@ -69,9 +76,9 @@ def explain(
     model: ModelSpec, corpus: Corpus, pool: Pool, positions: list[int]
 ) -> dict[int, list[Mistake]]:
     """Every mistake in some documents, which are predicted in the batches that they were before."""
-    job, total = PredictJob(model, corpus, pool.has_gpus, explained=frozenset(positions)), Shard()
-    blocks = sorted({position // job.block_docs for position in positions})
-    run_job(job, [Stretch(corpus.root, n, n + 1) for n in blocks], pool, _PREDICTING, total.add)
+    task, total = PredictTask(model, corpus, pool.has_gpus, explained=frozenset(positions)), Shard()
+    blocks = sorted({position // task.block_docs for position in positions})
+    run_task(task, [Chunk(corpus.root, n, n + 1) for n in blocks], pool, _PREDICTING, total.add)
     return total.by_document
 
 
@@ -101,3 +108,30 @@ def write_json(value: Any, output: Location) -> None:
     with owned.replacing(output) as stream:
         stream.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
     progress.say(f"Wrote {output}")
+
+
+def evaluate_files(
+    model: PathLike,
+    data: PathLike | Sequence[PathLike],
+    output: PathLike | None,
+    report: PathLike | None,
+    code: PathLike | None,
+    pool: Pool,
+) -> EvaluateResult:
+    spec = ModelSpec.of(model, Code.read(code))
+    metrics, page = (None if path is None else Location.of(path) for path in (output, report))
+    for target in filter(None, (metrics, page)):
+        owned.check_replaceable(target)
+    with scratch_folder(pool, metrics or page or spec.shared_place) as scratch:
+        corpus = as_corpus(as_list(data), scratch, Reading(Converter(spec), scratch=True), pool)
+        found = score(spec, corpus, pool, mistakes="sampled" if page else "unwanted")
+    announce(found)
+    if metrics:
+        write_json(metrics_of(found), metrics)
+    if page:
+        history = history_of(spec.locations[0]) if spec.locations else None
+        title = "/".join(str(spec).split("/")[-2:])
+        write_report(Report(title, found, {"test": corpus}, "test", history, pool.timeline), page)
+    return EvaluateResult(
+        found.scores, found.intervals(), found.counts(), corpus.docs, corpus.tokens
+    )

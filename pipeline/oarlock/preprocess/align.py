@@ -1,17 +1,19 @@
 """Character spans to token spans and entity tags. `docs/formats.md` states these rules."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from itertools import accumulate
 from operator import itemgetter
 from typing import NamedTuple
 
 from oarlock.corpus.schema import Row, token_starts
 from oarlock.formats.record import CharSpan, Problem, shown
 from oarlock.formats.values import EVERYWHERE
-from oarlock.preprocess.offsets import quote_fits, recount
 
 QUOTE_REACH = 2
 """How far from its offsets a span's quoted text is looked for, in characters."""
 _PLACE_AND_LABEL = itemgetter(0, 1, 2)
+Fits = Callable[[CharSpan], bool]
 
 
 class TokenSpan(NamedTuple):
@@ -161,3 +163,53 @@ class Aligner:
         surface = shown(self._text[max(span.start, 0) : max(span.end, 0)])
         detail = f"span {span.start}-{span.end} {shown(span.label)} ({surface}) {outcome}"
         self._problems.append(Problem(kind, detail))
+
+
+def _widths(text: str) -> dict[str, list[int]]:
+    """For each other way of counting that differs in this text, the width of each character."""
+    ways = {}
+    if not text.isascii():
+        if max(text) > "\uffff":
+            ways["UTF-16 units"] = [2 if char > "\uffff" else 1 for char in text]
+        ways["UTF-8 bytes"] = [len(char.encode(errors="surrogatepass")) for char in text]
+    if "\r\n" in text:
+        following = zip(text, text[1:] + " ", strict=True)
+        ways["a text with LF for CRLF"] = [pair != ("\r", "\n") for pair in following]
+    return ways
+
+
+def _recounted(spans: list[CharSpan], widths: list[int]) -> list[CharSpan]:
+    index_at: dict[int, int] = {}
+    for index, offset in enumerate(accumulate(widths, initial=0)):
+        index_at.setdefault(offset, index)
+    return [
+        span._replace(start=index_at.get(span.start, -1), end=index_at.get(span.end, -1))
+        for span in spans
+    ]
+
+
+def recount(
+    text: str, spans: list[CharSpan], fits: Fits, problems: list[Problem]
+) -> list[CharSpan]:
+    """The spans in characters. Another way of counting wins only if more of them fit that way."""
+    best, fitting, way = spans, sum(map(fits, spans)), None
+    if fitting == len(spans):
+        return spans
+    for name, widths in _widths(text).items():
+        moved = _recounted(spans, widths)
+        count = sum(map(fits, moved))
+        # Tools that count bytes are rare, and a chance fit is not: ask for all spans to agree.
+        if count > fitting and (
+            name != "UTF-8 bytes"
+            or count == len(spans) > fitting + 1
+            or all(span.quote for span in spans)
+        ):
+            best, fitting, way = moved, count, name
+    if way:
+        problems.append(Problem("offsets-recounted", f"offsets were counted in {way}"))
+    return best
+
+
+def quote_fits(text: str, span: CharSpan) -> bool:
+    """White space aside, because brat quotes a line break as a space."""
+    return span.quote is None or text[span.start : span.end].split() == span.quote.split()

@@ -1,20 +1,26 @@
-"""The last pass: pieces to Parquet parts, with what is known only after reading everything."""
+"""The last pass: pieces to Parquet parts, and those to a corpus that others can see."""
 
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from oarlock.corpus.counts import Counts, count
+from oarlock import progress
+from oarlock.corpus.manifest import MANIFEST_FILE, PROBLEMS_FILE, Counts, count
 from oarlock.corpus.schema import SCHEMA
 from oarlock.errors import OarlockError
-from oarlock.partition.work import Partition, Stretch
-from oarlock.preprocess.lean import keep_pandas_unloaded
-from oarlock.preprocess.pieces import PieceReader
+from oarlock.preprocess import findings
+from oarlock.preprocess.pieces import PieceReader, keep_pandas_unloaded
 from oarlock.preprocess.sequence import Placed, Sequence
+from oarlock.results import CorpusResult
+from oarlock.runtime.partitions import Chunk, Partition
+from oarlock.storage import commits, parts
+from oarlock.storage.commits import CORPUS
 from oarlock.storage.location import Location, unique_name
 
 GROUP_BYTES = 2 << 20
@@ -40,7 +46,7 @@ class Run:
         return (segment.piece, segment.first_row) == (self.piece, self.first_row + self.rows)
 
 
-def runs_of(sequence: Sequence, keep: numpy.ndarray) -> list[Stretch]:
+def runs_of(sequence: Sequence, keep: numpy.ndarray) -> list[Chunk]:
     runs: list[Run] = []
     for placed in sequence.placed:
         if segment_rows := placed.segment.rows:
@@ -51,7 +57,7 @@ def runs_of(sequence: Sequence, keep: numpy.ndarray) -> list[Stretch]:
     for run in runs:
         kept = keep[run.position : run.position + run.rows]
         run.keep = None if kept.all() else kept
-    return [Stretch(run, 0, run.rows, divisible=False) for run in runs]
+    return [Chunk(run, 0, run.rows, divisible=False) for run in runs]
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,7 @@ def write_part(staging: Location, position: int, tables: Iterator[pa.Table]) -> 
 
 
 @dataclass(frozen=True)
-class AssemblyJob:
+class AssemblyTask:
     pieces: Location
     staging: Location
     categories: tuple[str, ...]
@@ -88,19 +94,19 @@ class AssemblyJob:
         position = partition[0].item.position + partition[0].start
         return write_part(self.staging, position, self._tables(partition))
 
-    def give_up(self, stretch: Stretch, cause: str) -> None:
-        raise OarlockError(f"The process that wrote {stretch.item} {cause}. Check its memory.")
+    def give_up(self, chunk: Chunk, cause: str) -> None:
+        raise OarlockError(f"The process that wrote {chunk.item} {cause}. Check its memory.")
 
     def _tables(self, partition: Partition) -> Iterator[pa.Table]:
         reader = PieceReader(self.pieces)
-        for stretch in partition:
-            run: Run = stretch.item
+        for chunk in partition:
+            run: Run = chunk.item
             table = reader.rows(run.piece).slice(run.first_row, run.rows)
             sizes, lines = zip(*run.lines_before, strict=True)
             table = _with(table, "line", table["line"].to_numpy() + numpy.repeat(lines, sizes))
-            table = table.slice(stretch.start, stretch.units)
+            table = table.slice(chunk.start, chunk.units)
             if run.keep is not None:
-                table = table.filter(run.keep[stretch.start : stretch.stop])
+                table = table.filter(run.keep[chunk.start : chunk.stop])
             if len(table):
                 yield self._completed(table).select(SCHEMA.names)
 
@@ -127,3 +133,61 @@ class AssemblyJob:
 def _with(table: pa.Table, name: str, values: pa.Array | numpy.ndarray) -> pa.Table:
     array = values if isinstance(values, pa.Array) else pa.array(values)
     return table.set_column(table.schema.get_field_index(name), name, array)
+
+
+def is_current(writer: commits.Writer, wanted: str) -> bool:
+    manifest = writer.state
+    if manifest is None or manifest["inputs"] != wanted:
+        return False
+    return {part["name"] for part in manifest["parts"]} <= set(writer.root.names())
+
+
+def reveal_parts(writer: commits.Writer, written: list[Part]) -> dict[str, Any]:
+    """Give staged parts their names, and return the manifest's entries about them."""
+    written = sorted((part for part in written if part.counts.docs), key=lambda p: p.position)
+    mark = unique_name()
+    named = [(part, parts.part_name(index, mark)) for index, part in enumerate(written)]
+    parts.reveal(writer, [(part.name, name) for part, name in named])
+    counts = Counts()
+    for part in written:
+        counts += part.counts
+    listed = [{"name": name, "docs": part.counts.docs} for part, name in named]
+    return {**counts.as_manifest(), "parts": listed}
+
+
+def show_corpus(writer: commits.Writer) -> None:
+    """Make the folder show what the pointer names. After a crash, this is what repairs it."""
+    manifest, root = writer.state, writer.root
+    assert manifest
+    parts.sweep(writer, keep=[part["name"] for part in manifest["parts"]])
+    (root / MANIFEST_FILE).write_json({"format_version": CORPUS.version, **manifest})
+    if manifest.get("problems_file"):
+        table = root / commits.STATE / "pieces" / manifest["problems_file"]
+        with table.open() as source, (root / PROBLEMS_FILE).writing() as target:
+            shutil.copyfileobj(source, target)
+
+
+def summarise(
+    output: Location, manifest: dict[str, Any], reused: bool, scratch: bool
+) -> CorpusResult:
+    counts = ("docs", "tokens", "records", "repaired", "rejected", "dropped", "labels", "warnings")
+    result = CorpusResult(str(output), reused=reused, **{name: manifest[name] for name in counts})
+    progress.say(
+        f"{'Read' if scratch else f'{output}:'} {result.docs:,} documents, "
+        f"{result.tokens:,} tokens"
+        f"{' (unchanged)' * reused}. "
+        f"Of {result.records:,} records, {result.repaired:,} repaired, {result.rejected:,} rejected"
+        + (f", {result.dropped:,} dropped." if result.dropped else ".")
+    )
+    for line in findings.label_lines(result.labels):
+        progress.say(f"  {line}")
+    for kind in manifest["problems"]:
+        progress.say(
+            f"  {kind['count']:,} {kind['action']} ({kind['kind']}), first {findings.where(kind)}"
+        )
+    if manifest["problems"]:
+        table = "`oarlock preprocess` on these files" if scratch else output / PROBLEMS_FILE
+        progress.say(f"  For every problem, see {table}")
+    for warning in result.warnings:
+        progress.say(f"  Warning: {warning}")
+    return result

@@ -6,15 +6,12 @@ from functools import cached_property, lru_cache, partial
 from operator import add, gt
 from typing import Any
 
+from oarlock.accel.tokenizer import Splitter, Tokens
 from oarlock.corpus.schema import SPANS_KEY, TOKEN_COLUMNS, Row, joined
 from oarlock.formats.record import Record, Rejected
-from oarlock.pipelines.loaded import pipeline
-from oarlock.pipelines.models import ModelSpec
-from oarlock.pipelines.tokenizers import TokenizerSpec
+from oarlock.model.loading import ModelSpec, TokenizerSpec, pipeline
 from oarlock.preprocess.align import Aligner, TokenSpan
-from oarlock.preprocess.edits import Edits
-from oarlock.preprocess.long import split_row
-from oarlock.preprocess.splitting import Splitter, Tokens
+from oarlock.preprocess.edits import Edits, split_row
 from oarlock.storage.fingerprint import fingerprint
 
 MAX_CHARACTERS = 1_000_000

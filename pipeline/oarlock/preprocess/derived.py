@@ -1,4 +1,4 @@
-"""A corpus made from another, table by table."""
+"""A corpus made from another: its training or dev part, or with a base model's entities."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,17 +6,25 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from oarlock.cluster.pool import Pool
-from oarlock.corpus.manifest import FORMAT, Corpus
-from oarlock.corpus.schema import SCHEMA
-from oarlock.errors import OarlockError
-from oarlock.partition.driver import Stage, run_job
-from oarlock.partition.work import Partition, Stretch
-from oarlock.preprocess import publish
+from oarlock import progress
+from oarlock.corpus.manifest import Corpus
+from oarlock.corpus.schema import SCHEMA, entities
+from oarlock.errors import InputError, OarlockError
+from oarlock.model.code import Code
+from oarlock.model.loading import ModelSpec, pipeline
+from oarlock.model.predictor import predict
+from oarlock.preprocess import assembly
 from oarlock.preprocess.assembly import Part, write_part
+from oarlock.runtime.cluster import Pool
+from oarlock.runtime.dispatch import Stage, run_task
+from oarlock.runtime.partitions import Chunk, Partition
 from oarlock.storage import commits, parts
+from oarlock.storage.commits import CORPUS
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
+
+DEV_PERCENT = 10
+Tags = list[str | None]
 
 
 class Derivation(Protocol):
@@ -32,7 +40,7 @@ class Derivation(Protocol):
 
 
 @dataclass(frozen=True)
-class _Job:
+class _DeriveTask:
     source: Corpus
     derivation: Derivation
     staging: Location
@@ -48,13 +56,13 @@ class _Job:
         return write_part(self.staging, partition[0].start, self._tables(partition))
 
     def _tables(self, partition: Partition) -> Iterator[pa.Table]:
-        for stretch in partition:
-            for table in self.source.tables(SCHEMA.names, stretch.start, stretch.stop):
+        for chunk in partition:
+            for table in self.source.tables(SCHEMA.names, chunk.start, chunk.stop):
                 yield self.derivation.apply(table)
 
-    def give_up(self, stretch: Stretch, cause: str) -> None:
+    def give_up(self, chunk: Chunk, cause: str) -> None:
         raise OarlockError(
-            f"{self.source.root}, document {stretch.start + 1}: the process that read it {cause}."
+            f"{self.source.root}, document {chunk.start + 1}: the process that read it {cause}."
         )
 
 
@@ -63,13 +71,85 @@ def derive(
 ) -> Corpus:
     wanted = fingerprint(source.fingerprint, derivation.digest)
     parts.check_usable(output)
-    with commits.writing(output, FORMAT) as writer:
-        if not publish.is_current(writer, wanted):
+    with commits.writing(output, CORPUS) as writer:
+        if not assembly.is_current(writer, wanted):
             written: list[Part] = []
-            job = _Job(source, derivation, parts.staging(writer))
-            work = [Stretch(source.root, 0, source.docs)]
-            run_job(job, work, pool, Stage(name, "documents", first=500), written.append)
-            manifest = publish.reveal(writer, written)
+            task = _DeriveTask(source, derivation, parts.staging(writer))
+            work = [Chunk(source.root, 0, source.docs)]
+            run_task(task, work, pool, Stage(name, "documents", first=500), written.append)
+            manifest = assembly.reveal_parts(writer, written)
             writer.commit({**manifest, "inputs": wanted, "fingerprint": wanted})
-        publish.show(writer)
+        assembly.show_corpus(writer)
     return Corpus.open(output)
+
+
+@dataclass(frozen=True)
+class Side:
+    """Duplicates stay together, and no document changes side when more are added."""
+
+    dev: bool
+    isolation: str = Code().digest
+
+    @property
+    def digest(self) -> str:
+        return f"dev={self.dev} of {DEV_PERCENT}"
+
+    def prepare(self) -> None:
+        pass
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        return table.filter((table["text_hash"].to_numpy() % 100 < DEV_PERCENT) == self.dev)
+
+
+def hold_out(whole: Corpus, train: Location, dev: Location, pool: Pool) -> None:
+    kept = derive(whole, Side(dev=False), train, pool, "Splitting off the training set")
+    held = derive(whole, Side(dev=True), dev, pool, "Splitting off the dev set")
+    if not kept.docs or not held.docs:
+        raise InputError(
+            f"{whole.docs} document(s) are too few to hold {DEV_PERCENT}% out. Give a dev set."
+        )
+    progress.say(
+        f"No dev set was given, so {held.docs:,} of {whole.docs:,} documents are held out."
+    )
+
+
+@dataclass(frozen=True)
+class Filling:
+    base: ModelSpec
+    labels: tuple[str, ...]
+    alone: bool = False
+    """Keep only what the base finds, to measure how much of it a new model retains."""
+
+    @property
+    def isolation(self) -> str:
+        return self.base.code.digest
+
+    @property
+    def digest(self) -> str:
+        return fingerprint(self.base.digest, self.labels, self.alone)
+
+    def prepare(self) -> None:
+        pipeline(self.base)
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        from spacy.tokens import Doc
+
+        from oarlock.corpus.docs import to_row
+
+        nlp = pipeline(self.base)
+        rows = table.select(["words", "spaces", "ents"]).to_pylist()
+        docs = [Doc(nlp.vocab, words=row["words"], spaces=row["spaces"]) for row in rows]
+        for index, doc in predict(nlp, docs):
+            # A pipeline that merges tokens gives tags that no longer line up.
+            if rows[index]["ents"] and len(doc) == len(rows[index]["words"]):
+                doc.user_data.clear()
+                rows[index]["ents"] = self._merged(rows[index]["ents"], to_row(doc).get("ents", []))
+        tags = pa.array([row["ents"] for row in rows], SCHEMA.field("ents").type)
+        return table.set_column(SCHEMA.get_field_index("ents"), "ents", tags)
+
+    def _merged(self, gold: Tags, found: Tags) -> Tags:
+        merged = [tag if tag == "O" or not self.alone else None for tag in gold]
+        for start, end, label in entities(found):
+            if label in self.labels and gold[start:end].count("O") == end - start:
+                merged[start:end] = found[start:end]
+        return merged

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy
 
-from oarlock.preprocess.duplicates import Duplicates
-from oarlock.preprocess.sequence import Sequence
+from oarlock.preprocess.sequence import Duplicates, Sequence
 
 RARE = 10
 SHORTEST_RUN = 30

@@ -1,5 +1,7 @@
 """What a partition writes: its rows, a key for each row, and its problems."""
 
+import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +22,7 @@ CONVERTED_CHARACTERS = 20_000
 WRITTEN_BYTES = 4 << 20
 """They are written in large ones, because compressing a column has a fixed cost."""
 _HASHED = ("words", "spaces", "heads", "ent_kb_ids", "only_positive", *ANNOTATIONS)
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def key_of(row: Row) -> tuple[int, int, int]:
@@ -108,3 +111,33 @@ class PieceReader:
             self._last.pop(kind, None)
             self._last[kind] = (piece, decode((self._folder / f"{piece}.{kind}").read()))
         return self._last[kind][1]
+
+
+class _WithoutPandas:
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+def keep_pandas_unloaded() -> None:
+    """Arrow's first array loads pandas, for 40 MB, only to ask whether it was given a Series.
+
+    It asks once. Whatever needs pandas later, such as `to_pandas`, still imports it.
+    """
+    absent = _WithoutPandas()
+    sys.meta_path.insert(0, absent)
+    try:
+        pa.array([])
+    finally:
+        sys.meta_path.remove(absent)
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Rows hold no cycles, but live long enough to make Python search all its objects for some."""
+    before = gc.get_threshold()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

@@ -1,4 +1,4 @@
-"""The main pass: stretches of files to pieces."""
+"""The main pass: chunks of files to pieces."""
 
 import json
 from collections import Counter
@@ -20,11 +20,16 @@ from oarlock.formats.record import (
     Rejected,
 )
 from oarlock.formats.view import View
-from oarlock.partition.journal import Segment
-from oarlock.partition.work import Partition, Stretch
-from oarlock.preprocess.lean import keep_pandas_unloaded, rare_collections
-from oarlock.preprocess.pieces import PieceWriter, key_of, new_piece
+from oarlock.preprocess.pieces import (
+    PieceWriter,
+    keep_pandas_unloaded,
+    key_of,
+    new_piece,
+    rare_collections,
+)
 from oarlock.preprocess.survey import Item, entry_of
+from oarlock.runtime.journal import Segment
+from oarlock.runtime.partitions import Chunk, Partition
 from oarlock.storage.location import Location
 
 GROUP_CHARACTERS = 20_000
@@ -51,7 +56,7 @@ class Conversion(Protocol):
 
 
 @dataclass(frozen=True)
-class ReadJob:
+class ReadTask:
     folder: Location
     options: ReadOptions
     conversion: Conversion
@@ -73,17 +78,15 @@ class ReadJob:
             nullcontext() if self.predicts else rare_collections(),
             new_piece(self.folder) as piece,
         ):
-            return [self._read(stretch, piece) for stretch in partition]
+            return [self._read(chunk, piece) for chunk in partition]
 
-    def give_up(self, stretch: Stretch, cause: str) -> list[Segment]:
+    def give_up(self, chunk: Chunk, cause: str) -> list[Segment]:
         detail = f"the process that read this record {cause}, twice"
         with new_piece(self.folder) as piece:
-            return [self._read(stretch, piece, Problem("crash", detail))]
+            return [self._read(chunk, piece, Problem("crash", detail))]
 
-    def _read(
-        self, stretch: Stretch, piece: PieceWriter, verdict: Problem | None = None
-    ) -> Segment:
-        item: Item = stretch.item
+    def _read(self, chunk: Chunk, piece: PieceWriter, verdict: Problem | None = None) -> Segment:
+        item: Item = chunk.item
         tally = _Tally(piece, self.conversion, str(item.source))
         facts: dict[str, Any] = {}
         try:
@@ -93,9 +96,9 @@ class ReadJob:
                 raise
             facts["skipped"] = str(error)
         else:
-            view = _view(item, layout, stretch)
+            view = _view(item, layout, chunk)
             parse = READERS[layout.format].parse
-            for line, raw in _raw_records(item, view, stretch):
+            for line, raw in _raw_records(item, view, chunk):
                 if verdict:
                     tally.reject(line, verdict)
                 else:
@@ -108,32 +111,30 @@ class ReadJob:
                 facts["lines"] = view.line_breaks()
         facts.update(tally.counts, problems=[tally.first_problem, len(piece.problems)])
         rows = len(piece.keys) - tally.first_row
-        return Segment(
-            item.key, stretch.start, stretch.stop, piece.name, tally.first_row, rows, facts
-        )
+        return Segment(item.key, chunk.start, chunk.stop, piece.name, tally.first_row, rows, facts)
 
 
-def _view(item: Item, layout: Layout, stretch: Stretch) -> View:
+def _view(item: Item, layout: Layout, chunk: Chunk) -> View:
     entry = entry_of(layout)
     if entry is Entry.START:
         return View(item.source, layout)
-    return View(item.source, layout, stretch.start, stretch.stop, entry)
+    return View(item.source, layout, chunk.start, chunk.stop, entry)
 
 
-def _raw_records(item: Item, view: View, stretch: Stretch) -> Iterator[tuple[int, Any]]:
+def _raw_records(item: Item, view: View, chunk: Chunk) -> Iterator[tuple[int, Any]]:
     scan = READERS[view.layout.format].scan
     if item.spool is not None:
         with item.spool.open() as spool:
-            spool.seek(max(stretch.start - 1, 0))
-            if stretch.start:
+            spool.seek(max(chunk.start - 1, 0))
+            if chunk.start:
                 spool.readline()
-            while spool.tell() < stretch.stop:
+            while spool.tell() < chunk.stop:
                 yield json.loads(spool.readline())
     elif view.entry is Entry.START:
         # The file is small and was not spooled: its nth record counts as starting at byte n.
         last = item.whole.stop - 1
         for position, record in enumerate(scan(view)):
-            if stretch.start <= min(position, last) < stretch.stop:
+            if chunk.start <= min(position, last) < chunk.stop:
                 yield record
     else:
         yield from scan(view)
@@ -141,7 +142,7 @@ def _raw_records(item: Item, view: View, stretch: Stretch) -> Iterator[tuple[int
 
 @dataclass
 class _Tally:
-    """Takes the records of one stretch, and accounts for each."""
+    """Takes the records of one chunk, and accounts for each."""
 
     piece: PieceWriter
     conversion: Conversion

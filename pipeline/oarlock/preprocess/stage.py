@@ -1,35 +1,44 @@
-"""Runs the passes that make a corpus, and commits it."""
+"""Runs the passes that make a corpus, and commits it. A corpus as input is taken as it is."""
 
 import hashlib
+import tempfile
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy
 import orjson
 
 from oarlock import progress
-from oarlock.cluster.pool import Pool
-from oarlock.corpus.manifest import FORMAT
+from oarlock.corpus.manifest import Corpus, is_corpus
 from oarlock.errors import InputError
-from oarlock.formats.detect import format_named
-from oarlock.formats.record import ReadOptions
+from oarlock.formats.detect import READERS, detect, format_named
+from oarlock.formats.record import NotAnnotations, ReadOptions, Rejected
 from oarlock.formats.sources import Source, find_sources
-from oarlock.partition.driver import TRACE_FILE, Stage, Trace, run_job
-from oarlock.partition.journal import Journal, Segment
-from oarlock.preprocess import CorpusResult, findings, publish
-from oarlock.preprocess.assembly import AssemblyJob, Part, runs_of
-from oarlock.preprocess.duplicates import find_duplicates
-from oarlock.preprocess.reading import Conversion, ReadJob
-from oarlock.preprocess.sequence import Sequence
-from oarlock.preprocess.survey import Item, SurveyJob, is_large, survey_key, surveyed
+from oarlock.formats.view import View
+from oarlock.preprocess import assembly, findings
+from oarlock.preprocess.assembly import AssemblyTask, Part, runs_of
+from oarlock.preprocess.convert import text_of
+from oarlock.preprocess.reading import Conversion, ReadTask
+from oarlock.preprocess.sequence import Sequence, find_duplicates
+from oarlock.preprocess.survey import Item, SurveyTask, is_large, survey_key, surveyed
+from oarlock.results import CorpusResult
+from oarlock.runtime.cluster import Pool
+from oarlock.runtime.dispatch import TRACE_FILE, Stage, Trace, run_task
+from oarlock.runtime.journal import Journal, Segment
 from oarlock.storage import commits, parts
+from oarlock.storage.commits import CORPUS
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location, unique_name
 
 RULES = 1
 """Raise this when a file would be read differently, so that finished ranges are read again."""
 _PRETOKENIZED = ("columns", "conllu", "spacy")
+MOST_FILES = 20
 
 
 @dataclass(frozen=True)
@@ -59,14 +68,14 @@ def make_corpus(inputs: list[str], output: Location, reading: Reading, pool: Poo
     settings = fingerprint(RULES, reading.options, reading.conversion.digest)
     items = [Item(source, _key(source, settings)) for source in sources]
     wanted = fingerprint([item.key for item in items], reading.dedupe, reading.strict)
-    with commits.writing(output, FORMAT) as writer:
-        reused = publish.is_current(writer, wanted)
+    with commits.writing(output, CORPUS) as writer:
+        reused = assembly.is_current(writer, wanted)
         if not reused:
             pool.check_visible([output, sources[0].location, sources[-1].location])
             _build(writer, items, reading, pool, wanted)
         assert writer.state
-        publish.show(writer)
-        return publish.summarise(output, writer.state, reused, reading.scratch)
+        assembly.show_corpus(writer)
+        return assembly.summarise(output, writer.state, reused, reading.scratch)
 
 
 def _key(source: Source, settings: str) -> str:
@@ -90,12 +99,12 @@ def _build(
 
     categories = {name for p in sequence.placed for name in p.segment.facts.get("categories", ())}
     isolation = reading.conversion.isolation
-    job = AssemblyJob(journal.folder, parts.staging(writer), tuple(sorted(categories)), isolation)
+    task = AssemblyTask(journal.folder, parts.staging(writer), tuple(sorted(categories)), isolation)
     written: list[Part] = []
     stage = Stage("Writing the corpus", "documents", first=20_000)
-    traces.append(run_job(job, runs_of(sequence, keep), pool, stage, written.append))
+    traces.append(run_task(task, runs_of(sequence, keep), pool, stage, written.append))
 
-    manifest = {**publish.reveal(writer, written), **reading.conversion.describe()}
+    manifest = {**assembly.reveal_parts(writer, written), **reading.conversion.describe()}
     warnings = []
     if not reading.predicts:
         warnings += findings.file_notes(sequence) + findings.rare_labels(manifest["labels"])
@@ -129,9 +138,9 @@ def _read(
 
     large = [item for item in items if is_large(item.source)]
     work = [item.whole for item in large if not journal.finished(survey_key(item))]
-    survey = SurveyJob(journal.folder, reading.options, reading.conversion.isolation)
+    survey = SurveyTask(journal.folder, reading.options, reading.conversion.isolation)
     traces = [
-        run_job(survey, work, pool, Stage("Opening large files", "bytes", 1 << 20), note_each)
+        run_task(survey, work, pool, Stage("Opening large files", "bytes", 1 << 20), note_each)
     ]
     items = [
         surveyed(item, done[0], journal.folder)
@@ -140,13 +149,13 @@ def _read(
         for item in items
     ]
     work = [gap for item in items for gap in journal.missing(item.key, item.whole)]
-    layouts = [stretch.item.layout for stretch in work]
+    layouts = [chunk.item.layout for chunk in work]
     needs_tokens = any(layout and layout.format not in _PRETOKENIZED for layout in layouts)
-    job = ReadJob(
+    task = ReadTask(
         journal.folder, reading.options, reading.conversion, needs_tokens, reading.predicts
     )
     stage = Stage("Reading", "bytes", 32 << 10, predicts=reading.predicts)
-    traces.append(run_job(job, work, pool, stage, journal.note))
+    traces.append(run_task(task, work, pool, stage, journal.note))
     return items, traces
 
 
@@ -210,3 +219,50 @@ def _content_fingerprint(sequence: Sequence, keep: numpy.ndarray) -> str:
             keys = sequence.keys(placed)[keep[placed.position :][: placed.segment.rows]]
             total.update(numpy.column_stack([keys["text"], keys["annotation"]]).tobytes())
     return total.hexdigest()[:20]
+
+
+def given_corpus(inputs: list[str]) -> Corpus | None:
+    if len(inputs) == 1 and is_corpus(root := Location.of(inputs[0])):
+        return Corpus.open(root)
+    return None
+
+
+def as_corpus(inputs: list[str], output: Location, reading: Reading, pool: Pool) -> Corpus:
+    if corpus := given_corpus(inputs):
+        return corpus
+    make_corpus(inputs, output, reading, pool)
+    return Corpus.open(output)
+
+
+@contextmanager
+def scratch_folder(pool: Pool, beside: Location | None) -> Iterator[Location]:
+    """A folder that is deleted afterwards. Other machines' workers need it on shared storage."""
+    parent = Location.of(tempfile.gettempdir())
+    if pool.is_given:
+        parent = beside.parent if beside else Location.of(Path.cwd())
+    folder = parent / f".oarlock-{unique_name()}"
+    try:
+        yield folder
+    finally:
+        folder.remove()
+
+
+def glance(inputs: list[str], reading: Reading) -> None:
+    small = (source for source in find_sources(inputs) if not is_large(source))
+    for source in islice(small, MOST_FILES):
+        if not _has_a_record(source, reading):
+            # Reading it for real gives the message.
+            with Pool(workers=1) as pool, scratch_folder(pool, None) as scratch:
+                make_corpus([source.location.url], scratch, reading, pool)
+
+
+def _has_a_record(source: Source, reading: Reading) -> bool:
+    try:
+        layout = detect(source, reading.options)
+    except NotAnnotations:
+        return not source.named
+    reader = READERS[layout.format]
+    for _, raw in reader.scan(View(source, layout)):
+        with suppress(Rejected):
+            return bool(text_of(reader.parse(raw, layout), None))
+    return False

@@ -8,8 +8,8 @@ from oarlock.formats.detect import READERS, detect
 from oarlock.formats.record import Entry, Layout, NotAnnotations, ReadOptions
 from oarlock.formats.sources import Source
 from oarlock.formats.view import View
-from oarlock.partition.journal import Segment
-from oarlock.partition.work import Partition, Stretch
+from oarlock.runtime.journal import Segment
+from oarlock.runtime.partitions import Chunk, Partition
 from oarlock.storage.location import Location, unique_name
 
 LARGE_BYTES = 128 << 10
@@ -30,9 +30,9 @@ class Item:
         return str(self.source)
 
     @property
-    def whole(self) -> Stretch:
+    def whole(self) -> Chunk:
         size = max((self.spool or self.source).size, 1)
-        return Stretch(self, 0, size, divisible=self.layout is not None)
+        return Chunk(self, 0, size, divisible=self.layout is not None)
 
 
 def is_large(source: Source) -> bool:
@@ -58,7 +58,7 @@ def survey_key(item: Item) -> str:
 
 
 @dataclass(frozen=True)
-class SurveyJob:
+class SurveyTask:
     folder: Location
     options: ReadOptions
     isolation: str
@@ -67,13 +67,11 @@ class SurveyJob:
         pass
 
     def run(self, partition: Partition) -> list[Segment]:
-        # A crash divides a file's stretch, and the whole file goes with its first part.
-        return [self._survey(stretch.item) for stretch in partition if stretch.start == 0]
+        # A crash divides a file's chunk, and the whole file goes with its first part.
+        return [self._survey(chunk.item) for chunk in partition if chunk.start == 0]
 
-    def give_up(self, stretch: Stretch, cause: str) -> None:
-        raise InputError(
-            f"{stretch.item}: the process that opened it {cause}, twice. Leave it out."
-        )
+    def give_up(self, chunk: Chunk, cause: str) -> None:
+        raise InputError(f"{chunk.item}: the process that opened it {cause}, twice. Leave it out.")
 
     def _survey(self, item: Item) -> Segment:
         name, facts = unique_name(), {}

@@ -40,6 +40,11 @@ class Format:
     version: int
 
 
+CORPUS = Format("corpus", 1)
+RUN = Format("run", 1)
+TABLE = Format("table", 1)
+
+
 def latest(root: Location, expected: Format) -> dict[str, Any] | None:
     """The body of the newest pointer, or None if nothing was committed."""
     pointer = _pointer(root)

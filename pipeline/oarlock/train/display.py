@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from oarlock import progress
-from oarlock.timeline import Timeline
+from oarlock.runtime.cluster import Timeline
 
 SLOW_EVALUATION = 0.2
 FEW_GPU_TOKENS = 1000

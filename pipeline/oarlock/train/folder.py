@@ -9,11 +9,10 @@ from typing import Any
 from oarlock import progress
 from oarlock.errors import InputError
 from oarlock.storage import commits
+from oarlock.storage.commits import RUN
 from oarlock.storage.fingerprint import folder_fingerprint
-from oarlock.storage.folders import copy_folder, remove_folder
-from oarlock.storage.location import Location, unique_name
-from oarlock.train.history import FORMAT
-from oarlock.train.state import State
+from oarlock.storage.location import Location, copy_folder, remove_folder, unique_name
+from oarlock.trainer.state import State
 
 SHOWN = ("model-best", "model-last", "model-previous", "model-current")
 _OWN_FOLDERS = ("trainings", "promoted")
@@ -37,7 +36,7 @@ def check_output(root: Location) -> dict[str, str]:
     """Refuse a folder in which other people's files would be replaced. Returns models' digests."""
     if root.is_local and root.path.is_file():
         raise InputError(f"{root} is a file. Give a folder as the output.")
-    pointer, names = commits.latest(root, FORMAT), root.names()
+    pointer, names = commits.latest(root, RUN), root.names()
     with progress.phase(f"Checking the models in {root}"):
         present = {name: folder_fingerprint(root / name) for name in SHOWN if name in names}
     known = pointer or {}
@@ -79,7 +78,7 @@ class RunFolder:
     def open(cls, root: Location) -> Iterator["RunFolder"]:
         if not (root / commits.STATE).exists():
             check_output(root)  # Before the lease, so that nothing is left in a stranger's folder.
-        with commits.writing(root, FORMAT) as writer:
+        with commits.writing(root, RUN) as writer:
             folder = cls(writer, check_output(root))
             folder.commit()
             if folder.trainings:

@@ -7,10 +7,10 @@ from typing import Any
 
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
-from oarlock.pipelines.configs import training_settings
+from oarlock.model.config import training_settings
+from oarlock.model.recipe import Recipe, leaves
 from oarlock.storage.fingerprint import fingerprint
-from oarlock.train.recipe import Recipe, leaves
-from oarlock.train.state import State
+from oarlock.trainer.state import State
 
 _LIMITS = ("training.max_steps", "training.max_epochs", "training.patience")
 _PATH_KEYS = ("source", "path", "vectors", "init_tok2vec", "vocab_data", "name", "kb_path")

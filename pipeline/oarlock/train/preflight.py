@@ -7,7 +7,7 @@ import numpy
 
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
-from oarlock.train.recipe import Recipe
+from oarlock.model.recipe import Recipe
 
 NEEDS = {
     "ner": ("ents",),

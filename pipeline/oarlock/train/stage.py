@@ -5,18 +5,18 @@ import random
 from collections.abc import Mapping
 
 from oarlock import progress
-from oarlock.cluster import roles
-from oarlock.cluster.pool import Pool
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import NotAdditive
-from oarlock.pipelines.configs import training_settings
-from oarlock.train import TrainResult, identity, preflight
-from oarlock.train.driver import Driver
+from oarlock.model.config import training_settings
+from oarlock.model.recipe import Recipe
+from oarlock.results import TrainResult
+from oarlock.runtime.cluster import Pool
+from oarlock.runtime.workers import slots_of
+from oarlock.train import identity, preflight
+from oarlock.train.driver import Driver, Options
 from oarlock.train.folder import RunFolder, Training
-from oarlock.train.options import Options
-from oarlock.train.plan import needs_only_lengths, worthwhile_shares
-from oarlock.train.recipe import Recipe
-from oarlock.train.state import Assignment
+from oarlock.trainer.batches import needs_only_lengths, worthwhile_shares
+from oarlock.trainer.state import Assignment
 
 PLANNED_STEPS = 2000
 """Batch sizes often grow. The number of shares is chosen for this many steps at most."""
@@ -99,7 +99,7 @@ def _train(
     pool: Pool,
 ) -> None:
     pool.check_visible([folder.root, *(corpus.root for corpus in corpora.values())], pool.has_gpus)
-    if pool.is_given and not pool.has_gpus and roles.slots(pool.client(), gpu=True):
+    if pool.is_given and not pool.has_gpus and slots_of(pool.client(), gpu=True):
         progress.say("The cluster has GPU workers. Without --gpus, training uses CPUs.")
     work = Assignment(
         config=recipe.config.to_str(),

@@ -13,19 +13,19 @@ from jinja2 import Environment, StrictUndefined
 from oarlock import progress
 from oarlock.corpus.manifest import Corpus
 from oarlock.evaluate.evaluation import Evaluation
+from oarlock.evaluate.history import History
+from oarlock.evaluate.mistakes import shortened
 from oarlock.evaluate.report import charts, tables
-from oarlock.scoring.mistakes import shortened
+from oarlock.runtime.cluster import Timeline
 from oarlock.storage import owned
 from oarlock.storage.location import Location
-from oarlock.timeline import Timeline
-from oarlock.train.history import History
 
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s@\"]+@|(?<=\w)\?[^\s\"]*=[^\s\"]*")
 _SECRET_SETTING = re.compile(r"(?im)^(\w*(?:password|secret|api_?key|_token)|token) = .*$")
 
 
 @dataclass(frozen=True)
-class Story:
+class Report:
     title: str
     evaluation: Evaluation
     corpora: dict[str, Corpus]
@@ -35,13 +35,13 @@ class Story:
     gate: dict[str, Any] | None = None
 
 
-def write_report(story: Story, output: Location) -> None:
+def write_report(report: Report, output: Location) -> None:
     with progress.phase("Writing the report"), owned.replacing(output) as stream:
-        stream.write(render(story).encode(errors="replace"))
+        stream.write(render(report).encode(errors="replace"))
     progress.say(f"Wrote {output}")
 
 
-def render(story: Story) -> str:
+def render(report: Report) -> str:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -55,19 +55,19 @@ def render(story: Story) -> str:
         name: files(__name__).joinpath(f"page.{name}").read_text("utf-8")
         for name in ("html", "css", "js")
     }
-    evaluation, history = story.evaluation, story.history
+    evaluation, history = report.evaluation, report.history
     config = _SECRET_SETTING.sub(
         r"\1 = (left out)", _URL_SECRETS.sub("", evaluation.about["config"])
     )
     return environment.from_string(source["html"]).render(
-        story=story,
+        report=report,
         style=source["css"],
         script=source["js"],
         script_digest=base64.b64encode(hashlib.sha256(source["js"].encode()).digest()).decode(),
         date=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         name_of=tables.name_of,
         curves=charts.learning_curves(history, evaluation.weights) if history else [],
-        timeline=charts.lanes(story.timeline),
+        timeline=charts.timeline_chart(report.timeline),
         label_tables=tables.label_tables(evaluation),
         matrices=tables.matrices(evaluation.mistakes),
         mistakes=evaluation.mistakes.sample(),

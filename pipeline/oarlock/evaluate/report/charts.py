@@ -5,13 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from oarlock.evaluate.history import History
 from oarlock.evaluate.report.tables import name_of
-from oarlock.timeline import Timeline
-from oarlock.train.history import History
+from oarlock.runtime.cluster import Timeline
 
 LEFT, RIGHT, TOP, BOTTOM = 46, 408, 12, 196
 MOST_POINTS = 400
-MOST_LANES = 32
+MOST_WORKERS = 32
 SLICES = 600
 
 
@@ -84,9 +84,9 @@ def _brief(value: float) -> str:
     return f"{value:g}"
 
 
-def lanes(timeline: Timeline) -> dict[str, Any] | None:
-    """Each worker's stretches in percent of the whole, and the seconds of each kind."""
-    intervals = [interval for lane in timeline.lanes.values() for interval in lane]
+def timeline_chart(timeline: Timeline) -> dict[str, Any] | None:
+    """Each worker's intervals in percent of the whole, and the seconds of each kind."""
+    intervals = [interval for some in timeline.workers.values() for interval in some]
     if not intervals:
         return None
     start = min(interval.start for interval in intervals)
@@ -95,16 +95,21 @@ def lanes(timeline: Timeline) -> dict[str, Any] | None:
     for interval in intervals:
         totals[interval.kind] = totals.get(interval.kind, 0) + interval.end - interval.start
     shown = []
-    names = sorted(timeline.lanes)
-    for number, name in enumerate(names[:MOST_LANES], 0 if "inline" in names else 1):
+    names = sorted(timeline.workers)
+    for number, name in enumerate(names[:MOST_WORKERS], 0 if "inline" in names else 1):
         slices: dict[int, Counter[str]] = {}
-        for interval in timeline.lanes[name]:
+        for interval in timeline.workers[name]:
             a, b = ((end - start) / seconds * SLICES for end in (interval.start, interval.end))
             for index in range(int(a), min(math.ceil(b), SLICES)):
                 overlap = min(b, index + 1) - max(a, index)
                 slices.setdefault(index, Counter())[interval.kind] += round(overlap * 1000)
         shown.append(("this process" if name == "inline" else f"worker {number}", _runs(slices)))
-    return {"seconds": seconds, "lanes": shown, "totals": totals, "more": len(names) - MOST_LANES}
+    return {
+        "seconds": seconds,
+        "workers": shown,
+        "totals": totals,
+        "more": len(names) - MOST_WORKERS,
+    }
 
 
 def _runs(slices: dict[int, Counter[str]]) -> list[tuple[str, float, float]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oarlock.evaluate.evaluation import Evaluation
-from oarlock.scoring.mistakes import BOUNDARY, Mistakes
+from oarlock.evaluate.mistakes import BOUNDARY, Mistakes
 
 MOST_ROWS = 300
 MOST_IN_MATRIX = 18

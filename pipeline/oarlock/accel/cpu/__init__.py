@@ -1,0 +1,1 @@
+"""Faster paths on a CPU."""

@@ -1,0 +1,50 @@
+"""Dropout masks from a hash of each place, which vectorises where a generator's state cannot."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+from thinc.api import Model
+from thinc.layers import dropout
+
+from oarlock.accel.cpu.kernels import FLOAT, INTEGER, inlined, kernel, writes
+from oarlock.accel.cpu.nodes import kind_of
+
+_U = numpy.uint32
+
+
+def fits(node: Model) -> bool:
+    return kind_of(node) == "dropout"
+
+
+def draw_mask(shape: tuple[int, ...], rate: float) -> numpy.ndarray:
+    if not 0 < rate < 1:
+        return numpy.full(shape, rate <= 0, "float32")
+    mask = numpy.empty(shape, "float32")
+    fill_mask(mask.ravel(), int(numpy.random.random() * 2**53), int(rate * 2**32), 1 / (1 - rate))
+    return mask
+
+
+def forward(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
+    rate = model.attrs["dropout_rate"]
+    if not (is_train and rate and model.attrs["is_enabled"] and isinstance(inputs, numpy.ndarray)):
+        return dropout.forward(model, inputs, is_train)
+    mask = draw_mask(inputs.shape, rate)
+    return inputs * mask, lambda d_output: d_output * mask
+
+
+@inlined
+def _mixed(value: Any) -> Any:
+    """With the constants of MurmurHash3's finaliser."""
+    value = _U(_U(value ^ (value >> _U(16))) * _U(0x85EBCA6B))
+    value = _U(_U(value ^ (value >> _U(13))) * _U(0xC2B2AE35))
+    return _U(value ^ (value >> _U(16)))
+
+
+@kernel(writes(1), INTEGER, INTEGER, FLOAT)
+def fill_mask(mask: Any, seed: int, threshold: int, kept: float) -> None:
+    """Zero with a chance of `threshold` in 2**32."""
+    low, high, least = _U(seed), _U(seed >> 32), _U(threshold)
+    for place in range(len(mask)):
+        lot = _mixed(_U(_mixed(_U(_U(place) + low)) ^ high))
+        mask[place] = kept if lot >= least else numpy.float32(0)

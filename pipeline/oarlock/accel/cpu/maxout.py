@@ -1,0 +1,145 @@
+"""Maxout with layer norm, of which spaCy's tok2vec is built, in one pass over its product."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+from thinc.api import Model
+
+from oarlock.accel.cpu import strips
+from oarlock.accel.cpu.kernels import inlined, kernel, reads, writes
+from oarlock.accel.cpu.nodes import floats, gradient_of, is_chain_of, weights_of
+
+Array = Any
+
+
+def fits(node: Model) -> bool:
+    return is_chain_of(node, "maxout", "layernorm") and node.layers[0].get_dim("nP") < 256
+
+
+def forward(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
+    dense, norm = model.layers
+    gemm: Callable = model.ops.gemm
+    weights, gain = weights_of(dense, "W"), weights_of(norm, "G")
+    matrix, shape = weights.reshape(-1, weights.shape[2]), (len(inputs), len(gain))
+    products = floats(gemm(inputs, matrix, trans2=True))
+    normed, output = numpy.empty(shape, "float32"), numpy.empty(shape, "float32")
+    kept = numpy.empty(shape, "uint8"), normed, numpy.empty(len(inputs), "float32")
+    bias = weights_of(dense, "b").ravel()
+    _normalise_best(products, bias, gain, weights_of(norm, "b"), *kept, output)
+
+    def backprop(d_output: Any) -> Any:
+        if d_output.shape != shape:
+            raise ValueError(f"A gradient of {d_output.shape} came back for an output of {shape}.")
+        d_best, winners = numpy.empty(shape, "float32"), numpy.empty(shape, "uint32")
+        sums = gradient_of(dense, "b").ravel(), gradient_of(norm, "G"), gradient_of(norm, "b")
+        _backprop_best(floats(d_output), gain, *kept, d_best, winners, *sums)
+        d_matrix = gradient_of(dense, "W").reshape(matrix.shape)
+        _add_product(strips.add_to_weights, d_best, winners, floats(inputs), d_matrix)
+        d_inputs = numpy.zeros(inputs.shape, "float32")
+        _add_product(strips.add_to_inputs, d_best, winners, matrix, d_inputs)
+        return d_inputs
+
+    return output, backprop
+
+
+def _add_product(kernel: Callable, d_best: Any, winners: Any, operand: Any, total: Any) -> None:
+    rows, width = total.shape
+    if width % strips.STRIP:
+        padded = numpy.zeros((rows, width + -width % strips.STRIP), "float32")
+        kernel(d_best, winners, operand, padded)
+        total += padded[:, :width]
+    else:
+        kernel(d_best, winners, operand, total)
+
+
+@inlined
+def _take_best(
+    products: Array, bias: Array, best: Array, which: Array, row: int, pieces: int
+) -> None:
+    for unit in range(best.shape[1]):
+        top, chosen = products[row, unit * pieces] + bias[unit * pieces], 0
+        for piece in range(1, pieces):
+            value = products[row, unit * pieces + piece] + bias[unit * pieces + piece]
+            chosen = piece if value > top else chosen
+            top = value if value > top else top
+        best[row, unit] = top
+        which[row, unit] = chosen
+
+
+@kernel(reads(2), reads(1), reads(1), reads(1), writes(2, "uint8"), writes(2), writes(1), writes(2))
+def _normalise_best(
+    products: Array,
+    bias: Array,
+    gain: Array,
+    shift: Array,
+    which: Array,
+    normed: Array,
+    scales: Array,
+    output: Array,
+) -> None:
+    rows, width = output.shape
+    pieces = products.shape[1] // width
+    for row in range(rows):
+        # Only a constant number of pieces is vectorised, and three is spaCy's.
+        if pieces == 3:
+            _take_best(products, bias, normed, which, row, 3)
+        else:
+            _take_best(products, bias, normed, which, row, pieces)
+        total = numpy.float32(0)
+        for unit in range(width):
+            total += normed[row, unit]
+        mean, squares = total / numpy.float32(width), numpy.float32(0)
+        for unit in range(width):
+            squares += (normed[row, unit] - mean) * (normed[row, unit] - mean)
+        scale = numpy.float32(1) / numpy.sqrt(squares / numpy.float32(width) + numpy.float32(1e-8))
+        scales[row] = scale
+        for unit in range(width):
+            normed[row, unit] = (normed[row, unit] - mean) * scale
+        for unit in range(width):
+            output[row, unit] = normed[row, unit] * gain[unit] + shift[unit]
+
+
+@kernel(
+    reads(2),
+    reads(1),
+    reads(2, "uint8"),
+    reads(2),
+    reads(1),
+    writes(2),
+    writes(2, "uint32"),
+    *[writes(1)] * 3,
+)
+def _backprop_best(
+    d_output: Array,
+    gain: Array,
+    which: Array,
+    normed: Array,
+    scales: Array,
+    d_best: Array,
+    winners: Array,
+    d_bias: Array,
+    d_gain: Array,
+    d_shift: Array,
+) -> None:
+    """Fills in each unit's gradient and the number of its best piece. Adds to the last three."""
+    rows, width = d_output.shape
+    pieces = len(d_bias) // width
+    for row in range(rows):
+        total = along = numpy.float32(0)
+        for unit in range(width):
+            value = d_output[row, unit] * gain[unit]
+            total += value
+            along += value * normed[row, unit]
+        mean, lean, scale = total / numpy.float32(width), along / numpy.float32(width), scales[row]
+        for unit in range(width):
+            d_shift[unit] += d_output[row, unit]
+        for unit in range(width):
+            d_gain[unit] += d_output[row, unit] * normed[row, unit]
+        for unit in range(width):
+            value = d_output[row, unit] * gain[unit]
+            d_best[row, unit] = (value - mean - normed[row, unit] * lean) * scale
+        for unit in range(width):
+            winners[row, unit] = unit * pieces + which[row, unit]
+        for unit in range(width):
+            d_bias[winners[row, unit]] += d_best[row, unit]

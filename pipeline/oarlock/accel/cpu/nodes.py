@@ -1,0 +1,33 @@
+"""What the faster layers ask of Thinc's."""
+
+from typing import Any
+
+import numpy
+from thinc.api import Model
+
+from oarlock.compat import internals
+
+
+def kind_of(node: Model) -> str | None:
+    """The module of Thinc or spaCy whose own code runs this layer. Names can be anything."""
+    package, _, module = getattr(internals.forward_of(node), "__module__", "").rpartition(".")
+    return module if package in ("thinc.layers", "spacy.ml") else None
+
+
+def is_chain_of(node: Model, *kinds: str) -> bool:
+    return kind_of(node) == "chain" and tuple(map(kind_of, node.layers)) == kinds
+
+
+def weights_of(node: Model, name: str) -> Any:
+    return floats(node.get_param(name))
+
+
+def gradient_of(node: Model, name: str) -> Any:
+    """The array itself, to add to."""
+    if not node.has_grad(name):
+        node.set_grad(name, node.ops.alloc_f(node.get_param(name).shape))
+    return node.get_grad(name)
+
+
+def floats(array: Any) -> Any:
+    return numpy.ascontiguousarray(array, "float32")

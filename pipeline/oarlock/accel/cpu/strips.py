@@ -1,0 +1,112 @@
+"""The two matrix products of a maxout's backprop, over the winning pieces alone.
+
+Of a unit's three pieces one has a gradient, so BLAS would spend two thirds of its work on zeros.
+Here a product is sums of scaled rows, on strips of columns that stay in the first-level cache.
+"""
+
+from typing import Any
+
+import numba
+import numpy
+from llvmlite import ir
+from numba.core import cgutils
+
+from oarlock.accel.cpu.kernels import inlined, intrinsic, kernel, reads, writes
+
+Array = Any
+STRIP = 96
+"""Columns whose sums fit the registers of AVX2, AVX-512 and NEON."""
+_LANES = 16
+_ROWS = 67
+"""Of a strip that fit the cache. It is odd, so that lists of this length do not collide there."""
+
+
+@intrinsic
+def _add_rows(
+    _: Any, total: Any, at: Any, strip: Any, rows: Any, factors: Any, start: Any, stop: Any
+) -> Any:
+    """`total.flat[at : at + STRIP] += strip[rows.flat[k]] * factors.flat[k]`, for each k.
+
+    It is written for LLVM, because a loop of Numba's would store the sums after each row.
+    """
+    vector, number = ir.VectorType(ir.FloatType(), _LANES), ir.IntType(32)
+
+    def write(context: Any, code: Any, signature: Any, given: Any) -> None:
+        def address(argument: int, offset: Any) -> Any:
+            array = context.make_array(signature.args[argument])(context, code, given[argument])
+            return code.gep(array.data, [offset])
+
+        def vectors_from(first: Any) -> list[Any]:
+            first = code.bitcast(first, vector.as_pointer())
+            return [code.gep(first, [number(index)]) for index in range(STRIP // _LANES)]
+
+        places = vectors_from(address(0, given[1]))
+        sums = [cgutils.alloca_once_value(code, code.load(place, align=4)) for place in places]
+        with cgutils.for_range(code, given[6], start=given[5]) as loop:
+            row = code.zext(code.load(address(3, loop.index)), ir.IntType(64))
+            factor = code.insert_element(vector(None), code.load(address(4, loop.index)), number(0))
+            factor = code.shuffle_vector(factor, factor, ir.VectorType(number, _LANES)(None))
+            parts = vectors_from(address(2, code.mul(row, row.type(STRIP))))
+            for held, part in zip(sums, parts, strict=True):
+                scaled = code.fmul(code.load(part, align=4), factor, flags=["contract"])
+                code.store(code.fadd(code.load(held), scaled, flags=["contract"]), held)
+        for held, place in zip(sums, places, strict=True):
+            code.store(code.load(held), place, align=4)
+
+    index = numba.int64
+    return numba.void(total, index, strip, rows, factors, index, index), write
+
+
+@inlined
+def _new_strip(rows: int) -> Array:
+    """Its rows start on cache lines."""
+    memory = numpy.empty(rows * STRIP + _LANES, numpy.float32)
+    return memory[-numpy.int64(memory.ctypes.data) % 64 // 4 :]
+
+
+@inlined
+def _cut_strip(matrix: Array, top: int, rows: int, left: int, strip: Array) -> None:
+    for row in range(rows):
+        source, target = matrix[top + row, left : left + STRIP], strip[row * STRIP :]
+        for column in range(len(source)):
+            target[column] = source[column]
+        for column in range(len(source), STRIP):
+            target[column] = 0
+
+
+@kernel(reads(2), reads(2, "uint32"), reads(2), writes(2))
+def add_to_inputs(d_best: Array, winners: Array, weights: Array, d_inputs: Array) -> None:
+    """`winners` are rows of `weights`. The width of `d_inputs` is a multiple of `STRIP`."""
+    (rows, units), width = d_best.shape, d_inputs.shape[1]
+    strip, together = _new_strip(len(weights)), _ROWS * units // len(weights) + 2
+    for left in range(0, width, STRIP):
+        _cut_strip(weights, 0, len(weights), left, strip)
+        for top in range(0, rows, 2 * _ROWS):
+            for first in range(0, units, together):
+                count = min(together, units - first)
+                for row in range(top, min(top + 2 * _ROWS, rows)):
+                    at, start = row * width + left, row * units + first
+                    _add_rows(d_inputs, at, strip, winners, d_best, start, start + count)
+
+
+@kernel(reads(2), reads(2, "uint32"), reads(2), writes(2))
+def add_to_weights(d_best: Array, winners: Array, inputs: Array, d_weights: Array) -> None:
+    """The width of `d_weights` is a multiple of `STRIP`."""
+    (pieces, width), strip = d_weights.shape, _new_strip(_ROWS)
+    # For each piece, a list of the rows in which it won, and their gradients.
+    won = numpy.empty(pieces * _ROWS, numpy.uint32)
+    factors, ends = numpy.empty(len(won), numpy.float32), numpy.empty(pieces, numpy.uint32)
+    for top in range(0, len(inputs), _ROWS):
+        rows = min(_ROWS, len(inputs) - top)
+        for piece in range(pieces):
+            ends[piece] = piece * _ROWS
+        for row in range(rows):
+            chosen, values = winners[top + row], d_best[top + row]
+            for unit in range(len(chosen)):
+                end = ends[chosen[unit]]
+                won[end], factors[end], ends[chosen[unit]] = row, values[unit], end + 1
+        for left in range(0, width, STRIP):
+            _cut_strip(inputs, top, rows, left, strip)
+            for piece in range(pieces):
+                at = piece * width + left
+                _add_rows(d_weights, at, strip, won, factors, piece * _ROWS, ends[piece])

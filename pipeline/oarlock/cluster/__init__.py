@@ -1,1 +1,0 @@
-"""Processes: Dask clusters that are started or joined, child processes, and their threads."""

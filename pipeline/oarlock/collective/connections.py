@@ -1,0 +1,192 @@
+"""A TCP connection between every two ranks, whose ends have proved the run's secret."""
+
+import hmac
+import os
+import selectors
+import socket
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from oarlock.collective.interface import CollectiveError
+
+Address = tuple[str, int]
+Buffers = Mapping[int, Sequence[Any]]
+
+GREETING_SECONDS = 3.0
+_NONCE, _PROOF = 16, 32
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+@dataclass(frozen=True)
+class Membership:
+    rank: int
+    addresses: Sequence[Address]
+    generation: int
+    secret: bytes = field(repr=False)
+
+    def proof(self, prover: int, verifier: int, nonce: bytes) -> bytes:
+        claim = f"{self.generation} {prover} {verifier} ".encode() + nonce
+        return hmac.digest(self.secret, claim, "sha256")
+
+
+def listen(host: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family, backlog=1024)
+
+
+class Connections:
+    def __init__(self, server: socket.socket, member: Membership, deadline_seconds: float) -> None:
+        self.rank = member.rank
+        self.size = len(member.addresses)
+        self.peers = [rank for rank in range(self.size) if rank != self.rank]
+        self.waiting_for: list[int] = []
+        """Read from other threads, to tell a rank that waits from one that is stuck."""
+        self.deadline_seconds = deadline_seconds
+        self._links: dict[int, socket.socket] = {}
+        deadline = time.monotonic() + deadline_seconds
+        try:
+            with server:
+                for peer in range(self.rank):
+                    self._links[peer] = _call(member, peer, deadline)
+                while len(self._links) < len(self.peers):
+                    self._admit(server, member, deadline)
+        except BaseException:
+            self.close()
+            raise
+        for link in self._links.values():
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            link.setblocking(False)
+
+    def _admit(self, server: socket.socket, member: Membership, deadline: float) -> None:
+        if time.monotonic() > deadline:
+            absent = [peer for peer in self.peers if peer not in self._links]
+            raise CollectiveError(f"Ranks {absent} did not join in {self.deadline_seconds:.0f} s.")
+        server.settimeout(0.2)
+        try:
+            link, _ = server.accept()
+        except TimeoutError:
+            return
+        with suppress(OSError):
+            link.settimeout(GREETING_SECONDS)
+            nonce = os.urandom(_NONCE)
+            link.sendall(nonce)
+            peer = int.from_bytes(_read(link, 4), "big")
+            theirs, proof = _read(link, _NONCE), _read(link, _PROOF)
+            expected = self.rank < peer < self.size and peer not in self._links
+            if expected and hmac.compare_digest(proof, member.proof(peer, self.rank, nonce)):
+                link.sendall(member.proof(self.rank, peer, theirs))
+                self._links[peer] = link
+                return
+        link.close()
+
+    def exchange(self, sends: Buffers, receives: Buffers) -> None:
+        """Send and fill buffers, all at once so that no two ranks wait on each other."""
+        outgoing, incoming = _queues(sends), _queues(receives)
+        try:
+            moved = time.monotonic()
+            while outgoing or incoming:
+                if self._move(outgoing, True) | self._move(incoming, False):
+                    moved = time.monotonic()
+                elif time.monotonic() - moved > self.deadline_seconds:
+                    raise CollectiveError(
+                        f"Rank {self.rank} heard nothing from rank(s) "
+                        f"{sorted({*outgoing, *incoming})} for {self.deadline_seconds:.0f} s."
+                    )
+                else:
+                    self._wait(outgoing, incoming)
+        except CollectiveError:
+            self.close()
+            raise
+        finally:
+            self.waiting_for = []
+
+    def _move(self, queues: dict[int, deque[memoryview]], sending: bool) -> bool:
+        moved = False
+        for peer, views in list(queues.items()):
+            link = self._links[peer]
+            try:
+                count = link.send(views[0]) if sending else link.recv_into(views[0])
+            except BlockingIOError:
+                continue
+            except OSError:
+                count = 0
+            if not count:
+                raise CollectiveError(f"Rank {self.rank} lost its connection to rank {peer}.")
+            moved = True
+            views[0] = views[0][count:]
+            if not views[0]:
+                views.popleft()
+            if not views:
+                del queues[peer]
+        return moved
+
+    def _wait(self, outgoing: Mapping[int, Any], incoming: Mapping[int, Any]) -> None:
+        self.waiting_for = sorted({*outgoing, *incoming})
+        # A link that another thread has closed fails here, and then again in `_move`.
+        with suppress(OSError, ValueError), _Selector() as selector:
+            for peer in self.waiting_for:
+                events = selectors.EVENT_WRITE * (peer in outgoing)
+                selector.register(
+                    self._links[peer], events | selectors.EVENT_READ * (peer in incoming)
+                )
+            selector.select(0.2)
+
+    def check_peers(self) -> None:
+        """Raise if a connection has closed. Takes nothing from those that are open."""
+        for peer, link in self._links.items():
+            try:
+                if link.recv(1, socket.MSG_PEEK):
+                    continue
+            except BlockingIOError:
+                continue
+            except OSError:
+                pass
+            raise CollectiveError(f"Rank {self.rank} lost its connection to rank {peer}.")
+
+    def close(self) -> None:
+        for link in self._links.values():
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+            link.close()
+
+
+def _call(member: Membership, peer: int, deadline: float) -> socket.socket:
+    host, port = member.addresses[peer]
+    link = None
+    try:
+        link = socket.create_connection((host, port), max(deadline - time.monotonic(), 0.1))
+        theirs, nonce = _read(link, _NONCE), os.urandom(_NONCE)
+        link.sendall(
+            member.rank.to_bytes(4, "big") + nonce + member.proof(member.rank, peer, theirs)
+        )
+        if not hmac.compare_digest(_read(link, _PROOF), member.proof(peer, member.rank, nonce)):
+            raise ConnectionError("it does not know this run's secret")
+    except OSError as error:
+        if link is not None:
+            link.close()
+        raise CollectiveError(
+            f"Rank {member.rank} could not join rank {peer} at {host}:{port}: {error}. "
+            "Workers must be able to reach each other's ports."
+        ) from None
+    return link
+
+
+def _read(link: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := link.recv(size - len(data))):
+            raise ConnectionError("it closed the connection")
+        data += more
+    return data
+
+
+def _queues(buffers: Buffers) -> dict[int, deque[memoryview]]:
+    queues = {
+        peer: deque(memoryview(buffer).cast("B") for buffer in some if len(buffer))
+        for peer, some in buffers.items()
+    }
+    return {peer: views for peer, views in queues.items() if views}

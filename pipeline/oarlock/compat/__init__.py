@@ -1,0 +1,1 @@
+"""What Oarlock needs of spaCy and Thinc beyond their interface, and corrections to them."""

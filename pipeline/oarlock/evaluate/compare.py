@@ -1,0 +1,100 @@
+"""Scores two models, and says how they differ."""
+
+from collections.abc import Sequence
+
+import numpy
+
+from oarlock import progress
+from oarlock.api import PathLike, as_list
+from oarlock.corpus.manifest import Corpus
+from oarlock.errors import InputError
+from oarlock.evaluate.bootstrap import RESAMPLES, Estimate
+from oarlock.evaluate.mistakes import Mistake, shortened
+from oarlock.evaluate.stage import explain, score
+from oarlock.model.loading import ModelSpec
+from oarlock.preprocess.convert import Converter
+from oarlock.preprocess.stage import Reading, as_corpus, scratch_folder
+from oarlock.results import CompareResult, Difference, WorseDocument
+from oarlock.runtime.cluster import Pool
+
+_NOTHING = Estimate(0.0, numpy.zeros(RESAMPLES))
+"""The F of a label that the data lacks, for a model that never predicts it."""
+
+
+def compare_models(
+    a: ModelSpec, b: ModelSpec, data: PathLike | Sequence[PathLike], show: int, pool: Pool
+) -> CompareResult:
+    with scratch_folder(pool, a.shared_place) as scratch:
+        corpus = as_corpus(as_list(data), scratch, Reading(Converter(a), scratch=True), pool)
+        first, second = (score(model, corpus, pool, mistakes="by document") for model in (a, b))
+        scores = {
+            name: _difference(first.estimates[name], second.estimates[name])
+            for name in {**first.headlines, **second.headlines}
+            if name in first.estimates and name in second.estimates
+        }
+        if not scores:
+            raise InputError("The data annotates nothing that both models predict.")
+        assert first.mistake_counts is not None and second.mistake_counts is not None
+        added = second.mistake_counts - first.mistake_counts
+        worst = [int(at) for at in numpy.argsort(-added, kind="stable")[:show] if added[at] > 0]
+        before, after = (explain(model, corpus, pool, worst) for model in (a, b))
+        documents = [_document(corpus, at, before[at], after[at]) for at in worst]
+    labels = {
+        table: {
+            label: _difference(one.get(label, _NOTHING), other.get(label, _NOTHING))
+            for label in sorted({*one, *other})
+        }
+        for table, one in first.tables.items()
+        if (other := second.tables.get(table))
+    }
+    better, worse = int((added < 0).sum()), int((added > 0).sum())
+    result = CompareResult(corpus.docs, scores, labels, better, worse, documents)
+    for line in _lines(result):
+        progress.say(line)
+    return result
+
+
+def _difference(a: Estimate, b: Estimate) -> Difference:
+    return Difference(a.value, b.value, b.value - a.value, (b - a).interval)
+
+
+def _document(
+    corpus: Corpus, position: int, before: list[Mistake], after: list[Mistake]
+) -> WorseDocument:
+    (row,) = corpus.rows(["file", "line", "text"], position, position + 1)
+    new = [_described(mistake) for mistake in after if mistake not in before]
+    return WorseDocument(
+        row["file"], row["line"], shortened(row["text"], 300), len(before), len(after), new
+    )
+
+
+def _described(mistake: Mistake) -> str:
+    labels = " as ".join(dict.fromkeys(filter(None, (mistake.gold, mistake.predicted))))
+    return f"{mistake.kind}: {labels}" + (f" {mistake.text!r}" if mistake.text else "")
+
+
+def _lines(result: CompareResult) -> list[str]:
+    rows = dict(result.scores)
+    for table, labels in result.labels.items():
+        ranked = sorted(labels.items(), key=lambda item: item[1].difference)
+        rows.update({f"  {table.split('_')[0]}: {label}": one for label, one in ranked})
+    width = max(map(len, rows))
+    lines = [f"{'':{width}}       A       B   B - A   95% interval"]
+    for name, one in rows.items():
+        low, high = (100 * end for end in one.interval)
+        verdict = "  better" if low > 0 else "  worse" if high < 0 else ""
+        lines.append(
+            f"{name:{width}} {100 * one.a:7.2f} {100 * one.b:7.2f} {100 * one.difference:+7.2f}   "
+            f"{low:+.2f} to {high:+.2f}{verdict}"
+        )
+    lines.append(
+        f"Of {result.docs:,} documents, B makes fewer mistakes in {result.better_docs:,} "
+        f"and more in {result.worse_docs:,}."
+    )
+    for document in result.worst:
+        lines.append(
+            f"{document.file}, line {document.line} ({document.mistakes_a} mistake(s), "
+            f"now {document.mistakes_b}): {document.text!r}"
+        )
+        lines += [f"    {mistake}" for mistake in document.new_mistakes[:5]]
+    return lines

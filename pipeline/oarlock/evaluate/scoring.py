@@ -1,0 +1,210 @@
+"""Scores over shards that equal spaCy's scorer on all the predictions at once."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy
+import spacy.scorer
+from spacy.language import Language
+from spacy.pipeline import EntityLinker, TextCategorizer
+from spacy.scorer import PRFScore
+from spacy.tokens import Doc
+from spacy.training import Example
+
+from oarlock import progress
+from oarlock.corpus.docs import to_doc, to_row
+from oarlock.errors import describe
+from oarlock.evaluate.bootstrap import RESAMPLES, Estimate
+from oarlock.evaluate.tally import Counts, Tally, Tree, add_into
+
+_SUMS = {
+    *("ner_score", "entity_ruler_score", "tagger_score", "morphologizer_score", "lemmatizer_score"),
+    *("senter_score", "spancat_score", "span_finder_score", "attribute_ruler_score"),
+}
+_CATEGORIES = {"textcat_score", "textcat_multilabel_score"}
+TOKENIZER = ""
+_lock = threading.Lock()
+RUNS = 100
+MOST_DOCS = 64
+"""Resamples are no larger than this, and their spread is scaled to the whole (m out of n)."""
+
+
+class Scoring:
+    def __init__(self, nlp: Language, fully_parsed: bool, unscored: Iterable[str] = ()) -> None:
+        """`fully_parsed`: all gold tokens have heads, or none. `unscored`: labels to ignore."""
+        self.nlp = nlp
+        self._unscored = set(unscored)
+        self._scorers: dict[str, Callable[[Sequence[Example]], Any]] = {}
+        kinds = {}
+        for name, part in [(TOKENIZER, nlp.tokenizer), *nlp.pipeline]:
+            if hasattr(part, "score") and getattr(part, "scorer", True) is not None:
+                self._scorers[name] = part.score
+                kinds[name] = _builtin_name(part)
+        # spaCy's parser score carries unannotated positions over from one document to the next.
+        sums = {*_SUMS, "tokenizer", *(["parser_score"] if fully_parsed else [])}
+        self._central = [name for name, kind in kinds.items() if kind not in sums]
+        self._countable = [name for name, k in kinds.items() if k in {*sums, "parser_score"}]
+        self.categorizers: list[TextCategorizer] = [
+            nlp.get_pipe(name)  # type: ignore[misc]
+            for name, kind in kinds.items()
+            if kind in _CATEGORIES
+        ]
+        self.opaque = [
+            self._scorers[name]
+            for name in self._central
+            if name not in self._countable and kinds[name] not in _CATEGORIES
+        ]
+        """The scorers of which nothing is known but their result."""
+        self._cats_only = all(kinds[name] in _CATEGORIES for name in self._central)
+        # The entity linker predicts again while it scores.
+        self._needs_tensor = any(isinstance(pipe, EntityLinker) for _, pipe in nlp.pipeline)
+
+    def tally(
+        self,
+        examples: Sequence[Example],
+        positions: Iterable[Any],
+        seconds: float,
+        each: Callable[[int, Tree], None] | None = None,
+    ) -> Tally:
+        """`positions` sort the examples into the corpus's order. `each` gets each one's counts."""
+        for example in examples if self._unscored else ():
+            kept = [ent for ent in example.x.ents if ent.label_ not in self._unscored]
+            example.x.set_ents(kept)
+        tally = Tally(words=sum(len(example.x) for example in examples), seconds=seconds)
+        for name in self._countable:
+            score, is_sum = self._scorers[name], name not in self._central
+            if each:
+                for index, example in enumerate(examples):
+                    each(index, counts := counted(score, [example]))
+                    add_into(tally.counts.setdefault(name, {}), counts if is_sum else {})
+            elif is_sum:
+                tally.counts[name] = counted(score, examples)
+        if self._central:
+            placed = zip(positions, examples, strict=True)
+            tally.pairs = [
+                (position, self._pack(eg.x), self._pack(eg.y)) for position, eg in placed
+            ]
+        return tally
+
+    def examples(self, total: Tally) -> list[Example]:
+        """What the scorers that are not sums work on, in the corpus's order."""
+        pairs = sorted(total.pairs, key=lambda pair: pair[0])
+        return [Example(self._unpack(x), self._unpack(y)) for _, x, y in pairs]
+
+    def scores(self, total: Tally, examples: list[Example] | None = None) -> dict[str, Any]:
+        examples = self.examples(total) if examples is None else examples
+        scores: dict[str, Any] = {}
+        for name, score in self._scorers.items():
+            central = name in self._central
+            scores.update(
+                _plain(score(examples)) if central else resolve(total.counts.get(name, {}))
+            )
+        scores["speed"] = total.words / max(total.seconds, 1e-9)
+        return scores
+
+    def _pack(self, doc: Doc) -> dict[str, Any]:
+        if self._cats_only:
+            return dict(doc.cats)
+        return {**to_row(doc), "tensor": doc.tensor if self._needs_tensor else None}
+
+    def _unpack(self, packed: dict[str, Any]) -> Doc:
+        if not self._cats_only:
+            doc = to_doc(self.nlp.vocab, packed)
+            doc.tensor = doc.tensor if packed["tensor"] is None else packed["tensor"]
+            return doc
+        doc = Doc(self.nlp.vocab)
+        doc.cats = packed
+        return doc
+
+
+def _builtin_name(part: Any) -> str | None:
+    """The name of a part's scoring function, if both it and the part are spaCy's own."""
+    if not type(part).__module__.startswith("spacy."):
+        return None
+    if not hasattr(part, "scorer"):
+        return "tokenizer" if type(part).__name__.endswith("Tokenizer") else None
+    if getattr(part.scorer, "__module__", "").startswith("spacy.pipeline."):
+        return getattr(part.scorer, "__name__", None)
+    return None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(inner) for key, inner in value.items()}
+    return value.item() if isinstance(value, numpy.generic) else value
+
+
+class _Counting(PRFScore):
+    """Stands for the class behind spaCy's every precision, recall and F, to give their counts."""
+
+    def __len__(self) -> int:
+        return 1  # Whether anything was counted is decided for the whole, in `resolve`.
+
+    @property
+    def precision(self) -> Any:
+        return ["precision", self.tp, self.fp, self.fn]
+
+    @property
+    def recall(self) -> Any:
+        return ["recall", self.tp, self.fp, self.fn]
+
+    @property
+    def fscore(self) -> Any:
+        return ["fscore", self.tp, self.fp, self.fn]
+
+
+def counted(score: Callable[[Sequence[Example]], Any], examples: Sequence[Example]) -> Tree:
+    with _lock:
+        spacy.scorer.PRFScore = _Counting  # type: ignore[misc]
+        try:
+            return dict(score(examples))
+        finally:
+            spacy.scorer.PRFScore = PRFScore  # type: ignore[misc]
+
+
+def resolve(tree: Tree) -> dict[str, Any]:
+    """The scores. As in spaCy, one for which nothing was counted is None."""
+    return {key: _value(node) if _is_filled(node) else None for key, node in tree.items()}
+
+
+def _is_filled(node: Tree | Counts) -> bool:
+    return any(map(_is_filled, node.values())) if isinstance(node, dict) else any(node[1:])
+
+
+def _value(node: Tree | Counts) -> Any:
+    if isinstance(node, dict):
+        return {key: _value(inner) for key, inner in node.items()}
+    measure, tp, fp, fn = node
+    return getattr(PRFScore(tp=tp, fp=fp, fn=fn), measure)
+
+
+def opaque_estimates(
+    scorers: Iterable[Callable[[Sequence[Example]], Any]],
+    examples: Sequence[Example],
+    wanted: dict[str, float],
+) -> dict[str, Estimate]:
+    """`wanted` holds the scores on all examples."""
+    found, size = {}, min(len(examples), MOST_DOCS)
+    drawn = numpy.random.default_rng(0).integers(len(examples), size=(RUNS, size)) if size else ()
+    for score in scorers if wanted else ():
+        runs: list[dict[str, Any]] = []
+        try:
+            for indices in drawn:
+                runs.append(score([examples[index] for index in indices]))
+                if not wanted.keys() & runs[0].keys():
+                    break
+        except Exception as error:
+            progress.say(
+                f"Warning: no interval from a scorer that failed on a resample: {describe(error)}"
+            )
+            continue
+        for name in wanted.keys() & runs[0].keys():
+            values = numpy.array(
+                [v if isinstance(v := run.get(name), Real) else numpy.nan for run in runs]
+            )
+            if not numpy.isnan(values).all():
+                spread = (values - numpy.nanmean(values)) * (size / len(examples)) ** 0.5
+                found[name] = Estimate(wanted[name], wanted[name] + numpy.resize(spread, RESAMPLES))
+    return found

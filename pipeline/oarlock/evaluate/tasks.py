@@ -1,0 +1,220 @@
+"""Everything that is learnt from predicting some documents. It adds up without spaCy."""
+
+import time
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import numpy
+
+from oarlock.corpus.manifest import Corpus
+from oarlock.corpus.schema import DOC_COLUMNS, Row
+from oarlock.errors import OarlockError
+from oarlock.evaluate.bootstrap import GROUPS, GroupedCounts
+from oarlock.evaluate.mistakes import Mistake, Mistakes, Outcome, outcomes, pieces_of
+from oarlock.evaluate.tally import Tally
+from oarlock.model.loading import ModelSpec, pipeline
+from oarlock.model.predictor import BATCH_TOKENS, GPU_BATCH_TOKENS, predict
+from oarlock.runtime.partitions import Chunk, Partition
+
+if TYPE_CHECKING:
+    from spacy.training import Example
+
+    from oarlock.evaluate.scoring import Scoring
+
+_COLUMNS = [*DOC_COLUMNS, "file", "line", "text_hash"]
+
+
+@dataclass
+class Shard:
+    tally: Tally = field(default_factory=Tally)
+    grouped: GroupedCounts = field(default_factory=GroupedCounts)
+    mistakes: Mistakes = field(default_factory=Mistakes)
+    by_document: dict[int, list[Mistake]] = field(default_factory=dict)
+    """Only where the job names the documents."""
+    mistake_counts: list[tuple[list[int], list[int]]] = field(default_factory=list)
+    """Positions, and the number of mistakes at each. Taken out as each shard arrives."""
+
+    def add(self, other: "Shard") -> None:
+        self.tally.add(other.tally)
+        self.grouped.add(other.grouped)
+        self.mistakes.add(other.mistakes)
+        self.by_document.update(other.by_document)
+
+
+@dataclass(frozen=True)
+class PredictTask:
+    """Its unit is a block of documents. Rounding depends on batches, so no batch crosses one."""
+
+    model: ModelSpec
+    corpus: Corpus
+    gpu: bool
+    unscored: tuple[str, ...] = ()
+    skipped: frozenset[int] = frozenset()
+    finds_mistakes: bool = True
+    explained: frozenset[int] = frozenset()
+    """Positions of documents whose mistakes are wanted in full."""
+
+    @property
+    def isolation(self) -> str:
+        return self.model.code.digest
+
+    @property
+    def block_docs(self) -> int:
+        tokens = GPU_BATCH_TOKENS if self.gpu else BATCH_TOKENS
+        return max(tokens * 2 * self.corpus.docs // self.corpus.tokens, 1)
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.corpus.docs // self.block_docs)
+
+    def prepare(self) -> None:
+        self.scoring()
+
+    def scoring(self) -> "Scoring":
+        from oarlock.evaluate.scoring import Scoring
+
+        fully_parsed = self.corpus.manifest["parsed_tokens"] in (0, self.corpus.tokens)
+        return Scoring(pipeline(self.model), fully_parsed, self.unscored)
+
+    def run(self, partition: Partition) -> Shard:
+        scoring, shard = self.scoring(), Shard()
+        for chunk in partition:
+            start, stop = chunk.start * self.block_docs, chunk.stop * self.block_docs
+            rows = enumerate(self.corpus.rows(_COLUMNS, start, stop), start)
+            while block := list(islice(rows, self.block_docs)):
+                self._predict(
+                    {at: row for at, row in block if at not in self.skipped}, scoring, shard
+                )
+        shard.mistakes.trim()
+        return shard
+
+    def _predict(self, rows: dict[int, Row], scoring: "Scoring", shard: Shard) -> None:
+        from oarlock.accel.alignment import AlignedExample
+        from oarlock.corpus.docs import blank_of, to_doc
+
+        nlp = scoring.nlp
+        golds = [to_doc(nlp.vocab, row) for row in rows.values()]
+        blanks = [blank_of(nlp, row) for row in rows.values()]
+        began = time.perf_counter()
+        predicted = dict(predict(nlp, blanks))
+        seconds = time.perf_counter() - began
+        examples = [AlignedExample(predicted[index], gold) for index, gold in enumerate(golds)]
+        groups = [row["text_hash"] % GROUPS for row in rows.values()]
+        numpy.add.at(shard.grouped.docs, groups, 1)
+        shard.tally.add(
+            scoring.tally(
+                examples,
+                zip(rows, groups, strict=True),
+                seconds,
+                lambda index, counts: shard.grouped.count_tree(groups[index], counts),
+            )
+        )
+        categorized = [
+            _categories(example, group, scoring, shard)
+            for example, group in zip(examples, groups, strict=True)
+        ]
+        if self.finds_mistakes:
+            placed = zip(examples, categorized, rows, rows.values(), strict=True)
+            found = dict(zip(rows, (_inspect(*one, shard) for one in placed), strict=True))
+            shard.by_document.update({at: found[at] for at in self.explained & found.keys()})
+            shard.mistake_counts.append((list(found), list(map(len, found.values()))))
+
+    def give_up(self, chunk: Chunk, cause: str) -> None:
+        (row,) = self.corpus.rows(
+            ["file", "line"], *(chunk.start * self.block_docs + i for i in (0, 1))
+        )
+        raise OarlockError(
+            f"The model's process {cause}, twice, on the {self.block_docs} document(s) from "
+            f"{row['file']}, line {row['line']}. Split long ones with --max-tokens."
+        )
+
+
+def _categories(example: "Example", group: int, scoring: "Scoring", shard: Shard) -> list[Outcome]:
+    """Counts them, for their intervals."""
+    from oarlock.evaluate import categories
+
+    found = []
+    # With two categorizers, spaCy reports the last one's scores.
+    for pipe in scoring.categorizers[-1:]:
+        for gold, predicted in categories.outcomes(pipe, example):
+            categories.count(shard.grouped, group, gold, predicted)
+            found.append(Outcome("Categories", gold, predicted))
+    return found if example.y.cats else []
+
+
+def _inspect(
+    example: "Example", categories: list[Outcome], position: int, row: Row, shard: Shard
+) -> list[Mistake]:
+    mistakes, text, place = [], "", f"{row.get('file')}, line {row.get('line')}"
+    for outcome in (*outcomes(example), *categories):
+        mistake = None
+        if kind := outcome.kind:
+            text = text or example.x.text
+            lot = (
+                row["text_hash"],
+                position,
+                (outcome.gold_range or outcome.predicted_range or (0,))[0],
+            )
+            labels = outcome.gold, outcome.predicted
+            mistake = Mistake(lot, outcome.task, kind, *labels, place, pieces_of(text, outcome))
+            mistakes.append(mistake)
+        shard.mistakes.note(outcome, mistake)
+    return mistakes
+
+
+@dataclass(frozen=True)
+class ScoreTask:
+    """Turns the counts into scores, where the model and the user's code are loaded."""
+
+    predicted: PredictTask
+
+    @property
+    def isolation(self) -> str:
+        return self.predicted.isolation
+
+    def prepare(self) -> None:
+        self.predicted.prepare()
+
+    def run(self, partition: Partition) -> dict[str, Any]:
+        from spacy.pipeline import MultiLabel_TextCategorizer
+
+        from oarlock.evaluate import categories
+        from oarlock.evaluate.scoring import opaque_estimates
+
+        total: Totals = partition[0].item
+        scoring = self.predicted.scoring()
+        nlp, examples = scoring.nlp, scoring.examples(total.tally)
+        scores = scoring.scores(total.tally, examples)
+        stated = nlp.config.interpolate()["training"].get("score_weights", {})
+        weights = {name: weight for name, weight in stated.items() if weight}
+        estimates = {}
+        if scoring.categorizers and any(example.y.cats for example in examples):
+            groups = numpy.array([group for _, group in sorted(p[0] for p in total.tally.pairs)])
+            exclusive = not isinstance(scoring.categorizers[-1], MultiLabel_TextCategorizer)
+            estimates = categories.means(scores, total.grouped, examples, groups, exclusive)
+        wanted = {
+            n: scores[n] for n in {*weights, "nel_score"} if isinstance(scores.get(n), int | float)
+        }
+        estimates.update(opaque_estimates(scoring.opaque, examples, wanted))
+        about = {
+            "config": nlp.config.to_str(),
+            "pipeline": list(nlp.pipe_names),
+            "language": nlp.lang,
+            "made with spaCy": nlp.meta.get("spacy_version"),
+            "versions": {name: version(name) for name in ("oarlock", "spacy", "thinc", "numpy")},
+        }
+        return {"scores": scores, "weights": weights, "estimates": estimates, "about": about}
+
+    def give_up(self, chunk: Chunk, cause: str) -> None:
+        raise OarlockError(f"The process that ran the scorers {cause}, twice. Check its memory.")
+
+
+@dataclass(frozen=True)
+class Totals:
+    tally: Tally
+    grouped: GroupedCounts
+
+    def __str__(self) -> str:
+        return "the scorers"

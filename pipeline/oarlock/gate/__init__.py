@@ -1,1 +1,0 @@
-"""Whether a new model may replace the current one."""

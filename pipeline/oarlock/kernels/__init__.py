@@ -1,1 +1,0 @@
-"""Loops that Numba compiles. They check no bounds: their callers size every array."""

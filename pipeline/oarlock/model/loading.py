@@ -1,0 +1,171 @@
+"""Models and tokenizers, described so that a worker can load them, and kept once loaded."""
+
+import gc
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import metadata
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+from oarlock.errors import InputError, OarlockError, describe
+from oarlock.model.code import Code
+from oarlock.storage.fingerprint import fingerprint, folder_fingerprint
+from oarlock.storage.location import Location, is_url, on_local_disk
+
+if TYPE_CHECKING:
+    from spacy.language import Language
+    from thinc.api import Config
+
+DEFAULT_LANGUAGE = "en"
+NEW_STRINGS = 100_000
+"""A pipeline remembers every word it meets. It is loaded afresh after this many new ones."""
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    """An absolute folder, a URL, or an installed package."""
+    digest: str
+    code: Code
+
+    @classmethod
+    def of(cls, model: str | os.PathLike[str], code: Code) -> "ModelSpec":
+        folder = Location.of(model)
+        if (folder / "config.cfg").exists() and (folder / "meta.json").exists():
+            return cls(folder.url, fingerprint(folder_fingerprint(folder), code.digest), code)
+        try:
+            release = metadata.version(os.fspath(model))
+        except (metadata.PackageNotFoundError, ValueError):
+            inside = folder / "model-best"
+            remedy = f"Did you mean {inside}?" if inside.exists() else "Check the path."
+            raise InputError(
+                f"{Location(os.fspath(model))} is neither a spaCy model folder "
+                f"nor an installed package. {remedy}"
+            ) from None
+        return cls(os.fspath(model), fingerprint(model, release, code.digest), code)
+
+    @property
+    def locations(self) -> list[Location]:
+        """What workers must be able to see."""
+        return [Location(self.name)] if os.path.isabs(self.name) or is_url(self.name) else []
+
+    @property
+    def shared_place(self) -> Location | None:
+        """If the model is on remote storage, that may be all that workers share with us."""
+        return Location(self.name) if is_url(self.name) else None
+
+    def __str__(self) -> str:
+        return str(Location(self.name))
+
+    def build(self) -> "Language":
+        import spacy
+
+        from oarlock.model import device
+
+        self.code.load()
+        device.use()
+        try:
+            if not is_url(self.name):
+                return spacy.load(self.name)
+            with on_local_disk(Location(self.name)) as folder:
+                return spacy.load(folder)
+        except OarlockError:
+            raise
+        except Exception as error:
+            cause = describe(error).split("\n\n")[0]
+            raise InputError(
+                f"{self} does not load: {cause}\nIf it has custom components, give --code."
+            ) from None
+
+
+@dataclass(frozen=True)
+class TokenizerSpec:
+    lang: str = DEFAULT_LANGUAGE
+    config: str = ""
+    """The parts of a config that shape its tokenizer; empty for the language's default."""
+    code: Code = field(default_factory=Code)
+
+    @classmethod
+    def of(
+        cls, config: str | os.PathLike[str] | None, lang: str | None, code: Code
+    ) -> "TokenizerSpec":
+        if config is None:
+            return cls(lang or DEFAULT_LANGUAGE, code=code)
+        from oarlock.model.config import blamed_on, load_config
+
+        with blamed_on(config):
+            spec = cls.from_config(load_config(config), code)
+        if lang and lang != spec.lang:
+            raise InputError(f"{config} is for {spec.lang!r}, not {lang!r}. Leave out --lang.")
+        return spec
+
+    @classmethod
+    def from_config(cls, config: "Config", code: Code) -> "TokenizerSpec":
+        from thinc.api import Config
+
+        whole = config.interpolate()
+        start = whole.get("initialize", {})
+        shaping = {
+            "nlp": {**whole["nlp"], "pipeline": [], "disabled": [], "batch_size": 1000},
+            "components": {},
+            "initialize": {key: start[key] for key in ("before_init", "tokenizer") if key in start},
+        }
+        # This callback may look for components, and none are built here.
+        shaping["nlp"]["after_pipeline_creation"] = None
+        return cls(whole["nlp"]["lang"], Config(shaping).to_str(), code)
+
+    @property
+    def name(self) -> str:
+        return self.lang
+
+    @cached_property
+    def digest(self) -> str:
+        return fingerprint(self.lang, self.config, self.code.digest, version("spacy"))
+
+    def build(self) -> "Language":
+        import spacy
+
+        from oarlock.model.config import blamed_on, build, parse_config
+
+        self.code.load()
+        if self.config:
+            with blamed_on("The config"):
+                nlp = build(parse_config(self.config))
+                nlp.initialize()
+            return nlp
+        try:
+            return spacy.blank(self.lang)
+        except ImportError as error:
+            raise InputError(
+                f"spaCy cannot tokenize {self.lang!r}: {error}\n"
+                "Give a language code that spaCy has, or xx for its multilingual rules."
+            ) from None
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    nlp: "Language"
+    strings: int
+
+
+_loaded: dict[str, _Loaded] = {}
+
+
+def pipeline(spec: ModelSpec | TokenizerSpec) -> "Language":
+    held = _loaded.get(spec.digest)
+    if held is None or len(held.nlp.vocab.strings) > held.strings + NEW_STRINGS:
+        if _loaded:
+            del held
+            _loaded.clear()
+            gc.collect()
+        nlp = spec.build()
+        if isinstance(spec, ModelSpec):
+            from oarlock.accel.cpu import rules
+            from oarlock.accel.cpu.speed import speed_up
+
+            speed_up(nlp)
+            for _, pipe in nlp.pipeline:
+                rules.remember_answers(pipe)
+        held = _loaded[spec.digest] = _Loaded(nlp, len(nlp.vocab.strings))
+    return held.nlp

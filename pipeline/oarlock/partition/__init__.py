@@ -1,1 +1,0 @@
-"""Work cut into partitions that size themselves, and run inline or as Dask tasks."""

@@ -1,1 +1,0 @@
-"""The user's side of spaCy: configs, custom code, saved models, and the BLAS they run on."""

@@ -1,0 +1,97 @@
+"""What the public functions return."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class CorpusResult:
+    corpus: str
+    docs: int
+    tokens: int
+    records: int
+    """Every record of the input: each was kept (perhaps repaired), rejected or dropped."""
+    repaired: int
+    rejected: int
+    dropped: int
+    """Left out because an option asked for it."""
+    labels: dict[str, dict[str, int]]
+    warnings: list[str]
+    reused: bool
+    """Nothing had changed, so no input was read."""
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    model_best: str | None
+    """None after a dry run, like the next four."""
+    model_last: str | None
+    best_score: float | None
+    best_step: int | None
+    last_step: int | None
+    ranks: int
+    reused: bool
+    """The training was finished already, so no step was taken."""
+
+
+@dataclass(frozen=True)
+class EvaluateResult:
+    scores: dict[str, Any]
+    """Under spaCy's keys, as `Language.evaluate` gives them."""
+    intervals: dict[str, Any]
+    """The 95% interval of each headline score and each label's F, under the same keys."""
+    counts: dict[str, Any]
+    """The true positives, false positives and false negatives of those that have them."""
+    docs: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Difference:
+    a: float
+    b: float
+    difference: float
+    """B's score less A's."""
+    interval: tuple[float, float]
+    """Of the difference, at 95%, by a paired bootstrap."""
+
+
+@dataclass(frozen=True)
+class WorseDocument:
+    file: str
+    line: int
+    text: str
+    """Shortened if it is long."""
+    mistakes_a: int
+    mistakes_b: int
+    new_mistakes: list[str]
+
+
+@dataclass(frozen=True)
+class CompareResult:
+    docs: int
+    scores: dict[str, Difference]
+    labels: dict[str, dict[str, Difference]]
+    """Each label's F, under the name of spaCy's table, such as `ents_per_type`."""
+    better_docs: int
+    worse_docs: int
+    worst: list[WorseDocument]
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    output: str
+    docs: int
+    left_out: list[str]
+    """Kinds of annotation in the corpus that the format has no place for."""
+
+
+@dataclass(frozen=True)
+class MapResult:
+    output: str
+    rows: int
+    """Rows written."""
+    rejected: list[dict[str, Any]]
+    """Input rows that crashed a worker's process twice, and were left out."""
+    reason: str
+    """Why workers were, or were not, used."""

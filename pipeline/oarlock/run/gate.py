@@ -1,0 +1,180 @@
+"""The gate: whether a new model may replace the current one, and promoting it if so."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+
+from oarlock import progress
+from oarlock.corpus.manifest import Corpus
+from oarlock.errors import InputError
+from oarlock.evaluate.bootstrap import SEPARATOR, Estimate, weighted
+from oarlock.evaluate.evaluation import Evaluation
+from oarlock.storage.location import Location, copy_folder, unique_name
+from oarlock.train.folder import RunFolder
+
+Estimates = Mapping[str, Estimate]
+
+STRICT_ERRORS = 3.29
+"""Half of a 99.9% interval. A test that is tried every night is passed by luck at 95%."""
+TRAINED_ON = "trained-on.npy"
+
+Scorer = Callable[[Location, frozenset[int]], Evaluation]
+"""Scores a model on the test corpus, without the documents at some positions."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    margin: float
+    min_documents: int
+    weights: dict[str, float]
+    """What the models are compared on."""
+    floors: dict[str, float] = field(default_factory=dict)
+    label_floors: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Check:
+    passed: bool
+    text: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    checks: list[Check]
+    is_new_reference: bool = False
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+
+def enough_documents(rules: Rules, docs: int) -> Check:
+    found = f"{docs:,} document(s) that none of the models trained on"
+    if docs >= rules.min_documents:
+        return Check(True, f"Scored on {found}.")
+    return Check(
+        False, f"Too little evidence: {found}, and the gate needs {rules.min_documents:,}."
+    )
+
+
+def decide(
+    rules: Rules, docs: int, new: Estimates, current: Estimates | None, reference: Estimates | None
+) -> Verdict:
+    """`reference` is the model that the current one is held against, unless it is that itself."""
+    checks = [enough_documents(rules, docs)]
+    checks += [_floor(name, new.get(name), floor) for name, floor in rules.floors.items()]
+    for label, floor in rules.label_floors.items():
+        found = [one for name, one in new.items() if name.partition(SEPARATOR)[2] == label]
+        with_gold = [one for one in found if one.counts and one.counts[0] + one.counts[2]]
+        lowest = min(with_gold, key=lambda one: one.value, default=None)
+        checks.append(_floor(f"F of {label}", lowest, floor))
+    if (own := weighted(dict(new), rules.weights)) is None:
+        nothing = f"Too little evidence: the documents give no {' or '.join(rules.weights)}."
+        return Verdict([*checks, Check(False, nothing)])
+    if current is None:
+        return Verdict([*checks, Check(True, "There is no current model to compare with.")], True)
+    gain = _gain(own, current, rules)
+    checks.append(_within_margin("the current model", gain, gain.interval[0], "95%", rules))
+    if reference is not None:
+        gain = _gain(own, reference, rules)
+        checks.append(
+            _within_margin("the reference model", gain, _strict_low(gain), "99.9%", rules)
+        )
+    return Verdict(checks, is_new_reference=_strict_low(gain) > 0)
+
+
+def _gain(own: Estimate, other: Estimates, rules: Rules) -> Estimate:
+    theirs = weighted(dict(other), rules.weights)
+    return own - theirs if theirs else own
+
+
+def _strict_low(gain: Estimate) -> float:
+    return gain.value - STRICT_ERRORS * gain.error
+
+
+def _floor(name: str, estimate: Estimate | None, floor: float) -> Check:
+    if estimate is None:
+        return Check(False, f"Too little evidence: the documents give no {name}.")
+    passed = estimate.value >= floor
+    side = "reaches" if passed else "is below"
+    return Check(passed, f"{name} {estimate.value:.4f} {side} its floor of {floor:g}.")
+
+
+def _within_margin(other: str, gain: Estimate, low: float, level: str, rules: Rules) -> Check:
+    facts = f"{gain.value:+.4f} against {other}, at worst {low:+.4f} ({level})"
+    if low > -rules.margin:
+        return Check(True, f"{facts}: within the margin of {rules.margin:g}.")
+    if gain.value <= -rules.margin:
+        return Check(False, f"{facts}: worse by more than the margin of {rules.margin:g}.")
+    return Check(
+        False,
+        f"Too little evidence: {facts}, so it may be worse by more than the margin of "
+        f"{rules.margin:g}. Add test documents, or widen the margin.",
+    )
+
+
+def run_gate(
+    rules: Rules, folder: RunFolder, train: Corpus, test: Corpus, whole: Evaluation, score: Scorer
+) -> Verdict:
+    """`whole` is `model-best` on all of `test`."""
+    best, promoted = folder.trainings[-1].state.best, folder.promoted
+    assert best
+    is_current = promoted.get("current", {}).get("digest") == best["digest"]
+    rivals = (
+        {}
+        if is_current
+        else {r: promoted[r]["name"] for r in ("current", "reference") if r in promoted}
+    )
+    if rivals and rivals["reference"] == rivals["current"]:
+        del rivals["reference"]
+    own = numpy.unique(train.text_hashes())
+    seen = [own, *(_trained_on(folder.promoted_place(name)) for name in rivals.values())]
+    known = numpy.isin(test.text_hashes(), numpy.concatenate(seen))
+    skipped = frozenset(numpy.flatnonzero(known).tolist())
+    docs = test.docs - len(skipped)
+    if not (enough := enough_documents(rules, docs)).passed:
+        verdict = Verdict([enough])
+    else:
+        new = score(folder.root / "model-best", skipped) if skipped else whole
+        others = {
+            role: score(folder.promoted_place(name) / "model", skipped).estimates
+            for role, name in rivals.items()
+        }
+        verdict = decide(rules, docs, new.estimates, others.get("current"), others.get("reference"))
+        if is_current and verdict.passed:
+            verdict = Verdict(
+                [*verdict.checks[:-1], Check(True, "It is the current model already.")]
+            )
+    if verdict.passed and not is_current:
+        _promote(folder, best, own, verdict.is_new_reference)
+    return verdict
+
+
+def _trained_on(place: Location) -> numpy.ndarray:
+    try:
+        with (place / TRAINED_ON).open() as stream:
+            return numpy.load(stream, allow_pickle=False)
+    except (FileNotFoundError, ValueError, EOFError):
+        raise InputError(
+            f"{place / TRAINED_ON} is missing or damaged, so the gate cannot compare fairly. "
+            "Restore it, or choose another output."
+        ) from None
+
+
+def _promote(
+    folder: RunFolder, best: dict[str, Any], trained_on: numpy.ndarray, is_reference: bool
+) -> None:
+    """The model gets a copy of its own, which outlives its training's folder."""
+    entry = {"name": unique_name(), "digest": best["digest"]}
+    place, source = folder.promoted_place(entry["name"]), folder.root / "model-best"
+    with progress.phase("Promoting the model", sum(source.files().values()), "bytes") as shown:
+        copy_folder(source, place / "model", shown.reach, durable=True)
+        with (place / TRAINED_ON).writing() as stream:
+            numpy.save(stream, trained_on)
+    before = folder.promoted
+    previous = {"previous": before["current"]} if "current" in before else {}
+    folder.promote(
+        {**previous, "current": entry, "reference": entry if is_reference else before["reference"]}
+    )

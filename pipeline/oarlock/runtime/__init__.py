@@ -1,0 +1,1 @@
+"""Where work runs: clusters, workers, child processes, partitions and groups of ranks."""

@@ -1,0 +1,197 @@
+"""A child process that can be killed, and that never outlives its parent.
+
+Parent and child are one installation run by one user, and talk in pickles over the child's
+standard input and output. Whatever the child prints arrives as `Printed` lines.
+"""
+
+import importlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO, Any, Self
+from weakref import WeakSet
+
+ONE_THREAD = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "BLIS_NUM_THREADS": "1",
+    "VECLIB_MAXIMUM_THREADS": "1",
+    "RAYON_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+@dataclass(frozen=True)
+class Printed:
+    line: str
+
+
+@dataclass(frozen=True)
+class Exited:
+    code: int
+    last_lines: str
+
+    @property
+    def how(self) -> str:
+        return f"was killed by signal {-self.code}" if self.code < 0 else f"exited with {self.code}"
+
+    def __str__(self) -> str:
+        return f"{self.how} after printing:\n{self.last_lines}" if self.last_lines else self.how
+
+
+def _send(stream: IO[bytes], message: Any) -> None:
+    data = pickle.dumps(message)
+    stream.write(len(data).to_bytes(8, "big") + data)
+    stream.flush()
+
+
+def _receive(stream: IO[bytes]) -> bytes | None:
+    header = stream.read(8)
+    size = int.from_bytes(header, "big")
+    data = stream.read(size)
+    return data if len(header) == 8 and len(data) == size else None
+
+
+_children: "WeakSet[Child]" = WeakSet()
+
+
+def close_children() -> None:
+    """They would end by themselves with this process, but a moment after it."""
+    for child in list(_children):
+        child.close()
+
+
+class Child:
+    """Runs `main(parent)` of a module. The last message is always `Exited`."""
+
+    def __init__(self, module: str, environment: dict[str, str] | None = None) -> None:
+        self.messages: queue.Queue[Any] = queue.Queue()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={**child_environment(), **(environment or {})},
+            # Ctrl-C is the parent's to handle.
+            start_new_session=True,
+        )
+        self._lines: deque[str] = deque(maxlen=12)
+        self._printer = threading.Thread(target=self._read_lines, daemon=True)
+        self._printer.start()
+        self._reader = threading.Thread(target=self._read_messages, daemon=True)
+        self._reader.start()
+        _children.add(self)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, message: Any) -> None:
+        assert self._process.stdin
+        with suppress(OSError, ValueError):  # A death is reported by `Exited`.
+            _send(self._process.stdin, message)
+
+    def close(self) -> None:
+        assert self._process.stdin
+        self._process.kill()
+        with suppress(OSError):
+            self._process.stdin.close()
+        self._process.wait()
+        self._reader.join(2)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _read_lines(self) -> None:
+        assert self._process.stderr
+        with self._process.stderr as stream:
+            for raw in stream:
+                line = raw.decode(errors="replace").rstrip()
+                self._lines.append(line)
+                self.messages.put(Printed(line))
+
+    def _read_messages(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as stream:
+            while (data := _receive(stream)) is not None:
+                try:
+                    self.messages.put(pickle.loads(data))
+                except Exception as error:
+                    # Whoever waits for this message must hear something.
+                    self._lines.append(f"It sent a message that cannot be read: {error!r}")
+                    self._process.kill()
+        code = self._process.wait()
+        self._printer.join(1)
+        self.messages.put(Exited(code, "\n".join(self._lines)))
+
+
+class Parent:
+    """The child's end of the pipes."""
+
+    def __init__(self) -> None:
+        self._inbox: queue.Queue[bytes] = queue.Queue()
+        self._lock = threading.Lock()
+        self.grace_seconds = 0.0
+        """How long this process may outlive its parent."""
+        self._in = os.fdopen(os.dup(0), "rb")
+        self._out = os.fdopen(os.dup(1), "wb")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        sys.stdout = sys.stderr
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def send(self, message: Any) -> None:
+        with self._lock, suppress(BrokenPipeError):
+            _send(self._out, message)
+
+    def receive(self, timeout: float | None = None) -> Any:
+        """The next message, or None if there is none in time."""
+        try:
+            return pickle.loads(self._inbox.get(timeout=timeout))
+        except queue.Empty:
+            return None
+
+    def _watch(self) -> None:
+        while (data := _receive(self._in)) is not None:
+            self._inbox.put(data)
+        time.sleep(self.grace_seconds)
+        os._exit(1)
+
+
+def serve() -> None:
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_SETMASK, set())  # Local workers pass on a mask.
+    parent = Parent()
+    importlib.import_module(sys.argv[1]).main(parent)
+    sys.stderr.flush()
+    os._exit(0)
+
+
+def usable_cores() -> int:
+    """The count that CPU affinity and cgroup limits allow."""
+    from dask.system import cpu_count
+
+    return cpu_count()
+
+
+def child_environment() -> dict[str, str]:
+    """For a process that computes on one core, repeatably, and imports what this one can."""
+    environment = {**os.environ, **ONE_THREAD, "PYTHONHASHSEED": "0", "PYTHONIOENCODING": "utf-8"}
+    # Dask's nanny sets this, and it makes every large array a fresh mapping from the kernel.
+    environment.pop("MALLOC_TRIM_THRESHOLD_", None)
+    environment.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
+    environment.setdefault("MALLOC_TOP_PAD_", str(32 << 20))
+    environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    return environment

@@ -1,0 +1,91 @@
+"""What CUDA offers on this machine. A child process asks, so that this one never starts CUDA."""
+
+import os
+import queue
+import sys
+from typing import Any
+
+from oarlock.errors import InputError, describe
+from oarlock.runtime.child import Child, Exited, Parent, Printed
+
+PROBE_SECONDS = 120.0
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+_INSTALL = "Install Oarlock's extra cuda12 or cuda13, whichever the driver supports."
+
+
+def probe() -> dict[str, Any]:
+    """Versions and devices, and under "fault" why there is no usable one, with the remedy."""
+    with Child(__name__) as child:
+        try:
+            while isinstance(found := child.messages.get(timeout=PROBE_SECONDS), Printed):
+                pass
+        except queue.Empty:
+            found = f"gave no answer in {PROBE_SECONDS:.0f} s"
+    if isinstance(found, Exited | str):
+        return {"devices": [], "fault": f"The process that loads CUDA {found}. Check the driver."}
+    return found
+
+
+def usable_devices() -> list[str]:
+    """A value of CUDA_VISIBLE_DEVICES for each device. Raises if there is none."""
+    found = probe()
+    if found["fault"]:
+        raise InputError(f"This machine has no usable GPU. {found['fault']}")
+    return [device_name(index) for index in range(len(found["devices"]))]
+
+
+def device_name(index: int) -> str:
+    """The name of this process's device number `index`, by which a child can be given it alone."""
+    listed = os.environ.get(VISIBLE)
+    if listed is None:
+        return str(index)
+    names = [name.strip() for name in listed.split(",") if name.strip()]
+    if index >= len(names):
+        raise InputError(
+            f"A worker offers {index + 1} GPU(s) or more, but its {VISIBLE} is {listed!r}. "
+            "Lower its GPU resource, or start it with `oarlock worker ADDRESS --gpu`."
+        )
+    return names[index]
+
+
+def main(parent: Parent) -> None:
+    found: dict[str, Any] = {"devices": []}
+    found["fault"] = _look(found)
+    parent.send(found)
+
+
+def _look(found: dict[str, Any]) -> str | None:
+    try:
+        import cupy
+    except ImportError as error:
+        return f"CuPy does not load ({str(error).strip().splitlines()[0]}). {_INSTALL}"
+    runtime = cupy.cuda.runtime
+    found["cupy"] = cupy.__version__
+    try:
+        count = runtime.getDeviceCount()
+        found["driver"] = runtime.driverGetVersion()
+        for index in range(count):
+            facts = runtime.getDeviceProperties(index)
+            found["devices"].append(
+                {"name": facts["name"].decode(), "memory": facts["totalGlobalMem"]}
+            )
+    except Exception as error:
+        found["devices"].clear()
+        count, cause = 0, f" ({describe(error)})"
+    else:
+        cause = ""
+    if not count:
+        return (
+            f"CUDA finds no device{cause}. Check `nvidia-smi`, {VISIBLE}, "
+            "and that the container or the job was given a GPU."
+        )
+    try:
+        # Without this, Thinc would take CuPy for absent.
+        import cupy.cublas
+    except ImportError as error:
+        return f"CuPy finds no cuBLAS ({error}). {_INSTALL}"
+    if sys.platform == "linux":
+        from cupy.cuda import nccl
+
+        found["nccl"] = nccl.get_version() if nccl.available else None
+    return None

@@ -1,0 +1,73 @@
+"""The ranges that are finished, so that a rerun does only what is missing or changed."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import orjson
+
+from oarlock.runtime.partitions import Chunk
+from oarlock.storage.commits import STATE
+from oarlock.storage.location import Location
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A finished chunk, whose results are `rows` rows of a piece from `first_row` on."""
+
+    key: str
+    """Names the item, its version, and the settings that it was done with."""
+    start: int
+    stop: int
+    piece: str
+    first_row: int
+    rows: int
+    facts: dict[str, Any]
+
+
+class Journal:
+    """Pieces are files that workers write. Each counts once the driver has noted its segments."""
+
+    def __init__(self, root: Location, durable: bool = True) -> None:
+        self._durable = durable
+        self.folder = root / STATE / "pieces"
+        self._segments: dict[str, list[Segment]] = defaultdict(list)
+        names = set(self.folder.names())
+        for name in sorted(names):
+            piece, _, ending = name.partition(".")
+            if ending == "done" and f"{piece}.rows" in names:
+                self._remember(Segment(**entry) for entry in (self.folder / name).read_json())
+
+    def note(self, segments: list[Segment]) -> None:
+        if segments:
+            entries = [vars(segment) for segment in segments]
+            if self._durable:
+                (self.folder / f"{segments[0].piece}.done").write(orjson.dumps(entries))
+            self._remember(segments)
+
+    def finished(self, key: str) -> list[Segment]:
+        """The segments of an item in order, without overlaps."""
+        chosen: list[Segment] = []
+        for segment in sorted(self._segments.get(key, ()), key=lambda s: (s.start, -s.stop)):
+            if not chosen or segment.start >= chosen[-1].stop:
+                chosen.append(segment)
+        return chosen
+
+    def missing(self, key: str, whole: Chunk) -> list[Chunk]:
+        gaps, position = [], whole.start
+        for segment in self.finished(key):
+            gaps.append(replace(whole, start=position, stop=segment.start))
+            position = segment.stop
+        gaps.append(replace(whole, start=position))
+        return [gap for gap in gaps if gap.units > 0]
+
+    def keep_only(self, pieces: set[str]) -> None:
+        # Sorted names put a piece's note before its rows, so a kill leaves no note without rows.
+        for name in self.folder.names():
+            if name.partition(".")[0] not in pieces:
+                (self.folder / name).remove()
+
+    def _remember(self, segments: Iterable[Segment]) -> None:
+        for segment in segments:
+            self._segments[segment.key].append(segment)

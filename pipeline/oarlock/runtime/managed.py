@@ -1,0 +1,251 @@
+"""Dask's cluster classes, each behind one function that sets the number of workers of each role."""
+
+import importlib
+import inspect
+import math
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from distributed import Client, LocalCluster, Security
+
+from oarlock import progress
+from oarlock.errors import ClusterError, InputError, OarlockError, describe
+from oarlock.runtime.cluster import Pool
+from oarlock.runtime.local import NO_DASHBOARD
+from oarlock.runtime.tls import make_keys
+from oarlock.runtime.workers import RESOURCE, Gpus, slots_of
+from oarlock.storage.location import unique_name
+
+Scale = Callable[[int | None, int], None]
+"""Takes the number of CPU and of GPU workers. May be called again, to replace lost ones."""
+
+_NAMED = {
+    "slurm": "dask_jobqueue.SLURMCluster",
+    "kubernetes": "dask_kubernetes.operator.KubeCluster",
+}
+_QUIET_WORKER = ["--no-dashboard", "--dashboard-address", NO_DASHBOARD]
+_WITH_GPU = ["--resources", f"{RESOURCE}=1"]
+STRAGGLER_SECONDS = 30.0
+"""After the first worker, the rest are awaited this long. They can still join later."""
+REPLACE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Request:
+    kind: str
+    options: dict[str, Any]
+    gpu_options: dict[str, Any]
+
+
+def cluster_class(kind: str) -> type:
+    module, _, name = _NAMED.get(kind, kind).rpartition(".")
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        remedy = (
+            f"Install Oarlock's extra {kind}."
+            if kind in _NAMED
+            else "Give local, slurm, kubernetes, or a Dask cluster class as package.Class."
+        )
+        raise InputError(f"cluster.kind {kind!r} cannot be loaded ({error}). {remedy}") from None
+    if not (inspect.isclass(found) and hasattr(found, "scheduler_address")):
+        raise InputError(f"cluster.kind {kind!r} is not a Dask cluster class.")
+    return found
+
+
+def start_cluster(request: Request, keys: Callable[[], Security]) -> tuple[Any, Scale]:
+    """A cluster without workers, where the class allows that."""
+    made = cluster_class(request.kind)
+    if hasattr(made, "job_cls"):
+        return _job_queue(made, request, keys)
+    if made.__name__ == "KubeCluster":
+        return _kubernetes(made, request)
+    return _other(made, request, keys)
+
+
+def _job_queue(made: Any, request: Request, keys: Callable[[], Security]) -> tuple[Any, Scale]:
+    """A job is one worker, each of whose threads supervises a process."""
+    options = {"cores": 1, **request.options, "processes": 1}
+    options.setdefault("memory", f"{4 * options['cores']}GB")
+    options["security"] = options.get("security") or keys()
+    options["worker_extra_args"] = [*_QUIET_WORKER, *options.get("worker_extra_args", [])]
+    quiet = {"dashboard": False, "dashboard_address": NO_DASHBOARD}
+    options["scheduler_options"] = {**quiet, **options.get("scheduler_options", {})}
+    cluster = made(**options)
+    cpu_job = cluster.new_spec
+    changed = {**cpu_job["options"], **request.gpu_options}
+    changed["worker_extra_args"] = [*changed["worker_extra_args"], *_WITH_GPU]
+    if made.__name__ == "SLURMCluster":
+        directives = changed.get("job_extra_directives", [])
+        if not any("gpu" in directive for directive in directives):
+            changed["job_extra_directives"] = [*directives, "--gres=gpu:1"]
+
+    def scale(cpus: int | None, gpus: int) -> None:
+        jobs = math.ceil((cpus or 0) / options["cores"])
+        cluster.worker_spec = {
+            **{f"cpu-{number}": cpu_job for number in range(jobs)},
+            **{f"gpu-{number}": {**cpu_job, "options": changed} for number in range(gpus)},
+        }
+        # Unlike `scale`, this waits for the submissions, and raises if one is refused.
+        cluster.sync(cluster.scale_down, [])
+
+    return cluster, scale
+
+
+def _kubernetes(made: Any, request: Request) -> tuple[Any, Scale]:
+    if not request.options.keys() & {"image", "custom_cluster_spec"}:
+        raise InputError("cluster.options.image is missing. Build one from deploy/Dockerfile.")
+    command = ["dask", "worker", "--nthreads", "1", "--memory-limit", "0"]
+    defaults = {"name": f"oarlock-{unique_name()[:8]}", "worker_command": command, "quiet": True}
+    cluster = made(**{**defaults, **request.options, "n_workers": 0})
+    gpu_group = {
+        "resources": {"limits": {"nvidia.com/gpu": "1"}},
+        "worker_command": [*command, *_WITH_GPU],
+        **request.gpu_options,
+    }
+    has_group = False
+
+    def scale(cpus: int | None, gpus: int) -> None:
+        nonlocal has_group
+        cluster.scale(cpus or 0)
+        if gpus and not has_group:
+            cluster.add_worker_group("gpu", n_workers=gpus, **gpu_group)
+            has_group = True
+        elif has_group:
+            cluster.scale(gpus, worker_group="gpu")
+
+    return cluster, scale
+
+
+def _other(made: type, request: Request, keys: Callable[[], Security]) -> tuple[Any, Scale]:
+    """All its workers are of one kind. For GPUs, the options must give them the resource."""
+    options, stays_here = dict(request.options), False
+    if issubclass(made, LocalCluster):
+        quiet = {"dashboard_address": NO_DASHBOARD, "worker_dashboard_address": NO_DASHBOARD}
+        options = {"n_workers": 0, "threads_per_worker": 1, **quiet, **options}
+        stays_here = not options.keys() & {"host", "ip", "interface"}
+    if "security" in inspect.signature(made).parameters and not stays_here:
+        options.setdefault("security", keys())
+    cluster = made(**options)
+
+    def scale(cpus: int | None, gpus: int) -> None:
+        if count := gpus or cpus:
+            cluster.scale(count)
+
+    return cluster, scale
+
+
+@contextmanager
+def managed_pool(
+    request: Request, workers: int | None, gpus: Gpus, wait: float, shared: Path
+) -> Iterator[Pool]:
+    """`shared` is a folder that the workers see, in which the cluster's key lies while it runs."""
+    with ExitStack() as stack:
+
+        def keys() -> Security:
+            shared.mkdir(parents=True, exist_ok=True)
+            folder = tempfile.TemporaryDirectory(prefix=".oarlock-tls-", dir=shared)
+            return make_keys(Path(stack.enter_context(folder)))
+
+        with progress.phase(f"Starting a {request.kind} cluster"), _blamed_on(request):
+            cluster, scale = start_cluster(request, keys)
+            stack.callback(_close, cluster)
+            client = stack.enter_context(Client(cluster, set_as_default=False))
+        scaler = _Scaler(client, request, scale, workers, gpus.count, wait)
+        stack.callback(scaler.stop)
+        yield stack.enter_context(Pool(client, workers, gpus, scaler.get))
+
+
+def _close(cluster: object) -> None:
+    with progress.phase("Giving the cluster's workers back"), suppress(Exception):
+        cluster.close()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _blamed_on(request: Request) -> Iterator[None]:
+    try:
+        yield
+    except OarlockError:
+        raise
+    except Exception as error:
+        lines = [line for line in describe(error).splitlines() if line.strip()]
+        # The lines between quote the options, in which a user may have put a secret.
+        cause = (
+            lines[0]
+            if isinstance(error, ValueError)
+            else " ".join(dict.fromkeys(lines[:1] + lines[-2:]))
+        )
+        message = f"The {request.kind} cluster could not be started or scaled: {cause}"
+        if isinstance(error, ConnectionError | TimeoutError):
+            raise ClusterError(message) from None
+        raise InputError(f"{message}\nCheck [cluster.options] and [cluster.gpu_options].") from None
+
+
+class _Scaler:
+    def __init__(
+        self,
+        client: Client,
+        request: Request,
+        scale: Scale,
+        cpus: int | None,
+        gpus: int,
+        wait: float,
+    ) -> None:
+        self._client = client
+        self._request = request
+        self._scale = scale
+        self._cpus = cpus
+        self._gpus = gpus
+        self._wait = wait
+        self._gpu: bool | None = None
+        self._scaling = threading.Lock()
+        self._over = threading.Event()
+        threading.Thread(target=self._replace_lost, daemon=True).start()
+
+    def get(self, gpu: bool) -> None:
+        """Once GPUs are held, their workers also do the little CPU work that is left."""
+        gpu = gpu or bool(self._gpu)
+        if gpu == self._gpu and slots_of(self._client, gpu):
+            return
+        self._gpu = gpu
+        wanted = self._gpus if gpu else self._cpus
+        name = (
+            f"Waiting up to {progress.duration(self._wait)} for {'GPU' if gpu else 'CPU'} workers"
+        )
+        with progress.phase(name, wanted, "workers") as shown:
+            with _blamed_on(self._request):
+                self._apply()
+            deadline = self._wait
+            while shown.elapsed < deadline:
+                shown.done = sum(slots_of(self._client, gpu).values())
+                if shown.done >= (wanted or 1):
+                    break
+                if shown.done:
+                    deadline = min(deadline, shown.elapsed + STRAGGLER_SECONDS)
+                time.sleep(0.25)
+            if not shown.done:
+                raise ClusterError(
+                    f"No worker of the {self._request.kind} cluster has joined. Look at the queue "
+                    "and at the workers' own logs, or raise cluster.wait."
+                )
+
+    def stop(self) -> None:
+        with self._scaling:
+            self._over.set()
+
+    def _apply(self) -> None:
+        with self._scaling:
+            if self._gpu is not None and not self._over.is_set():
+                self._scale(*((0, self._gpus) if self._gpu else (self._cpus, 0)))
+
+    def _replace_lost(self) -> None:
+        """Such as jobs that have reached their time limit."""
+        while not self._over.wait(REPLACE_SECONDS):
+            with suppress(Exception):
+                self._apply()

@@ -1,0 +1,146 @@
+"""A rank's own side of its group: what it is doing, orders from the client, and its peers."""
+
+import pickle
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from oarlock.collective.connections import Connections, Membership, listen
+from oarlock.errors import OarlockError, describe
+from oarlock.runtime.child import Parent
+from oarlock.runtime.signals import on_stop_signals
+
+Manner = Literal["works", "loads", "waits"]
+"""Loading gives no sign of progress. A rank that waits for another is not at fault."""
+STATUS_SECONDS = 0.5
+GRACE_SECONDS = 25.0
+"""After SIGTERM a rank may outlive its worker by this long, to finish a checkpoint."""
+PEERS, LINK = 0, 1
+"""A rank has connections to its peers, and rank 0 has a link to the first evaluator."""
+
+
+class Activity:
+    def __init__(self, changed: Callable[[], None] = lambda: None) -> None:
+        """`changed` is told of each new activity at once: a frozen process cannot report later."""
+        self._changed = changed
+        self.name = "starting"
+        self.manner: Manner = "loads"
+        self.done = 0
+        self.total: int | None = None
+        self.unit = ""
+        self.ticks = 0
+        """Rises whenever anything moves. A rank whose count stands still is stalled."""
+        self.step: int | None = None
+        self.steps: int | None = None
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._since = time.monotonic()
+
+    def seconds(self) -> dict[str, float]:
+        """Spent on each activity so far, without those that were nested in it."""
+        self._book()
+        return dict(self._seconds)
+
+    def _book(self) -> None:
+        now = time.monotonic()
+        self._seconds[self.name] += now - self._since
+        self._since = now
+
+    def status(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def tick(self) -> None:
+        self.ticks += 1
+        self.done += 1
+
+    def reach(self, done: int) -> None:
+        self.ticks += done != self.done
+        self.done = done
+
+    @contextmanager
+    def doing(
+        self, name: str, total: int | None = None, unit: str = "", manner: Manner = "works"
+    ) -> Iterator[None]:
+        self._book()
+        before = self.name, self.done, self.total, self.unit, self.manner
+        self.name, self.done, self.total, self.unit, self.manner = name, 0, total, unit, manner
+        self.ticks += 1
+        self._changed()
+        yield
+        # Not after an error, whose report names the activity in which it arose.
+        self._book()
+        self.name, self.done, self.total, self.unit, self.manner = before
+        self.ticks += 1
+        self._changed()
+
+
+class Rank:
+    def __init__(self, parent: Parent) -> None:
+        self._work, self.rank, host = parent.receive()
+        self.activity = Activity(self._send_status)
+        self.send = parent.send
+        self._parent = parent
+        self._servers: list[socket.socket] = [listen(host), listen(host)]
+        self._addresses: list[Any] = []
+        self._reporting = threading.Lock()
+        self._peers: Connections | None = None
+        self._stop = False
+
+    def run(
+        self, task: Callable[[Any], dict[str, Any]], explain: Callable[[Exception], str] = describe
+    ) -> None:
+        """Call `task` with the program's work, and report what it returns or raises."""
+        on_stop_signals(self._on_signal)
+        threading.Thread(target=self._report, daemon=True).start()
+        self.send({"kind": "listening", "address": [s.getsockname()[:2] for s in self._servers]})
+        try:
+            self.send({"kind": "done", **task(pickle.loads(self._work))})
+        except Exception as error:
+            kinds = [k.__name__ for k in type(error).__mro__ if issubclass(k, OarlockError)]
+            self.send({"kind": "failed", "message": explain(error), "types": kinds})
+
+    def join(
+        self, which: int, ranks: Sequence[int], generation: int, secret: bytes, deadline: float
+    ) -> Connections:
+        """Connections between some of the group's ranks, which are numbered from 0 in them."""
+        while not self._addresses:
+            if (message := self._parent.receive()) == "stop":
+                self._stop = True
+            else:
+                self._addresses = message
+        addresses = [self._addresses[rank][which] for rank in ranks]
+        own_secret = secret + f" {which} {ranks[0]}".encode()
+        member = Membership(ranks.index(self.rank), addresses, generation, own_secret)
+        connections = Connections(self._servers[which], member, deadline)
+        if which == PEERS:
+            self._peers = connections
+        return connections
+
+    def is_asked_to_stop(self) -> bool:
+        self._stop |= self._parent.receive(timeout=0) == "stop"
+        return self._stop
+
+    def _on_signal(self, *_: object) -> None:
+        self._stop = True
+        self._parent.grace_seconds = GRACE_SECONDS
+
+    def _report(self) -> None:
+        while True:
+            self._send_status()
+            time.sleep(STATUS_SECONDS)
+
+    def _send_status(self) -> None:
+        main_thread = threading.main_thread().ident
+        assert main_thread
+        # Held while the status is read, so that an older one never overtakes a newer.
+        with self._reporting:
+            frames = traceback.walk_stack(sys._current_frames()[main_thread])
+            stack = [f"{f.f_code.co_filename}, line {n}, in {f.f_code.co_name}" for f, n in frames]
+            waiting_for = self._peers.waiting_for if self._peers else []
+            status = {**self.activity.status(), "waiting_for": waiting_for, "stack": stack[:12]}
+            self.send({"kind": "status", **status})

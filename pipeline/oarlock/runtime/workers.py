@@ -1,0 +1,194 @@
+"""A cluster's workers: those with the `GPU` resource have the GPU role, and others the CPU role."""
+
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from distributed import get_worker
+
+from oarlock import progress
+from oarlock.errors import ClusterError, InputError
+from oarlock.runtime.cuda import VISIBLE, device_name, usable_devices
+from oarlock.storage.location import Location
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+RESOURCE = "GPU"
+ANSWER_SECONDS = 60
+_HAS_DEVICE = "OARLOCK_HAS_DEVICE"
+CONNECT_SECONDS = 4
+WORKER_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """What the user asked for."""
+
+    count: int = 0
+    first: int = 0
+
+    @classmethod
+    def of(cls, gpus: int | None, gpu_id: int | None) -> "Gpus":
+        """`gpu_id` is spaCy's, for which -1 means none."""
+        if gpus is not None and gpu_id is not None:
+            raise InputError("Give --gpus or --gpu-id, not both.")
+        if gpus is not None and gpus < 0:
+            raise InputError(f"--gpus must be 0 or more, not {gpus}.")
+        return cls(1, gpu_id) if gpu_id is not None and gpu_id >= 0 else cls(gpus or 0)
+
+    def unless(self, dry_run: bool) -> "Gpus":
+        """A dry run takes none, so that it can be made where there is a network and no GPU."""
+        return Gpus() if dry_run else self
+
+    def local_devices(self) -> list[str]:
+        if not self.count:
+            return []
+        devices = usable_devices()
+        if self.first + self.count > len(devices):
+            asked = f"--gpu-id {self.first}" if self.first else f"--gpus {self.count}"
+            raise InputError(f"{asked} needs more than this machine's {len(devices)} GPU(s).")
+        return devices[self.first : self.first + self.count]
+
+
+def slots_of(client: "Client", gpu: bool) -> dict[str, int]:
+    """How many tasks of a role each worker can run. GPU workers do CPU work if no other can."""
+    workers = _workers(client)
+    threads = {address: worker["nthreads"] for address, worker in workers.items()}
+    devices = {
+        address: min(count, threads[address])
+        for address, worker in workers.items()
+        if (count := int(worker["resources"].get(RESOURCE, 0)))
+    }
+    if gpu:
+        return devices
+    return {address: n for address, n in threads.items() if address not in devices} or threads
+
+
+def addresses_of(client: "Client") -> set[str]:
+    return set(_workers(client))
+
+
+def _workers(client: "Client") -> dict[str, Any]:
+    # Not `scheduler_info`, which hides a failure behind the answer that it had before.
+    with suppress(OSError, AttributeError, RuntimeError):
+        if client.status == "running":
+            asked = client.scheduler.identity
+            return client.sync(asked, n_workers=-1, callback_timeout=ANSWER_SECONDS)["workers"]
+    raise ClusterError("The Dask scheduler is gone. The same command resumes.")
+
+
+def placement(gpu: bool, workers: list[str]) -> dict[str, Any]:
+    """Arguments of `Client.submit`. A hard pin would wait for ever if its worker died."""
+    return {
+        "workers": workers or None,
+        "allow_other_workers": bool(workers),
+        "resources": {RESOURCE: 1} if gpu else None,
+    }
+
+
+def gpu_worker(device: str) -> dict[str, Any]:
+    """Arguments of a `Nanny` whose worker has this device alone."""
+    return {"resources": {RESOURCE: 1}, "env": {VISIBLE: device}}
+
+
+_taken: set[int] = set()
+_lock = threading.Lock()
+
+
+@contextmanager
+def claimed(gpu: bool) -> Iterator[dict[str, str]]:
+    """The environment for a task's child: with `gpu`, a device that no other task here holds."""
+    if not gpu:
+        yield {}
+        return
+    with _lock:
+        index = next(index for index in itertools.count() if index not in _taken)
+        _taken.add(index)
+    try:
+        yield {VISIBLE: device_name(index), _HAS_DEVICE: "1"}
+    finally:
+        _taken.discard(index)
+
+
+def has_device() -> bool:
+    """Whether this process is a child that was given a GPU."""
+    return _HAS_DEVICE in os.environ
+
+
+@contextmanager
+def connect(address: str | None, seconds: float = CONNECT_SECONDS) -> Iterator["Client | None"]:
+    """A client for the scheduler at an address, or None where there is no address."""
+    if address is None:
+        yield None
+        return
+    from distributed import Client
+
+    try:
+        with progress.phase(f"Connecting to {address}"):
+            client = Client(address, timeout=seconds, set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        cause = f"within {seconds:.0f} s" if isinstance(error, OSError) else f"({error})"
+        raise InputError(
+            f"No Dask scheduler answered at {address} {cause}. Check the address "
+            "(tcp://HOST:PORT) and that the scheduler runs, or leave it out to use local workers."
+        ) from None
+    with client:
+        yield client
+
+
+def wait_for_workers(
+    client: "Client", gpu: bool = False, check: Callable[[], None] = lambda: None
+) -> None:
+    """Until there is one of a role. `check` may raise."""
+    kind = "GPU worker" if gpu else "worker"
+    with progress.phase(f"Waiting up to {WORKER_SECONDS} s for a {kind} to join") as wait:
+        while not slots_of(client, gpu):
+            if wait.elapsed > WORKER_SECONDS:
+                raise ClusterError(f"The cluster has no {kind}s. Start some and run again.")
+            check()
+            time.sleep(0.2)
+
+
+def check_visible(client: "Client", locations: list[Location]) -> None:
+    """Refuse paths that a worker cannot see, and workers without Oarlock, before work starts."""
+    wait_for_workers(client)
+
+    # Nested, so that it travels by value to a worker that cannot import this module.
+    async def missing(urls: list[str]) -> list[str] | None:
+        import asyncio
+
+        try:
+            from oarlock.storage.location import unseen
+        except ImportError:
+            return None
+        # On the worker's own thread, slow storage would stop its heartbeat.
+        return await asyncio.to_thread(unseen, urls)
+
+    answers = client.run(missing, [location.url for location in locations], on_error="ignore")
+    for worker, unseen in answers.items():
+        if unseen is None:
+            raise InputError(f"Worker {worker} cannot import Oarlock. Install it there.")
+        if unseen:
+            raise InputError(
+                f"Worker {worker} cannot see {unseen[0]}. Put inputs and outputs on storage "
+                "that has the same address on every worker, and give each the credentials."
+            )
+
+
+def cancellation() -> Callable[[], bool]:
+    """A test of whether the current task is still wanted. Dask never stops a running one."""
+    worker = get_worker()
+    key = worker.get_current_task()
+
+    def cancelled() -> bool:
+        task = worker.state.tasks.get(key)
+        closing = worker.status.name in ("closing", "closed", "failed")
+        return closing or task is None or task.state == "cancelled"
+
+    return cancelled

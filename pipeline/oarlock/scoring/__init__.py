@@ -1,1 +1,0 @@
-"""Scores that add up over shards, their uncertainty, and the mistakes behind them."""

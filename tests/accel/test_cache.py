@@ -1,0 +1,17 @@
+import sys
+
+from support.commands import run
+
+SCRIPT = """
+import numba
+from oarlock.accel.cpu import dropout
+(kernel,) = [one for one in vars(dropout).values() if getattr(one, "signatures", None)]
+print(kernel.stats.cache_path, sum(kernel.stats.cache_hits.values()), repr(numba.config.CACHE_DIR))
+"""
+
+
+def test_kernels_are_kept_in_the_users_cache_folder_for_the_next_process(tmp_path):
+    env = {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path), "NUMBA_CACHE_DIR": ""}
+    for hits in "01":
+        folder, *rest = run(sys.executable, "-c", SCRIPT, env=env).stdout.split()
+        assert folder.startswith(str(tmp_path)) and rest == [hits, "''"]

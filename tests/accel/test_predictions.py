@@ -1,0 +1,129 @@
+"""Predictions equal those of `nlp.pipe` on the saved model."""
+
+import random
+
+import numpy
+import pytest
+import spacy
+from spacy.tokens import Doc
+from spacy.training import Example
+
+from oarlock.accel.cpu import greedy, rules
+from oarlock.model.code import Code
+from oarlock.model.loading import ModelSpec, pipeline
+from oarlock.model.predictor import predict_batch
+from support import configs, documents
+
+
+def assert_predicts_as_spacy(model, texts):
+    nlp = pipeline(ModelSpec.of(model, Code()))
+    assert all(greedy.can_parse(nlp.get_pipe(name)) for name in ("parser", "ner"))
+    ours = predict_batch(nlp, [nlp.make_doc(text) for text in texts])
+    assert any(doc.ents for doc in ours)
+    assert [doc.to_json() for doc in ours] == [d.to_json() for d in spacy.load(model).pipe(texts)]
+
+
+def test_parser_and_ner_with_preset_entities_and_empty_documents(tmp_path):
+    spacy.util.fix_random_seed(0)
+    nlp = spacy.util.load_model_from_config(configs.tiny(["tagger", "parser", "ner"]))
+    examples = [Example(documents.bare(doc), doc) for doc in documents.make(40, 0, nlp.vocab)]
+    optimizer = nlp.initialize(lambda: examples)
+    for _ in range(15):
+        nlp.update(examples, sgd=optimizer)
+    ruler = nlp.add_pipe("entity_ruler", before="ner")
+    ruler.add_patterns([{"label": "UNHEARD", "pattern": next(iter(documents.VERBS))}])
+    nlp.to_disk(tmp_path)
+    assert_predicts_as_spacy(tmp_path, ["", " \n", *(d.text for d in documents.make(60, seed=1))])
+
+
+def random_parser(factory, seed, labels, **model):
+    """With weights that take every kind of move, in orders that training would never teach."""
+    spacy.util.fix_random_seed(seed)
+    nlp = spacy.blank("en")
+    settings = dict(nlp.get_factory_meta(factory).default_config["model"], **model)
+    settings["tok2vec"] = {**settings["tok2vec"], "width": 8, "depth": 1}
+    parser = nlp.add_pipe(factory, config={"model": settings})
+    for label in labels:
+        parser.add_label(label)
+    nlp.initialize()
+    parser.model.attrs["unseen_classes"].clear()
+    for layer in parser.model.layers[1:]:
+        for name in layer.param_names:
+            layer.get_param(name)[...] = numpy.random.normal(0, 1, layer.get_param(name).shape)
+    upper = parser.model.layers[2].get_param("W")
+    upper -= upper.mean(axis=1, keepdims=True)
+    return parser
+
+
+def random_docs(vocab, seed):
+    draw, docs = random.Random(seed), []
+    for length in (1, 0, 2, 3, 9, 40, 0, 150):
+        words = draw.choices([" ", "\n", *"abcdefghijk.,"], k=length)
+        starts = draw.choices([None, True, False], [8, 1, seed % 3 * 3], k=length)
+        docs.append(Doc(vocab, words, sent_starts=starts))
+    return docs
+
+
+def assert_parses_as_spacy(parser, docs):
+    attributes = ["HEAD", "DEP", "SENT_START", "ENT_IOB", "ENT_TYPE", "ENT_KB_ID"]
+    expected = list(parser.pipe([doc.copy() for doc in docs]))
+    assert greedy.can_parse(parser)
+    greedy.parse(parser, docs)
+    for ours, theirs in zip(docs, expected, strict=True):
+        assert ours.to_array(attributes).tolist() == theirs.to_array(attributes).tolist()
+        assert [t.left_edge.i for t in ours] == [t.left_edge.i for t in theirs]
+
+
+@pytest.mark.parametrize("factory", ["ner", "parser"])
+@pytest.mark.parametrize("seed", range(35))
+def test_the_kernels_take_spacys_moves(factory, seed, monkeypatch):
+    monkeypatch.delattr(greedy, "_step_by_step")
+    parser = random_parser(factory, seed, ["A-B", "ORG", "obj||ORG"][: seed % 3 + 1])
+    assert_parses_as_spacy(parser, random_docs(parser.vocab, seed))
+
+
+@pytest.mark.parametrize(
+    ("factory", "label", "model", "preset"),
+    [
+        ("ner", "A", {"extra_state_tokens": True}, {}),
+        ("ner", "A", {}, {"ENT_IOB": 3}),
+        ("ner", "A", {}, {"ENT_IOB": 2}),
+        ("ner", "A", {}, {"ENT_KB_ID": 400}),
+        ("parser", "A", {"extra_state_tokens": True}, {}),
+        ("parser", "subtok", {}, {}),
+    ],
+)
+def test_other_features_and_presets_are_parsed_as_spacy_does(factory, label, model, preset):
+    parser = random_parser(factory, 0, [label], **model)
+    docs = random_docs(parser.vocab, 0)
+    for attribute, value in preset.items():
+        docs[-1].from_array([attribute], numpy.array([value, 0, 0] * 50, "uint64"))
+    assert_parses_as_spacy(parser, docs)
+
+
+def test_a_released_pipeline():
+    pytest.importorskip("en_core_web_sm")
+    text = "Ada wasn't sure that\n\nthe better ships had left Cork. Let's see, she said in May."
+    assert_predicts_as_spacy("en_core_web_sm", [text, text.upper(), text * 9, ""])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_remembered_attribute_rules_match_as_spacys_do(seed):
+    draw, nlp = random.Random(seed), spacy.blank("en")
+    values = {"ORTH": ["a", "A", "b", " "], "TAG": ["X", "Y", ""], "DEP": ["p", "q"]}
+    asked = {**values, "LOWER": ["a", {"IN": ["a", "b"]}], "LEMMA": ["l0"], "OP": ["+"]}
+    asked.update(IS_SPACE=[True, False], IS_SENT_START=[True])
+    ruler = nlp.add_pipe("attribute_ruler")
+    for number in range(25):
+        names = [draw.sample(sorted(asked), draw.randint(1, 2)) for _ in range(draw.randint(1, 2))]
+        pattern = [{name: draw.choice(asked[name]) for name in token} for token in names]
+        ruler.add([pattern], {"LEMMA": f"l{number}"}, index=-1)
+    docs = []
+    for length in (0, 1, 30, 30):
+        words, tags, deps = (draw.choices(options, k=length) for options in values.values())
+        lemmas = draw.choices(["l0", "other"], k=length)
+        docs.append(Doc(nlp.vocab, words, tags=tags, deps=deps, lemmas=lemmas))
+    expected = [ruler.match(doc) for doc in docs]
+    rules.remember_answers(ruler)
+    assert "match" in vars(ruler) and any(expected)
+    assert [ruler.match(doc) for doc in docs] == expected

@@ -1,0 +1,71 @@
+"""Without a running cluster, partitions go to this process's own children."""
+
+import os
+import time
+from dataclasses import dataclass
+
+import psutil
+import pytest
+
+from oarlock.errors import InputError
+from oarlock.runtime.cluster import Pool
+from oarlock.runtime.controller import Controller, Verdict
+from oarlock.runtime.dispatch import Stage, run_task
+from oarlock.runtime.partitions import Chunk
+
+
+@pytest.fixture(autouse=True)
+def workers_always_pay(monkeypatch):
+    monkeypatch.setattr(Controller, "verdict", lambda *_: Verdict(True, "they were used"))
+
+
+def run(work, count, jobs=1):
+    @dataclass
+    class Job:
+        isolation: str = "local"
+
+        def prepare(self):
+            pass
+
+        def run(self, partition):
+            return [work(unit) for one in partition for unit in range(one.start, one.stop)]
+
+        def give_up(self, chunk, cause):
+            return [None]
+
+    found, chunks = [], [Chunk("units", 0, count)]
+    with Pool(workers=2) as pool, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Controller, "next_size", lambda *_: 1)
+        for _ in range(jobs):
+            trace = run_task(Job(), chunks, pool, Stage("Working", "units", 1), found.extend)
+        assert not pool.is_running
+    return found, trace
+
+
+def test_every_unit_is_done_once_on_two_workers_and_a_crash_costs_one():
+    found, trace = run(lambda unit: os._exit(1) if unit == 5 else unit, 12)
+    assert found.count(None) == 1
+    assert sorted(unit for unit in found if unit is not None) == [0, 1, 2, 3, 4, *range(6, 12)]
+    assert len({partition["worker"] for partition in trace.partitions} - {"inline"}) == 2
+
+
+def test_a_second_job_starts_on_the_workers_of_the_first():
+    pids, trace = run(lambda _: os.getpid(), 6, jobs=2)
+    assert len(pids) == 12 and len(set(pids)) == 2
+    assert "inline" not in {partition["worker"] for partition in trace.partitions}
+
+
+def test_an_error_in_one_partition_ends_the_others(tmp_path):
+    def work(unit):
+        if unit == 1:
+            (tmp_path / "draft").write_text(str(os.getpid()))
+            (tmp_path / "draft").rename(tmp_path / "pid")
+            time.sleep(600)
+        elif unit == 2:
+            while not (tmp_path / "pid").exists():
+                time.sleep(0.02)
+            raise InputError("unit 2 is bad")
+
+    with pytest.raises(InputError, match="unit 2"):
+        run(work, 3)
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))

@@ -1,0 +1,109 @@
+"""A real cluster of one CPU worker and two GPU workers, whose devices are stand-ins."""
+
+import json
+from collections import defaultdict
+
+import psutil
+import pytest
+from distributed import Client, get_task_stream
+
+import oarlock
+from oarlock.runtime.workers import slots_of
+from support import clusters, commands
+from support.devices import ON_STAND_IN, environment, stand_in
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixed")
+    devices = {**environment(folder), "CUDA_VISIBLE_DEVICES": "3,5"}
+    with (
+        clusters.scheduler(folder / "scheduler") as scheduler,
+        clusters.workers(scheduler.address, folder / "cpu", "--workers", 1) as cpu,
+        clusters.workers(scheduler.address, folder / "gpu", "--gpu", env=devices) as gpu,
+        Client(scheduler.address, set_as_default=False) as client,
+    ):
+        yield client
+        links = [
+            link for process in cpu.family() + gpu.family() for link in process.net_connections()
+        ]
+        assert {one.laddr.ip for one in links if one.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        client.shutdown()
+        assert (cpu.process.wait(30), gpu.process.wait(30)) == (0, 0)
+
+
+@pytest.mark.slow
+def test_each_task_runs_in_its_role(mixed, ner_config, annotated, tmp_path, capsys):
+    gpus = set(slots_of(mixed, gpu=True))
+    visible = mixed.run(
+        lambda: __import__("os").environ.get("CUDA_VISIBLE_DEVICES"), workers=list(gpus)
+    )
+    assert sorted(visible.values()) == ["3", "5"]
+    on_gpus = {"code": ON_STAND_IN, "gpus": 2, "client": mixed}
+    with get_task_stream(mixed) as stream:
+        result = oarlock.train(ner_config, tmp_path / "out", **on_gpus)
+        scores = oarlock.evaluate(
+            result.model_best, annotated["paths.dev"], tmp_path / "m", **on_gpus
+        )
+    assert scores.scores["ents_f"] == pytest.approx(result.best_score) and result.best_score > 0.8
+    found = defaultdict(set)
+    for task in stream.data:
+        found[task["key"].split("-")[1]].add("GPU" if task["worker"] in gpus else "CPU")
+    assert [found[kind] for kind in ("reading", "writing", "scoring")] == [{"CPU"}] * 3
+    assert [found[kind] for kind in ("ranks", "predicting")] == [{"GPU"}] * 2
+    said = capsys.readouterr().err
+    assert "summed over NCCL. GPUs: 2 x Stand-in" in said
+    assert "tokens per rank" in said and "communicating" in said
+
+
+def test_asking_for_gpus_that_are_not_there_fails_with_the_remedy(
+    mixed, client, ner_config, tmp_path
+):
+    with pytest.raises(oarlock.InputError, match=r"offer 2. Start more with `oarlock worker tcp"):
+        oarlock.train(ner_config, tmp_path / "out", gpus=3, client=mixed)
+    with pytest.raises(oarlock.InputError, match="offer 0"):
+        oarlock.train(ner_config, tmp_path / "out", gpu_id=0, client=client)
+    with stand_in(tmp_path), pytest.raises(oarlock.InputError, match="this machine's 2 GPU"):
+        oarlock.train(ner_config, tmp_path / "out", gpu_id=2)
+    nothing = {**environment(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    for command in (
+        ["worker", "tcp://127.0.0.1:1", "--gpu"],
+        ["train", ner_config, "-o", "out", "-g", 0],
+    ):
+        assert "nvidia-smi" in commands.oarlock(*command, code=2, env=nothing, cwd=tmp_path).stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_worker_whose_gpu_does_not_work_never_trains_on_its_cpu(mixed, ner_config, tmp_path):
+    with pytest.raises(oarlock.InputError, match="carries the GPU resource, but cannot use a GPU"):
+        oarlock.train(ner_config, tmp_path, gpus=1, client=mixed)
+
+
+@pytest.mark.slow
+def test_local_gpus_get_workers_of_their_own(ner_config, tmp_path):
+    train = ["train", ner_config, "-o", tmp_path / "out", "--code", ON_STAND_IN, "--workers", 1]
+    said = commands.oarlock(*train, "--gpus", 2, "--ranks", 1, env=environment(tmp_path)).stderr
+    assert "1 spare worker(s) evaluate. GPUs: 1 x Stand-in" in said
+
+
+def test_the_doctor_describes_each_worker_and_times_an_allreduce(mixed, tmp_path):
+    with commands.background(
+        *commands.OARLOCK,
+        "doctor",
+        tmp_path,
+        "--cluster",
+        mixed.scheduler.address,
+        "--json",
+        log=tmp_path / "log",
+    ) as job:
+        code = job.process.wait(120)
+    found = json.loads(job.output.splitlines()[-1])
+    assert code == (found["faults"] > 0) and job.output.count(f"Writes to {tmp_path}") == 3
+    assert sorted(
+        len(one["cuda"]["devices"]) for one in found["workers"].values() if one["gpus"]
+    ) == [1, 1]
+    (timing,) = found["allreduce"]
+    assert (timing["role"], timing["collective"]) == ("GPU", "NCCL") and min(
+        timing["seconds"].values()
+    ) > 0
+    assert [path.name for path in tmp_path.iterdir()] == ["log"]

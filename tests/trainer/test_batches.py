@@ -1,0 +1,79 @@
+from itertools import islice
+
+import pyarrow as pa
+import pytest
+import spacy
+from hypothesis import given
+from hypothesis import strategies as st
+from spacy.training import Corpus, Example
+from spacy.training.loop import create_train_batches, subdivide_batch
+
+from oarlock.corpus.docs import to_row
+from oarlock.corpus.schema import to_batch
+from oarlock.trainer import examples as examples_module
+from oarlock.trainer.batches import Stub, batches, deal, pieces_of, worthwhile_shares
+from oarlock.trainer.examples import TableExamples
+from support import documents
+
+GROWING = {"@schedules": "compounding.v1", "start": 10, "stop": 90, "compound": 1.1}
+BATCHERS = [
+    {
+        "@batchers": "spacy.batch_by_words.v1",
+        "size": GROWING,
+        "tolerance": 0.2,
+        "discard_oversize": True,
+    },
+    {"@batchers": "spacy.batch_by_padded.v1", "size": 60, "buffer": 16, "discard_oversize": False},
+    {"@batchers": "spacy.batch_by_sequence.v1", "size": 7},
+]
+lengths = st.lists(st.integers(1, 300), min_size=1, max_size=40)
+
+
+def batcher(block):
+    return spacy.registry.resolve({"made": block})["made"]
+
+
+@pytest.mark.parametrize("block", BATCHERS)
+@pytest.mark.parametrize("reading", [{}, {"max_length": 9}, {"gold_preproc": True}, {"limit": 11}])
+def test_given_the_same_order_the_plan_is_spacys(block, reading, tmp_path, monkeypatch):
+    monkeypatch.setattr(examples_module, "KEPT_TOKENS", 50)
+    nlp, docs = spacy.blank("en"), documents.make(30, seed=5)
+    docs[3].spans.clear()
+    with docs[3].retokenize() as retokenizer:  # Now its predicted Doc is longer than its gold.
+        retokenizer.merge(docs[3][-2:])
+    theirs = Corpus(documents.save(docs, tmp_path / "d.spacy"), **reading)
+    expected = islice(create_train_batches(nlp, theirs, batcher(block), -1), 40)
+    table = pa.table(to_batch([to_row(doc) for doc in docs]))
+    source = TableExamples(table, reading, lambda: spacy.blank("en"), lambda: None)
+    planned = islice(batches(lambda: source.epoch(nlp, False), batcher(block), -1, 0), 40)
+    for (epoch, batch), (their_epoch, their_batch) in zip(planned, expected, strict=True):
+        built = [source.example(nlp, stub) for stub in batch]
+        assert epoch == their_epoch
+        assert [len(stub) for stub in batch] == [len(eg) for eg in their_batch]
+        assert [eg.y.to_json() for eg in built] == [eg.y.to_json() for eg in their_batch]
+
+
+@given(lengths, st.integers(1, 5))
+def test_pieces_are_spacys(sizes, accumulate):
+    vocab = spacy.vocab.Vocab()
+    docs = [spacy.tokens.Doc(vocab, ["a"] * size) for size in sizes]
+    batch = [Example(doc, doc) for doc in docs]
+    assert pieces_of(batch, accumulate) == list(subdivide_batch(batch, accumulate))
+
+
+@given(lengths, st.integers(1, 6), st.integers(1, 3))
+def test_shares_hold_each_item_once_and_differ_by_less_than_an_item(sizes, shares, accumulate):
+    batch = [Stub(index, size) for index, size in enumerate(sizes)]
+    dealt = deal(pieces_of(batch, accumulate), shares)
+    held = [[stub for part in share for stub in part] for share in dealt]
+    assert sorted(stub.index for share in held for stub in share) == list(range(len(sizes)))
+    loads = [sum(map(len, share)) for share in held]
+    assert max(loads) - min(loads) <= max(sizes)
+
+
+@pytest.mark.parametrize(
+    ("size", "length", "expected"), [(80, 20, 1), (200, 20, 4), (5000, 20, 8), (1000, 900, 1)]
+)
+def test_batches_too_small_to_split_get_fewer_shares(size, length, expected):
+    block = {**BATCHERS[0], "size": size, "discard_oversize": False}
+    assert worthwhile_shares(batcher(block), length, 100, 8) == expected

@@ -1,0 +1,97 @@
+"""Training with other people's packages, where they are installed."""
+
+import json
+from functools import partial
+from types import SimpleNamespace
+
+import numpy
+import pytest
+import spacy
+from thinc.api import SGD, PyTorchGradScaler, PyTorchWrapper_v2
+
+import oarlock
+from oarlock.collective.tcp import TcpCollective
+from oarlock.compat import internals
+from oarlock.model.tensors import named_tensors, scalers_of
+from oarlock.trainer.gradients import Gradients
+from support import configs
+from support.groups import on_ranks
+from support.training import outcome
+
+pytestmark = pytest.mark.slow
+
+
+def test_distilbert_trains_on_two_ranks_and_resumes_exactly(annotated, tmp_path):
+    pytest.importorskip("spacy_transformers")
+    config = configs.transformer("distilbert/distilbert-base-uncased", annotated)
+    config.to_disk(tmp_path / "config.cfg")
+
+    def train(output, steps, **options):
+        overrides = {"training.max_steps": steps}
+        return oarlock.train(
+            tmp_path / "config.cfg", tmp_path / output, overrides=overrides, ranks=2, **options
+        )
+
+    assert train("dry", 20, dry_run=True).model_best is None
+    whole = train("whole", 20)
+    assert whole.best_score > 0.7
+    assert spacy.load(whole.model_best)("Ada sails to Oslo.").ents
+    train("resumed", 6)
+    train("resumed", 20)
+    assert "transformer" in outcome(tmp_path / "whole")["model-last"]
+    assert outcome(tmp_path / "resumed") == outcome(tmp_path / "whole")
+
+
+def test_a_mixed_precision_config_has_its_dry_run_without_a_gpu(annotated, tmp_path):
+    pytest.importorskip("spacy_transformers")
+    config = configs.transformer("distilbert/distilbert-base-uncased", annotated)
+    config["components"]["transformer"]["model"]["mixed_precision"] = True
+    config.to_disk(file := tmp_path / "config.cfg")
+    assert oarlock.train(file, tmp_path / "out", gpus=2, workers=1, dry_run=True).model_best is None
+    with pytest.raises(oarlock.InputError, match="mixed_precision on"):
+        oarlock.train(file, tmp_path / "out", workers=1)
+
+
+def test_in_mixed_precision_backprops_add_up_and_all_ranks_skip_the_same_step(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("OARLOCK_HAS_DEVICE", "1")
+    # Thinc's scaler works on the CPU too, but for a check that it is on a GPU.
+    monkeypatch.setattr(PyTorchGradScaler, "_scale_tensor", lambda self, t, *_: t * self._scale)
+
+    def work(group):
+        layer = torch.nn.Linear(1, 1, bias=False)
+        layer.weight.data.fill_(0)
+        model = PyTorchWrapper_v2(layer, grad_scaler=PyTorchGradScaler(True, init_scale=1024.0))
+        tensors = named_tensors({"layer": SimpleNamespace(model=model)})
+        gradients, (scaler,), seen = Gradients(tensors, {}, group, 2), scalers_of(tensors), []
+
+        def backprop(value):
+            model.begin_update(numpy.ones((1, 1), "f"))[1](numpy.full((1, 1), value, "f"))
+
+        for values in ([1, 2], [1, numpy.inf if group.rank else 1], [1]):
+            gradients.collect(group.rank, [partial(backprop, value) for value in values])
+            gradients.allreduce(set())
+            model.finish_update(SGD(1.0, L2=0, grad_clip=0, use_averages=False))
+            seen.append((layer.weight.item(), internals.scaler_state(scaler)))
+        internals.set_scaler_state(scaler, [8.0, 3.0])
+        return seen, internals.scaler_state(scaler)
+
+    steps = [(-6, [1024, 1]), (-6, [512, 0]), (-8, [512, 1])]
+    assert on_ranks(TcpCollective, 2, work) == [(steps, [8, 3])] * 2
+
+
+def test_mlflow_gets_one_run_with_every_evaluation(annotated, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.chdir(tmp_path)
+    mlflow = pytest.importorskip("mlflow")
+    logger = {"training.logger": {"@loggers": "spacy.MLflowLogger.v1"}}
+    configs.tiny(["ner"], annotated, logger).to_disk(tmp_path / "config.cfg")
+    result = oarlock.train(tmp_path / "config.cfg", tmp_path / "out", ranks=2)
+    tracking = mlflow.MlflowClient()
+    (run,) = tracking.search_runs(["0"])
+    history = tracking.get_metric_history(run.info.run_id, "score")
+    assert len(history) == 5 and max(point.value for point in history) == result.best_score
+    assert run.info.status == "FINISHED"
+    metas = [json.loads(file.read_text()) for file in (tmp_path / "mlruns").rglob("meta.json")]
+    assert max(m["performance"]["ents_f"] for m in metas) == pytest.approx(result.best_score)
