@@ -53,7 +53,7 @@ def step(config: Path, data: Path, words: int, ranks: int, output: Path) -> tupl
     said = measure(
         *OARLOCK, "train", config, "-o", output, "--workers", ranks, "--ranks", ranks, *settings
     ).output
-    tokens = int(re.search(r"steps of ([\d,]+) tokens per rank", said)[1].replace(",", ""))
+    tokens = int(re.search(r"had ([\d,]+) tokens per rank", said)[1].replace(",", ""))
     seconds = re.findall(r"(?:: training|communicating) ([\d.]+) s", said)
     return tokens * ranks, sum(map(float, seconds)) / STEPS
 

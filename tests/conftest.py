@@ -1,14 +1,28 @@
+import gc
 import os
 import signal
+import sys
 from pathlib import Path
+
+SITE = str(Path(__file__).with_name("support") / "site")
+# Before NumPy is loaded: a trainer in this process must round as a rank does.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", OARLOCK_BLAS="numpy")
+# Tests start many processes, which should compile neither modules nor kernels again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache/kernels"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SITE, os.environ.get("PYTHONPATH")]))
+os.environ["TEST_WITH_TORCH"] = "1"  # This process, and pytest's workers, do load it.
+sys.path.append(SITE)
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import oarlock
-from oarlock.runtime.cluster import Pool
+from oarlock import spec
+from oarlock.runtime.cluster import Cluster
 from support import configs, documents
-from support.training import outcome
+from support.training import outcome, unsupervised
 
 settings.register_profile(
     "seeded",
@@ -23,6 +37,11 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_finish():
+    """Garbage collections need not search the libraries that have been loaded."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_home(tmp_path_factory):
     """Keep tests away from the developer's Prefect server, database and cache."""
@@ -30,6 +49,7 @@ def own_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("PREFECT_API_")]:
             patch.delenv(name)
+        patch.delenv("TEST_WITH_TORCH")
         patch.setenv("PREFECT_HOME", str(home / "prefect"))
         patch.setenv("XDG_CACHE_HOME", str(home / "cache"))
         yield
@@ -38,8 +58,21 @@ def own_home(tmp_path_factory):
 @pytest.fixture(scope="session")
 def client(own_home):
     """A real cluster of three workers."""
-    with Pool(workers=3) as pool:
-        yield pool.client()
+    with Cluster(spec.Cluster(workers=3)) as cluster:
+        yield cluster.client()
+
+
+@pytest.fixture
+def in_process():
+    """Trainings and partitions run in this process, and no worker or child starts for them."""
+    with unsupervised():
+        yield
+
+
+@pytest.fixture
+def with_torch(monkeypatch):
+    """Processes that the test starts can use PyTorch."""
+    monkeypatch.setenv("TEST_WITH_TORCH", "1")
 
 
 @pytest.fixture(scope="session")
@@ -60,6 +93,13 @@ def annotated(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def corpora(annotated):
+    """The same as corpora, which a training need not read first."""
+    with unsupervised():
+        return {key: oarlock.preprocess(f, f"{f}-corpus").corpus for key, f in annotated.items()}
+
+
+@pytest.fixture(scope="session")
 def ner_config(tmp_path_factory, annotated):
     file = tmp_path_factory.mktemp("config") / "ner.cfg"
     configs.tiny(["ner"], annotated).to_disk(file)
@@ -67,8 +107,14 @@ def ner_config(tmp_path_factory, annotated):
 
 
 @pytest.fixture(scope="session")
-def undisturbed(client, ner_config, tmp_path_factory):
+def encoder(tmp_path_factory):
+    return configs.save_tiny_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
+def undisturbed(ner_config, corpora, tmp_path_factory):
     """What a training of `ner_config` on two ranks must end with, whatever happens to it."""
     output = tmp_path_factory.mktemp("undisturbed")
-    oarlock.train(ner_config, output, ranks=2, workers=2, client=client)
+    with unsupervised():
+        oarlock.train(ner_config, output, overrides=corpora, ranks=2)
     return outcome(output)

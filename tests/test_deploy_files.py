@@ -12,9 +12,10 @@ from unittest import mock
 import pytest
 import yaml
 
+from oarlock.run.job import read_job
 from oarlock.runtime import managed
 from oarlock.runtime.tls import make_keys
-from oarlock_flows.job import read_job
+from oarlock.spec import Cluster
 from support.commands import EXAMPLE, run
 
 ROOT = Path(__file__).parents[1]
@@ -44,7 +45,8 @@ def test_the_job_files_are_valid(kubernetes_job):
 def test_a_slurm_job_asks_for_a_gpu_only_in_the_gpu_role(tmp_path):
     options = {"interface": "lo", "cores": 4, "queue": "cpu"}
     cluster, scale = managed.start_cluster(
-        managed.Request("slurm", options, {"queue": "gpu"}), lambda: make_keys(tmp_path)
+        Cluster(kind="slurm", workers=6, options=options, gpu_options={"queue": "gpu"}),
+        lambda: make_keys(tmp_path),
     )
     with cluster, mock.patch.object(cluster, "sync"):  # Nothing is submitted.
         scale(6, 1)
@@ -72,10 +74,7 @@ def test_kubecluster_takes_the_calls_and_its_specs_fit_the_operators_schemas(kub
     operator = pytest.importorskip("dask_kubernetes.operator")
     jsonschema = pytest.importorskip("jsonschema")
     made = mock.create_autospec(operator.KubeCluster)
-    request = managed.Request(
-        "kubernetes", kubernetes_job.cluster.options, kubernetes_job.cluster.gpu_options
-    )
-    cluster, scale = managed._kubernetes(made, request)
+    cluster, scale = managed._kubernetes(made, kubernetes_job.cluster)
     for counts in ((4, 0), (0, 2), (0, 2)):
         scale(*counts)
     assert cluster.scale.mock_calls[:2] == [mock.call(4), mock.call(0)]

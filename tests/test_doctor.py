@@ -15,7 +15,7 @@ def healthy(tmp_path_factory):
     ("change", "fault"),
     [
         ({"versions": {**versions(), "spacy": "3.7.0"}}, "spacy is 3.7.0 here and 3.8"),
-        ({"threads": 4, "cores": 2}, "4 worker threads share 2 core(s)"),
+        ({"threads": 4, "cores": 2}, "4 worker threads share 2 cores"),
         ({"memory": 1 << 29}, "under 1 GB for each thread"),
         ({"storage": {"/data": "is not the client's"}}, "/data is not the client's. Mount it"),
         ({"gpus": 1, "cuda": {"fault": "No driver."}}, "no usable GPU. No driver."),

@@ -1,15 +1,23 @@
-"""The command line's options. Nothing heavy is imported for them."""
+"""The command line's flags, made from the spec. Nothing heavy is imported for them."""
 
 import argparse
 import json
 import os
-import re
 import shlex
-from typing import Any, NoReturn
+from collections.abc import Callable
+from dataclasses import MISSING, Field, fields
+from typing import Any, NoReturn, get_args
 
+from oarlock import spec
 from oarlock.errors import InputError
 
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_GROUPS = {
+    spec.Command: "options",
+    spec.Annotations: "reading",
+    spec.Workers: "where the work runs",
+    spec.Prediction: "running spaCy",
+    spec.Training: "training",
+}
 _OVERRIDES = "spaCy's dotted overrides work too, such as --training.max_steps 200."
 
 
@@ -29,197 +37,78 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def duration(text: str) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", text)
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90, 30m or 12h")
-    return float(match[1]) * _SECONDS[match[2]]
+def options_of(kind: type[spec.Command]) -> dict[str, list[Field]]:
+    """A command's options under the titles of their groups. A job's data has flags too."""
+    grouped: dict[str, list[Field]] = {title: [] for title in _GROUPS.values()}
+    every = [*(fields(spec.Data) if kind is spec.Job else ()), *fields(kind)]
+    for one in sorted(every, key=lambda one: (one in fields(spec.Command), one.kw_only)):
+        titles = (title for group, title in _GROUPS.items() if one in fields(group))
+        grouped[next(titles, "options")].append(one)
+    return {title: options for title, options in grouped.items() if options}
 
 
-def _renaming(text: str) -> tuple[str, str]:
-    old, equals, new = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} is not OLD=NEW")
-    return old, new
+def is_positional(one: Field) -> bool:
+    return not one.kw_only and "flag" not in one.metadata
 
 
-def _common(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--code", "-c", metavar="FILE", help="Python file with custom spaCy functions"
-    )
-    _where(parser)
+def help_of(one: Field) -> str:
+    is_number = type(one.default) in (int, float)
+    unit = " s" * (one.metadata["metavar"] == "TIME")
+    return one.metadata["description"] + (f" Default: {one.default:g}{unit}." if is_number else "")
 
 
-def _gpus(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--gpus", type=int, metavar="N", help="train and predict on this many GPUs (default: none)")
-    add("--gpu-id", "-g", type=int, metavar="ID", help="as in spaCy: on this one GPU")
+def _add(add_argument: Callable[..., Any], one: Field, is_job: bool) -> None:
+    about, types = one.metadata, get_args(one.type) or (one.type,)
+    settings: dict[str, Any] = {"help": help_of(one).replace("%", "%%")}
+    if bool in types:
+        settings["action"] = "store_true"
+    else:
+        parse = about.get("parse") or next((kind for kind in (int, float) if kind in types), str)
+        settings.update(metavar=about["metavar"], type=_explaining(parse))
+    if list[str] in types:
+        settings["nargs"] = "*" if one.default == () else "+"
+    if about.get("repeat"):
+        settings.update(action="append", help=f"{settings['help']} May be repeated.")
+    if is_positional(one):
+        add_argument(one.name, **settings)
+    elif flag := spec.flag_of(one):
+        required = one.default is MISSING and not is_job  # A job file may give it.
+        flags = filter(None, (flag, about.get("short")))
+        add_argument(*flags, dest=one.name, required=required, **settings)
 
 
-def _where(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--workers", type=int, metavar="N", help="most workers to use (default: the cores)"
-    )
-    parser.add_argument(
-        "--cluster", metavar="ADDRESS", help="a Dask scheduler, in place of local workers"
-    )
-    _json(parser)
+def _explaining(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse shows the cause of only this one kind of error."""
 
+    def parsed(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
 
-def _json(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one summary object on stdout")
-
-
-def _reading(parser: argparse.ArgumentParser, labels: bool = True) -> None:
-    add = parser.add_argument_group("reading").add_argument
-    add(
-        "--format",
-        metavar="NAME",
-        help="spacy, conllu, columns, jsonl, json, brat, csv, parquet, text or document",
-    )
-    add("--encoding", metavar="NAME", help="such as cp1251 (default: detected)")
-    add(
-        "--delimiter",
-        metavar="CHAR",
-        type=lambda text: text.replace("\\t", "\t"),
-        help="between a table's cells",
-    )
-    add("--text-column", metavar="NAME", help="the column or key that holds the text")
-    add("--strict", action="store_true", help="make any problem in the data an error")
-    if not labels:
-        return
-    add("--lang", metavar="CODE", help="the language, where no config gives it (default: en)")
-    add(
-        "--label-column",
-        dest="label_columns",
-        action="append",
-        metavar="NAME",
-        help="the column with the labels; repeat it for columns of 0 and 1",
-    )
-    add(
-        "--label-names",
-        type=lambda text: text.split(","),
-        metavar="A,B,...",
-        help="names for labels that are stored as numbers",
-    )
-    add("--rename", type=_renaming, action="append", metavar="OLD=NEW", help="rename a label")
-    add("--drop-label", dest="drop_labels", action="append", metavar="LABEL", help="remove a label")
-    add("--drop-unlabelled", action="store_true", help="leave out records without labels")
-    add("--dedupe", action="store_true", help="keep one copy of each text, the most annotated")
-    add("--max-tokens", type=int, metavar="N", help="split longer documents, never inside a span")
-
-
-def _training(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("training", _OVERRIDES).add_argument
-    add("--ranks", type=int, metavar="N", help="shares of each batch (default: as many as pay)")
-    add("--batch-scale", type=float, metavar="K", help="multiply the batch size: another recipe")
-    add("--keep", type=int, metavar="N", help="trainings that stay in the output (default: 5)")
-    add("--restart", action="store_true", help="train afresh, even if a training can be resumed")
-    add(
-        "--dry-run",
-        action="store_true",
-        help="check everything and fetch weights, but take no step",
-    )
-    add("--max-time", type=duration, metavar="TIME", help="save and exit with 75 after this long")
-    add(
-        "--checkpoint-every",
-        type=duration,
-        metavar="TIME",
-        help="besides at each evaluation (default: 5m)",
-    )
-    add(
-        "--stall-timeout",
-        type=duration,
-        metavar="TIME",
-        help="replace a rank that is still this long (default: 10m)",
-    )
+    return parse if parse in (int, float, str) else parsed
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="oarlock", description="From annotation files to a trained, evaluated spaCy model."
+        prog="oarlock",
+        description="Train and evaluate spaCy models, on one machine or a cluster.",
+        epilog="Start with: oarlock run --train FILE --output DIR",
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(
-            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
-        )
-
-    run = command("run", "preprocess, train and evaluate, as one Prefect flow")
-    run.add_argument("job", nargs="?", metavar="JOB.toml", help="a job file; options override it")
-    run.add_argument("--train", nargs="+", metavar="DATA", help="files, folders, globs or a corpus")
-    run.add_argument(
-        "--dev", nargs="+", metavar="DATA", help="default: a tenth of the training data"
-    )
-    run.add_argument("--test", nargs="+", metavar="DATA", help="default: score on the dev set")
-    run.add_argument("--output", "-o", metavar="DIR", help="for corpora, models and metrics")
-    run.add_argument(
-        "--config", metavar="CFG", help="a spaCy config (default: one made for the data)"
-    )
-    run.add_argument("--base", metavar="MODEL", help="a model to fine-tune, in place of a config")
-
-    preprocess = command("preprocess", "turn annotation files into a Parquet corpus")
-    preprocess.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs"
-    )
-    preprocess.add_argument("--output", "-o", required=True, metavar="CORPUS")
-    preprocess.add_argument("--config", metavar="CFG", help="use this spaCy config's tokenizer")
-
-    export = command("export", "write a corpus as .spacy, .jsonl or .conllu")
-    export.add_argument("data", nargs="+", metavar="CORPUS")
-    export.add_argument("--output", "-o", required=True, metavar="FILE")
-    export.add_argument(
-        "--lang", metavar="CODE", help="for input that is not tokenized (default: en)"
-    )
-    _json(export)
-
-    train = command("train", "train a spaCy config on several ranks")
-    train.add_argument("config", metavar="CFG")
-    train.add_argument("--output", "-o", required=True, metavar="DIR")
-
-    evaluate = command("evaluate", "score a model on annotated data")
-    evaluate.add_argument("model", metavar="MODEL")
-    evaluate.add_argument("data", nargs="+", metavar="DATA")
-    evaluate.add_argument("--output", "-o", metavar="metrics.json")
-    evaluate.add_argument("--report", metavar="report.html", help="also write a page about it")
-
-    compare = command("compare", "show how model B differs from model A on annotated data")
-    compare.add_argument("model_a", metavar="MODEL_A")
-    compare.add_argument("model_b", metavar="MODEL_B")
-    compare.add_argument("data", nargs="+", metavar="DATA")
-    compare.add_argument(
-        "--show", type=int, metavar="N", help="worse documents to list (default: 10)"
-    )
-
-    annotate = command("annotate", "write a model's predictions as a corpus")
-    annotate.add_argument("model", metavar="MODEL")
-    annotate.add_argument("inputs", nargs="+", metavar="INPUT")
-    annotate.add_argument("--output", "-o", required=True, metavar="CORPUS")
-
-    serve = command("serve", "make a job a Prefect deployment, and run it when asked")
-    serve.add_argument("job", metavar="JOB.toml")
-    serve.add_argument("--cron", metavar="EXPR", help="also run it on this schedule, in UTC")
-
-    worker = command("worker", "offer this machine's cores or GPUs to a Dask scheduler")
-    worker.add_argument("address", metavar="ADDRESS")
-    worker.add_argument("--gpu", action="store_true", help="one worker for each GPU, not each core")
-    worker.add_argument("--workers", type=int, metavar="N", help="start this many")
-
-    doctor = command("doctor", "check the workers, and time an allreduce between them")
-    doctor.add_argument("folders", nargs="*", metavar="FOLDER", help="storage that they must share")
-    _where(doctor)
-
-    for working in (run, preprocess, train, evaluate, compare, annotate):
-        _common(working)
-        if working is not preprocess:
-            _gpus(working)
-    _reading(run)
-    _reading(preprocess)
-    _reading(annotate, labels=False)
-    _training(run)
-    _training(train)
+    for name, kind in spec.COMMANDS.items():
+        epilog = _OVERRIDES if issubclass(kind, spec.Training) else None
+        own = commands.add_parser(name, help=kind.__doc__, description=kind.__doc__, epilog=epilog)
+        if kind is spec.Job:
+            about = "A job file. Options replace its settings."
+            own.add_argument("job", nargs="?", metavar="JOB.toml", help=about)
+        for title, options in options_of(kind).items():
+            group = own if title == "options" else own.add_argument_group(title)
+            for one in options:
+                _add(group.add_argument, one, kind is spec.Job)
+        if kind not in (spec.Serve, spec.Worker):
+            own.add_argument("--json", action="store_true", help="Print the result as JSON.")
     return parser
 
 

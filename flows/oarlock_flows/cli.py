@@ -1,49 +1,101 @@
-"""The `oarlock` command: exit codes, signals, and errors without tracebacks."""
+"""The `oarlock` command: what each command does, exit codes, and errors without tracebacks."""
 
 import json
 import os
 import signal
 import sys
-from typing import NoReturn
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, is_dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
 
-from oarlock import progress
-from oarlock.errors import GateFailed, Interrupted, OarlockError
+from oarlock import api, log, spec
+from oarlock.compat.imports import hide_torch, may_need_torch
+from oarlock.errors import Interrupted, OarlockError
 from oarlock.runtime.signals import on_stop_signals
 from oarlock_flows.arguments import parse
-from oarlock_flows.commands import execute
 
 
 def main() -> NoReturn:
     # Anything that a library or the user's code prints must not end up in the summary.
     stdout = sys.stdout
     on_stop_signals(signal.default_int_handler)
-    code, as_json, summary = 0, False, None
-    try:
-        options = parse(sys.argv[1:])
-        sys.stdout = sys.stderr
-        as_json = options.pop("json", False)
-        summary = execute(options.pop("command"), options)
-        code = OarlockError.exit_code if summary and summary.get("faults") else 0
-    except GateFailed as error:
-        progress.say(str(error))
-        code, summary = error.exit_code, error.summary
-    except Interrupted as error:
-        progress.say(str(error))
-        code = error.exit_code
-    except OarlockError as error:
-        progress.say(f"Error: {error}")
-        code = error.exit_code
-    except KeyboardInterrupt:
-        progress.say("Interrupted. The same command resumes.")
-        code = Interrupted.exit_code
-    except OSError as error:
-        progress.say(f"Error: {error}. What was finished is kept, and the same command resumes.")
-        code = OarlockError.exit_code
-    if as_json and summary is not None:
-        print(json.dumps(summary, default=str), file=stdout)
+    log.take_over()
+    code, as_json, result = 0, False, None
+    with log.Reporter() as reporter:
+        try:
+            given = parse(sys.argv[1:])
+            sys.stdout = sys.stderr
+            as_json, reporter.debug = given.pop("json", False), given.get("debug", False)
+            options = _checked(given.pop("command"), given)
+            reporter.debug = options.debug
+            result = _execute(options)
+            code = OarlockError.exit_code if getattr(result, "faults", 0) else 0
+        except (Exception, KeyboardInterrupt) as error:
+            for message in log.account_of(error):
+                log.write(*message)
+            code, result = _ending(error, reporter.debug), getattr(error, "result", None)
+    if as_json and is_dataclass(result):
+        print(json.dumps(asdict(result), default=str), file=stdout)  # type: ignore[arg-type]
     if children := sys.modules.get("oarlock.runtime.child"):
         children.close_children()
     stdout.flush()
     sys.stderr.flush()
     # Everything is closed by now. Unloading spaCy, Dask and Prefect would take another second.
     os._exit(code)
+
+
+def _ending(error: BaseException, debug: bool) -> int:
+    """The exit code. For an error that has no remedy of its own, say what to do."""
+    if isinstance(error, OarlockError | KeyboardInterrupt):
+        return getattr(error, "exit_code", Interrupted.exit_code)
+    advice = "" if debug else " --debug shows where this happened."
+    log.info(f"What was finished is kept, and the same command resumes.{advice}")
+    return OarlockError.exit_code
+
+
+def _checked(command: str, given: dict[str, Any]) -> spec.Command:
+    if command != "run":
+        return spec.checked(spec.COMMANDS[command], given)
+    from oarlock.run.job import make_job
+
+    return make_job(given.pop("job", None), given)
+
+
+def _execute(options: spec.Command) -> Any:
+    if isinstance(options, spec.Serve):
+        from oarlock_flows.jobs import serve_job
+
+        return serve_job(options)
+    if isinstance(options, spec.Worker):
+        from oarlock.runtime.local import offer_workers
+
+        return offer_workers(options)
+    if not isinstance(options, spec.Workers):
+        return api.execute(options)
+    from oarlock.runtime.slurm import SlurmTask
+    from oarlock.runtime.workers import Gpus
+
+    # Under `srun`, the first task works, and the others are its workers unless it has some.
+    task, gpus, needs_workers = SlurmTask.current(), Gpus.of(options), options.cluster.is_local
+    if task and task.number:
+        return task.serve(gpus.count > 0) if needs_workers else None
+    with task.lead(gpus.count > 0) if task and needs_workers else nullcontext() as client:
+        return _work(replace(options, client=client))
+
+
+def _work(options: spec.Workers) -> Any:
+    if isinstance(options, spec.Doctor):
+        from oarlock.doctor import doctor
+
+        return doctor(options)
+    if isinstance(options, spec.Job | spec.Train) and not getattr(options, "base", None):
+        with suppress(OSError, ValueError):  # What is wrong with the config is said later.
+            config = Path(options.config).read_text() if options.config else ""
+            if not may_need_torch(config + json.dumps(options.overrides), options.code):
+                hide_torch()
+    if isinstance(options, spec.Job):
+        from oarlock_flows.jobs import run_job
+
+        return run_job(options)
+    return api.execute(options)

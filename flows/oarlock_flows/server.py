@@ -1,16 +1,24 @@
 """The Prefect server of a run: the configured one, or else an embedded one on loopback."""
 
+import gc
 import os
 import queue
 import secrets
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 
-from oarlock import progress
+from oarlock import log
 from oarlock.errors import InputError, OarlockError
-from oarlock.runtime.child import Child, Exited, Printed
+from oarlock.runtime.child import Child, Exited, Parent, Printed
+from oarlock.runtime.signals import on_stop_signals
 from oarlock.storage.location import Location
 
 START_SECONDS = 300.0
+USUAL_PORT = 4200
 
 
 class PrefectServer:
@@ -30,7 +38,7 @@ class PrefectServer:
                     PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
                     PREFECT_UI_ENABLED="false",
                 )
-            self._child = Child("oarlock_flows.embedded", settings)
+            self._child = Child(__name__, settings)
             self._child.send(standing)
 
     def configure(self) -> None:
@@ -49,7 +57,7 @@ class PrefectServer:
             return
         from prefect import get_client
 
-        with progress.phase("Connecting to Prefect"), get_client(sync_client=True) as client:
+        with log.phase("Connecting to Prefect"), get_client(sync_client=True) as client:
             if error := client.api_healthcheck():
                 raise InputError(
                     f"The Prefect server at {Location(str(client.api_url))} does not answer "
@@ -57,7 +65,7 @@ class PrefectServer:
                 )
 
     def _answer(self, child: Child) -> Any:
-        with progress.phase("Starting an embedded Prefect server"):
+        with log.phase("Starting an embedded Prefect server"):
             try:
                 while isinstance(message := child.messages.get(timeout=START_SECONDS), Printed):
                     pass
@@ -75,3 +83,60 @@ class PrefectServer:
     def __exit__(self, *_: object) -> None:
         if self._child is not None:
             self._child.close()
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Loading Prefect makes many lasting objects, which Python would keep searching for garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def main(parent: Parent) -> None:
+    """In the embedded server's process. Sends its address, or None if one is configured."""
+    # SLURM and systemd signal every process of a job, and the run has yet to record its end.
+    on_stop_signals(signal.SIG_IGN)
+    standing = parent.receive()
+
+    from prefect.settings import get_current_settings
+
+    settings = get_current_settings()
+    if settings.api.url:
+        parent.send(None)
+        return
+    listener = _listen(USUAL_PORT if standing else 0)
+    parent.send(f"http://127.0.0.1:{listener.getsockname()[1]}/api")
+
+    with without_collections():
+        import locket
+        import uvicorn
+        from prefect.server.api.server import create_app
+
+        app = create_app(ephemeral=not standing, webserver_only=not standing, final=True)
+    # Only now is the database touched: a run that fails its checks kills this process.
+    parent.receive()
+    Path(settings.home).mkdir(parents=True, exist_ok=True)
+    migrating = locket.lock_file(Path(settings.home) / "oarlock-start.lock")
+
+    class Server(uvicorn.Server):
+        def handle_exit(self, *_: Any) -> None:
+            """It ends with its parent."""
+
+        async def startup(self, sockets: Any = None) -> None:
+            with migrating:
+                await super().startup(sockets)
+            if self.started:
+                parent.send("ready")
+
+    Server(uvicorn.Config(app, log_level="error", lifespan="on")).run([listener])
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError:
+        return socket.create_server(("127.0.0.1", 0))

@@ -1,183 +1,87 @@
 """Each stage as a flow of its own, to be deployed. They do what the commands of their names do."""
 
-from collections.abc import Callable
-from dataclasses import asdict
-from functools import partial
+from dataclasses import Field, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from prefect import flow
-
-import oarlock
-from oarlock.api import CHECKPOINT_SECONDS, KEPT_TRAININGS, STALL_SECONDS
+from oarlock import api, log, spec
 from oarlock.errors import InputError
-from oarlock.runtime.workers import Gpus
 from oarlock.storage.location import Location
-from oarlock_flows.clusters import pool_for, with_retries
-from oarlock_flows.job import RETRIES
-from oarlock_flows.reporting import Bar, publish_scores, reported
-from oarlock_flows.sections import Annotations, Cluster, Texts, refuse_credentials
+from oarlock_flows.artifacts import Bar, publish, reported
+from oarlock_flows.parameters import flow_with
+
+_RETRIES = [one for one in fields(spec.Job) if one.name == "retries"]
 
 
-def _run(call: partial[Any], output: str | None, cluster: Cluster | None, retries: int) -> Any:
-    settings, gpus = cluster or Cluster(), call.keywords.get("gpus")
-    place = Location.of(output or Path.cwd() / "scores")
+@dataclass
+class _Paths:
+    train: str | None = spec.option(None, "", "The training data, if the config does not name it.")
+    dev: str | None = spec.option(None, "", "The dev data, if the config does not name it.")
 
-    def attempt(again: bool) -> dict[str, Any]:
-        if settings.kind == "local" and not settings.address:
-            return asdict(call(workers=settings.workers))
-        with pool_for(settings, Gpus.of(gpus, None), place, again) as pool:
-            return asdict(call(workers=settings.workers, client=pool.client(pool.has_gpus)))
 
+def _options(kind: Any, reading: Any = None) -> list[Field]:
+    """Those of a stage. The ones that say how to read files are one parameter, `reading`."""
+    if reading is None:
+        return [*fields(kind), *_RETRIES]
+    grouped = spec.option(None, "", reading.__doc__)
+    grouped.name, grouped.type = "reading", reading
+    return [grouped, *(one for one in _options(kind) if one not in fields(reading))]
+
+
+def _execute(kind: Any, retries: int, reading: Any = None, **given: Any) -> dict[str, Any]:
     def work() -> dict[str, Any]:
+        options = spec.checked(kind, {**given, **(reading.table() if reading else {})})
         try:
-            refuse_credentials([*call.args, call.keywords, settings.model_dump()])
+            spec.refuse_credentials(options.table())
         except ValueError as error:
             raise InputError(f"The flow's parameters: {error}.") from None
-        with Bar(place.name):
-            summary = with_retries(attempt, retries)
-        if "intervals" in summary:
-            publish_scores(Location.of(call.args[0]).name, summary["scores"], summary["intervals"])
-        return summary
+        with Bar(Location.of(options.output or Path.cwd() / "scores").name):
+            result = api.execute(options, retries)
+        if kind is spec.Evaluate:
+            publish(Location.of(options.model).name, result.scores, result.intervals)
+        return asdict(result)
 
-    return reported(work)
-
-
-def _stage(name: str) -> Callable[[Callable[..., dict[str, Any]]], Any]:
-    return flow(name=f"oarlock-{name}", persist_result=False)
+    with log.Reporter(given["debug"]):
+        return reported(work)
 
 
-@_stage("preprocess")
-def preprocess(
-    inputs: list[str],
-    output: str,
-    config: str | None = None,
-    code: str | None = None,
-    reading: Annotations | None = None,
-    cluster: Cluster | None = None,
-    retries: int = RETRIES,
-) -> dict[str, Any]:
-    """Turn annotation files into a Parquet corpus. Only new and changed files are read.
-
-    Args:
-        inputs: Files, folders, globs or URLs.
-        output: The corpus's folder.
-        config: A spaCy config whose tokenizer is to be used.
-        code: A Python file that registers custom functions.
-        reading: How to read the files and their labels.
-        cluster: Where the work runs.
-        retries: How often to try again after losing the cluster or the storage.
-    """
-    options = (reading or Annotations()).model_dump()
-    call = partial(oarlock.preprocess, inputs, output, config=config, code=code, **options)
-    return _run(call, output, cluster, retries)
+@flow_with(
+    "oarlock-preprocess",
+    _options(spec.Preprocess, spec.Annotations),
+    "inputs output config code reading cluster retries",
+)
+def preprocess(**parameters: Any) -> dict[str, Any]:
+    """Turn annotation files into a Parquet corpus. Only new and changed files are read."""
+    return _execute(spec.Preprocess, **parameters)
 
 
-@_stage("train")
-def train(
-    config: str,
-    output: str,
-    train: str | None = None,
-    dev: str | None = None,
-    code: str | None = None,
-    ranks: int | None = None,
-    gpus: int | None = None,
-    batch_scale: float = 1,
-    overrides: dict[str, Any] | None = None,
-    cluster: Cluster | None = None,
-    max_time: float | None = None,
-    checkpoint_every: float = CHECKPOINT_SECONDS,
-    stall_timeout: float = STALL_SECONDS,
-    keep: int = KEPT_TRAININGS,
-    retries: int = RETRIES,
-) -> dict[str, Any]:
-    """Train a spaCy config on several ranks, from the last checkpoint if there is one.
-
-    Args:
-        config: A spaCy config.
-        output: The folder for the models.
-        train: The training data, if the config does not name it.
-        dev: The dev data, if the config does not name it.
-        code: A Python file that registers custom functions.
-        ranks: How many shares each batch is split into.
-        gpus: How many GPUs train. If unset, CPUs do.
-        batch_scale: Multiplies the config's batch size, which changes the recipe.
-        overrides: spaCy's dotted overrides, such as {"training.max_steps": 2000}.
-        cluster: Where the work runs.
-        max_time: Seconds after which training saves and stops.
-        checkpoint_every: Seconds between checkpoints, besides those at each evaluation.
-        stall_timeout: Seconds after which a rank that does not move is replaced.
-        keep: How many trainings stay in the output folder.
-        retries: How often to try again after losing the cluster or the storage.
-    """
+@flow_with(
+    "oarlock-train",
+    [*_options(spec.Train), *fields(_Paths)],
+    "config output train dev code ranks gpus batch_scale overrides cluster max_time "
+    "checkpoint_every stall_timeout keep retries",
+)
+def train(train: str | None, dev: str | None, overrides: Any, **parameters: Any) -> dict[str, Any]:
+    """Train a spaCy config on several workers, from the last checkpoint if there is one."""
     paths = {f"paths.{role}": path for role, path in (("train", train), ("dev", dev)) if path}
-    call = partial(
-        oarlock.train,
-        config,
-        output,
-        overrides={**(overrides or {}), **paths},
-        code=code,
-        ranks=ranks,
-        gpus=gpus,
-        batch_scale=batch_scale,
-        max_time=max_time,
-        checkpoint_every=checkpoint_every,
-        stall_timeout=stall_timeout,
-        keep=keep,
-    )
-    return _run(call, output, cluster, retries)
+    return _execute(spec.Train, overrides={**(overrides or {}), **paths}, **parameters)
 
 
-@_stage("evaluate")
-def evaluate(
-    model: str,
-    data: list[str],
-    output: str | None = None,
-    report: str | None = None,
-    code: str | None = None,
-    gpus: int | None = None,
-    cluster: Cluster | None = None,
-    retries: int = RETRIES,
-) -> dict[str, Any]:
-    """Score a model on annotated data.
-
-    Args:
-        model: A spaCy model's folder, or an installed package.
-        data: Files, folders, globs, URLs or a corpus.
-        output: A JSON file for the scores.
-        report: An HTML file for the report.
-        code: A Python file that registers custom functions.
-        gpus: How many GPUs predict. If unset, CPUs do.
-        cluster: Where the work runs.
-        retries: How often to try again after losing the cluster or the storage.
-    """
-    call = partial(oarlock.evaluate, model, data, output, report=report, code=code, gpus=gpus)
-    return _run(call, output, cluster, retries)
+@flow_with(
+    "oarlock-evaluate",
+    _options(spec.Evaluate),
+    "model data output report code gpus cluster retries",
+)
+def evaluate(**parameters: Any) -> dict[str, Any]:
+    """Score a model on annotated data."""
+    return _execute(spec.Evaluate, **parameters)
 
 
-@_stage("annotate")
-def annotate(
-    model: str,
-    inputs: list[str],
-    output: str,
-    code: str | None = None,
-    reading: Texts | None = None,
-    gpus: int | None = None,
-    cluster: Cluster | None = None,
-    retries: int = RETRIES,
-) -> dict[str, Any]:
-    """Write a model's predictions as a corpus. Only new and changed files are predicted.
-
-    Args:
-        model: A spaCy model's folder, or an installed package.
-        inputs: Files, folders, globs or URLs with the texts.
-        output: The corpus's folder.
-        code: A Python file that registers custom functions.
-        reading: How to read the files.
-        gpus: How many GPUs predict. If unset, CPUs do.
-        cluster: Where the work runs.
-        retries: How often to try again after losing the cluster or the storage.
-    """
-    options = (reading or Texts()).model_dump()
-    call = partial(oarlock.annotate, model, inputs, output, code=code, gpus=gpus, **options)
-    return _run(call, output, cluster, retries)
+@flow_with(
+    "oarlock-annotate",
+    _options(spec.Annotate, spec.Texts),
+    "model inputs output code reading gpus cluster retries",
+)
+def annotate(**parameters: Any) -> dict[str, Any]:
+    """Write a model's predictions as a corpus. Only new and changed files are predicted."""
+    return _execute(spec.Annotate, **parameters)

@@ -9,14 +9,15 @@ from importlib import import_module as _import_module
 for _package in ("evaluate", "preprocess", "run", "train"):
     _import_module(f"{__name__}.{_package}")
 
-from oarlock.api import annotate, compare, evaluate, export, map, preprocess, train
-from oarlock.errors import ClusterError, InputError, Interrupted, OarlockError
+from oarlock.api import annotate, compare, evaluate, export, map, preprocess, run, train
+from oarlock.errors import ClusterError, GateFailed, InputError, Interrupted, OarlockError
 from oarlock.results import (
     CompareResult,
     CorpusResult,
     EvaluateResult,
     ExportResult,
     MapResult,
+    RunResult,
     TrainResult,
 )
 
@@ -26,10 +27,12 @@ __all__ = [
     "CorpusResult",
     "EvaluateResult",
     "ExportResult",
+    "GateFailed",
     "InputError",
     "Interrupted",
     "MapResult",
     "OarlockError",
+    "RunResult",
     "TrainResult",
     "annotate",
     "compare",
@@ -37,5 +40,6 @@ __all__ = [
     "export",
     "map",
     "preprocess",
+    "run",
     "train",
 ]

@@ -15,16 +15,16 @@ from typing import Any
 from distributed import Client
 from distributed.system import memory_limit
 
-from oarlock import progress
-from oarlock.collective.choice import collective_for
+from oarlock import log, spec
 from oarlock.collective.interface import Collective
 from oarlock.errors import InputError, OarlockError, describe
+from oarlock.model.device import Device
 from oarlock.runtime import cuda
 from oarlock.runtime.child import Parent, usable_cores
-from oarlock.runtime.cluster import Pool
+from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.group import Group, Program, Reservation
-from oarlock.runtime.rank import PEERS, Rank
-from oarlock.runtime.workers import Gpus, has_device, slots_of, wait_for_workers
+from oarlock.runtime.rank import PEERS, SupervisedRank
+from oarlock.runtime.workers import Gpus, slots_of, wait_for_workers
 from oarlock.storage.location import Location, unique_name
 
 SIZES = (4_000, 6_000_000, 50_000_000)
@@ -36,21 +36,30 @@ LEAST_MEMORY = 1 << 30
 DEADLINE_SECONDS = 60.0
 
 
-def doctor(folders: list[str], workers: int | None, client: Client | None) -> dict[str, Any]:
-    """`folders` must be writable from every worker."""
-    here = None if client else cuda.probe()
-    gpus = len(here["devices"]) if here and not here["fault"] else 0
-    with Pool(client, workers, Gpus(gpus)) as pool:
-        client = pool.client()
+@dataclass(frozen=True)
+class Diagnosis:
+    workers: dict[str, dict[str, Any]]
+    allreduce: list[dict[str, Any]]
+    faults: int
+
+
+def doctor(options: spec.Doctor) -> Diagnosis:
+    here = cuda.probe() if options.cluster.is_local and not options.client else None
+    gpus, folders = len(here["devices"]) if here and not here["fault"] else 0, options.folders
+    with Cluster(options.cluster, Gpus(gpus), options.client) as cluster:
+        cluster.connect()
+        client = cluster.client()
         wait_for_workers(client)
-        described = _describe_workers(client, [Location.of(folder) for folder in folders])
+        described = _describe_workers(
+            client, [Location.of(folder) for folder in spec.as_list(folders)]
+        )
         for address, worker in described.items():
             _print(address, worker)
         usable = all("versions" in worker for worker in described.values())
         timings = [t for gpu in (False, True) if usable and (t := _time_role(client, gpu))]
     faults = sum(len(one["faults"]) for one in [*described.values(), *timings])
-    progress.say(f"{faults} fault(s) found." if faults else "No fault found.")
-    return {"workers": described, "allreduce": timings, "faults": faults}
+    log.info(f"{log.plural(faults, 'fault')} found." if faults else "No fault found.")
+    return Diagnosis(described, timings, faults)
 
 
 def _describe_workers(client: Client, folders: list[Location]) -> dict[str, dict[str, Any]]:
@@ -62,7 +71,7 @@ def _describe_workers(client: Client, folders: list[Location]) -> dict[str, dict
         found = await asyncio.to_thread(facts, markers)
         return {**found, "threads": dask_worker.state.nthreads, "gpus": gpus}
 
-    with progress.phase("Asking the workers"), ExitStack() as stack:
+    with log.phase("Asking the workers"), ExitStack() as stack:
         markers = [folder / f".oarlock-{unique_name()}" for folder in folders]
         for marker in markers:
             if marker.is_local and not marker.parent.path.is_dir():
@@ -87,7 +96,7 @@ def _print(address: str, worker: dict[str, Any]) -> None:
         found, shm = worker["cuda"], worker["shared_memory"]
         lines = [
             f"{address} on {worker['host']}, a {'GPU' if worker['gpus'] else 'CPU'} worker",
-            f"{worker['threads']} thread(s), {worker['cores']} core(s), "
+            f"{log.plural(worker['threads'], 'thread')}, {log.plural(worker['cores'], 'core')}, "
             f"{worker['memory'] / 1e9:.1f} GB"
             + (f", {shm / 1e9:.2f} GB free in /dev/shm" if shm else ""),
             ", ".join(
@@ -108,7 +117,7 @@ def _print(address: str, worker: dict[str, Any]) -> None:
         lines += [
             f"Writes to {place}" for place, trouble in worker["storage"].items() if not trouble
         ]
-    progress.say("\n  ".join([*lines, *(f"Fault: {fault}" for fault in worker["faults"])]))
+    log.info("\n  ".join([*lines, *(f"Fault: {fault}" for fault in worker["faults"])]))
 
 
 def _time_role(client: Client, gpu: bool) -> dict[str, Any] | None:
@@ -117,11 +126,11 @@ def _time_role(client: Client, gpu: bool) -> dict[str, Any] | None:
         return None
     with (
         Reservation(client, MOST_RANKS, gpu) as reservation,
-        progress.phase(f"Timing {role} allreduces"),
+        log.phase(f"Timing {role} allreduces"),
     ):
         reservation.grow()
         if (ranks := len(reservation.workers)) < 2:
-            progress.say(f"A training holds the {role} workers, so no allreduce was timed.")
+            log.info(f"A training holds the {role} workers, so no allreduce was timed.")
             return None
         program = Program(
             "oarlock.doctor", pickle.dumps(_Timing(ranks, SIZES, os.urandom(32))), gpu
@@ -132,7 +141,7 @@ def _time_role(client: Client, gpu: bool) -> dict[str, Any] | None:
                     pass
         except OarlockError as error:
             fault = f"{role} ranks cannot sum: {error} Open all TCP ports between the workers."
-            progress.say(f"Fault: {fault}")
+            log.info(f"Fault: {fault}")
             return {"role": role, "ranks": ranks, "faults": [fault]}
     name, seconds = (
         group.done[0]["collective"],
@@ -141,7 +150,7 @@ def _time_role(client: Client, gpu: bool) -> dict[str, Any] | None:
     listed = ", ".join(
         f"{size / 1e6:g} MB in {1000 * time:.2f} ms" for size, time in seconds.items()
     )
-    progress.say(f"Allreduce between {ranks} {role} ranks over {name}: {listed}")
+    log.info(f"Allreduce between {ranks} {role} ranks over {name}: {listed}")
     return {"role": role, "ranks": ranks, "collective": name, "seconds": seconds, "faults": []}
 
 
@@ -200,8 +209,8 @@ def faults_of(
     )
     if threads > worker["cores"]:
         found.append(
-            f"{threads} worker threads share {worker['cores']} core(s), and ranks would wait for "
-            "each other. Start one thread for each core."
+            f"{threads} worker threads share {log.plural(worker['cores'], 'core')}, and ranks "
+            "would wait for each other. Start one thread for each core."
         )
     if worker["memory"] < LEAST_MEMORY * worker["threads"]:
         found.append("It has under 1 GB for each thread. Give it more memory, or fewer threads.")
@@ -243,28 +252,29 @@ class _Timing:
 
 
 def main(parent: Parent) -> None:
-    member = Rank(parent)
+    """Of a rank that times real allreduces."""
+    rank = SupervisedRank(parent)
 
-    def run(trial: _Timing) -> dict[str, Any]:
-        connections = member.join(PEERS, range(trial.ranks), 0, trial.secret, DEADLINE_SECONDS)
-        group = collective_for(connections, has_device())
-        with member.activity.doing("timing allreduces"):
-            seconds = [allreduce_seconds(group, size, turns=7) for size in trial.sizes]
-        group.barrier()
-        return {"collective": group.name, "seconds": seconds}
+    def run(timing: _Timing) -> dict[str, Any]:
+        connections = rank.join(PEERS, range(timing.ranks), 0, timing.secret, DEADLINE_SECONDS)
+        collective = Device.current().collective(connections)
+        with rank.activity.doing("timing allreduces"):
+            seconds = [allreduce_seconds(collective, size, turns=7) for size in timing.sizes]
+        collective.barrier()
+        return {"collective": collective.name, "seconds": seconds}
 
-    member.run(run)
+    rank.run(run)
 
 
-def allreduce_seconds(group: Collective, size: int, turns: int) -> float:
+def allreduce_seconds(collective: Collective, size: int, turns: int) -> float:
     """The median. Raises if a sum is wrong."""
-    reducer, times = group.reducer(size // 4, group.size), []
+    reducer, times = collective.reducer(size // 4, collective.size), []
     for _ in range(turns):
-        reducer.rows[group.rank].fill(group.rank + 1)
-        group.barrier()
+        reducer.rows[collective.rank].fill(collective.rank + 1)
+        collective.barrier()
         began = time.perf_counter()
         total = reducer.allreduce()
         times.append(time.perf_counter() - began)
-        if not (total == group.size * (group.size + 1) / 2).all():
-            raise OarlockError(f"An allreduce over {group.name} gave a wrong sum.")
+        if not (total == collective.size * (collective.size + 1) / 2).all():
+            raise OarlockError(f"An allreduce over {collective.name} gave a wrong sum.")
     return statistics.median(times)

@@ -1,5 +1,7 @@
 """The few kinds of failure. Each decides the exit code and whether a retry makes sense."""
 
+from typing import Any
+
 
 class OarlockError(Exception):
     """A failure whose message says what happened, where, and what to do."""
@@ -22,13 +24,13 @@ class ClusterError(OarlockError):
 
 
 class GateFailed(OarlockError):
-    """A model was trained, and is not good enough to promote."""
+    """A model was trained, and is not good enough to promote. `result` is the run's."""
 
     exit_code = 3
 
-    def __init__(self, message: str, summary: dict[str, object] | None = None) -> None:
+    def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)
-        self.summary = summary
+        self.result = result
 
 
 class Interrupted(OarlockError):

@@ -8,16 +8,16 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from oarlock import progress
-from oarlock.api import as_list
+from oarlock import log
 from oarlock.corpus.manifest import row_range
 from oarlock.errors import InputError
 from oarlock.formats.sources import find_sources
 from oarlock.results import MapResult
-from oarlock.runtime.cluster import Pool
+from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.dispatch import TRACE_FILE, Stage, run_task
 from oarlock.runtime.journal import Journal, Segment
 from oarlock.runtime.partitions import Chunk, Partition
+from oarlock.spec import as_list
 from oarlock.storage import commits, parts
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location, unique_name
@@ -32,7 +32,7 @@ def run_map(
     output: Location,
     batch_size: int,
     version: str | None,
-    pool: Pool,
+    cluster: Cluster,
 ) -> MapResult:
     if batch_size < 1:
         raise InputError(f"batch_size must be 1 or more, not {batch_size}.")
@@ -53,7 +53,7 @@ def run_map(
     reusable = version is not None and isinstance(inputs[0] if inputs else None, ParquetInput)
 
     with commits.writing(output, commits.TABLE) as writer:
-        pool.check_visible([output])
+        cluster.check_visible([output])
         journal = Journal(output, durable=reusable)
         work = [
             gap for item in inputs for gap in journal.missing(item.key, Chunk(item, 0, item.rows))
@@ -64,7 +64,7 @@ def run_map(
                 journal.note([segment])
 
         trace = run_task(
-            MapTask(fn, batch_size, journal.folder, run, reusable), work, pool, stage, note
+            MapTask(fn, batch_size, journal.folder, run, reusable), work, cluster, stage, note
         )
         segments = [segment for item in inputs for segment in journal.finished(item.key)]
         filled = [segment for segment in segments if segment.rows]
@@ -82,9 +82,7 @@ def run_map(
         journal.keep_only({segment.piece for segment in segments if reusable})
         (output / TRACE_FILE).write_json([asdict(trace)])
     for row in rejected:
-        progress.say(
-            f"Warning: {row['file']}, row {row['row']} is left out: {row['detail']}, twice."
-        )
+        log.warning(f"{row['file']}, row {row['row']} is left out: {row['detail']}, twice.")
     return MapResult(str(output), rows, rejected, trace.reason)
 
 

@@ -34,6 +34,39 @@ class TrainResult:
     """The training was finished already, so no step was taken."""
 
 
+@dataclass(frozen=True, repr=False)
+class RunResult(TrainResult):
+    output: str
+    data: dict[str, dict[str, int]]
+    """For each set, its documents and tokens, and the records that were repaired or rejected."""
+    scores: dict[str, Any] | None = None
+    """What `metrics.json` holds: spaCy's scores of `model_best`, `intervals` and `counts`."""
+    gate: dict[str, Any] | None = None
+    """If the job has a gate: whether the model `passed`, and the `checks`."""
+    unchanged: bool = False
+    """Nothing had changed, so the scores are those of an earlier run."""
+
+    def _rows(self) -> list[tuple[str, str, str]]:
+        scores = self.scores or {"intervals": {}}
+        return [
+            (name, f"{100 * scores[name]:.2f}", "{:.2f} to {:.2f}".format(*(100 * e for e in ends)))
+            for name, ends in scores["intervals"].items()
+            if isinstance(ends, list) and not name.startswith("token_")
+        ]
+
+    def __repr__(self) -> str:
+        listed = "".join(f", {name}={value}" for name, value, _ in self._rows())
+        return f"RunResult(model_best={self.model_best!r}{listed})"
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        rows = [("th", ("Score", "Value", "95% interval")), *(("td", row) for row in self._rows())]
+        cells = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in rows)
+        caption = f"<caption>{escape(self.model_best or 'Dry run')}</caption>"
+        return f"<table>{caption}{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+
+
 @dataclass(frozen=True)
 class EvaluateResult:
     scores: dict[str, Any]

@@ -7,7 +7,9 @@ from spacy.ml.models import MaxoutWindowEncoder, MultiHashEmbed, build_Tok2Vec_m
 from spacy.tokens import Doc
 from thinc.api import NumpyOps, fix_random_seed, set_dropout_rate
 
-from oarlock.accel.cpu import dropout, embedding, maxout, speed
+from oarlock.accel import Target, accelerate
+from oarlock.accel.accelerators import ACCELERATORS
+from oarlock.accel.cpu import dropout, embedding, maxout
 from oarlock.compat import internals
 from support import documents
 
@@ -23,7 +25,7 @@ def tok2vec(width, pieces, window, fast):
     if fast:
         nlp = spacy.blank("en")
         nlp.add_pipe("tok2vec").model = model
-        speed.speed_up(nlp)
+        accelerate(Target(nlp), ACCELERATORS)
     return model
 
 

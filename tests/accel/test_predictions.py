@@ -8,17 +8,19 @@ import spacy
 from spacy.tokens import Doc
 from spacy.training import Example
 
-from oarlock.accel.cpu import greedy, rules
-from oarlock.model.code import Code
-from oarlock.model.loading import ModelSpec, pipeline
-from oarlock.model.predictor import predict_batch
+from oarlock import spec
+from oarlock.accel import Target, accelerate
+from oarlock.accel.cpu import greedy, rules, transitions
+from oarlock.model.loading import ModelSpec
+from oarlock.model.predictor import Predictor
 from support import configs, documents
+from support.marks import slow
 
 
 def assert_predicts_as_spacy(model, texts):
-    nlp = pipeline(ModelSpec.of(model, Code()))
-    assert all(greedy.can_parse(nlp.get_pipe(name)) for name in ("parser", "ner"))
-    ours = predict_batch(nlp, [nlp.make_doc(text) for text in texts])
+    predictor = Predictor.of(ModelSpec.of(model, spec.Prediction()))
+    assert greedy.PREDICTIONS.name in predictor.accelerated
+    ours = predictor.predict_batch([predictor.nlp.make_doc(text) for text in texts])
     assert any(doc.ents for doc in ours)
     assert [doc.to_json() for doc in ours] == [d.to_json() for d in spacy.load(model).pipe(texts)]
 
@@ -67,7 +69,7 @@ def random_docs(vocab, seed):
 def assert_parses_as_spacy(parser, docs):
     attributes = ["HEAD", "DEP", "SENT_START", "ENT_IOB", "ENT_TYPE", "ENT_KB_ID"]
     expected = list(parser.pipe([doc.copy() for doc in docs]))
-    assert greedy.can_parse(parser)
+    assert transitions.fits(parser.model)
     greedy.parse(parser, docs)
     for ours, theirs in zip(docs, expected, strict=True):
         assert ours.to_array(attributes).tolist() == theirs.to_array(attributes).tolist()
@@ -75,7 +77,7 @@ def assert_parses_as_spacy(parser, docs):
 
 
 @pytest.mark.parametrize("factory", ["ner", "parser"])
-@pytest.mark.parametrize("seed", range(35))
+@pytest.mark.parametrize("seed", [*range(12), *map(slow, range(12, 35))])
 def test_the_kernels_take_spacys_moves(factory, seed, monkeypatch):
     monkeypatch.delattr(greedy, "_step_by_step")
     parser = random_parser(factory, seed, ["A-B", "ORG", "obj||ORG"][: seed % 3 + 1])
@@ -124,6 +126,6 @@ def test_remembered_attribute_rules_match_as_spacys_do(seed):
         lemmas = draw.choices(["l0", "other"], k=length)
         docs.append(Doc(nlp.vocab, words, tags=tags, deps=deps, lemmas=lemmas))
     expected = [ruler.match(doc) for doc in docs]
-    rules.remember_answers(ruler)
+    accelerate(Target(nlp), [rules.ATTRIBUTE_RULER])
     assert "match" in vars(ruler) and any(expected)
     assert [ruler.match(doc) for doc in docs] == expected

@@ -15,9 +15,9 @@ from support.devices import stand_in
 from support.groups import on_ranks
 
 
-@pytest.fixture(params=["tcp", "shared", "staged", "nccl"])
-def kind(request, tmp_path):
-    with stand_in(tmp_path):
+@pytest.fixture(params=["tcp", "shared", "staged", "nccl"], scope="module")
+def kind(request, tmp_path_factory):
+    with stand_in(tmp_path_factory.mktemp("devices")):
         module = importlib.import_module(
             f"oarlock.collective.{request.param.replace('staged', 'nccl')}"
         )
@@ -92,8 +92,8 @@ def test_a_dead_or_silent_peer_fails_the_others(kind, fate, message):
 
 @pytest.mark.parametrize("odd_one", [{"secret": b"guess"}, {"generation": 6}])
 def test_a_peer_with_the_wrong_secret_or_generation_is_not_let_in(kind, odd_one):
-    first, second = on_ranks(kind, 2, lambda group: "joined", deadline=1, odd_one=odd_one)
-    assert "Ranks [1] did not join" in str(first) and "could not join" in str(second)
+    first, second = on_ranks(kind, 2, lambda group: "joined", deadline=0.4, odd_one=odd_one)
+    assert "Rank 1 did not join" in str(first) and "could not join" in str(second)
 
 
 def test_a_stray_connection_does_not_keep_the_group_from_forming():

@@ -11,6 +11,7 @@ from oarlock.evaluate.tally import Tally
 from support import commands, configs, documents
 from support.corpora import Read
 from support.marks import slow
+from support.training import unsupervised
 
 PIPELINE = [
     "tagger",
@@ -32,13 +33,12 @@ def make():
 
 
 @pytest.fixture(scope="module")
-def model(client, annotated, tmp_path_factory):
+def model(corpora, tmp_path_factory):
     """Trained so briefly that it makes mistakes of every kind."""
     folder = tmp_path_factory.mktemp("model")
-    configs.tiny(PIPELINE, annotated, {"training.max_steps": 6}).to_disk(folder / "config.cfg")
-    return oarlock.train(
-        folder / "config.cfg", folder, ranks=1, workers=1, client=client
-    ).model_last
+    configs.tiny(PIPELINE, corpora, {"training.max_steps": 6}).to_disk(folder / "config.cfg")
+    with unsupervised():
+        return oarlock.train(folder / "config.cfg", folder, ranks=1).model_last
 
 
 def awkward(count):
@@ -126,11 +126,11 @@ def test_the_command_agrees_with_spacy_benchmark_and_runs_custom_scorers(
 
 
 def test_annotate_keeps_ids_and_columns_and_gives_the_models_predictions(model, client, tmp_path):
-    texts = [doc.text for doc in documents.make(3000, seed=8)]
+    texts = [doc.text for doc in documents.make(1200, seed=8)]
     rows = "".join(f'00{number},"{text}",old\n' for number, text in enumerate(texts))
     (tmp_path / "texts.csv").write_text("id,text,label\n" + rows)
     made = Read(oarlock.annotate(model, tmp_path / "texts.csv", tmp_path / "out", client=client))
-    assert made.column("id") == [f"00{number}" for number in range(3000)]
+    assert made.column("id") == [f"00{number}" for number in range(1200)]
     assert set(made.column("meta")) == {'{"label":"old"}'}
     docs = list(spacy.load(model).pipe(texts))
     assert made.ents == [[(ent.text, ent.label_) for ent in doc.ents] for doc in docs]

@@ -1,8 +1,8 @@
 import pytest
 
 from oarlock import InputError
+from oarlock.run.job import read_job
 from oarlock_flows.arguments import parse
-from oarlock_flows.job import read_job
 
 
 def test_overrides_are_read_as_spacy_reads_them(monkeypatch):

@@ -3,15 +3,14 @@
 import re
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
-from oarlock import ClusterError, InputError
+import oarlock
+from oarlock import ClusterError, InputError, spec
+from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.workers import Gpus, addresses_of, slots_of
-from oarlock.storage.location import Location
-from oarlock_flows import clusters as flow_clusters
-from oarlock_flows.clusters import pool_for, with_retries
-from oarlock_flows.sections import Cluster
 from support import clusters, commands
 from support.commands import OARLOCK, background, wait_until
 from support.jobs import write_job
@@ -21,34 +20,30 @@ ON_LOOPBACK = {"interface": "lo"}
 
 
 def test_only_faults_of_the_infrastructure_are_retried(monkeypatch):
-    monkeypatch.setattr(flow_clusters, "RETRY_SECONDS", 0)
-    for error, expected in ((ClusterError, [False, True, True]), (InputError, [False])):
-        attempts = []
-
-        def attempt(again, error=error, attempts=attempts):
-            attempts.append(again)
-            raise error("no")
-
-        with pytest.raises(error):
-            with_retries(attempt, retries=2)
-        assert attempts == expected
+    monkeypatch.setattr("oarlock.runtime.cluster.RETRY_SECONDS", 0)
+    for error, expected in ((ClusterError, 3), (InputError, 1)):
+        attempt = Mock(side_effect=error("no"))
+        with Cluster(spec.Cluster()) as cluster, pytest.raises(error):
+            cluster.retrying(attempt, retries=2)
+        assert attempt.call_count == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_a_job_queue_gets_tls_and_holds_each_role_only_for_its_stage(tmp_path):
-    settings = Cluster(
+    settings = spec.Cluster(
         kind="dask_jobqueue.local.LocalCluster", workers=2, options={**ON_LOOPBACK, "cores": 2}
     )
-    with pool_for(settings, Gpus(1), Location.of(tmp_path / "out"), again=False) as pool:
-        assert pool.size() == 2 and not pool._given.nthreads()
-        client = pool.client()
+    with Cluster(settings, Gpus(1), shared=tmp_path) as cluster:
+        cluster.connect()
+        assert cluster.size() == 2 and not cluster._given.nthreads()
+        client = cluster.client()
         assert client.scheduler.address.startswith("tls://127.0.0.1")
         assert list(slots_of(client, gpu=False).values()) == [2] and not slots_of(client, gpu=True)
         (key,) = tmp_path.glob(".oarlock-tls-*/key.pem")
         assert key.stat().st_mode & 0o077 == 0
-        pool.client(gpu=True)
+        cluster.client(gpu=True)
         wait_until(lambda: set(slots_of(client, gpu=True)) == addresses_of(client))
-        assert len(addresses_of(pool.client())) == 1
+        assert len(addresses_of(cluster.client())) == 1
     assert not list(tmp_path.iterdir())
 
 
@@ -61,11 +56,8 @@ def test_a_job_queue_gets_tls_and_holds_each_role_only_for_its_stage(tmp_path):
     ],
 )
 def test_a_mistake_in_the_cluster_is_named_without_its_options(tmp_path, settings, message):
-    with (
-        pytest.raises(InputError, match=message) as caught,
-        pool_for(Cluster(workers=1, **settings), Gpus(), Location.of(tmp_path / "out"), False),
-    ):
-        pass
+    with pytest.raises(InputError, match=message) as caught:
+        oarlock.preprocess("data", tmp_path / "out", cluster=settings, workers=1)
     assert "hunter2" not in str(caught.value)
 
 

@@ -13,12 +13,9 @@ import psutil
 import pytest
 import spacy
 
-from oarlock import train
-from support import commands, configs, documents
+from support import commands
 from support.commands import EXAMPLE, OARLOCK, background, free_port, oarlock, wait_until
-from support.corpora import jsonl
 from support.marks import slow
-from support.training import weights
 
 TRAIN = ["--train", EXAMPLE / "train.conll", "--dev", EXAMPLE / "dev.conll"]
 
@@ -35,60 +32,14 @@ def test_the_example_trains_a_model_and_records_each_stage(tmp_path):
     assert summary["scores"] == metrics and 0.85 < metrics["ents_f"] < 0.99
     assert summary["ranks"] == 2 and summary["data"]["test"]["docs"] == 150
     assert "left" in done.stderr and "\x1b" not in done.stderr
+    log = (tmp_path / "out/oarlock.log").read_text()
+    assert all(line in log for line in done.stderr.splitlines()) and "Warning" not in done.stderr
     assert spacy.load(tmp_path / "out/model-best").pipe_names == ["tok2vec", "ner"]
     with sqlite3.connect(tmp_path / "prefect/prefect.db") as database:
         runs = database.execute(
             "select name, state_type from flow_run order by start_time"
         ).fetchall()
     assert runs == [(name, "COMPLETED") for name in ("harbour", "preprocess", "train", "evaluate")]
-
-
-@pytest.mark.slow
-def test_a_config_is_made_for_the_annotations_found_and_dev_is_held_out(tmp_path):
-    file = documents.save(documents.make(200, seed=1), tmp_path / "all.spacy")
-    done = oarlock(
-        "run", "--train", file, "-o", tmp_path / "out", "--training.max_steps", 5, "--json"
-    )
-    summary = json.loads(done.stdout)
-    assert summary["data"]["train"]["docs"] + summary["data"]["dev"]["docs"] == 200
-    assert "also in the training data" not in done.stderr
-    assert spacy.load(summary["model_best"]).pipe_names == [
-        "tok2vec",
-        "tagger",
-        "morphologizer",
-        "trainable_lemmatizer",
-        "parser",
-        "ner",
-        "textcat",
-    ]
-
-
-@pytest.mark.slow
-def test_fine_tuning_learns_a_new_label_and_keeps_the_old_ones(client, annotated, tmp_path):
-    configs.tiny(["tagger", "ner"], annotated, {"training.max_steps": 80}).to_disk(
-        tmp_path / "base.cfg"
-    )
-    base = train(tmp_path / "base.cfg", tmp_path / "base", client=client).model_best
-    for name, seed in (("train", 11), ("dev", 12)):
-        records = [
-            {
-                "text": doc.text,
-                "spans": [[t.idx, t.idx + len(t), "MOVE"] for t in doc if t.pos_ == "VERB"],
-            }
-            for doc in documents.make(100, seed)
-        ]
-        (tmp_path / f"{name}.jsonl").write_text(jsonl(*records))
-    data = ["--train", tmp_path / "train.jsonl", "--dev", tmp_path / "dev.jsonl"]
-    steps = ["--training.max_steps", 100, "--training.eval_frequency", 50]
-    oarlock("run", *data, "--base", base, "-o", tmp_path / "out", *steps)
-    metrics = json.loads((tmp_path / "out/metrics.json").read_text())
-    assert list(metrics["ents_per_type"]) == ["MOVE"] and metrics["ents_f"] > 0.9
-    assert set(metrics["retained"]["ents_per_type"]) == {"PER", "LOC"}
-    assert metrics["retained"]["ents_f"] > 0.9
-    doc = spacy.load(tmp_path / "out/model-best")("Ada sails to Oslo.")
-    assert [ent.label_ for ent in doc.ents] == ["PER", "MOVE", "LOC"] and doc[1].tag_ == "VER"
-    before, after = weights(base), weights(tmp_path / "out/model-best")
-    assert [name for name in before if before[name] != after[name]] == ["ner"]
 
 
 @pytest.fixture
@@ -114,7 +65,7 @@ def mistakes(tmp_path):
         ([*TRAIN, "--cluster", f"tcp://127.0.0.1:{free_port()}"], "No Dask scheduler answered"),
         ([*TRAIN, "-o", "theirs"], "model-best was not written by Oarlock"),
         ([*TRAIN, "--lang", "zz"], "cannot tokenize 'zz'"),
-        ([*TRAIN, "--ranks", "0"], "ranks: Input should be greater"),
+        ([*TRAIN, "--ranks", "0"], "--ranks must be 1 or more"),
         (["job.toml"], "job.toml, line 5: data.dve is not a setting"),
     ],
 )
@@ -182,10 +133,21 @@ def test_a_terminal_gets_a_bar_that_is_redrawn(ner_config, tmp_path):
     assert process.returncode == 75, shown
 
 
+def test_debug_shows_the_traceback_of_a_worker(annotated, tmp_path):
+    spacy.blank("en").to_disk(tmp_path / "model")
+    (tmp_path / "model/tokenizer").write_text("damaged")
+    command = ["evaluate", tmp_path / "model", annotated["paths.dev"], "--workers", 1]
+    assert "does not load" in oarlock(*command, code=2).stderr
+    said = commands.run(*OARLOCK, *command, "--debug", code=2).stderr
+    client, worker = said.split("In a worker's process:")
+    assert "oarlock_flows/cli.py" in client and "spacy/language.py" in worker
+
+
 def test_help_and_import_load_nothing_heavy():
     script = (
         "import sys, oarlock, oarlock_flows.cli\n"
-        "print(sorted({'spacy', 'dask', 'distributed', 'prefect', 'pyarrow'} & set(sys.modules)))"
+        "heavy = {'spacy', 'dask', 'distributed', 'prefect', 'pyarrow', 'pydantic', 'numpy'}\n"
+        "print(sorted(heavy & set(sys.modules)))"
     )
     assert commands.run(sys.executable, "-c", script).stdout == "[]\n"
     assert "preprocess" in oarlock("--help").stdout

@@ -100,7 +100,7 @@ def test_a_schedule_fires_twice_and_the_second_run_reuses_the_first(
         wait_until(lambda: "against the current model" in server.log(third), 20)
     assert {one["state_type"] for one in (first, second, third)} == {"COMPLETED"}
     print(f"seconds: {first['total_run_time']:.1f}, then unchanged {second['total_run_time']:.1f}")
-    assert "Nothing has changed" in server.log(second) and "rank(s)" not in server.log(second)
+    assert "Nothing has changed" in server.log(second) and "Training on" not in server.log(second)
     assert "Changed: the train data" in server.log(third)
     trace = json.loads((tmp_path / "out/corpus/train/_partitions.json").read_text())
     (reading,) = (stage for stage in trace if stage["name"] == "Reading")

@@ -83,7 +83,7 @@ def test_a_run_submits_its_workers_and_gives_them_back(
     options = {"interface": "lo", "walltime": "00:10:00", "log_directory": tmp_path / "logs"}
     cluster = {"kind": "slurm", "workers": 2, "options": options}
     job = write_job(tmp_path / "job.toml", ner_config, annotated, ranks=2, cluster=cluster)
-    assert "2 rank(s) take" in commands.oarlock("run", job, env=slurm).stderr
+    assert "Training on 2 workers" in commands.oarlock("run", job, env=slurm).stderr
     assert outcome(tmp_path / "out") == undisturbed
     logs = [file.read_text() for file in (tmp_path / "logs").glob("*.err")]
     assert len(logs) == 2 and all("tls://127.0.0.1" in log for log in logs)

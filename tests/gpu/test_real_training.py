@@ -37,8 +37,7 @@ def test_a_pipeline_learns_survives_a_kill_and_scores_as_on_the_cpu(
 
 
 @pytest.mark.parametrize("mixed_precision", [False, True])
-def test_a_transformer_learns_and_resumes(gpus, annotated, tmp_path, mixed_precision):
-    pytest.importorskip("spacy_transformers")
+def test_a_transformer_learns_and_resumes(with_torch, gpus, annotated, tmp_path, mixed_precision):
     config = configs.transformer("distilbert/distilbert-base-uncased", annotated)
     config["components"]["transformer"]["model"]["mixed_precision"] = mixed_precision
     config["training"]["gpu_allocator"] = "pytorch"

@@ -1,18 +1,19 @@
 """What release 0.1.0 offered and stored keeps working. `record.py` made the stored folders."""
 
 import json
+import runpy
 import shutil
-import sys
 import tarfile
+from dataclasses import asdict
 
 import pandas
 import pytest
 
+import oarlock
 from oarlock.formats.record import ReadOptions
 from oarlock.preprocess.edits import Edits
 from oarlock.storage.fingerprint import fingerprint
 from release.record import RELEASE, interface
-from support import commands
 from support.training import outcome, state, weights
 
 
@@ -42,12 +43,14 @@ def test_reading_options_keep_their_fingerprints():
     assert fingerprint(Edits()) == "b102b1ece386810dccd9"
 
 
-def test_a_script_goes_on_from_its_checkpoint_corpus_and_table(made):
+def test_a_script_goes_on_from_its_checkpoint_corpus_and_table(
+    in_process, made, monkeypatch, capsys
+):
     before, table = recorded(made, "script"), pandas.read_parquet(made / "table")
     scored = state(made / "trained")["evaluations"]
-    done = commands.run(sys.executable, "script.py", 16, cwd=made)
-    after = json.loads(done.stdout)
-    assert "Resuming from step 16" in done.stderr and after["train"]["last_step"] == 16
+    monkeypatch.chdir(made)
+    after = runpy.run_path("script.py")["main"](16)
+    assert "Resuming from step 16" in capsys.readouterr().err and after["train"]["last_step"] == 16
     assert state(made / "trained")["evaluations"] == scored
     # One more step changes little, while a fresh start would score near zero.
     assert after["evaluate"]["scores"]["ents_f"] > 0.8 * before["evaluate"]["scores"]["ents_f"]
@@ -56,9 +59,9 @@ def test_a_script_goes_on_from_its_checkpoint_corpus_and_table(made):
     assert all(set(before[name]) <= set(after[name]) for name in before)
 
 
-def test_a_job_file_finds_its_gated_run_unchanged(made):
+def test_a_job_file_finds_its_gated_run_unchanged(in_process, made):
     before, models = recorded(made, "run"), outcome(made / "gated")
-    after = json.loads(commands.oarlock("run", made / "job.toml", "--json").stdout)
+    after = asdict(oarlock.run(made / "job.toml"))
     assert after["reused"] and after["unchanged"]
     assert (after["scores"], after["gate"]) == (before["scores"], before["gate"])
     assert outcome(made / "gated") == models

@@ -20,7 +20,7 @@ def scored(value, error=0.0, **labels):
         (500, scored(0.79, 0.002), None, None),
         (500, scored(0.77, 0.002), None, "worse by more than the margin"),
         (500, scored(0.80, 0.02), None, "Too little evidence: +0.0000 against the current model"),
-        (99, scored(0.9), None, "Too little evidence: 99 document(s)"),
+        (99, scored(0.9), None, "Too little evidence: 99 documents"),
         (500, {}, None, "Too little evidence: the documents give no ents_f"),
         (500, scored(0.79, 0.002), scored(0.815), "against the reference model"),
     ],

@@ -1,12 +1,11 @@
-"""The gate in a run's folder. The stages are called without Prefect, on a running cluster."""
+"""The gate in a run's folder."""
 
 import json
 
 import pytest
 
+import oarlock
 from oarlock import InputError
-from oarlock_flows.job import make_job
-from oarlock_flows.session import Session
 from support import commands, documents
 from support.jobs import write_job
 from support.training import weights
@@ -22,33 +21,26 @@ def unseen(tmp_path_factory):
 
 
 @pytest.fixture
-def run(client, ner_config, annotated, unseen, tmp_path):
+def run(in_process, ner_config, corpora, annotated, unseen, tmp_path):
     def call(steps, more=(), **gate):
-        data = {
-            "train": [annotated["paths.train"], *map(str, more)],
-            "dev": annotated["paths.dev"],
-            "test": str(unseen[0]),
-        }
-        table = {
-            "output": str(tmp_path),
-            "config": str(ner_config),
-            "data": data,
-            "ranks": 1,
-            "keep": 1,
-        }
-        table.update(
-            overrides={"training.max_steps": steps, "system.seed": steps}, cluster={"workers": 1}
-        )
-        session = Session(make_job({**table, "gate": {"margin": 0.08, **gate}}, "The test"))
-        with session.opened(client):
-            session.preprocess()
-            session.train()
-            found = session.evaluate()
-        return (
-            found["gate"]["passed"],
-            " ".join(c["text"] for c in found["gate"]["checks"]),
-            found["unchanged"],
-        )
+        try:
+            result = oarlock.run(
+                train=[annotated["paths.train"], *more],
+                dev=corpora["paths.dev"],
+                test=unseen[0],
+                output=tmp_path,
+                config=ner_config,
+                overrides={"training.max_steps": steps, "system.seed": steps},
+                gate={"margin": 0.08, **gate},
+                keep=1,
+                workers=1,
+            )
+            assert result.gate["passed"]
+        except oarlock.GateFailed as failure:
+            result = failure.result
+            assert not result.gate["passed"]
+        text = " ".join(check["text"] for check in result.gate["checks"])
+        return result.gate["passed"], text, result.unchanged
 
     return call
 

@@ -1,4 +1,4 @@
-"""Without a running cluster, partitions go to this process's own children."""
+"""Partitions on this process's own children, and on a cluster's workers."""
 
 import os
 import time
@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import psutil
 import pytest
 
+from oarlock import spec
 from oarlock.errors import InputError
-from oarlock.runtime.cluster import Pool
+from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.controller import Controller, Verdict
 from oarlock.runtime.dispatch import Stage, run_task
 from oarlock.runtime.partitions import Chunk
+from support.commands import wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +23,7 @@ def workers_always_pay(monkeypatch):
 
 def run(work, count, jobs=1):
     @dataclass
-    class Job:
+    class Task:
         isolation: str = "local"
 
         def prepare(self):
@@ -34,11 +36,11 @@ def run(work, count, jobs=1):
             return [None]
 
     found, chunks = [], [Chunk("units", 0, count)]
-    with Pool(workers=2) as pool, pytest.MonkeyPatch.context() as patch:
+    with Cluster(spec.Cluster(workers=2)) as cluster, pytest.MonkeyPatch.context() as patch:
         patch.setattr(Controller, "next_size", lambda *_: 1)
         for _ in range(jobs):
-            trace = run_task(Job(), chunks, pool, Stage("Working", "units", 1), found.extend)
-        assert not pool.is_running
+            trace = run_task(Task(), chunks, cluster, Stage("Working", "units", 1), found.extend)
+        assert not cluster.is_running
     return found, trace
 
 
@@ -69,3 +71,28 @@ def test_an_error_in_one_partition_ends_the_others(tmp_path):
     with pytest.raises(InputError, match="unit 2"):
         run(work, 3)
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+
+
+@pytest.mark.filterwarnings("error:Sending large graph")
+def test_large_tasks_and_partitions_stay_out_of_dasks_graph(client):
+    @dataclass
+    class Task:
+        ballast: bytes
+        isolation: str = "local"
+
+        def prepare(self):
+            pass
+
+        def run(self, partition):
+            return len(self.ballast) + len(partition[0].item)
+
+    def parked():
+        return client.run_on_scheduler(
+            lambda dask_scheduler: set(dask_scheduler.extensions["variables"].variables)
+        )
+
+    found, before, large = [], parked(), bytes(12_000_000)
+    with Cluster(spec.Cluster(), client=client) as cluster:
+        run_task(Task(large), [Chunk(large, 0, 1)], cluster, Stage("Sizing", "", 1), found.append)
+    assert found == [24_000_000]
+    wait_until(lambda: parked() <= before, 10)

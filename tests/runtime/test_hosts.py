@@ -81,11 +81,11 @@ def test_three_hosts_finish_with_the_undisturbed_result_after_a_link_is_cut(
         job = stack.enter_context(
             background(*hub, *OARLOCK, *train, "--cluster", address, log=tmp_path / "log")
         )
-        job.wait_for("3 rank(s) take 3 share(s) of each batch, summed over TCP")
+        job.wait_for("Training on 3 workers. Gradients are summed over TCP")
         wait_until(lambda: state(tmp_path / "out")["step"] > 10)
         run("ip", "-n", hosts[0], "link", "set", "to2", "down")
         assert job.process.wait(400) == 0, job.output
-    assert "Rank 1 on tcp://10.77.0.3" in job.output and "2 rank(s) take 3 share(s)" in job.output
+    assert "Rank 1 on tcp://10.77.0.3" in job.output and "split into 3 parts" in job.output
     assert outcome(tmp_path / "out") == outcome(tmp_path / "undisturbed")
 
 

@@ -74,16 +74,18 @@ def test_asking_for_gpus_that_are_not_there_fails_with_the_remedy(
     assert not (tmp_path / "out").exists()
 
 
-def test_a_worker_whose_gpu_does_not_work_never_trains_on_its_cpu(mixed, ner_config, tmp_path):
+def test_a_worker_whose_gpu_does_not_work_never_trains_on_its_cpu(
+    mixed, ner_config, corpora, tmp_path
+):
     with pytest.raises(oarlock.InputError, match="carries the GPU resource, but cannot use a GPU"):
-        oarlock.train(ner_config, tmp_path, gpus=1, client=mixed)
+        oarlock.train(ner_config, tmp_path, overrides=corpora, gpus=1, client=mixed)
 
 
 @pytest.mark.slow
 def test_local_gpus_get_workers_of_their_own(ner_config, tmp_path):
     train = ["train", ner_config, "-o", tmp_path / "out", "--code", ON_STAND_IN, "--workers", 1]
     said = commands.oarlock(*train, "--gpus", 2, "--ranks", 1, env=environment(tmp_path)).stderr
-    assert "1 spare worker(s) evaluate. GPUs: 1 x Stand-in" in said
+    assert "1 spare worker evaluates. GPUs: 1 x Stand-in" in said
 
 
 def test_the_doctor_describes_each_worker_and_times_an_allreduce(mixed, tmp_path):

@@ -1,13 +1,21 @@
 """spaCy's generated configs, shrunk so that a training takes a second."""
 
+from functools import cache
+from string import ascii_letters
+
 from spacy.cli.init_config import init_config
 from spacy.util import set_dot_to_object
 
 LISTENER = {"@architectures": "spacy.Tok2VecListener.v1", "width": 16, "upstream": "*"}
 
 
+@cache
+def _generated(*pipeline):
+    return init_config(lang="en", pipeline=list(pipeline))
+
+
 def tiny(pipeline, *changes):
-    config = init_config(lang="en", pipeline=pipeline)
+    config = _generated(*pipeline).copy()
     components = config["components"]
     if "tok2vec" in components:
         components["tok2vec"]["model"]["encode"].update(width=16, depth=1)
@@ -49,3 +57,32 @@ def transformer(name, *more):
     config = tiny(["ner"], changes, *more)
     del config["components"]["tok2vec"]
     return config
+
+
+def save_tiny_encoder(folder):
+    """A BERT with random weights and no dropout, whose wordpieces are mostly letters."""
+    import torch
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    pieces = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        "to",
+        "past",
+        "Oslo",
+        "Ada",
+        "##ed",
+        ".",
+    ]
+    pieces += [start + letter for start in ("", "##") for letter in ascii_letters]
+    vocab = {piece: number for number, piece in enumerate(pieces)}
+    BertTokenizer(vocab, do_lower_case=False, model_max_length=512).save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    quiet = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    torch.manual_seed(0)
+    config = BertConfig(vocab_size=len(vocab), num_attention_heads=2, **sizes, **quiet)
+    BertModel(config).save_pretrained(folder)
+    return str(folder)

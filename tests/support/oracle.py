@@ -7,10 +7,10 @@ from spacy.training import Corpus
 from spacy.training.initialize import init_nlp
 from spacy.training.loop import subdivide_batch
 
-from oarlock.model import device
 from oarlock.model.config import training_settings
+from oarlock.model.device import Device
 from oarlock.model.tensors import named_tensors, trained_pipes
-from oarlock.trainer.batches import seed_python
+from oarlock.trainer.data import seed_python
 from support.stepping_rank import without_hidden_dropout
 
 
@@ -54,7 +54,7 @@ def unseen_below_each_row(parser):
 
 class Oracle:
     def __init__(self, config):
-        device.use_blas("numpy")
+        Device().activate("numpy")
         self.nlp = init_nlp(config.copy())
         self.settings = training_settings(self.nlp)
         self.examples = list(Corpus(config["paths"]["train"])(self.nlp))

@@ -3,12 +3,9 @@
 from itertools import islice
 
 from oarlock.accel.cpu.bag_of_words import BagOfWords
-from oarlock.collective.choice import collective_for
 from oarlock.collective.connections import Connections, Membership, listen
-from oarlock.model import device
+from oarlock.model.device import Device
 from oarlock.runtime.rank import Activity
-from oarlock.runtime.workers import has_device
-from oarlock.trainer.batches import batches
 from oarlock.trainer.setup import set_up
 
 
@@ -26,9 +23,9 @@ def without_hidden_dropout(parser):
 def sabotage(reducer, how, ranks):
     real = getattr(reducer, "drain", None)
     if how == "average":
-        reducer.drain = lambda: real() / ranks
+        reducer.drain = lambda add_up: real(add_up) / ranks
     elif how == "remove":
-        reducer.drain = lambda: (next(iter(reducer.rows.values())).copy(), real())[0]
+        reducer.drain = lambda add_up: (next(iter(reducer.rows.values())).copy(), real(add_up))[0]
 
 
 def limit_memory(updater, most_tokens):
@@ -53,29 +50,23 @@ def whole(tensor, values):
 
 
 def main(parent):
-    device.use_blas("numpy")
+    Device().activate("numpy")  # The stand-in for a GPU has no layers.
+    device = Device.current()
     while True:
         work, rank, steps, how = parent.receive()
         server = listen("127.0.0.1")
         parent.send(server.getsockname())
         connections = Connections(server, Membership(rank, parent.receive(), 1, work.secret), 60)
-        group = collective_for(connections, has_device())
-        setup = set_up(work, group, Activity())
-        replica = setup.replica
+        group = device.collective(connections)
+        replica = set_up(work, group, Activity())
         for parser in replica.parsers.values():
             without_hidden_dropout(parser)
         sabotage(replica.gradients._reducer, how, group.size)
         sizes = limit_memory(replica.updater, 40 if how == "small memory" else 10**9)
         tensors = replica.tensors.items()
-        plan = batches(
-            lambda setup=setup: setup.examples.epoch(setup.replica.nlp, True),
-            setup.settings["batcher"],
-            0,
-            work.seed,
-        )
-        bags = [name for name, tensor in tensors if tensor in replica.bags]
+        bags = [name for name, tensor in tensors if tensor in replica.detached]
         history = [{"weights": {name: whole(t, t.weights) for name, t in tensors}, "bags": bags}]
-        for step, (_, batch) in enumerate(islice(plan, steps)):
+        for step, (_, batch) in enumerate(islice(replica.batches, steps)):
             replica.backprop(batch, step, 0.0, lambda: None)
             replica.gradients.allreduce(set())
             summed = {n: whole(t, t.gradient()) for n, t in tensors if t.gradient() is not None}

@@ -14,7 +14,7 @@ from support.training import FAULTS, outcome, state
 
 
 @pytest.fixture(scope="module")
-def folder(annotated, tmp_path_factory):
+def folder(corpora, tmp_path_factory):
     """Patience runs out between two evaluations, and an evaluation takes longer than its steps."""
     folder = tmp_path_factory.mktemp("evaluators")
     changes = {
@@ -24,7 +24,7 @@ def folder(annotated, tmp_path_factory):
         "training.max_steps": 5000,
         "training.optimizer.use_averages": True,
     }
-    configs.tiny(["ner"], annotated, changes).to_disk(folder / "config.cfg")
+    configs.tiny(["ner"], corpora, changes).to_disk(folder / "config.cfg")
     return folder
 
 
@@ -65,7 +65,7 @@ def test_the_same_model_is_chosen_and_training_stops_at_the_same_step(
 ):
     assert train(tmp_path, workers=2) == inline
     said = capsys.readouterr().err
-    assert "1 spare worker(s) evaluate" in said and "waiting for evaluators" in said
+    assert "1 spare worker evaluates" in said and "waiting for evaluators" in said
     logged = [
         int(row[1])
         for row in map(str.split, said.splitlines())

@@ -15,6 +15,8 @@ import spacy
 from distributed import Client, LocalCluster
 
 import oarlock
+from oarlock.storage.fingerprint import folder_fingerprint
+from oarlock.storage.location import Location
 from support import commands, configs
 from support.commands import OARLOCK, background, wait_until
 from support.marks import slow
@@ -24,9 +26,9 @@ RANK = "oarlock.trainer.process"
 
 
 @pytest.fixture
-def config(annotated, tmp_path):
+def config(corpora, tmp_path):
     def write(*changes):
-        configs.tiny(["ner"], annotated, *changes).to_disk(tmp_path / "config.cfg")
+        configs.tiny(["ner"], corpora, *changes).to_disk(tmp_path / "config.cfg")
         return tmp_path / "config.cfg"
 
     return write
@@ -77,13 +79,13 @@ def test_survivors_go_on_alone_and_take_in_a_replacement(config, undisturbed, tm
             watcher.wait_for_workers(2, timeout=60)
             train = command(file, tmp_path / "out", "--cluster", address)
             with background(*OARLOCK, *train, log=tmp_path / "log") as job:
-                job.wait_for("2 rank(s) take 2 share(s)")
+                job.wait_for("Training on 2 workers")
                 doomed.process.kill()
-                job.wait_for("1 rank(s) take 2 share(s)")
+                job.wait_for("Training on 1 worker, with each batch split into 2 parts")
                 assert not doomed.family()
                 with background(*worker, log=tmp_path / "c"):
                     assert job.process.wait(180) == 0, job.output
-    assert "A worker has joined" in job.output and job.output.count("2 rank(s) take") == 2
+    assert "A worker has joined" in job.output and job.output.count("Training on 2 workers") == 2
     assert outcome(tmp_path / "out") == undisturbed
 
 
@@ -100,7 +102,7 @@ def test_a_stopped_job_leaves_no_process_and_resumes(config, undisturbed, tmp_pa
             job.signal_all(signal.SIGTERM)
         elif how == "SIGUSR1":
             job.process.send_signal(signal.SIGUSR1)
-            time.sleep(3)  # The order has to pass the scheduler before the ranks go on.
+            job.wait_for("Saving after this step")
         elif how == "Ctrl-C":
             os.killpg(job.process.pid, signal.SIGINT)
         else:
@@ -167,6 +169,14 @@ def small_disk(folder):
         subprocess.run(["umount", "--lazy", folder], check=True)
 
 
+def shows_its_models(output):
+    with suppress(OSError):
+        shown = [folder_fingerprint(Location.of(output / f"model-{r}")) for r in ("best", "last")]
+        saved = [state(output)[role]["digest"] for role in ("best", "last")]
+        return shown == saved and not (output / "_oarlock/swap").exists()
+    return False
+
+
 @pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(config, undisturbed, tmp_path):
     marker = tmp_path / "marker"
@@ -174,7 +184,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(config, undisturbed, tmp_p
         train = command(config(fault("wait", 1, 25, marker)), disk / "out")
         with background(*OARLOCK, *train, log=tmp_path / "log") as job:
             wait_until(lambda: marker.exists() and state(disk / "out")["step"] == 21)
-            time.sleep(1)  # Until the driver has copied that step's models.
+            wait_until(lambda: shows_its_models(disk / "out"))
             (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - 50_000))
             marker.write_text("go on")
             assert job.process.wait(120) == 1
@@ -210,13 +220,26 @@ def always_whole(model):
     assert len(seen) == 1
 
 
+def frozen_in_a_save(ranks, output):
+    """Stops the ranks, and leaves them stopped only if a model or checkpoint is half written."""
+    for _ in range(200):
+        if any(output.glob("trainings/*/.*")):
+            with suppress(psutil.NoSuchProcess):
+                for rank in ranks:
+                    rank.suspend()
+                if ranks and any(output.glob("trainings/*/.*")):
+                    return True
+            for rank in filter(psutil.Process.is_running, ranks):
+                rank.resume()
+    return False
+
+
 @pytest.mark.slow
 def test_kills_at_twenty_moments_change_no_byte(config, tmp_path):
     file = config({"training.max_steps": 2100, "training.eval_frequency": 30})
     commands.oarlock(*command(file, tmp_path / "undisturbed"))
     draw, output = random.Random(0), tmp_path / "out"
     victims = [("rank", "worker", "job")[number % 3] for number in range(20)]
-    during_a_save = 0
     with always_whole(output / "model-last"):
         while victims:
             with background(*OARLOCK, *command(file, output), log=tmp_path / "log") as job:
@@ -230,23 +253,23 @@ def test_kills_at_twenty_moments_change_no_byte(config, tmp_path):
                     ranks = job.family(RANK)
                     everyone = job.family()
                     if len(victims) % 2:
-                        time.sleep(draw.uniform(0, 0.3))
+                        time.sleep(draw.uniform(0, 0.3))  # A random moment, not a wait.
                     else:
-                        while not list(output.glob("trainings/*/.*")):
+                        while not frozen_in_a_save(ranks := job.family(RANK), output):
                             assert job.process.poll() is None
                     try:
                         rank = draw.choice(ranks)
                         targets = {"rank": [rank], "worker": [rank.parent()], "job": everyone}
                     except (IndexError, psutil.NoSuchProcess):
+                        job.signal_all(signal.SIGCONT)
                         continue  # The group is forming again, to take in a restarted worker.
-                    during_a_save += len(victims) % 2 == 0
                     for process in targets[victim := victims.pop()]:
                         with suppress(psutil.NoSuchProcess):
                             process.kill()
+                    job.signal_all(signal.SIGCONT)
                     if victim == "job":
                         break
                     wait_until(lambda ranks=ranks: not set(ranks) & set(job.family(RANK)))
         assert not state(output)["finished"]
         commands.oarlock(*command(file, output))
-    assert during_a_save == 10
     assert outcome(output) == outcome(tmp_path / "undisturbed")

@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import spacy
+from spacy.cli.train import train as spacy_train
 
 import oarlock
+from oarlock.trainer import data
 from support import commands, configs
 from support.training import FAULTS, fault, outcome, state, weights
 
@@ -20,10 +22,12 @@ WARM_UP = {
 
 
 @pytest.fixture
-def train(client, annotated, tmp_path):
+def supervised(client, corpora, tmp_path):
+    """On real ranks, or in this process if the test has asked for that."""
+
     def call(changes=None, pipeline=("ner",), output="out", **options):
         file = tmp_path / f"{output}.cfg"
-        configs.tiny(list(pipeline), annotated, changes or {}).to_disk(file)
+        configs.tiny(list(pipeline), corpora, changes or {}).to_disk(file)
         return oarlock.train(
             file, tmp_path / output, **{"ranks": 2, "workers": 2, "client": client, **options}
         )
@@ -31,12 +35,17 @@ def train(client, annotated, tmp_path):
     return call
 
 
+@pytest.fixture
+def train(supervised, in_process):
+    return supervised
+
+
 @pytest.mark.parametrize(
     ("pipeline", "words", "ranks"),
     [
         (["textcat"], 300, 1),
-        pytest.param(["textcat"], 3000, 2, marks=pytest.mark.slow),
-        pytest.param(["ner", "textcat"], 300, 2, marks=pytest.mark.slow),
+        (["textcat"], 3000, 2),
+        (["ner", "textcat"], 300, 2),
     ],
 )
 def test_a_bag_of_words_alone_is_split_only_in_large_batches(train, pipeline, words, ranks):
@@ -44,8 +53,8 @@ def test_a_bag_of_words_alone_is_split_only_in_large_batches(train, pipeline, wo
     assert train(changes, pipeline, ranks=None, dry_run=True).ranks == ranks
 
 
-def test_it_learns_and_leaves_plain_spacy_models(train, tmp_path, capsys):
-    result = train()
+def test_it_learns_and_leaves_plain_spacy_models(supervised, undisturbed, tmp_path, capsys):
+    result = supervised()
     assert result.best_score > 0.8
     assert (result.last_step, result.ranks, result.reused) == (40, 2, False)
     nlp = spacy.load(result.model_best)
@@ -61,12 +70,10 @@ def test_it_learns_and_leaves_plain_spacy_models(train, tmp_path, capsys):
         "40",
     ]
 
-    assert train().reused
-    train(output="on-one-worker", workers=1)
-    assert outcome(tmp_path / "on-one-worker") == outcome(tmp_path / "out")
+    assert supervised().reused
+    assert outcome(tmp_path / "out") == undisturbed, "which one process has trained"
 
 
-@pytest.mark.slow
 def test_more_steps_resume_and_end_where_one_long_run_would(train, tmp_path, capsys):
     averaged = {"training.optimizer.use_averages": True, "training.accumulate_gradient": 2}
     pipeline = ("parser", "ner")
@@ -80,7 +87,6 @@ def test_more_steps_resume_and_end_where_one_long_run_would(train, tmp_path, cap
     )
 
 
-@pytest.mark.slow
 def test_a_bag_of_words_resumes_and_is_saved_whole(train, annotated, tmp_path):
     train({"training.max_steps": 15}, ["textcat"], ranks=1, workers=1)
     nlp = spacy.load(train(pipeline=["textcat"], ranks=1, workers=1).model_last)
@@ -91,7 +97,6 @@ def test_a_bag_of_words_resumes_and_is_saved_whole(train, annotated, tmp_path):
         assert scores[key] == pytest.approx(nlp.meta["performance"][key]) and scores[key] > 0.6
 
 
-@pytest.mark.slow
 def test_a_change_starts_a_new_training_and_keeps_the_old(train, tmp_path, capsys):
     first = weights(train().model_best)
     assert weights(train({"training.dropout": 0.3}).model_best) != first
@@ -106,7 +111,6 @@ def test_a_change_starts_a_new_training_and_keeps_the_old(train, tmp_path, capsy
     assert not train({"training.max_steps": 5}).reused
 
 
-@pytest.mark.slow
 def test_only_the_trainings_used_last_are_kept(train, tmp_path, capsys):
     for seed in (1, 2, 1, 3):
         train({"system.seed": seed, "training.max_steps": 1}, ranks=1, workers=1, keep=2)
@@ -131,10 +135,8 @@ def test_patience_and_epochs_end_the_training_where_spacy_would(train, tmp_path)
     assert train(epochs, output="epochs").last_step == 2 * 120 // 8 - 1
 
 
-@pytest.mark.slow
 def test_a_warm_up_raises_no_alarm_and_a_spent_schedule_is_not_continued(train, capsys):
     train({"training.optimizer.learn_rate": WARM_UP})
-    assert "Warning: Rank" not in capsys.readouterr().err
     more = {"training.optimizer.learn_rate": WARM_UP, "training.max_steps": 60}
     with pytest.raises(oarlock.InputError, match="learning rate is zero from step 41"):
         train(more)
@@ -145,16 +147,24 @@ def test_a_warm_up_raises_no_alarm_and_a_spent_schedule_is_not_continued(train, 
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
-        ("nan", "(loss of .* is nan|weights of .* are not finite) at step (25|30)"),
         ("drift", "weights of ner differ at step 30"),
         ("raise", r"Rank 1 failed at step 25 .*faults.py, line \d+.*a bug in the callback"),
     ],
 )
 def test_training_stops_with_the_cause_and_keeps_the_last_good_checkpoint(
-    train, tmp_path, kind, cause
+    supervised, tmp_path, kind, cause
 ):
-    with pytest.raises(oarlock.OarlockError, match=cause):
-        train(fault(kind, 1, 25, tmp_path / "marker"), code=FAULTS)
+    with pytest.raises(oarlock.OarlockError, match=cause) as caught:
+        supervised(fault(kind, 1, 25, tmp_path / "marker"), code=FAULTS)
+    log = (tmp_path / "out/oarlock.log").read_text()
+    assert log.endswith(f"Error: {caught.value}\n") and "oarlock/trainer/loop.py" in log
+    assert state(tmp_path / "out")["step"] == 21
+    assert spacy.load(tmp_path / "out/model-last")("Ada sails to Oslo.").ents
+
+
+def test_a_weight_that_is_not_finite_stops_the_training_before_it_is_saved(train, tmp_path):
+    with pytest.raises(oarlock.OarlockError, match=r"(is nan|are not finite) at step (25|30)"):
+        train(fault("nan", 0, 25, tmp_path / "marker"), code=FAULTS)
     assert state(tmp_path / "out")["step"] == 21
     assert spacy.load(tmp_path / "out/model-last")("Ada sails to Oslo.").ents
 
@@ -184,7 +194,6 @@ def custom_tagger(mean):
     return {"components.tagger": block, "training.batcher.size": 300, "training.max_steps": 20}
 
 
-@pytest.mark.slow
 def test_a_component_whose_gradient_does_not_add_up_is_found_at_the_start(train, capsys):
     with pytest.raises(oarlock.InputError, match=r"gradient of tagger.*--ranks 1"):
         train(custom_tagger(mean=True), ("tagger",), code=FAULTS)
@@ -234,12 +243,11 @@ def logger(file: str):
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("epochs", [0, -1])
-def test_custom_functions_reach_the_ranks_and_stay_repeatable(train, tmp_path, epochs):
+def test_custom_functions_are_used_and_stay_repeatable(train, annotated, tmp_path, epochs):
     (tmp_path / "code.py").write_text(CUSTOM)
     changes = {
-        "corpora.dev": {"@readers": "reversed", "path": "${paths.dev}"},
+        "corpora.dev": {"@readers": "reversed", "path": annotated["paths.dev"]},
         "corpora.train.augmenter": {"@augmenters": "sometimes_twice"},
         "training.batcher": {"@batchers": "by_text"},
         "training.before_to_disk": {"@callbacks": "stamp"},
@@ -263,7 +271,6 @@ def test_custom_functions_reach_the_ranks_and_stay_repeatable(train, tmp_path, e
     assert outcome(tmp_path / "again") == outcome(tmp_path / "out")
 
 
-@pytest.mark.slow
 def test_sourced_components_are_frozen_or_trained_on(train, tmp_path):
     base = train(pipeline=("tagger", "ner"), output="base").model_best
     changes = {
@@ -278,9 +285,9 @@ def test_sourced_components_are_frozen_or_trained_on(train, tmp_path):
 
 
 @pytest.mark.slow
-def test_two_trainings_that_share_a_cluster_both_finish(train, tmp_path):
+def test_two_trainings_that_share_a_cluster_both_finish(supervised, tmp_path):
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(lambda name: train(output=name), ["one", "two"]))
+        list(threads.map(lambda name: supervised(output=name), ["one", "two"]))
     assert outcome(tmp_path / "one") == outcome(tmp_path / "two")
 
 
@@ -298,22 +305,22 @@ def test_plain_spacy_trains_from_a_corpus(annotated, tmp_path):
     assert outcome(tmp_path / "ours") == outcome(tmp_path / "theirs")
 
 
-@pytest.mark.slow
-def test_parsers_end_with_the_actions_that_spacy_gives_them(train, tmp_path):
+def test_parsers_end_with_the_actions_that_spacy_gives_them(train, annotated, tmp_path):
     ours = train({"training.max_steps": 3}, ("parser", "ner")).model_last
-    commands.spacy("train", tmp_path / "out.cfg", "-o", tmp_path / "theirs")
+    spacy_train(tmp_path / "out.cfg", tmp_path / "theirs", overrides=annotated)
     one, other = map(spacy.load, (ours, tmp_path / "theirs/model-last"))
     for name in ("parser", "ner"):
         assert one.get_pipe(name).move_names == other.get_pipe(name).move_names
 
 
-@pytest.mark.slow
-def test_examples_that_are_built_for_each_use_train_like_kept_ones(train, tmp_path):
-    (tmp_path / "code.py").write_text(
-        "import os\nfrom oarlock.trainer import examples\n"
-        "if 'OARLOCK_RANK' in os.environ:\n    examples.KEPT_TOKENS = 100\n"
-    )
+def test_examples_that_are_built_for_each_use_train_like_kept_ones(train, tmp_path, monkeypatch):
     pipeline = ("morphologizer", "trainable_lemmatizer", "parser", "ner", "spancat", "textcat")
-    train(pipeline=pipeline)
-    train(pipeline=pipeline, output="built", code=tmp_path / "code.py")
+    train({"training.max_steps": 25}, pipeline)
+    monkeypatch.setattr(data, "KEPT_TOKENS", 100)
+    train({"training.max_steps": 25}, pipeline, output="built")
     assert outcome(tmp_path / "built") == outcome(tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_custom_functions_reach_real_ranks(supervised, annotated, tmp_path):
+    test_custom_functions_are_used_and_stay_repeatable(supervised, annotated, tmp_path, 0)

@@ -1,6 +1,5 @@
 """Ranks in real processes make the update that spaCy makes on the whole batch."""
 
-import os
 from contextlib import ExitStack
 
 import numpy
@@ -11,14 +10,14 @@ from spacy.tokens import Span
 
 import oarlock
 from oarlock.corpus.manifest import Corpus
-from oarlock.model.code import Code
 from oarlock.runtime.child import Child, Exited, Printed
 from oarlock.storage.location import Location
-from oarlock.trainer.state import Assignment, State
+from oarlock.trainer.state import Assignment
 from support import configs, documents
 from support.devices import stand_in
 from support.marks import slow
 from support.oracle import Oracle
+from support.training import unsupervised
 
 STEPS = 20
 # The first batches have fewer documents than there are ranks.
@@ -61,8 +60,9 @@ def data(tmp_path_factory):
     documents.save(docs, folder / "whole.spacy")
     gaps = [documents.bare(doc) if i % 4 == 2 else doc for i, doc in enumerate(docs)]
     documents.save(gaps, folder / "gaps.spacy")
-    for name in ("whole", "gaps"):
-        oarlock.preprocess(folder / f"{name}.spacy", folder / name)
+    with unsupervised():
+        for name in ("whole", "gaps"):
+            oarlock.preprocess(folder / f"{name}.spacy", folder / name)
     kb = InMemoryLookupKB(docs[0].vocab, 64)
     for number, entity in enumerate(("QPER", "QLOC")):
         kb.add_entity(entity, 10, numpy.random.default_rng(number).normal(size=64))
@@ -107,17 +107,7 @@ def answer(child):
 
 def take_steps(ranks, config, corpus, shares=None, sabotage=None):
     corpora = dict.fromkeys(("train", "dev"), Corpus.open(Location.of(corpus)))
-    work = Assignment(
-        config.to_str(),
-        Code(),
-        corpora,
-        Location.of(corpus),
-        0,
-        shares or len(ranks),
-        None,
-        State(),
-        secret=os.urandom(16),
-    )
+    work = Assignment(config.to_str(), Location.of(corpus), corpora, shares=shares or len(ranks))
     for rank, child in enumerate(ranks):
         child.send((work, rank, STEPS, sabotage))
     addresses = [answer(child) for child in ranks]
@@ -167,7 +157,7 @@ def test_a_component_gets_spacys_gradient_and_weights(ranks, data, component, si
     assert_equals_spacy(histories[0], config)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [slow(1), slow(2), 3])
 @pytest.mark.parametrize(
     "pipeline",
     [
@@ -184,7 +174,9 @@ def test_components_that_share_a_layer_get_spacys_gradient(ranks, data, pipeline
     assert_equals_spacy(histories[0], config)
 
 
-def test_a_share_without_gold_for_the_last_listener_still_teaches_the_shared_layer(ranks, tmp_path):
+def test_a_share_without_gold_for_the_last_listener_still_teaches_the_shared_layer(
+    in_process, ranks, tmp_path
+):
     docs = documents.make(60, seed=4)
     for doc in docs[1::4]:
         doc.set_ents([], default="missing")
@@ -269,20 +261,12 @@ def test_a_beam_parsers_update_adds_up_too(ranks, data):
     assert_equals_spacy(take_steps(ranks[:2], config, data / "whole")[0], config, tries=500)
 
 
-@pytest.mark.slow
-def test_a_transformer_gets_spacys_gradient_and_weights(ranks, data, tmp_path):
-    pytest.importorskip("spacy_transformers")
-    from transformers import AutoTokenizer, DistilBertConfig, DistilBertModel
-
-    sizes = {"dim": 16, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}
-    DistilBertModel(DistilBertConfig(**sizes, dropout=0, attention_dropout=0)).save_pretrained(
-        tmp_path
-    )
-    AutoTokenizer.from_pretrained("distilbert/distilbert-base-uncased").save_pretrained(tmp_path)
+def test_a_transformer_gets_spacys_gradient_and_weights(with_torch, data, encoder):
     file = str(data / "gaps.spacy")
     changes = {"paths.train": file, "paths.dev": file, "training.batcher.size": GROWING}
-    config = configs.transformer(str(tmp_path), changes, {"corpora.dev.limit": 0})
-    histories = take_steps(ranks, config, data / "gaps")
+    config = configs.transformer(encoder, changes, {"corpora.dev.limit": 0})
+    with Child("support.stepping_rank") as one, Child("support.stepping_rank") as other:
+        histories = take_steps([one, other], config, data / "gaps", shares=3)
     assert_identical(histories)
     assert_equals_spacy(histories[0], config)
 

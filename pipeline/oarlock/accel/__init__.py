@@ -1,1 +1,66 @@
-"""Faster paths."""
+"""Faster paths through spaCy, which give its results to float32 rounding.
+
+`accelerators.py` lists them. Weights, and what is saved, stay spaCy's.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from spacy.language import Language
+    from spacy.tokens import Doc
+    from spacy.training import Example
+
+
+@dataclass
+class Training:
+    """The parts of a training that an accelerator may look at or replace."""
+
+    pipes: dict[str, Any]
+    tensors: dict[str, Any]
+    optimizer: Any
+    parsers: dict[str, Any]
+    """Those whose gradients are still to be corrected."""
+    scan: "Callable[[], Iterable[Example]] | None"
+    """Gives every example that training will ever see, if that can be known."""
+    has_custom_code: bool
+    """Such code may change weights: once for each rank, and where an accelerator does not look."""
+    detached: list[Any] = field(default_factory=list)
+    """Tensors that the model does not hold until their `write_back` is called."""
+    stepper: Any = None
+    """Takes the optimizer's steps in place of it."""
+
+
+@dataclass
+class Target:
+    """A pipeline that is to train or predict, and what accelerators have put beside it."""
+
+    nlp: "Language"
+    training: Training | None = None
+    runners: "dict[str, Callable[[list[Doc]], None]]" = field(default_factory=dict)
+    """Each annotates documents in place of the component of its name."""
+    example: "type[Example] | None" = None
+    """The class to use in place of spaCy's `Example`."""
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    name: str
+    find: Callable[[Target], Iterable[Any]]
+    """The places to which it applies, if any."""
+    apply: Callable[[Target, Any], None]
+    """Applies it to one of them."""
+    on_gpus: bool = True
+    """Whether it may apply in a process that has a GPU, to what stays on the host."""
+
+
+def accelerate(target: Target, accelerators: Iterable[Accelerator]) -> list[str]:
+    """Apply those that fit, and return their names. Any one of them may be applied alone."""
+    applied = []
+    for accelerator in accelerators:
+        if places := list(accelerator.find(target)):
+            applied.append(accelerator.name)
+        for place in places:
+            accelerator.apply(target, place)
+    return applied

@@ -8,6 +8,7 @@ from typing import Any
 from spacy.tokens import Doc, Span, Token
 from spacy.training import Alignment, Example
 
+from oarlock.accel import Accelerator
 from oarlock.compat.internals import words_of
 
 _OUTSIDE = Token.iob_strings().index("O")
@@ -86,3 +87,10 @@ class AlignedExample(Example):
 def _one_to_one(length: int) -> Alignment:
     indices = [[index] for index in range(length)]
     return Alignment.from_indices(indices, indices)
+
+
+ALIGNMENT = Accelerator(
+    "aligning gold once",
+    lambda target: [target],
+    lambda target, _: setattr(target, "example", AlignedExample),
+)

@@ -61,10 +61,17 @@ class Connections:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             link.setblocking(False)
 
+    @classmethod
+    def alone(cls) -> "Connections":
+        """Those of the only rank."""
+        return cls(socket.socket(), Membership(0, [("", 0)], 0, b""), 0)
+
     def _admit(self, server: socket.socket, member: Membership, deadline: float) -> None:
         if time.monotonic() > deadline:
             absent = [peer for peer in self.peers if peer not in self._links]
-            raise CollectiveError(f"Ranks {absent} did not join in {self.deadline_seconds:.0f} s.")
+            raise CollectiveError(
+                f"{_named(absent).capitalize()} did not join in {self.deadline_seconds:.0f} s."
+            )
         server.settimeout(0.2)
         try:
             link, _ = server.accept()
@@ -93,8 +100,9 @@ class Connections:
                     moved = time.monotonic()
                 elif time.monotonic() - moved > self.deadline_seconds:
                     raise CollectiveError(
-                        f"Rank {self.rank} heard nothing from rank(s) "
-                        f"{sorted({*outgoing, *incoming})} for {self.deadline_seconds:.0f} s."
+                        f"Rank {self.rank} heard nothing from "
+                        f"{_named(sorted({*outgoing, *incoming}))} "
+                        f"for {self.deadline_seconds:.0f} s."
                     )
                 else:
                     self._wait(outgoing, incoming)
@@ -152,6 +160,10 @@ class Connections:
             with suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)
             link.close()
+
+
+def _named(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
 def _call(member: Membership, peer: int, deadline: float) -> socket.socket:

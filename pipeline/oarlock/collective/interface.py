@@ -23,8 +23,11 @@ class Reducer(Protocol):
 class CommonReducer(Reducer, Protocol):
     """That of a collective which has common arrays."""
 
-    def drain(self) -> Any:
-        """The sum, in an array that is only to be read. The rows are left at zero."""
+    def drain(self, add_up: Any) -> Any:
+        """The sum, in an array that is only to be read. The rows are left at zero.
+
+        `add_up(table, start, stop)` moves the sum of those columns into the table's last row.
+        """
 
 
 class Collective(Protocol):

@@ -175,13 +175,13 @@ def _nccl() -> Any:
 class _NcclReducer:
     """NCCL chooses the order of the sum over ranks. Every rank gets the same bytes."""
 
-    def __init__(self, group: NcclCollective, length: int, shares: range) -> None:
+    def __init__(self, collective: NcclCollective, length: int, shares: range) -> None:
         self.rows = {share: cupy.zeros(length, "float32") for share in shares}
-        self._group = group
+        self._collective = collective
 
     def allreduce(self) -> Any:
         total, *others = self.rows.values()
         for row in others:
             total += row
-        self._group.sum_in_place(total)
+        self._collective.sum_in_place(total)
         return total

@@ -3,6 +3,7 @@
 import mmap
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy
@@ -68,28 +69,28 @@ def _create(size: int) -> str:
 
 
 class _SharedReducer:
-    def __init__(self, group: Collective, padded: numpy.ndarray, length: int) -> None:
+    def __init__(self, collective: Collective, padded: numpy.ndarray, length: int) -> None:
         shares, table = len(padded) - 1, padded[:, :length]
-        self.rows = {share: table[share] for share in portion(shares, group.rank, group.size)}
-        self._group = group
+        self.rows = {
+            share: table[share] for share in portion(shares, collective.rank, collective.size)
+        }
+        self._collective = collective
         self._table = table
         self._padded = padded
-        self._mine = slice_of(length, group.rank, group.size)
+        self._mine = slice_of(length, collective.rank, collective.size)
         self._sum = table[-1]
 
     def allreduce(self) -> numpy.ndarray:
         own = next(iter(self.rows.values()))
         if len(self._table) > 2:
-            self._group.barrier()
+            self._collective.barrier()
             add_in_order(list(self._table[:-1, self._mine]), self._sum[self._mine])
-            self._group.barrier()
+            self._collective.barrier()
             own[:] = self._sum
         return own
 
-    def drain(self) -> numpy.ndarray:
-        from oarlock.accel.cpu import adam
-
-        self._group.barrier()
-        adam.drain(self._padded, self._mine.start, self._mine.stop)
-        self._group.barrier()
+    def drain(self, add_up: Callable[[numpy.ndarray, int, int], None]) -> numpy.ndarray:
+        self._collective.barrier()
+        add_up(self._padded, self._mine.start, self._mine.stop)
+        self._collective.barrier()
         return self._sum

@@ -1,11 +1,8 @@
 """Scores two models, and says how they differ."""
 
-from collections.abc import Sequence
-
 import numpy
 
-from oarlock import progress
-from oarlock.api import PathLike, as_list
+from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.evaluate.bootstrap import RESAMPLES, Estimate
@@ -13,20 +10,19 @@ from oarlock.evaluate.mistakes import Mistake, shortened
 from oarlock.evaluate.stage import explain, score
 from oarlock.model.loading import ModelSpec
 from oarlock.preprocess.convert import Converter
-from oarlock.preprocess.stage import Reading, as_corpus, scratch_folder
+from oarlock.preprocess.stage import temporary_corpus
 from oarlock.results import CompareResult, Difference, WorseDocument
-from oarlock.runtime.cluster import Pool
+from oarlock.runtime.cluster import Cluster
 
 _NOTHING = Estimate(0.0, numpy.zeros(RESAMPLES))
 """The F of a label that the data lacks, for a model that never predicts it."""
 
 
-def compare_models(
-    a: ModelSpec, b: ModelSpec, data: PathLike | Sequence[PathLike], show: int, pool: Pool
-) -> CompareResult:
-    with scratch_folder(pool, a.shared_place) as scratch:
-        corpus = as_corpus(as_list(data), scratch, Reading(Converter(a), scratch=True), pool)
-        first, second = (score(model, corpus, pool, mistakes="by document") for model in (a, b))
+def compare(options: spec.Compare, cluster: Cluster) -> CompareResult:
+    a, b = (ModelSpec.of(model, options) for model in (options.model_a, options.model_b))
+    converter, show = Converter(a, no_accel=options.no_accel), options.show
+    with temporary_corpus(options.data, converter, cluster, a.shared_place) as corpus:
+        first, second = (score(model, corpus, cluster, mistakes="by document") for model in (a, b))
         scores = {
             name: _difference(first.estimates[name], second.estimates[name])
             for name in {**first.headlines, **second.headlines}
@@ -37,7 +33,7 @@ def compare_models(
         assert first.mistake_counts is not None and second.mistake_counts is not None
         added = second.mistake_counts - first.mistake_counts
         worst = [int(at) for at in numpy.argsort(-added, kind="stable")[:show] if added[at] > 0]
-        before, after = (explain(model, corpus, pool, worst) for model in (a, b))
+        before, after = (explain(model, corpus, cluster, worst) for model in (a, b))
         documents = [_document(corpus, at, before[at], after[at]) for at in worst]
     labels = {
         table: {
@@ -50,7 +46,7 @@ def compare_models(
     better, worse = int((added < 0).sum()), int((added > 0).sum())
     result = CompareResult(corpus.docs, scores, labels, better, worse, documents)
     for line in _lines(result):
-        progress.say(line)
+        log.info(line)
     return result
 
 
@@ -88,12 +84,12 @@ def _lines(result: CompareResult) -> list[str]:
             f"{low:+.2f} to {high:+.2f}{verdict}"
         )
     lines.append(
-        f"Of {result.docs:,} documents, B makes fewer mistakes in {result.better_docs:,} "
-        f"and more in {result.worse_docs:,}."
+        f"Of {log.plural(result.docs, 'document')}, B makes fewer mistakes in "
+        f"{result.better_docs:,} and more in {result.worse_docs:,}."
     )
     for document in result.worst:
         lines.append(
-            f"{document.file}, line {document.line} ({document.mistakes_a} mistake(s), "
+            f"{document.file}, line {document.line} ({log.plural(document.mistakes_a, 'mistake')}, "
             f"now {document.mistakes_b}): {document.text!r}"
         )
         lines += [f"    {mistake}" for mistake in document.new_mistakes[:5]]

@@ -13,7 +13,7 @@ from spacy.scorer import PRFScore
 from spacy.tokens import Doc
 from spacy.training import Example
 
-from oarlock import progress
+from oarlock import log
 from oarlock.corpus.docs import to_doc, to_row
 from oarlock.errors import describe
 from oarlock.evaluate.bootstrap import RESAMPLES, Estimate
@@ -196,9 +196,7 @@ def opaque_estimates(
                 if not wanted.keys() & runs[0].keys():
                     break
         except Exception as error:
-            progress.say(
-                f"Warning: no interval from a scorer that failed on a resample: {describe(error)}"
-            )
+            log.warning(f"no interval from a scorer that failed on a resample: {describe(error)}")
             continue
         for name in wanted.keys() & runs[0].keys():
             values = numpy.array(

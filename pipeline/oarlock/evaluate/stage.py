@@ -1,13 +1,11 @@
 """Scores a model on a corpus."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy
 import orjson
 
-from oarlock import progress
-from oarlock.api import PathLike, as_list
+from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.evaluate.bootstrap import SEPARATOR
 from oarlock.evaluate.evaluation import Evaluation
@@ -15,12 +13,12 @@ from oarlock.evaluate.history import history_of
 from oarlock.evaluate.mistakes import Mistake
 from oarlock.evaluate.report import Report, write_report
 from oarlock.evaluate.tasks import PredictTask, ScoreTask, Shard, Totals
-from oarlock.model.code import Code
+from oarlock.model.device import Device, Gpu
 from oarlock.model.loading import ModelSpec
 from oarlock.preprocess.convert import Converter
-from oarlock.preprocess.stage import Reading, as_corpus, scratch_folder
+from oarlock.preprocess.stage import temporary_corpus
 from oarlock.results import EvaluateResult
-from oarlock.runtime.cluster import Pool
+from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.dispatch import Stage, run_task
 from oarlock.runtime.partitions import Chunk
 from oarlock.storage import owned
@@ -29,17 +27,39 @@ from oarlock.storage.location import Location
 _PREDICTING = Stage("Predicting", "batches", first=1, predicts=True, kind="evaluating")
 
 
+def evaluate(options: spec.Evaluate, cluster: Cluster) -> EvaluateResult:
+    model = ModelSpec.of(options.model, options)
+    metrics, page = (Location.of(p) if p else None for p in (options.output, options.report))
+    for target in filter(None, (metrics, page)):
+        owned.check_replaceable(target)
+    converter, beside = Converter(model, no_accel=options.no_accel), metrics or page
+    with temporary_corpus(options.data, converter, cluster, beside or model.shared_place) as corpus:
+        found = score(model, corpus, cluster, mistakes="sampled" if page else "unwanted")
+    announce(found)
+    if metrics:
+        write_json(metrics_of(found), metrics)
+    if page:
+        history = history_of(model.locations[0]) if model.locations else None
+        title = "/".join(str(model).split("/")[-2:])
+        write_report(
+            Report(title, found, {"test": corpus}, "test", history, cluster.timeline), page
+        )
+    return EvaluateResult(
+        found.scores, found.intervals(), found.counts(), corpus.docs, corpus.tokens
+    )
+
+
 def score(
     model: ModelSpec,
     corpus: Corpus,
-    pool: Pool,
+    cluster: Cluster,
     unscored: tuple[str, ...] = (),
     skipped: frozenset[int] = frozenset(),
     mistakes: Literal["unwanted", "sampled", "by document"] = "unwanted",
 ) -> Evaluation:
     """`skipped` are positions in the corpus."""
-    pool.check_visible([corpus.root, *model.locations], pool.has_gpus)
-    task = PredictTask(model, corpus, pool.has_gpus, unscored, skipped, mistakes != "unwanted")
+    cluster.check_visible([corpus.root, *model.locations], cluster.has_gpus)
+    task = PredictTask(model, corpus, _device(cluster), unscored, skipped, mistakes != "unwanted")
     total = Shard()
     mistake_counts = numpy.zeros(corpus.docs, "int32") if mistakes == "by document" else None
 
@@ -49,11 +69,15 @@ def score(
             for positions, counts in shard.mistake_counts:
                 mistake_counts[positions] = counts
 
-    run_task(task, [Chunk(corpus.root, 0, task.blocks)], pool, _PREDICTING, collect)
+    run_task(task, [Chunk(corpus.root, 0, task.blocks)], cluster, _PREDICTING, collect)
     found: dict[str, Any] = {}
     work = [Chunk(Totals(total.tally, total.grouped), 0, 1)]
     run_task(
-        ScoreTask(task), work, pool, Stage("Scoring", "steps", 1, kind="evaluating"), found.update
+        ScoreTask(task),
+        work,
+        cluster,
+        Stage("Scoring", "steps", 1, kind="evaluating"),
+        found.update,
     )
     scores, estimates = found["scores"], {}
     for name, estimate in {**total.grouped.estimates(), **found["estimates"]}.items():
@@ -73,12 +97,15 @@ def score(
 
 
 def explain(
-    model: ModelSpec, corpus: Corpus, pool: Pool, positions: list[int]
+    model: ModelSpec, corpus: Corpus, cluster: Cluster, positions: list[int]
 ) -> dict[int, list[Mistake]]:
     """Every mistake in some documents, which are predicted in the batches that they were before."""
-    task, total = PredictTask(model, corpus, pool.has_gpus, explained=frozenset(positions)), Shard()
+    task, total = (
+        PredictTask(model, corpus, _device(cluster), explained=frozenset(positions)),
+        Shard(),
+    )
     blocks = sorted({position // task.block_docs for position in positions})
-    run_task(task, [Chunk(corpus.root, n, n + 1) for n in blocks], pool, _PREDICTING, total.add)
+    run_task(task, [Chunk(corpus.root, n, n + 1) for n in blocks], cluster, _PREDICTING, total.add)
     return total.by_document
 
 
@@ -88,8 +115,9 @@ def announce(evaluation: Evaluation) -> None:
         for name, one in evaluation.headlines.items()
     )
     nothing = "the data annotates nothing that this model predicts"
-    progress.say(
-        f"Scores on {evaluation.docs:,} documents, with 95% intervals: {listed or nothing}"
+    log.info(
+        f"Scores on {log.plural(evaluation.docs, 'document')}, with 95% intervals: "
+        f"{listed or nothing}"
     )
 
 
@@ -107,31 +135,8 @@ def metrics_of(evaluation: Evaluation) -> dict[str, Any]:
 def write_json(value: Any, output: Location) -> None:
     with owned.replacing(output) as stream:
         stream.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
-    progress.say(f"Wrote {output}")
+    log.info(f"Wrote {output}")
 
 
-def evaluate_files(
-    model: PathLike,
-    data: PathLike | Sequence[PathLike],
-    output: PathLike | None,
-    report: PathLike | None,
-    code: PathLike | None,
-    pool: Pool,
-) -> EvaluateResult:
-    spec = ModelSpec.of(model, Code.read(code))
-    metrics, page = (None if path is None else Location.of(path) for path in (output, report))
-    for target in filter(None, (metrics, page)):
-        owned.check_replaceable(target)
-    with scratch_folder(pool, metrics or page or spec.shared_place) as scratch:
-        corpus = as_corpus(as_list(data), scratch, Reading(Converter(spec), scratch=True), pool)
-        found = score(spec, corpus, pool, mistakes="sampled" if page else "unwanted")
-    announce(found)
-    if metrics:
-        write_json(metrics_of(found), metrics)
-    if page:
-        history = history_of(spec.locations[0]) if spec.locations else None
-        title = "/".join(str(spec).split("/")[-2:])
-        write_report(Report(title, found, {"test": corpus}, "test", history, pool.timeline), page)
-    return EvaluateResult(
-        found.scores, found.intervals(), found.counts(), corpus.docs, corpus.tokens
-    )
+def _device(cluster: Cluster) -> Device:
+    return Gpu() if cluster.has_gpus else Device()

@@ -14,8 +14,9 @@ from oarlock.errors import OarlockError
 from oarlock.evaluate.bootstrap import GROUPS, GroupedCounts
 from oarlock.evaluate.mistakes import Mistake, Mistakes, Outcome, outcomes, pieces_of
 from oarlock.evaluate.tally import Tally
-from oarlock.model.loading import ModelSpec, pipeline
-from oarlock.model.predictor import BATCH_TOKENS, GPU_BATCH_TOKENS, predict
+from oarlock.model.device import Device
+from oarlock.model.loading import ModelSpec
+from oarlock.model.predictor import Predictor
 from oarlock.runtime.partitions import Chunk, Partition
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class PredictTask:
 
     model: ModelSpec
     corpus: Corpus
-    gpu: bool
+    device: Device
     unscored: tuple[str, ...] = ()
     skipped: frozenset[int] = frozenset()
     finds_mistakes: bool = True
@@ -58,49 +59,49 @@ class PredictTask:
 
     @property
     def isolation(self) -> str:
-        return self.model.code.digest
+        return self.model.isolation
 
     @property
     def block_docs(self) -> int:
-        tokens = GPU_BATCH_TOKENS if self.gpu else BATCH_TOKENS
-        return max(tokens * 2 * self.corpus.docs // self.corpus.tokens, 1)
+        return max(self.device.batch_tokens * 2 * self.corpus.docs // self.corpus.tokens, 1)
 
     @property
     def blocks(self) -> int:
         return -(-self.corpus.docs // self.block_docs)
 
     def prepare(self) -> None:
-        self.scoring()
+        Predictor.of(self.model).announce()
 
-    def scoring(self) -> "Scoring":
+    def scoring(self, predictor: Predictor) -> "Scoring":
         from oarlock.evaluate.scoring import Scoring
 
         fully_parsed = self.corpus.manifest["parsed_tokens"] in (0, self.corpus.tokens)
-        return Scoring(pipeline(self.model), fully_parsed, self.unscored)
+        return Scoring(predictor.nlp, fully_parsed, self.unscored)
 
     def run(self, partition: Partition) -> Shard:
-        scoring, shard = self.scoring(), Shard()
+        predictor = Predictor.of(self.model)
+        scoring, shard = self.scoring(predictor), Shard()
         for chunk in partition:
             start, stop = chunk.start * self.block_docs, chunk.stop * self.block_docs
             rows = enumerate(self.corpus.rows(_COLUMNS, start, stop), start)
             while block := list(islice(rows, self.block_docs)):
-                self._predict(
-                    {at: row for at, row in block if at not in self.skipped}, scoring, shard
-                )
+                kept = {at: row for at, row in block if at not in self.skipped}
+                self._predict(kept, predictor, scoring, shard)
         shard.mistakes.trim()
         return shard
 
-    def _predict(self, rows: dict[int, Row], scoring: "Scoring", shard: Shard) -> None:
-        from oarlock.accel.alignment import AlignedExample
+    def _predict(
+        self, rows: dict[int, Row], predictor: Predictor, scoring: "Scoring", shard: Shard
+    ) -> None:
         from oarlock.corpus.docs import blank_of, to_doc
 
         nlp = scoring.nlp
         golds = [to_doc(nlp.vocab, row) for row in rows.values()]
         blanks = [blank_of(nlp, row) for row in rows.values()]
         began = time.perf_counter()
-        predicted = dict(predict(nlp, blanks))
+        predicted = dict(predictor.predict(blanks))
         seconds = time.perf_counter() - began
-        examples = [AlignedExample(predicted[index], gold) for index, gold in enumerate(golds)]
+        examples = [predictor.example(predicted[index], gold) for index, gold in enumerate(golds)]
         groups = [row["text_hash"] % GROUPS for row in rows.values()]
         numpy.add.at(shard.grouped.docs, groups, 1)
         shard.tally.add(
@@ -126,7 +127,7 @@ class PredictTask:
             ["file", "line"], *(chunk.start * self.block_docs + i for i in (0, 1))
         )
         raise OarlockError(
-            f"The model's process {cause}, twice, on the {self.block_docs} document(s) from "
+            f"The model's process {cause}, twice, on the documents from "
             f"{row['file']}, line {row['line']}. Split long ones with --max-tokens."
         )
 
@@ -184,7 +185,7 @@ class ScoreTask:
         from oarlock.evaluate.scoring import opaque_estimates
 
         total: Totals = partition[0].item
-        scoring = self.predicted.scoring()
+        scoring = self.predicted.scoring(Predictor.of(self.predicted.model))
         nlp, examples = scoring.nlp, scoring.examples(total.tally)
         scores = scoring.scores(total.tally, examples)
         stated = nlp.config.interpolate()["training"].get("score_weights", {})

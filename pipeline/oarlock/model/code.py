@@ -3,14 +3,19 @@
 import linecache
 import os
 import sys
+import threading
 import traceback
 from dataclasses import dataclass
 from importlib.util import decode_source
 from types import ModuleType
 
+from oarlock.compat.imports import WITHOUT_TORCH, may_need_torch
 from oarlock.errors import InputError, describe
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
+
+LOADING = threading.RLock()
+"""spaCy fills its registries as they are first used, which two threads must not do at once."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,10 @@ class Code:
     @property
     def digest(self) -> str:
         return fingerprint(self.source)
+
+    def isolation(self, config: str = "") -> str:
+        """Names the processes that can run this code together with a config's text."""
+        return self.digest if may_need_torch(config, self.source) else WITHOUT_TORCH
 
     def load(self) -> None:
         """Run the file, once in each process, so that it registers its functions with spaCy."""

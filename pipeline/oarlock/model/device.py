@@ -1,4 +1,4 @@
-"""Where a process's models compute: on the GPU that it was given, or else on its core."""
+"""What a process computes on: its core, or the GPU that it was given. Nothing else asks which."""
 
 import gc
 import os
@@ -7,16 +7,18 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy
 import platformdirs
-import thinc
-import thinc.api
-from thinc.api import NumpyOps, set_current_ops
 
+from oarlock.accel import Accelerator
+from oarlock.collective.connections import Connections
+from oarlock.collective.interface import Collective
+from oarlock.collective.shared import SharedCollective
 from oarlock.errors import InputError, describe
 from oarlock.runtime.workers import has_device
 from oarlock.storage.fingerprint import fingerprint
@@ -25,52 +27,115 @@ from oarlock.storage.location import Location
 BLAS_CHOICES = ("numpy", "blis")
 
 
-def use(blas_name: str | None = None) -> str:
-    """Choose for the models that are built from now on. Returns the name of the BLAS or GPU."""
-    if not has_device():
-        return use_blas(blas_name)
-    try:
+class Device:
+    """A core of a CPU."""
+
+    gpu_id = -1
+    """As spaCy counts."""
+    batch_tokens = 2000
+    """How many to predict at once: here, as many as fit the processor's cache."""
+    prefers_large_batches = False
+    has_mixed_precision = False
+
+    @staticmethod
+    def current() -> "Device":
+        return Gpu() if has_device() else Device()
+
+    def activate(self, blas: str | None = None) -> str:
+        """Have the models that are built from now on compute here. Returns a name for the log."""
+        from thinc.api import NumpyOps, set_current_ops
+
+        blas = blas or faster_blas()
+        set_current_ops(NumpyOps(use_blis=blas == "blis"))
+        return blas
+
+    def accelerators(self) -> list[Accelerator]:
+        from oarlock.accel.accelerators import ACCELERATORS
+
+        return ACCELERATORS
+
+    def collective(self, connections: Connections) -> Collective:
+        return SharedCollective(connections)
+
+    def seed(self, seed: int, *parts: int) -> None:
+        """Seed every generator that layers draw from."""
+        numpy.random.seed([seed % 2**32, *parts])
+        # The draw is made even while PyTorch is hidden, so that hiding it changes no weight.
+        if _torch_is_installed():
+            drawn = int(numpy.random.randint(2**31))
+            if torch := sys.modules.get("torch"):
+                torch.manual_seed(drawn)
+
+    def synchronize(self) -> None:
+        """Wait for queued work, so that its time is not booked to what follows."""
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        """Whether a smaller batch may help, after `free_memory`."""
+        return False
+
+    def free_memory(self) -> None:
+        gc.collect()
+
+
+class Gpu(Device):
+    gpu_id = 0
+    batch_tokens = 16_000
+    prefers_large_batches = True
+    has_mixed_precision = True
+
+    def activate(self, blas: str | None = None) -> str:
+        import thinc.api
+
+        try:
+            import cupy
+
+            thinc.api.require_gpu(0)
+            return cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+        except Exception as error:
+            raise InputError(
+                f"A worker on {socket.gethostname()} carries the GPU resource, but cannot use a "
+                f"GPU ({describe(error)}). `oarlock doctor` names the remedy."
+            ) from None
+
+    def accelerators(self) -> list[Accelerator]:
+        return [one for one in super().accelerators() if one.on_gpus]
+
+    def collective(self, connections: Connections) -> Collective:
+        from oarlock.collective.nccl import NcclCollective
+
+        return NcclCollective(connections)
+
+    def seed(self, seed: int, *parts: int) -> None:
         import cupy
 
-        thinc.api.require_gpu(0)
-        return cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    except Exception as error:
-        raise InputError(
-            f"A worker on {socket.gethostname()} carries the GPU resource, but cannot use a GPU "
-            f"({describe(error)}). `oarlock doctor` names the remedy."
-        ) from None
+        super().seed(seed, *parts)
+        cupy.random.seed(int(numpy.random.randint(2**31)))
 
-
-def synchronize() -> None:
-    """Wait for the device's queued work, so that its time is not booked to what follows."""
-    if has_device():
+    def synchronize(self) -> None:
         import cupy
 
         cupy.cuda.get_current_stream().synchronize()
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        """CuPy and PyTorch each have a class of this name."""
+        return type(error).__name__ == "OutOfMemoryError"
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """CuPy and PyTorch each have a class of this name."""
-    return type(error).__name__ == "OutOfMemoryError"
+    def free_memory(self) -> None:
+        import cupy
 
-
-def free_cached_memory() -> None:
-    import cupy
-
-    gc.collect()
-    cupy.get_default_memory_pool().free_all_blocks()
-    with suppress(KeyError):
-        sys.modules["torch"].cuda.empty_cache()
+        super().free_memory()
+        cupy.get_default_memory_pool().free_all_blocks()
+        with suppress(KeyError):
+            sys.modules["torch"].cuda.empty_cache()
 
 
-def use_blas(name: str | None = None) -> str:
-    """Make models that are built from now on use a BLAS, by default the faster one."""
-    name = name or faster_blas()
-    set_current_ops(NumpyOps(use_blis=name == "blis"))
-    return name
+@cache
+def _torch_is_installed() -> bool:
+    return find_spec("torch") is not None
 
 
 def faster_blas() -> str:
+    """Thinc's BLIS or NumPy's BLAS, timed once for each kind of machine."""
     if forced := os.environ.get("OARLOCK_BLAS"):
         if forced not in BLAS_CHOICES:
             raise InputError(f"OARLOCK_BLAS is {forced!r}. Set it to numpy or blis.")
@@ -87,6 +152,8 @@ def faster_blas() -> str:
 
 
 def _machine_kind() -> str:
+    import thinc
+
     model = platform.processor()
     with suppress(OSError):
         first = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
@@ -96,6 +163,8 @@ def _machine_kind() -> str:
 
 
 def _seconds(use_blis: bool) -> float:
+    from thinc.api import NumpyOps
+
     ops = NumpyOps(use_blis=use_blis)
     left = numpy.ones((256, 288), dtype="float32")
     right = numpy.ones((288, 288), dtype="float32")
@@ -108,6 +177,7 @@ def _seconds(use_blis: bool) -> float:
 
 
 def module_of(array: Any) -> Any:
+    """One model has arrays of both: spaCy keeps a parser's output layer on the host."""
     return numpy if isinstance(array, numpy.ndarray) else sys.modules["cupy"]
 
 

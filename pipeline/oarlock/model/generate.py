@@ -10,7 +10,7 @@ from thinc.api import Config
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.model.loading import ModelSpec
-from oarlock.train.preflight import NEEDS, is_annotated, label_kind
+from oarlock.model.recipe import NEEDS, is_annotated, label_kind
 
 _COMPONENTS = {
     "tagger": ("tags",),

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import metadata
 from importlib.metadata import version
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from oarlock import spec
 from oarlock.errors import InputError, OarlockError, describe
 from oarlock.model.code import Code
+from oarlock.model.device import Device
 from oarlock.storage.fingerprint import fingerprint, folder_fingerprint
 from oarlock.storage.location import Location, is_url, on_local_disk
 
@@ -28,12 +30,18 @@ class ModelSpec:
     """An absolute folder, a URL, or an installed package."""
     digest: str
     code: Code
+    options: spec.Prediction
+    isolation: str
 
     @classmethod
-    def of(cls, model: str | os.PathLike[str], code: Code) -> "ModelSpec":
-        folder = Location.of(model)
+    def of(cls, model: spec.File, options: spec.Options, code: Code | None = None) -> "ModelSpec":
+        """`code` is that of the options, if it has been read already."""
+        own, folder = options.part(spec.Prediction), Location.of(model)
+        code = code or Code.read(own.code)
         if (folder / "config.cfg").exists() and (folder / "meta.json").exists():
-            return cls(folder.url, fingerprint(folder_fingerprint(folder), code.digest), code)
+            isolation = code.isolation((folder / "config.cfg").read().decode(errors="replace"))
+            digest = fingerprint(folder_fingerprint(folder), code.digest)
+            return cls(folder.url, digest, code, own, isolation)
         try:
             release = metadata.version(os.fspath(model))
         except (metadata.PackageNotFoundError, ValueError):
@@ -43,7 +51,8 @@ class ModelSpec:
                 f"{Location(os.fspath(model))} is neither a spaCy model folder "
                 f"nor an installed package. {remedy}"
             ) from None
-        return cls(os.fspath(model), fingerprint(model, release, code.digest), code)
+        digest = fingerprint(model, release, code.digest)
+        return cls(os.fspath(model), digest, code, own, code.digest)
 
     @property
     def locations(self) -> list[Location]:
@@ -61,10 +70,8 @@ class ModelSpec:
     def build(self) -> "Language":
         import spacy
 
-        from oarlock.model import device
-
         self.code.load()
-        device.use()
+        Device.current().activate()
         try:
             if not is_url(self.name):
                 return spacy.load(self.name)
@@ -95,10 +102,10 @@ class TokenizerSpec:
         from oarlock.model.config import blamed_on, load_config
 
         with blamed_on(config):
-            spec = cls.from_config(load_config(config), code)
-        if lang and lang != spec.lang:
-            raise InputError(f"{config} is for {spec.lang!r}, not {lang!r}. Leave out --lang.")
-        return spec
+            found = cls.from_config(load_config(config), code)
+        if lang and lang != found.lang:
+            raise InputError(f"{config} is for {found.lang!r}, not {lang!r}. Leave out --lang.")
+        return found
 
     @classmethod
     def from_config(cls, config: "Config", code: Code) -> "TokenizerSpec":
@@ -118,6 +125,10 @@ class TokenizerSpec:
     @property
     def name(self) -> str:
         return self.lang
+
+    @property
+    def isolation(self) -> str:
+        return self.code.isolation(self.config)
 
     @cached_property
     def digest(self) -> str:
@@ -143,29 +154,26 @@ class TokenizerSpec:
             ) from None
 
 
-@dataclass(frozen=True)
-class _Loaded:
+@dataclass
+class Loaded:
     nlp: "Language"
     strings: int
+    """How many it had when it was loaded."""
+    predictor: Any = None
 
 
-_loaded: dict[str, _Loaded] = {}
+_loaded: dict[Any, Loaded] = {}
 
 
-def pipeline(spec: ModelSpec | TokenizerSpec) -> "Language":
-    held = _loaded.get(spec.digest)
+def loaded(wanted: ModelSpec | TokenizerSpec) -> Loaded:
+    """The one pipeline that this process keeps between partitions, in bounded memory."""
+    key = wanted.digest, getattr(wanted, "options", None)
+    held = _loaded.get(key)
     if held is None or len(held.nlp.vocab.strings) > held.strings + NEW_STRINGS:
         if _loaded:
             del held
             _loaded.clear()
             gc.collect()
-        nlp = spec.build()
-        if isinstance(spec, ModelSpec):
-            from oarlock.accel.cpu import rules
-            from oarlock.accel.cpu.speed import speed_up
-
-            speed_up(nlp)
-            for _, pipe in nlp.pipeline:
-                rules.remember_answers(pipe)
-        held = _loaded[spec.digest] = _Loaded(nlp, len(nlp.vocab.strings))
-    return held.nlp
+        nlp = wanted.build()
+        held = _loaded[key] = Loaded(nlp, len(nlp.vocab.strings))
+    return held

@@ -1,6 +1,5 @@
 """The user's config, checked and tied to its data before any rank starts."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,33 +8,43 @@ from spacy import util
 from spacy.language import Language
 from thinc.api import Config
 
-from oarlock import progress
+from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
-from oarlock.formats.sources import find_sources
 from oarlock.model.code import Code
 from oarlock.model.config import blamed_on, build, load_config, training_settings
 from oarlock.model.loading import TokenizerSpec
-from oarlock.preprocess.convert import Converter
-from oarlock.preprocess.stage import Reading, as_corpus
-from oarlock.runtime.cluster import Pool
-from oarlock.storage.location import Location
-from oarlock.trainer.batches import scale_batches
 
 ROLES = ("train", "dev")
+NEEDS = {
+    "ner": ("ents",),
+    "beam_ner": ("ents",),
+    "entity_linker": ("ents",),
+    "tagger": ("tags",),
+    "morphologizer": ("pos", "morphs"),
+    "trainable_lemmatizer": ("lemmas",),
+    "parser": ("deps",),
+    "beam_parser": ("deps",),
+    "senter": ("sent_starts", "deps"),
+    "textcat": ("cats",),
+    "textcat_multilabel": ("cats",),
+    "spancat": ("spans",),
+    "spancat_singlelabel": ("spans",),
+    "span_finder": ("spans",),
+}
+"""For each kind of component, the annotations that it can learn from."""
+_LENGTH_BATCHERS = (
+    "spacy.batch_by_words.v1",
+    "spacy.batch_by_padded.v1",
+    "spacy.batch_by_sequence.v1",
+)
 _STANDARD_READERS = ("spacy.Corpus.v1", "oarlock.Corpus.v1")
 _TRUSTED = ("spacy.", "spacy-legacy.", "spacy-transformers.")
 _FACTORIES = {
     *("tok2vec", "transformer", "tagger", "morphologizer", "trainable_lemmatizer", "lemmatizer"),
     *("senter", "sentencizer", "parser", "ner", "spancat", "spancat_singlelabel", "span_finder"),
-    *(
-        "textcat",
-        "textcat_multilabel",
-        "entity_linker",
-        "attribute_ruler",
-        "entity_ruler",
-        "span_ruler",
-    ),
+    *("textcat", "textcat_multilabel", "entity_linker"),
+    *("attribute_ruler", "entity_ruler", "span_ruler"),
 }
 
 
@@ -99,18 +108,7 @@ class Recipe:
             for name in self.trained
         )
 
-    def check_paths(self) -> None:
-        for role in self.roles_read_by_oarlock:
-            find_sources([self._path(role)])
-
-    def read_data(self, output: Location, pool: Pool) -> dict[str, Corpus]:
-        reading = Reading(Converter(self.tokenizer))
-        return {
-            role: as_corpus([self._path(role)], output / "corpus" / role, reading, pool)
-            for role in self.roles_read_by_oarlock
-        }
-
-    def _path(self, role: str) -> str:
+    def path_of(self, role: str) -> str:
         path = corpus_block(self.config, role).get("path")
         if not path:
             raise InputError(f"The config has no {role} data. Give it with --paths.{role}.")
@@ -118,29 +116,22 @@ class Recipe:
 
 
 def load_recipe(
-    file: str | os.PathLike[str],
-    overrides: Mapping[str, Any] | None,
-    code: Code,
-    paths: Mapping[str, str] | None = None,
-    batch_scale: float = 1,
+    file: spec.File, options: spec.Training, code: Code, paths: Mapping[str, str] | None = None
 ) -> Recipe:
     """`paths` fill in those entries of `[paths]` that the config has."""
-    given = {
-        k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in (overrides or {}).items()
-    }
     code.load()
-    config = load_config(file, given)
+    config = load_config(file, options.overrides)
     for name in set(paths or ()) & set(config.get("paths", ())):
         config["paths"][name] = (paths or {})[name]
-    with progress.phase("Checking the config"), blamed_on(file):
+    with log.phase("Checking the config"), blamed_on(file):
         nlp = build(config.copy())
         settings = training_settings(nlp)
         # Defaults are written out, but not for components: that would undo their `source`.
         filled = config.copy()
         for section in ("paths", "system", "corpora", "training", "initialize"):
             filled[section] = nlp.config[section]
-        if batch_scale != 1:
-            scale_batches(filled, batch_scale)
+        if options.batch_scale != 1:
+            _scale_batches(filled, options.batch_scale)
             nlp.config["training"] = filled["training"]
         for name in ("frozen_components", "annotating_components"):
             if unknown := set(settings[name]) - set(nlp.component_names):
@@ -151,3 +142,41 @@ def load_recipe(
         for role in ROLES:
             corpus_block(filled, role)
     return Recipe(filled, nlp, code)
+
+
+def needs_only_lengths(batcher: Mapping[str, Any]) -> bool:
+    return batcher.get("@batchers") in _LENGTH_BATCHERS and not batcher.get("get_length")
+
+
+def _scale_batches(config: Any, factor: float) -> None:
+    """Change the batcher's size in the config itself, so that the model records its recipe."""
+    size = config.interpolate()["training"]["batcher"].get("size")
+
+    def scaled(value: float) -> int:
+        return max(round(value * factor), 1)
+
+    if isinstance(size, int | float):
+        size = scaled(size)
+    elif isinstance(size, list):
+        size = list(map(scaled, size))
+    elif isinstance(size, dict) and size.get("@schedules") in ("compounding.v1", "constant.v1"):
+        size = {k: scaled(v) if k in ("start", "stop", "rate") else v for k, v in size.items()}
+    else:
+        raise InputError(
+            "--batch-scale needs a training.batcher.size that is a number, a list, or a constant "
+            "or compounding schedule. Change the batcher in the config instead."
+        )
+    config["training"]["batcher"]["size"] = size
+
+
+def label_kind(factory: str, pipe: Any) -> str:
+    """The key of a component's labels in a corpus's manifest."""
+    kind = NEEDS[factory][0]
+    return f"spans.{pipe.cfg['spans_key']}" if kind == "spans" else kind
+
+
+def is_annotated(factory: str, pipe: Any, corpus: Corpus) -> bool:
+    kinds, manifest = NEEDS[factory], corpus.manifest
+    if kinds[0] in ("ents", "spans", "cats"):
+        return bool(manifest["labels"].get(label_kind(factory, pipe)))
+    return any(kind in manifest["annotated"] for kind in kinds)

@@ -1,37 +1,53 @@
-"""Records to corpus rows by a model, in place of their own annotation."""
+"""A model's predictions over any amount of text, as a corpus."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from oarlock import spec
 from oarlock.corpus.schema import Row
-from oarlock.formats.record import Record
-from oarlock.model.loading import ModelSpec, pipeline
-from oarlock.model.predictor import predict
+from oarlock.formats.record import ReadOptions, Record
+from oarlock.model.loading import ModelSpec, loaded
+from oarlock.model.predictor import Predictor
 from oarlock.preprocess.convert import text_of
+from oarlock.preprocess.stage import Reading, make_corpus
+from oarlock.results import CorpusResult
+from oarlock.runtime.cluster import Cluster
+from oarlock.storage.location import Location
+
+
+def annotate(options: spec.Annotate, cluster: Cluster) -> CorpusResult:
+    model, how = ModelSpec.of(options.model, options), options.part(ReadOptions)
+    reading = Reading(
+        Annotator(model), replace(how, text_only=True), strict=options.strict, predicts=True
+    )
+    cluster.check_visible(model.locations)
+    return make_corpus(spec.as_list(options.inputs), Location.of(options.output), reading, cluster)
 
 
 @dataclass(frozen=True)
-class Predictor:
+class Annotator:
+    """Makes rows of records by a model, in place of their own annotation."""
+
     model: ModelSpec
 
     @property
     def isolation(self) -> str:
-        return self.model.code.digest
+        return self.model.isolation
 
     @property
     def digest(self) -> str:
-        return f"predicted by {self.model.digest}"
+        return f"predicted by {self.model.digest}{self.model.options.changes() or ''}"
 
     def describe(self) -> dict[str, Any]:
         return {"model": {"name": str(self.model), "digest": self.model.digest}}
 
     def prepare(self, needs_tokens: bool) -> None:
-        pipeline(self.model)
+        Predictor.of(self.model).announce()
 
     def convert(self, record: Record) -> list[Row]:
         record.problems.clear()  # They concern annotation that is not used.
         row: Row = {name: record.row[name] for name in ("id", "meta") if name in record.row}
-        row["text"] = text_of(record, pipeline(self.model).max_length)
+        row["text"] = text_of(record, loaded(self.model).nlp.max_length)
         if "words" in record.row and "spaces" not in record.row:
             row["words"] = record.row["words"]
         return [row]
@@ -41,12 +57,13 @@ class Predictor:
 
         from oarlock.corpus.docs import to_row
 
-        nlp = pipeline(self.model)
+        predictor = Predictor.of(self.model)
+        nlp = predictor.nlp
         docs = [
             Doc(nlp.vocab, words=row["words"]) if "words" in row else nlp.make_doc(row["text"])
             for row in rows
         ]
-        for index, doc in predict(nlp, docs):
+        for index, doc in predictor.predict(docs):
             # A transformer's activations dwarf the annotation, and are of no use once saved.
             doc.user_data.pop(("._.", "trf_data", None, None), None)  # type: ignore[call-overload]
             rows[index].update(to_row(doc))

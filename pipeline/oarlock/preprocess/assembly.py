@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from oarlock import progress
+from oarlock import log
 from oarlock.corpus.manifest import MANIFEST_FILE, PROBLEMS_FILE, Counts, count
 from oarlock.corpus.schema import SCHEMA
 from oarlock.errors import OarlockError
@@ -172,22 +172,23 @@ def summarise(
 ) -> CorpusResult:
     counts = ("docs", "tokens", "records", "repaired", "rejected", "dropped", "labels", "warnings")
     result = CorpusResult(str(output), reused=reused, **{name: manifest[name] for name in counts})
-    progress.say(
-        f"{'Read' if scratch else f'{output}:'} {result.docs:,} documents, "
-        f"{result.tokens:,} tokens"
+    log.info(
+        f"{'Read' if scratch else f'{output}:'} {log.plural(result.docs, 'document')}, "
+        f"{log.plural(result.tokens, 'token')}"
         f"{' (unchanged)' * reused}. "
-        f"Of {result.records:,} records, {result.repaired:,} repaired, {result.rejected:,} rejected"
+        f"Of {log.plural(result.records, 'record')}, {result.repaired:,} repaired, "
+        f"{result.rejected:,} rejected"
         + (f", {result.dropped:,} dropped." if result.dropped else ".")
     )
     for line in findings.label_lines(result.labels):
-        progress.say(f"  {line}")
+        log.info(f"  {line}")
     for kind in manifest["problems"]:
-        progress.say(
+        log.info(
             f"  {kind['count']:,} {kind['action']} ({kind['kind']}), first {findings.where(kind)}"
         )
     if manifest["problems"]:
         table = "`oarlock preprocess` on these files" if scratch else output / PROBLEMS_FILE
-        progress.say(f"  For every problem, see {table}")
+        log.info(f"  For every problem, see {table}")
     for warning in result.warnings:
-        progress.say(f"  Warning: {warning}")
+        log.warning(warning)
     return result

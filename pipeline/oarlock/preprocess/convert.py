@@ -6,10 +6,11 @@ from functools import cached_property, lru_cache, partial
 from operator import add, gt
 from typing import Any
 
+from oarlock import log
 from oarlock.accel.tokenizer import Splitter, Tokens
 from oarlock.corpus.schema import SPANS_KEY, TOKEN_COLUMNS, Row, joined
 from oarlock.formats.record import Record, Rejected
-from oarlock.model.loading import ModelSpec, TokenizerSpec, pipeline
+from oarlock.model.loading import ModelSpec, TokenizerSpec, loaded
 from oarlock.preprocess.align import Aligner, TokenSpan
 from oarlock.preprocess.edits import Edits, split_row
 from oarlock.storage.fingerprint import fingerprint
@@ -22,21 +23,22 @@ MAX_CHARACTERS = 1_000_000
 class Converter:
     tokenizer: TokenizerSpec | ModelSpec
     edits: Edits = field(default_factory=Edits)
+    no_accel: bool = False
 
     @property
     def isolation(self) -> str:
-        return self.tokenizer.code.digest
+        return self.tokenizer.isolation
 
     @property
     def digest(self) -> str:
-        return fingerprint(self.tokenizer.digest, self.edits)
+        return fingerprint(self.tokenizer.digest, self.edits, *["--no-accel"] * self.no_accel)
 
     def describe(self) -> dict[str, Any]:
         return {"tokenizer": {"name": self.tokenizer.name, "digest": self.tokenizer.digest}}
 
     def prepare(self, needs_tokens: bool) -> None:
         if needs_tokens:
-            _tokenizing(self.tokenizer)
+            _tokenizing(self.tokenizer, self.no_accel)
 
     def convert(self, record: Record) -> list[Row]:
         """Usually one row; none if an option drops the record, several if it is split."""
@@ -61,19 +63,22 @@ class Converter:
 
     @cached_property
     def _tokenize(self) -> Callable[[str], Tokens]:
-        return _tokenizing(self.tokenizer)
+        return _tokenizing(self.tokenizer, self.no_accel)
 
 
 @lru_cache(maxsize=1)
-def _tokenizing(spec: TokenizerSpec | ModelSpec) -> Callable[[str], Tokens]:
+def _tokenizing(spec: TokenizerSpec | ModelSpec, no_accel: bool) -> Callable[[str], Tokens]:
     from spacy.tokenizer import Tokenizer  # type: ignore[import-not-found]
 
-    tokenizer = pipeline(spec).tokenizer
-    return Splitter(tokenizer) if type(tokenizer) is Tokenizer else partial(_through_doc, spec)
+    tokenizer = loaded(spec).nlp.tokenizer
+    if no_accel or type(tokenizer) is not Tokenizer:
+        return partial(_through_doc, spec)
+    log.debug("Accelerated in preprocessing: the tokenizer.")
+    return Splitter(tokenizer)
 
 
 def _through_doc(spec: TokenizerSpec | ModelSpec, text: str) -> Tokens:
-    doc = pipeline(spec).tokenizer(text)
+    doc = loaded(spec).nlp.tokenizer(text)
     starts, lengths, spaces = doc.to_array(["IDX", "LENGTH", "SPACY"]).T.tolist()
     if not starts or starts[-1] + lengths[-1] + spaces[-1] != len(text):
         raise Rejected("text-changed", "the tokenizer changes this text, so offsets would shift")

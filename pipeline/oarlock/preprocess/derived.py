@@ -6,16 +6,16 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from oarlock import progress
+from oarlock import log
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.schema import SCHEMA, entities
 from oarlock.errors import InputError, OarlockError
 from oarlock.model.code import Code
-from oarlock.model.loading import ModelSpec, pipeline
-from oarlock.model.predictor import predict
+from oarlock.model.loading import ModelSpec
+from oarlock.model.predictor import Predictor
 from oarlock.preprocess import assembly
 from oarlock.preprocess.assembly import Part, write_part
-from oarlock.runtime.cluster import Pool
+from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.dispatch import Stage, run_task
 from oarlock.runtime.partitions import Chunk, Partition
 from oarlock.storage import commits, parts
@@ -67,7 +67,7 @@ class _DeriveTask:
 
 
 def derive(
-    source: Corpus, derivation: Derivation, output: Location, pool: Pool, name: str
+    source: Corpus, derivation: Derivation, output: Location, cluster: Cluster, name: str
 ) -> Corpus:
     wanted = fingerprint(source.fingerprint, derivation.digest)
     parts.check_usable(output)
@@ -76,7 +76,7 @@ def derive(
             written: list[Part] = []
             task = _DeriveTask(source, derivation, parts.staging(writer))
             work = [Chunk(source.root, 0, source.docs)]
-            run_task(task, work, pool, Stage(name, "documents", first=500), written.append)
+            run_task(task, work, cluster, Stage(name, "documents", first=500), written.append)
             manifest = assembly.reveal_parts(writer, written)
             writer.commit({**manifest, "inputs": wanted, "fingerprint": wanted})
         assembly.show_corpus(writer)
@@ -88,7 +88,7 @@ class Side:
     """Duplicates stay together, and no document changes side when more are added."""
 
     dev: bool
-    isolation: str = Code().digest
+    isolation: str = Code().isolation()
 
     @property
     def digest(self) -> str:
@@ -101,16 +101,15 @@ class Side:
         return table.filter((table["text_hash"].to_numpy() % 100 < DEV_PERCENT) == self.dev)
 
 
-def hold_out(whole: Corpus, train: Location, dev: Location, pool: Pool) -> None:
-    kept = derive(whole, Side(dev=False), train, pool, "Splitting off the training set")
-    held = derive(whole, Side(dev=True), dev, pool, "Splitting off the dev set")
+def hold_out(whole: Corpus, train: Location, dev: Location, cluster: Cluster) -> None:
+    kept = derive(whole, Side(dev=False), train, cluster, "Splitting off the training set")
+    held = derive(whole, Side(dev=True), dev, cluster, "Splitting off the dev set")
     if not kept.docs or not held.docs:
         raise InputError(
-            f"{whole.docs} document(s) are too few to hold {DEV_PERCENT}% out. Give a dev set."
+            f"The data has {log.plural(whole.docs, 'document')}, too few to hold {DEV_PERCENT}% "
+            "out. Give a dev set."
         )
-    progress.say(
-        f"No dev set was given, so {held.docs:,} of {whole.docs:,} documents are held out."
-    )
+    log.info(f"No dev set was given. Holding out {held.docs:,} of {whole.docs:,} documents.")
 
 
 @dataclass(frozen=True)
@@ -122,24 +121,25 @@ class Filling:
 
     @property
     def isolation(self) -> str:
-        return self.base.code.digest
+        return self.base.isolation
 
     @property
     def digest(self) -> str:
         return fingerprint(self.base.digest, self.labels, self.alone)
 
     def prepare(self) -> None:
-        pipeline(self.base)
+        Predictor.of(self.base).announce()
 
     def apply(self, table: pa.Table) -> pa.Table:
         from spacy.tokens import Doc
 
         from oarlock.corpus.docs import to_row
 
-        nlp = pipeline(self.base)
+        predictor = Predictor.of(self.base)
+        nlp = predictor.nlp
         rows = table.select(["words", "spaces", "ents"]).to_pylist()
         docs = [Doc(nlp.vocab, words=row["words"], spaces=row["spaces"]) for row in rows]
-        for index, doc in predict(nlp, docs):
+        for index, doc in predictor.predict(docs):
             # A pipeline that merges tokens gives tags that no longer line up.
             if rows[index]["ents"] and len(doc) == len(rows[index]["words"]):
                 doc.user_data.clear()

@@ -19,8 +19,6 @@ class Edits:
     max_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        if self.max_tokens is not None and self.max_tokens < 1:
-            raise InputError(f"--max-tokens must be 1 or more, not {self.max_tokens}.")
         if not all(self.rename.values()):
             raise InputError("--rename needs a new name, as in OLD=NEW. To drop one, --drop-label.")
 

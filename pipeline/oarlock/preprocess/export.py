@@ -1,4 +1,4 @@
-"""The three formats that a corpus is exported to."""
+"""A corpus as one `.spacy`, `.jsonl` or `.conllu` file."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -8,13 +8,36 @@ from typing import IO, Any
 
 import orjson
 
-from oarlock import progress
+from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.schema import DOC_COLUMNS, Row, entities, joined, offsets
 from oarlock.errors import InputError
+from oarlock.model.code import Code
+from oarlock.model.loading import TokenizerSpec
+from oarlock.preprocess.convert import Converter
+from oarlock.preprocess.stage import temporary_corpus
+from oarlock.results import ExportResult
+from oarlock.runtime.cluster import Cluster
+from oarlock.storage import owned
 from oarlock.storage.location import Location
 
 _WHITE = re.compile(r"[\t\n\r]")
+
+
+def export(options: spec.Export, cluster: Cluster) -> ExportResult:
+    target = Location.of(options.output)
+    writer = _writer_for(target)
+    owned.check_replaceable(target)
+    converter = Converter(TokenizerSpec.of(None, options.lang, Code()))
+    with (
+        temporary_corpus(options.data, converter, cluster, target) as corpus,
+        owned.replacing(target) as stream,
+    ):
+        left_out = writer.write_all(corpus, stream)
+    log.info(f"Wrote {log.plural(corpus.docs, 'document')} to {target}")
+    if left_out:
+        log.info(f"  This format has no place for: {', '.join(left_out)}.")
+    return ExportResult(str(target), corpus.docs, left_out)
 
 
 @dataclass(frozen=True)
@@ -25,13 +48,13 @@ class Writer:
     def write_all(self, corpus: Corpus, stream: IO[bytes]) -> list[str]:
         left_out: set[str] = set()
 
-        def rows(shown: progress.Phase) -> Iterator[Row]:
+        def rows(shown: log.Phase) -> Iterator[Row]:
             for row in corpus.rows([*DOC_COLUMNS, "id", "meta"]):
                 left_out.update(column for column in self.lacks if row.get(column))
                 shown.done += 1
                 yield row
 
-        with progress.phase("Exporting", corpus.docs, "documents") as shown:
+        with log.phase("Exporting", corpus.docs, "documents") as shown:
             self.write(rows(shown), stream)
         return sorted(left_out)
 
@@ -142,7 +165,7 @@ _WRITERS = {
 }
 
 
-def writer_for(target: Location) -> Writer:
+def _writer_for(target: Location) -> Writer:
     for ending, writer in _WRITERS.items():
         if target.name.lower().endswith(ending):
             return writer

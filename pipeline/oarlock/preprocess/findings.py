@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy
 
+from oarlock.log import plural
 from oarlock.preprocess.sequence import Duplicates, Sequence
 
 RARE = 10
@@ -64,14 +65,14 @@ def duplicate_texts(found: Duplicates, sequence: Sequence, removed: bool) -> lis
     if len(found.surplus) and not removed:
         file, line = sequence.place_of(int(found.surplus[0]))
         warnings.append(
-            f"{len(found.surplus):,} document(s) repeat the text of another, such as {file}, "
-            f"line {line}. --dedupe removes them."
+            f"{plural(len(found.surplus), 'document', 'repeat')} the text of another, such as "
+            f"{file}, line {line}. --dedupe keeps one copy of each text."
         )
     if found.first_conflict is not None:
         file, line = sequence.place_of(found.first_conflict)
         warnings.append(
-            f"{found.conflicts:,} text(s) are annotated in more than one way, such as {file}, "
-            f"line {line}."
+            f"{plural(found.conflicts, 'text', 'are')} annotated in more than one way, such as "
+            f"{file}, line {line}."
         )
     return warnings
 

@@ -13,21 +13,24 @@ from typing import Any
 import numpy
 import orjson
 
-from oarlock import progress
+from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus, is_corpus
 from oarlock.errors import InputError
 from oarlock.formats.detect import READERS, detect, format_named
 from oarlock.formats.record import NotAnnotations, ReadOptions, Rejected
 from oarlock.formats.sources import Source, find_sources
 from oarlock.formats.view import View
+from oarlock.model.code import Code
+from oarlock.model.loading import ModelSpec, TokenizerSpec
 from oarlock.preprocess import assembly, findings
 from oarlock.preprocess.assembly import AssemblyTask, Part, runs_of
-from oarlock.preprocess.convert import text_of
+from oarlock.preprocess.convert import Converter, text_of
+from oarlock.preprocess.edits import Edits
 from oarlock.preprocess.reading import Conversion, ReadTask
 from oarlock.preprocess.sequence import Sequence, find_duplicates
 from oarlock.preprocess.survey import Item, SurveyTask, is_large, survey_key, surveyed
 from oarlock.results import CorpusResult
-from oarlock.runtime.cluster import Pool
+from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.dispatch import TRACE_FILE, Stage, Trace, run_task
 from oarlock.runtime.journal import Journal, Segment
 from oarlock.storage import commits, parts
@@ -52,6 +55,13 @@ class Reading:
     scratch: bool = False
     """The corpus is deleted after use, so messages do not point into it."""
 
+    @classmethod
+    def of(
+        cls, options: spec.Annotations, tokenizer: TokenizerSpec | ModelSpec, no_accel: bool
+    ) -> "Reading":
+        converter = Converter(tokenizer, options.part(Edits), no_accel)
+        return cls(converter, options.part(ReadOptions), options.dedupe, options.strict)
+
     def __post_init__(self) -> None:
         if self.options.format:
             format_named(self.options.format)
@@ -59,8 +69,16 @@ class Reading:
             raise InputError(f"--delimiter must be one character, not {self.options.delimiter!r}.")
 
 
-def make_corpus(inputs: list[str], output: Location, reading: Reading, pool: Pool) -> CorpusResult:
-    with progress.phase("Listing input files"):
+def preprocess(options: spec.Preprocess, cluster: Cluster) -> CorpusResult:
+    tokenizer = TokenizerSpec.of(options.config, options.lang, Code.read(options.code))
+    reading = Reading.of(options, tokenizer, options.no_accel)
+    return make_corpus(spec.as_list(options.inputs), Location.of(options.output), reading, cluster)
+
+
+def make_corpus(
+    inputs: list[str], output: Location, reading: Reading, cluster: Cluster
+) -> CorpusResult:
+    with log.phase("Listing input files"):
         sources = find_sources(inputs, skip=output)
     if any(source.location.parent == output for source in sources):
         raise InputError(f"{output} holds the input. Give another folder as the output.")
@@ -71,8 +89,8 @@ def make_corpus(inputs: list[str], output: Location, reading: Reading, pool: Poo
     with commits.writing(output, CORPUS) as writer:
         reused = assembly.is_current(writer, wanted)
         if not reused:
-            pool.check_visible([output, sources[0].location, sources[-1].location])
-            _build(writer, items, reading, pool, wanted)
+            cluster.check_visible([output, sources[0].location, sources[-1].location])
+            _build(writer, items, reading, cluster, wanted)
         assert writer.state
         assembly.show_corpus(writer)
         return assembly.summarise(output, writer.state, reused, reading.scratch)
@@ -83,13 +101,13 @@ def _key(source: Source, settings: str) -> str:
 
 
 def _build(
-    writer: commits.Writer, items: list[Item], reading: Reading, pool: Pool, wanted: str
+    writer: commits.Writer, items: list[Item], reading: Reading, cluster: Cluster, wanted: str
 ) -> None:
     journal = Journal(writer.root)
-    items, traces = _read(items, journal, reading, pool)
+    items, traces = _read(items, journal, reading, cluster)
     sequence = Sequence(items, journal)
     _check_every_file_gave_records(sequence)
-    with progress.phase("Looking for duplicates"):
+    with log.phase("Looking for duplicates"):
         duplicates = find_duplicates(sequence)
     removed = duplicates.surplus if reading.dedupe else duplicates.surplus[:0]
     keep = numpy.ones(sequence.rows, dtype=bool)
@@ -102,7 +120,7 @@ def _build(
     task = AssemblyTask(journal.folder, parts.staging(writer), tuple(sorted(categories)), isolation)
     written: list[Part] = []
     stage = Stage("Writing the corpus", "documents", first=20_000)
-    traces.append(run_task(task, runs_of(sequence, keep), pool, stage, written.append))
+    traces.append(run_task(task, runs_of(sequence, keep), cluster, stage, written.append))
 
     manifest = {**assembly.reveal_parts(writer, written), **reading.conversion.describe()}
     warnings = []
@@ -130,7 +148,7 @@ def _build(
 
 
 def _read(
-    items: list[Item], journal: Journal, reading: Reading, pool: Pool
+    items: list[Item], journal: Journal, reading: Reading, cluster: Cluster
 ) -> tuple[list[Item], list[Trace]]:
     def note_each(segments: list[Segment]) -> None:
         for segment in segments:
@@ -140,7 +158,7 @@ def _read(
     work = [item.whole for item in large if not journal.finished(survey_key(item))]
     survey = SurveyTask(journal.folder, reading.options, reading.conversion.isolation)
     traces = [
-        run_task(survey, work, pool, Stage("Opening large files", "bytes", 1 << 20), note_each)
+        run_task(survey, work, cluster, Stage("Opening large files", "bytes", 1 << 20), note_each)
     ]
     items = [
         surveyed(item, done[0], journal.folder)
@@ -155,7 +173,7 @@ def _read(
         journal.folder, reading.options, reading.conversion, needs_tokens, reading.predicts
     )
     stage = Stage("Reading", "bytes", 32 << 10, predicts=reading.predicts)
-    traces.append(run_task(task, work, pool, stage, journal.note))
+    traces.append(run_task(task, work, cluster, stage, journal.note))
     return items, traces
 
 
@@ -221,24 +239,18 @@ def _content_fingerprint(sequence: Sequence, keep: numpy.ndarray) -> str:
     return total.hexdigest()[:20]
 
 
-def given_corpus(inputs: list[str]) -> Corpus | None:
+def as_corpus(inputs: list[str], output: Location, reading: Reading, cluster: Cluster) -> Corpus:
     if len(inputs) == 1 and is_corpus(root := Location.of(inputs[0])):
         return Corpus.open(root)
-    return None
-
-
-def as_corpus(inputs: list[str], output: Location, reading: Reading, pool: Pool) -> Corpus:
-    if corpus := given_corpus(inputs):
-        return corpus
-    make_corpus(inputs, output, reading, pool)
+    make_corpus(inputs, output, reading, cluster)
     return Corpus.open(output)
 
 
 @contextmanager
-def scratch_folder(pool: Pool, beside: Location | None) -> Iterator[Location]:
+def _scratch_folder(cluster: Cluster, beside: Location | None) -> Iterator[Location]:
     """A folder that is deleted afterwards. Other machines' workers need it on shared storage."""
     parent = Location.of(tempfile.gettempdir())
-    if pool.is_given:
+    if cluster.is_given:
         parent = beside.parent if beside else Location.of(Path.cwd())
     folder = parent / f".oarlock-{unique_name()}"
     try:
@@ -247,13 +259,17 @@ def scratch_folder(pool: Pool, beside: Location | None) -> Iterator[Location]:
         folder.remove()
 
 
-def glance(inputs: list[str], reading: Reading) -> None:
+def check_inputs(inputs: list[str], reading: Reading) -> None:
+    """A quick look, so that a plain mistake is reported before a server or a cluster starts."""
     small = (source for source in find_sources(inputs) if not is_large(source))
     for source in islice(small, MOST_FILES):
         if not _has_a_record(source, reading):
             # Reading it for real gives the message.
-            with Pool(workers=1) as pool, scratch_folder(pool, None) as scratch:
-                make_corpus([source.location.url], scratch, reading, pool)
+            with (
+                Cluster(spec.Cluster(workers=1)) as cluster,
+                _scratch_folder(cluster, None) as scratch,
+            ):
+                make_corpus([source.location.url], scratch, reading, cluster)
 
 
 def _has_a_record(source: Source, reading: Reading) -> bool:
@@ -266,3 +282,12 @@ def _has_a_record(source: Source, reading: Reading) -> bool:
         with suppress(Rejected):
             return bool(text_of(reader.parse(raw, layout), None))
     return False
+
+
+@contextmanager
+def temporary_corpus(
+    data: spec.Files, converter: Converter, cluster: Cluster, beside: Location | None
+) -> Iterator[Corpus]:
+    """The data as a corpus, which is deleted afterwards unless the data was one."""
+    with _scratch_folder(cluster, beside) as scratch:
+        yield as_corpus(spec.as_list(data), scratch, Reading(converter, scratch=True), cluster)

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy
 
-from oarlock import progress
+from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.evaluate.bootstrap import SEPARATOR, Estimate, weighted
 from oarlock.evaluate.evaluation import Evaluation
+from oarlock.model.recipe import Recipe
 from oarlock.storage.location import Location, copy_folder, unique_name
 from oarlock.train.folder import RunFolder
 
@@ -50,8 +51,21 @@ class Verdict:
         return all(check.passed for check in self.checks)
 
 
+def check_names(gate: spec.Gate, recipe: Recipe, corpora: dict[str, Corpus]) -> None:
+    """A misspelt name would otherwise show only after the training."""
+    scores = [n for n in recipe.nlp.config["training"]["score_weights"] if "_per_" not in n]
+    for name in filter(None, [gate.score, *gate.floors]):
+        if name not in scores:
+            raise InputError(f"The gate names the score {name!r}. Choose from {', '.join(scores)}.")
+    labels = {
+        label for c in corpora.values() for kind in c.manifest["labels"].values() for label in kind
+    }
+    if unknown := sorted(set(gate.label_floors) - labels):
+        raise InputError(f"gate.label_floors names {unknown[0]!r}, which the data does not have.")
+
+
 def enough_documents(rules: Rules, docs: int) -> Check:
-    found = f"{docs:,} document(s) that none of the models trained on"
+    found = f"{log.plural(docs, 'document')} that none of the models trained on"
     if docs >= rules.min_documents:
         return Check(True, f"Scored on {found}.")
     return Check(
@@ -116,9 +130,16 @@ def _within_margin(other: str, gain: Estimate, low: float, level: str, rules: Ru
 
 
 def run_gate(
-    rules: Rules, folder: RunFolder, train: Corpus, test: Corpus, whole: Evaluation, score: Scorer
+    gate: spec.Gate,
+    folder: RunFolder,
+    train: Corpus,
+    test: Corpus,
+    whole: Evaluation,
+    score: Scorer,
 ) -> Verdict:
     """`whole` is `model-best` on all of `test`."""
+    weights = {gate.score: 1.0} if gate.score else whole.weights
+    rules = Rules(gate.margin, gate.min_documents, weights, gate.floors, gate.label_floors)
     best, promoted = folder.trainings[-1].state.best, folder.promoted
     assert best
     is_current = promoted.get("current", {}).get("digest") == best["digest"]
@@ -169,7 +190,7 @@ def _promote(
     """The model gets a copy of its own, which outlives its training's folder."""
     entry = {"name": unique_name(), "digest": best["digest"]}
     place, source = folder.promoted_place(entry["name"]), folder.root / "model-best"
-    with progress.phase("Promoting the model", sum(source.files().values()), "bytes") as shown:
+    with log.phase("Promoting the model", sum(source.files().values()), "bytes") as shown:
         copy_folder(source, place / "model", shown.reach, durable=True)
         with (place / TRAINED_ON).writing() as stream:
             numpy.save(stream, trained_on)

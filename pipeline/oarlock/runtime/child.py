@@ -1,10 +1,11 @@
 """A child process that can be killed, and that never outlives its parent.
 
 Parent and child are one installation run by one user, and talk in pickles over the child's
-standard input and output. Whatever the child prints arrives as `Printed` lines.
+standard input and output. Whatever the child prints or logs arrives as `Printed` lines.
 """
 
 import importlib
+import logging
 import os
 import pickle
 import queue
@@ -18,6 +19,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any, Self
 from weakref import WeakSet
+
+from oarlock import log
+from oarlock.compat.imports import WITHOUT_TORCH, hide_torch
+from oarlock.errors import OarlockError
 
 ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
@@ -33,6 +38,7 @@ ONE_THREAD = {
 @dataclass(frozen=True)
 class Printed:
     line: str
+    level: int = logging.INFO
 
 
 @dataclass(frozen=True)
@@ -174,6 +180,9 @@ def serve() -> None:
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_SETMASK, set())  # Local workers pass on a mask.
     parent = Parent()
+    log.take_over(lambda level, message: parent.send(Printed(message, level)))
+    if os.environ.pop(WITHOUT_TORCH, None):
+        hide_torch()
     importlib.import_module(sys.argv[1]).main(parent)
     sys.stderr.flush()
     os._exit(0)
@@ -186,6 +195,18 @@ def usable_cores() -> int:
     return cpu_count()
 
 
+def for_the_client(error: Exception, message: str) -> OarlockError:
+    """A child's error, with its traceback as a note. `message` is for one that is not Oarlock's."""
+    sent = error if isinstance(error, OarlockError) else OarlockError(message)
+    sent.add_note(f"In a worker's process:\n{log.traceback_of(error)}")
+    return sent
+
+
+def environment_for(isolation: str, device: dict[str, str]) -> dict[str, str]:
+    """On a GPU, PyTorch is never hidden, because CuPy may find CUDA's libraries through it."""
+    return device or ({WITHOUT_TORCH: "1"} if isolation == WITHOUT_TORCH else {})
+
+
 def child_environment() -> dict[str, str]:
     """For a process that computes on one core, repeatably, and imports what this one can."""
     environment = {**os.environ, **ONE_THREAD, "PYTHONHASHSEED": "0", "PYTHONIOENCODING": "utf-8"}
@@ -193,5 +214,7 @@ def child_environment() -> dict[str, str]:
     environment.pop("MALLOC_TRIM_THRESHOLD_", None)
     environment.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
     environment.setdefault("MALLOC_TOP_PAD_", str(32 << 20))
+    # Hugging Face's libraries would draw progress bars into the log, and report their use.
+    environment.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_TELEMETRY="1")
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     return environment

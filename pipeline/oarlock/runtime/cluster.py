@@ -1,51 +1,101 @@
-"""The workers that a stage may use: a cluster it was given, or a local one started on demand."""
+"""The workers that a call may use: those of a given cluster, or of one that is started for it."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, TypeVar
 
-from oarlock import progress
+from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError
 from oarlock.runtime.child import usable_cores
-from oarlock.runtime.workers import Gpus, check_visible, slots_of, wait_for_workers
+from oarlock.runtime.workers import Gpus, check_visible, connect, slots_of, wait_for_workers
 from oarlock.storage.location import Location
 
 if TYPE_CHECKING:
     from distributed import Client
 
+T = TypeVar("T")
+
 START_SECONDS = 120.0
+RETRY_SECONDS = 5.0
 JOINED_SECONDS = 0.02
 """Intervals of one kind that are this close are kept as one."""
 
 
-class Pool:
+class Cluster:
     def __init__(
         self,
-        client: "Client | None" = None,
-        workers: int | None = None,
+        settings: spec.Cluster,
         gpus: Gpus | None = None,
-        scale: Callable[[bool], None] | None = None,
+        client: "Client | None" = None,
+        shared: Path | None = None,
     ) -> None:
-        """`scale(gpu)` gets a role's workers, on a cluster that has none until it is asked."""
-        if workers is not None and workers < 1:
-            raise InputError(f"The number of workers must be 1 or more, not {workers}.")
+        """A `client` wins over the settings' address or kind. Workers see the folder `shared`."""
         self.gpus = gpus or Gpus()
         self.timeline = Timeline()
+        self.began = time.monotonic()
+        """When the call began, from which `--max-time` counts."""
         self.warm_worker: str | None = None
         """The last to finish a partition. Its process has imported and loaded what that needed."""
         self.has_children = False
-        """An earlier job has started this process's own children, which now cost nothing."""
-        self._given = client
-        self._workers = workers
-        self._scale = scale
+        """Earlier partitions have started this process's own children, which now cost nothing."""
+        self.said: set[str] = set()
+        """What partitions have printed. Every worker says the same, and it is passed on once."""
+        self._settings = settings
+        self._shared = shared or Path.cwd()
+        self._theirs = self._given = client
+        self._scale: Callable[[bool], None] | None = None
         self._starting: Future[Client] | None = None
+        self._devices: list[str] = []
+        self._is_connected = False
         self._stack = ExitStack()
-        self._devices = self.gpus.local_devices() if client is None else []
-        if client is not None and self.gpus.count and scale is None:
-            _check_gpus(client, self.gpus)
+
+    @classmethod
+    def of(cls, options: spec.Command) -> "Cluster":
+        where, output = (
+            options.part(spec.Workers),
+            Location.of(getattr(options, "output", "") or "."),
+        )
+        shared = output.parent.path if output.is_local and output.path != Path.cwd() else None
+        return cls(where.cluster, Gpus.of(options), where.client, shared)
+
+    def connect(self, again: bool = False) -> None:
+        """`again`: the cluster has answered before, so its address is not to blame."""
+        self._close()
+        settings, enter = self._settings, self._stack.enter_context
+        if self._theirs is None and settings.kind != "local":
+            from oarlock.runtime.managed import managed_cluster
+
+            self._given, self._scale = enter(managed_cluster(settings, self.gpus, self._shared))
+        elif self._theirs is None and settings.address:
+            self._given = enter(connect(settings.address, again))
+        if self._given is None:
+            self._devices = self.gpus.local_devices()
+        elif self.gpus.count and not self._scale:
+            _check_gpus(self._given, self.gpus)
+        self._is_connected = True
+
+    def retrying(self, attempt: Callable[[], T], retries: int) -> T:
+        """Connect if need be, and try again after a fault of the cluster or the storage."""
+        number = 0
+        while True:
+            try:
+                if number or not self._is_connected:
+                    self.connect(again=number > 0)
+                return attempt()
+            except ClusterError as error:
+                if number == retries:
+                    raise
+                pause = min(RETRY_SECONDS * 4**number, 300)
+                log.debug(log.traceback_of(error))
+                log.warning(f"{error}\nRetry {number + 1} of {retries} in {pause:.0f} s.")
+                with log.phase("Waiting to retry"):
+                    time.sleep(pause)
+                number += 1
 
     @property
     def has_gpus(self) -> bool:
@@ -62,7 +112,7 @@ class Pool:
 
     def size(self, gpu: bool = False) -> int:
         """How many tasks of a role can run at once."""
-        if self._given is None or (self._scale and self._workers):
+        if self._given is None or self._scale:
             return self.limit(gpu)
         return min(sum(slots_of(self.client(gpu), gpu).values()), self.limit(gpu))
 
@@ -70,7 +120,7 @@ class Pool:
         """The most workers of a role to use, even if more join later."""
         if gpu:
             return self.gpus.count
-        return self._workers or (1 << 30 if self.is_given else usable_cores())
+        return self._settings.workers or (1 << 30 if self.is_given else usable_cores())
 
     def start(self) -> None:
         """Begin to start the workers, without waiting for them."""
@@ -85,7 +135,7 @@ class Pool:
             return self._given
         self.start()
         assert self._starting
-        with progress.phase(f"Starting {self.size() + self.gpus.count} local worker(s)"):
+        with log.phase(f"Starting {log.plural(self.size() + self.gpus.count, 'local worker')}"):
             try:
                 return self._starting.result(START_SECONDS)
             except (TimeoutError, RuntimeError, OSError) as error:
@@ -107,8 +157,12 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._close()
+
+    def _close(self) -> None:
         if self._starting is not None:
             self._starting.exception(START_SECONDS)
+        self._starting = None
         self._stack.close()
 
 
@@ -118,7 +172,7 @@ def _check_gpus(client: "Client", gpus: Gpus) -> None:
     wait_for_workers(client)
     if (found := sum(slots_of(client, gpu=True).values())) < gpus.count:
         raise InputError(
-            f"{gpus.count} GPU(s) were asked for, and the cluster's workers offer {found}. Start "
+            f"--gpus is {gpus.count}, and the cluster's workers offer {found}. Start "
             f"more with `oarlock worker {client.scheduler.address} --gpu`, or ask for fewer."
         )
 
@@ -131,7 +185,7 @@ class Interval:
 
 
 class Timeline:
-    """Times are the driver's `time.monotonic`, so that no two clocks have to agree."""
+    """Times are the client's `time.monotonic`, so that no two clocks have to agree."""
 
     def __init__(self) -> None:
         self.workers: dict[str, list[Interval]] = {}

@@ -90,7 +90,7 @@ class Controller:
         pays = saved > start_seconds * MARGIN
         return Verdict(
             pays,
-            f"with {alone:.1f} s of work left on {cores:.1f} core(s), {slots} workers would save "
+            f"with {alone:.1f} s of work left on {cores:.1f} cores, {slots} workers would save "
             f"{max(saved, 0):.1f} s and cost {start_seconds:.1f} s to start, so "
             + ("they were used" if pays else "it ran inline"),
         )

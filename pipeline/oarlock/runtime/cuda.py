@@ -42,7 +42,7 @@ def device_name(index: int) -> str:
     names = [name.strip() for name in listed.split(",") if name.strip()]
     if index >= len(names):
         raise InputError(
-            f"A worker offers {index + 1} GPU(s) or more, but its {VISIBLE} is {listed!r}. "
+            f"A worker offers more GPUs than its {VISIBLE} lists, which is {listed!r}. "
             "Lower its GPU resource, or start it with `oarlock worker ADDRESS --gpu`."
         )
     return names[index]

@@ -12,9 +12,9 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from oarlock import progress
+from oarlock import log
 from oarlock.errors import ClusterError
-from oarlock.runtime.cluster import Pool
+from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.controller import Controller
 from oarlock.runtime.executors import DaskExecutor, Executor, LocalExecutor, Results, borrowed
 from oarlock.runtime.partitions import Chunk, Partition, Task, measured, take, units_of
@@ -56,15 +56,19 @@ class Trace:
 
 
 def run_task(
-    task: Task, work: Iterable[Chunk], pool: Pool, stage: Stage, collect: Callable[[Any], None]
+    task: Task,
+    work: Iterable[Chunk],
+    cluster: Cluster,
+    stage: Stage,
+    collect: Callable[[Any], None],
 ) -> Trace:
     """Call `collect` with each partition's value, in the order in which they finish."""
     waiting = deque(work)
-    with progress.phase(stage.name, units_of(waiting), stage.unit) as shown:
-        run = _Run(task, waiting, pool, stage, collect, shown)
+    with log.phase(stage.name, units_of(waiting), stage.unit) as shown:
+        run = _Run(task, waiting, cluster, stage, collect, shown)
         if waiting and run.gpu:
             run.trace.reason = "GPUs were asked for, so their workers were used"
-        elif waiting and (stage.in_process or not (pool.is_running or pool.has_children)):
+        elif waiting and (stage.in_process or not (cluster.is_running or cluster.has_children)):
             run.inline()
         elif waiting:
             run.trace.reason = "workers were running already, so they were used"
@@ -78,28 +82,27 @@ class _Run:
         self,
         task: Task,
         waiting: deque[Chunk],
-        pool: Pool,
+        cluster: Cluster,
         stage: Stage,
         collect: Callable[[Any], None],
-        shown: progress.Phase,
+        shown: log.Phase,
     ) -> None:
         self.trace = Trace(stage.name)
-        self.gpu = stage.predicts and pool.has_gpus
+        self.gpu = stage.predicts and cluster.has_gpus
         self._task = task
         self._waiting = waiting
-        self._pool = pool
+        self._cluster = cluster
         self._stage = stage
         self._collect = collect
         self._shown = shown
         budget = min(MEMORY_BUDGET, psutil.virtual_memory().total // 16)
         self._controller = Controller(units_of(waiting), stage.first, budget)
         self._setup_seconds = 0.0
-        self._printed: set[str] = set()
 
     def inline(self) -> None:
         """Work alone until done, or until workers are worth their start."""
         pickled = b"" if self._stage.in_process else cloudpickle.dumps(self._task)
-        slots = self._pool.size()
+        slots = self._cluster.size()
         wanted = False
         while self._waiting and not wanted:
             partition = self._next(1)
@@ -112,7 +115,7 @@ class _Run:
             self._deliver(results)
             if self._waiting or len(self.trace.partitions) == 1:
                 cost = max(self._setup_seconds, 0.5) + self._stage.handover_seconds
-                if self._stage.in_process and not self._pool.is_running:
+                if self._stage.in_process and not self._cluster.is_running:
                     cost += UNMEASURED_START_SECONDS
                 verdict = self._controller.verdict(slots, cost)
                 wanted, self.trace.reason = verdict.use_workers, verdict.reason
@@ -147,10 +150,10 @@ class _Run:
                 self._account(flying.pop(future)[0], results, max(slots, 1))
 
     def _executor(self) -> Executor:
-        if self.gpu or self._pool.is_running:
-            return DaskExecutor(self._task, self._stage.name, self._pool, self.gpu)
-        self._pool.has_children = True
-        return LocalExecutor(self._task, self._pool.size())
+        if self.gpu or self._cluster.is_running:
+            return DaskExecutor(self._task, self._stage.name, self._cluster, self.gpu)
+        self._cluster.has_children = True
+        return LocalExecutor(self._task, self._cluster.size())
 
     def _explain_waits(
         self, slots: int, had_workers: float, flying: Iterable[tuple[Partition, float]]
@@ -162,9 +165,7 @@ class _Run:
         if not slots:
             self._shown.detail = "waiting for a worker to join"
         elif now - since > SLOW_SECONDS:
-            self._shown.detail = (
-                f"waiting for {oldest[0].item} for {progress.duration(now - since)}"
-            )
+            self._shown.detail = f"waiting for {oldest[0].item} for {log.duration(now - since)}"
         else:
             self._shown.detail = ""
 
@@ -174,10 +175,10 @@ class _Run:
         return partition
 
     def _deliver(self, results: Results) -> None:
-        for line in results.printed:
-            if line not in self._printed:  # Every worker gives the same warnings.
-                self._printed.add(line)
-                progress.say(line)
+        for printed in results.printed:
+            if printed.line not in self._cluster.said:
+                self._cluster.said.add(printed.line)
+                log.write(printed.level, printed.line)
         for outcome in results.outcomes:
             self._collect(outcome.value)
         if results.error:
@@ -194,10 +195,10 @@ class _Run:
         self._shown.done += units
         now = time.monotonic()
         if setup > 0.1:
-            self._pool.timeline.add(
+            self._cluster.timeline.add(
                 results.worker, "starting", now - seconds - setup, now - seconds
             )
-        self._pool.timeline.add(results.worker, self._stage.kind, now - seconds, now)
+        self._cluster.timeline.add(results.worker, self._stage.kind, now - seconds, now)
         self.trace.partitions.append(
             {
                 "units": units,

@@ -12,15 +12,15 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import cloudpickle
 
 from oarlock.errors import ClusterError, Interrupted, OarlockError, describe
-from oarlock.runtime.child import Child, Exited, Parent, Printed
-from oarlock.runtime.cluster import Pool
+from oarlock.runtime.child import Child, Exited, Parent, Printed, environment_for, for_the_client
+from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.partitions import Measured, Partition, Task, divide, measured, units_of
 from oarlock.runtime.workers import WORKER_SECONDS, claimed, placement, slots_of
 from oarlock.storage.location import unique_name
@@ -28,7 +28,7 @@ from oarlock.storage.location import unique_name
 IDLE_SECONDS = 15.0
 DEADLINE_SECONDS = 3600.0
 """For one partition, which is meant to take about a second."""
-SMALL_TASK_BYTES = 64 << 10
+GRAPH_BYTES = 64 << 10
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Results:
     """What came of a partition: one outcome, or several if it had to be divided."""
 
     outcomes: list[Measured] = field(default_factory=list)
-    printed: list[str] = field(default_factory=list)
+    printed: list[Printed] = field(default_factory=list)
     crashes: int = 0
     error: OarlockError | None = None
     worker: str = "inline"
@@ -95,7 +95,9 @@ class WorkerProcess:
         if self._child is not None and not self._child.is_alive:
             self.close()
         if self._task != task:
-            self._child = self._child or Child(__name__, self.environment)
+            self._child = self._child or Child(
+                __name__, environment_for(self.isolation, self.environment)
+            )
             self._child.send(("load", task))
             if isinstance(loaded := self._answer(cancelled, results), Exited):
                 raise OarlockError(f"Before it had read anything, a worker's process {loaded}")
@@ -117,7 +119,7 @@ class WorkerProcess:
             except queue.Empty:
                 continue
             if isinstance(message, Printed):
-                results.printed.append(message.line)
+                results.printed.append(message)
             elif isinstance(message, OarlockError):
                 raise message
             else:
@@ -180,12 +182,10 @@ def main(parent: Parent) -> None:
                 parent.send(measured(task, argument))
             else:
                 parent.send(Measured(task.give_up(*argument)))
-        except OarlockError as error:
-            parent.send(error)
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{place.filename}, line {place.lineno}"
-            parent.send(OarlockError(f"{describe(error)} (raised in {where})"))
+            parent.send(for_the_client(error, f"{describe(error)} (raised in {where})"))
 
 
 class Executor(Protocol):
@@ -233,9 +233,9 @@ class LocalExecutor:
 
 
 class DaskExecutor:
-    def __init__(self, task: Task, name: str, pool: Pool, gpu: bool) -> None:
-        self._client = pool.client(gpu)
-        self._pool = pool
+    def __init__(self, task: Task, name: str, cluster: Cluster, gpu: bool) -> None:
+        self._client = cluster.client(gpu)
+        self._cluster = cluster
         self._gpu = gpu
         self._name = f"oarlock-{name.split()[0].lower()}-{unique_name()}"
         self._isolation = task.isolation
@@ -243,26 +243,25 @@ class DaskExecutor:
         self._workers: list[str] = []
         self._flying: set[Any] = set()
         self._submitted = 0
-        self._task: Any = cloudpickle.dumps(task)
-        # A large task is sent once. Tasks then start out on the one worker that holds it.
-        if len(self._task) > SMALL_TASK_BYTES:
-            self._task = self._client.submit(bytes, self._task, key=f"{self._name}-task")
+        self._parked: dict[str, Any] = {}
+        self._task = self._argument(cloudpickle.dumps(task), f"{self._name}-task")
 
     def count(self) -> int:
         slots = slots_of(self._client, self._gpu)
         self._workers = list(slots)
-        return min(sum(slots.values()), self._pool.limit(self._gpu))
+        return min(sum(slots.values()), self._cluster.limit(self._gpu))
 
     def submit(self, partition: Partition) -> Any:
-        warm = [w for w in self._workers if w == self._pool.warm_worker and not self._flying]
+        key = f"{self._name}-{self._submitted}"
+        warm = [w for w in self._workers if w == self._cluster.warm_worker and not self._flying]
         future = self._client.submit(
             _on_worker,
             self._task,
             self._isolation,
             # As bytes, because Dask would look into each of thousands of small files.
-            pickle.dumps(partition),
+            self._argument(pickle.dumps(partition), f"{key}-input"),
             self._gpu,
-            key=f"{self._name}-{self._submitted}",
+            key=key,
             **placement(self._gpu, warm or (self._workers if self._mixed else [])),
         )
         self._submitted += 1
@@ -278,7 +277,8 @@ class DaskExecutor:
             raise
         self._flying.remove(future)
         future.release()
-        self._pool.warm_worker = results.worker
+        self._unpark(f"{future.key}-input")
+        self._cluster.warm_worker = results.worker
         return results
 
     def close(self) -> None:
@@ -286,6 +286,32 @@ class DaskExecutor:
             self._flying if isinstance(self._task, bytes) else [*self._flying, self._task]
         ):
             future.release()
+        for name in list(self._parked):
+            self._unpark(name)
+
+    def _argument(self, data: bytes, name: str) -> Any:
+        """Dask's graphs are for small values. A large one waits at the scheduler to be fetched.
+
+        Unlike scattered data, it can be fetched again if the worker that held it is lost.
+        """
+        from distributed import Variable
+
+        if len(data) <= GRAPH_BYTES:
+            return data
+        self._parked[name] = Variable(name, client=self._client)
+        self._parked[name].set(data)
+        # The name goes as bytes, because Dask would take a string for the key of a task.
+        return self._client.submit(_fetch, name.encode(), key=name)
+
+    def _unpark(self, name: str) -> None:
+        with suppress(Exception):
+            self._parked.pop(name).delete()
+
+
+def _fetch(name: bytes) -> bytes:
+    from distributed import Variable, get_client
+
+    return Variable(name.decode(), client=get_client()).get(timeout=WORKER_SECONDS)
 
 
 def _on_worker(task: bytes, isolation: str, partition: bytes, gpu: bool) -> Results:

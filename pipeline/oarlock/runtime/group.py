@@ -11,9 +11,9 @@ from typing import Any, Self
 
 from distributed import Client, Lock, Variable, get_client, get_worker, wait
 
-from oarlock import progress
+from oarlock import log
 from oarlock.errors import ClusterError, InputError, OarlockError
-from oarlock.runtime.child import Child, Exited, Printed
+from oarlock.runtime.child import Child, Exited, Printed, environment_for
 from oarlock.runtime.stalls import Stalls
 from oarlock.runtime.workers import (
     addresses_of,
@@ -35,7 +35,7 @@ Slot = tuple[int, str]
 """A thread's number, and its worker's address."""
 POLL_SECONDS = 0.5
 HEARTBEAT_SECONDS = 60.0
-"""A rank is ended when its driver has been silent for this long."""
+"""A rank is ended when its client has been silent for this long."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Program:
     work: bytes
     """Pickled. A worker that had to open it would import spaCy."""
     gpu: bool
+    isolation: str = ""
 
 
 class Group:
@@ -78,10 +79,10 @@ class Group:
                 supervise,
                 program,
                 rank,
-                worker,
                 self._channel,
                 key=f"{self._channel}-{rank}",
-                **placement(program.gpu, [worker]),
+                # A rank must not move to an idle worker. `_look_around` notices a lost one.
+                **{**placement(program.gpu, [worker]), "allow_other_workers": False},
             )
             for rank, worker in enumerate(workers)
         ]
@@ -119,23 +120,27 @@ class Group:
             if len(self._addresses) == len(self.workers):
                 self._order(addresses=[self._addresses[rank] for rank in sorted(self._addresses)])
         elif kind == "printed":
-            self._pass_on(event["line"], rank)
+            self._pass_on(event["line"], event["level"], rank)
+        elif kind == "stopping" and rank == 0:
+            log.info("Saving after this step.")
         elif kind == "done":
             self.done[rank] = event
             del self._stalls.ranks[rank]
         elif kind == "failed":
             error = next((e for e in self._errors if e.__name__ in event["types"]), OarlockError)
-            self._fault(2 if error is ClusterError else 0, error(event["message"]))
+            failure = error(event["message"])
+            failure.add_note(f"In rank {rank}, on {self.workers[rank]}:\n{event['traceback']}")
+            self._fault(2 if error is ClusterError else 0, failure)
             del self._stalls.ranks[rank]
         elif kind == "exited" and rank in self._stalls.ranks:
             self._lose(rank, event["how"])
 
-    def _pass_on(self, line: str, rank: int) -> None:
+    def _pass_on(self, line: str, level: int, rank: int) -> None:
         """Most warnings come from every rank, and are shown once."""
         if len(self._printers) > 1000:
             self._printers.clear()
         if self._printers.setdefault(line, rank) == rank:
-            progress.say(line if rank == 0 else f"[rank {rank}] {line}")
+            log.write(level, line if rank == 0 else f"[rank {rank}] {line}")
 
     def _look_around(self) -> None:
         present, now = addresses_of(self._client), time.monotonic()
@@ -147,7 +152,7 @@ class Group:
                     self._fault(0, error)
                 self._lose(rank, f"lost its supervisor ({future.status})")
         for warning in self._stalls.warnings(now):
-            progress.say(f"Warning: {warning}")
+            log.warning(warning)
         if stalled := self._stalls.overdue(now):
             self._fault(0, ClusterError(stalled.describe(now)))
 
@@ -164,7 +169,7 @@ class Group:
             self._changed.set()
 
     def _beat(self) -> None:
-        """On a thread of its own, because the driver may spend long on copying a model."""
+        """On a thread of its own, because the client may spend long on copying a model."""
         for beat in itertools.count(1):
             self._changed.wait(BEAT_SECONDS)
             self._changed.clear()
@@ -197,7 +202,7 @@ class _Lease(Lock):
     """Dask's lock renews itself for ever, and prints a traceback each time that fails."""
 
     async def _refresh_leases(self) -> None:
-        with suppress(Exception):  # The driver reports a lost scheduler.
+        with suppress(Exception):  # The group reports a lost scheduler.
             await super()._refresh_leases()
 
     def abandon(self) -> None:
@@ -205,6 +210,8 @@ class _Lease(Lock):
 
 
 class Reservation:
+    """Leases on workers, so that two trainings never share one or each hold half of their need."""
+
     def __init__(self, client: Client, wanted: int, gpu: bool) -> None:
         self.wanted = wanted
         self._gpu = gpu
@@ -225,7 +232,7 @@ class Reservation:
             return
         wait_for_workers(self._client, self._gpu, check)
         name = f"Waiting up to {WAIT_SECONDS // 3600} hours for workers that another training holds"
-        with progress.phase(name) as wait:
+        with log.phase(name) as wait:
             while wait.elapsed < WAIT_SECONDS:
                 self.grow()
                 if self._held and len(self._held) >= min(self.wanted, len(self._slots())):
@@ -272,22 +279,23 @@ class Reservation:
         self._release(list(self._held))
 
 
-def supervise(program: Program, rank: int, address: str, channel: str) -> None:
+def supervise(program: Program, rank: int, channel: str) -> None:
+    """The Dask task that runs one rank as a child process, and relays between it and the client."""
     worker = get_worker()
 
     def tell(event: dict[str, Any]) -> None:
         worker.log_event(channel, {**event, "rank": rank})
 
-    if worker.address != address:
-        tell({"kind": "exited", "how": f"could not be placed on {address}"})
-        return
     cancelled = cancellation()
     control = Variable(channel, client=get_client())
     orders: dict[str, Any] = {}
     heard, polled = time.monotonic(), 0.0
     with (
         claimed(program.gpu) as device,
-        Child(program.module, {"OARLOCK_RANK": str(rank), **device}) as child,
+        Child(
+            program.module,
+            {"OARLOCK_RANK": str(rank), **environment_for(program.isolation, device)},
+        ) as child,
     ):
         child.send((program.work, rank, worker.ip))
         while not cancelled() and time.monotonic() - heard < HEARTBEAT_SECONDS:
@@ -299,7 +307,7 @@ def supervise(program: Program, rank: int, address: str, channel: str) -> None:
                 tell({"kind": "exited", "how": message.how})
                 return
             if isinstance(message, Printed):
-                tell({"kind": "printed", "line": message.line})
+                tell({"kind": "printed", "line": message.line, "level": message.level})
             elif message is not None:
                 tell(message)
             if time.monotonic() - polled > POLL_SECONDS:
@@ -314,5 +322,6 @@ def supervise(program: Program, rank: int, address: str, channel: str) -> None:
                     child.send(latest["addresses"])
                 if "stop" in latest and "stop" not in orders:
                     child.send("stop")
+                    tell({"kind": "stopping"})
                 heard = heard if latest == orders else polled
                 orders = latest

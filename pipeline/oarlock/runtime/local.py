@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from multiprocessing import resource_tracker
 from typing import Any
@@ -19,9 +19,10 @@ from distributed import Client, LocalCluster, Nanny, Security, SpecCluster
 from distributed.comm import get_address_host_port
 from distributed.utils import get_ip, get_ip_interface
 
-from oarlock import progress
+from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError, describe
-from oarlock.runtime.child import ONE_THREAD, close_children
+from oarlock.runtime.child import ONE_THREAD, close_children, usable_cores
+from oarlock.runtime.cuda import usable_devices
 from oarlock.runtime.workers import gpu_worker
 
 LOOPBACK = "127.0.0.1"
@@ -29,6 +30,10 @@ NO_DASHBOARD = f"{LOOPBACK}:0"
 """Dask serves HTTP whether or not there is a dashboard, and by default on every interface."""
 JOIN_SECONDS = 120.0
 LEAVE_SECONDS = 30.0
+
+_spawners: list[threading.Thread] = []
+_spawn_settings = ExitStack()
+_spawning_lock = threading.Lock()
 
 
 @contextmanager
@@ -73,17 +78,29 @@ def local_cluster(
 def spawning_workers() -> Iterator[None]:
     """The settings for workers that are started from this thread."""
     _shield_from_signals()
-    spawn_with = {**ONE_THREAD, "MALLOC_TRIM_THRESHOLD_": None}
-    settings = {
-        "distributed.nanny.pre-spawn-environ": spawn_with,
-        # Sampling stacks a hundred times a second takes the GIL from the task.
-        "distributed.worker.profile.enabled": False,
-        "distributed.admin.tick.interval": "200ms",
-        "distributed.admin.system-monitor.interval": "10s",
-        "distributed.admin.system-monitor.gil.enabled": False,
-    }
-    with _environment_restored(list(spawn_with)), _main_hidden(), dask.config.set(settings):
+    # They hold for the whole process, so they stay until the last of several clusters has closed.
+    with _spawning_lock:
+        if not _spawners:
+            spawn_with = {**ONE_THREAD, "MALLOC_TRIM_THRESHOLD_": None}
+            settings = {
+                "distributed.nanny.pre-spawn-environ": spawn_with,
+                # Sampling stacks a hundred times a second takes the GIL from the task.
+                "distributed.worker.profile.enabled": False,
+                "distributed.admin.tick.interval": "200ms",
+                "distributed.admin.system-monitor.interval": "10s",
+                "distributed.admin.system-monitor.gil.enabled": False,
+            }
+            _spawn_settings.enter_context(_environment_restored(list(spawn_with)))
+            _spawn_settings.enter_context(_main_hidden())
+            _spawn_settings.enter_context(dask.config.set(settings))
+        _spawners.append(threading.current_thread())
+    try:
         yield
+    finally:
+        with _spawning_lock:
+            _spawners.pop()
+            if not _spawners:
+                _spawn_settings.close()
 
 
 def _shield_from_signals() -> None:
@@ -119,6 +136,14 @@ def _main_hidden() -> Iterator[None]:
         main.__spec__ = before
 
 
+def offer_workers(options: spec.Worker) -> None:
+    """`oarlock worker`."""
+    if options.gpu:
+        serve_workers(options.address, 0, usable_devices()[: options.workers])
+    else:
+        serve_workers(options.address, options.workers or usable_cores(), [])
+
+
 def serve_workers(
     address: str, cpus: int, devices: Sequence[str], security: Security | None = None
 ) -> None:
@@ -138,12 +163,12 @@ def serve_workers(
     thread = threading.Thread(target=serve, daemon=True)
     thread.start()
     try:
-        with progress.phase(f"Waiting up to {JOIN_SECONDS:.0f} s for the scheduler at {address}"):
+        with log.phase(f"Waiting up to {JOIN_SECONDS:.0f} s for the scheduler at {address}"):
             joined.wait()
         if not over.done():
-            progress.say(
-                f"{socket.gethostname()}: {cpus} CPU and {len(devices)} GPU worker(s) "
-                f"have joined {address}."
+            log.info(
+                f"The workers of {socket.gethostname()} have joined {address}: "
+                f"{cpus} for CPUs and {len(devices)} for GPUs."
             )
         over.result()
     except (ValueError, TypeError) as error:

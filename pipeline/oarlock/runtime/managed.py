@@ -1,4 +1,4 @@
-"""Dask's cluster classes, each behind one function that sets the number of workers of each role."""
+"""A cluster that is started for one job, with only the workers that the stage at hand needs."""
 
 import importlib
 import inspect
@@ -8,15 +8,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from distributed import Client, LocalCluster, Security
 
-from oarlock import progress
+from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError, OarlockError, describe
-from oarlock.runtime.cluster import Pool
 from oarlock.runtime.local import NO_DASHBOARD
 from oarlock.runtime.tls import make_keys
 from oarlock.runtime.workers import RESOURCE, Gpus, slots_of
@@ -36,13 +34,6 @@ STRAGGLER_SECONDS = 30.0
 REPLACE_SECONDS = 10.0
 
 
-@dataclass(frozen=True)
-class Request:
-    kind: str
-    options: dict[str, Any]
-    gpu_options: dict[str, Any]
-
-
 def cluster_class(kind: str) -> type:
     module, _, name = _NAMED.get(kind, kind).rpartition(".")
     try:
@@ -59,19 +50,21 @@ def cluster_class(kind: str) -> type:
     return found
 
 
-def start_cluster(request: Request, keys: Callable[[], Security]) -> tuple[Any, Scale]:
+def start_cluster(settings: spec.Cluster, keys: Callable[[], Security]) -> tuple[Any, Scale]:
     """A cluster without workers, where the class allows that."""
-    made = cluster_class(request.kind)
+    made = cluster_class(settings.kind)
     if hasattr(made, "job_cls"):
-        return _job_queue(made, request, keys)
+        return _job_queue(made, settings, keys)
     if made.__name__ == "KubeCluster":
-        return _kubernetes(made, request)
-    return _other(made, request, keys)
+        return _kubernetes(made, settings)
+    return _other(made, settings, keys)
 
 
-def _job_queue(made: Any, request: Request, keys: Callable[[], Security]) -> tuple[Any, Scale]:
+def _job_queue(
+    made: Any, settings: spec.Cluster, keys: Callable[[], Security]
+) -> tuple[Any, Scale]:
     """A job is one worker, each of whose threads supervises a process."""
-    options = {"cores": 1, **request.options, "processes": 1}
+    options = {"cores": 1, **settings.options, "processes": 1}
     options.setdefault("memory", f"{4 * options['cores']}GB")
     options["security"] = options.get("security") or keys()
     options["worker_extra_args"] = [*_QUIET_WORKER, *options.get("worker_extra_args", [])]
@@ -79,7 +72,7 @@ def _job_queue(made: Any, request: Request, keys: Callable[[], Security]) -> tup
     options["scheduler_options"] = {**quiet, **options.get("scheduler_options", {})}
     cluster = made(**options)
     cpu_job = cluster.new_spec
-    changed = {**cpu_job["options"], **request.gpu_options}
+    changed = {**cpu_job["options"], **settings.gpu_options}
     changed["worker_extra_args"] = [*changed["worker_extra_args"], *_WITH_GPU]
     if made.__name__ == "SLURMCluster":
         directives = changed.get("job_extra_directives", [])
@@ -98,16 +91,16 @@ def _job_queue(made: Any, request: Request, keys: Callable[[], Security]) -> tup
     return cluster, scale
 
 
-def _kubernetes(made: Any, request: Request) -> tuple[Any, Scale]:
-    if not request.options.keys() & {"image", "custom_cluster_spec"}:
+def _kubernetes(made: Any, settings: spec.Cluster) -> tuple[Any, Scale]:
+    if not settings.options.keys() & {"image", "custom_cluster_spec"}:
         raise InputError("cluster.options.image is missing. Build one from deploy/Dockerfile.")
     command = ["dask", "worker", "--nthreads", "1", "--memory-limit", "0"]
     defaults = {"name": f"oarlock-{unique_name()[:8]}", "worker_command": command, "quiet": True}
-    cluster = made(**{**defaults, **request.options, "n_workers": 0})
+    cluster = made(**{**defaults, **settings.options, "n_workers": 0})
     gpu_group = {
         "resources": {"limits": {"nvidia.com/gpu": "1"}},
         "worker_command": [*command, *_WITH_GPU],
-        **request.gpu_options,
+        **settings.gpu_options,
     }
     has_group = False
 
@@ -123,9 +116,9 @@ def _kubernetes(made: Any, request: Request) -> tuple[Any, Scale]:
     return cluster, scale
 
 
-def _other(made: type, request: Request, keys: Callable[[], Security]) -> tuple[Any, Scale]:
+def _other(made: type, settings: spec.Cluster, keys: Callable[[], Security]) -> tuple[Any, Scale]:
     """All its workers are of one kind. For GPUs, the options must give them the resource."""
-    options, stays_here = dict(request.options), False
+    options, stays_here = dict(settings.options), False
     if issubclass(made, LocalCluster):
         quiet = {"dashboard_address": NO_DASHBOARD, "worker_dashboard_address": NO_DASHBOARD}
         options = {"n_workers": 0, "threads_per_worker": 1, **quiet, **options}
@@ -142,10 +135,13 @@ def _other(made: type, request: Request, keys: Callable[[], Security]) -> tuple[
 
 
 @contextmanager
-def managed_pool(
-    request: Request, workers: int | None, gpus: Gpus, wait: float, shared: Path
-) -> Iterator[Pool]:
-    """`shared` is a folder that the workers see, in which the cluster's key lies while it runs."""
+def managed_cluster(
+    settings: spec.Cluster, gpus: Gpus, shared: Path
+) -> Iterator[tuple[Client, Callable[[bool], None]]]:
+    """Its client, and a function that gets the workers of the GPU role or else the CPU role.
+
+    `shared` is a folder that the workers see, in which the cluster's key lies while it runs.
+    """
     with ExitStack() as stack:
 
         def keys() -> Security:
@@ -153,22 +149,22 @@ def managed_pool(
             folder = tempfile.TemporaryDirectory(prefix=".oarlock-tls-", dir=shared)
             return make_keys(Path(stack.enter_context(folder)))
 
-        with progress.phase(f"Starting a {request.kind} cluster"), _blamed_on(request):
-            cluster, scale = start_cluster(request, keys)
+        with log.phase(f"Starting a {settings.kind} cluster"), _blamed_on(settings):
+            cluster, scale = start_cluster(settings, keys)
             stack.callback(_close, cluster)
             client = stack.enter_context(Client(cluster, set_as_default=False))
-        scaler = _Scaler(client, request, scale, workers, gpus.count, wait)
+        scaler = _Scaler(client, settings, scale, gpus.count)
         stack.callback(scaler.stop)
-        yield stack.enter_context(Pool(client, workers, gpus, scaler.get))
+        yield client, scaler.get
 
 
 def _close(cluster: object) -> None:
-    with progress.phase("Giving the cluster's workers back"), suppress(Exception):
+    with log.phase("Giving the cluster's workers back"), suppress(Exception):
         cluster.close()  # type: ignore[attr-defined]
 
 
 @contextmanager
-def _blamed_on(request: Request) -> Iterator[None]:
+def _blamed_on(settings: spec.Cluster) -> Iterator[None]:
     try:
         yield
     except OarlockError:
@@ -181,28 +177,20 @@ def _blamed_on(request: Request) -> Iterator[None]:
             if isinstance(error, ValueError)
             else " ".join(dict.fromkeys(lines[:1] + lines[-2:]))
         )
-        message = f"The {request.kind} cluster could not be started or scaled: {cause}"
+        message = f"The {settings.kind} cluster could not be started or scaled: {cause}"
         if isinstance(error, ConnectionError | TimeoutError):
             raise ClusterError(message) from None
         raise InputError(f"{message}\nCheck [cluster.options] and [cluster.gpu_options].") from None
 
 
 class _Scaler:
-    def __init__(
-        self,
-        client: Client,
-        request: Request,
-        scale: Scale,
-        cpus: int | None,
-        gpus: int,
-        wait: float,
-    ) -> None:
+    def __init__(self, client: Client, settings: spec.Cluster, scale: Scale, gpus: int) -> None:
         self._client = client
-        self._request = request
+        self._settings = settings
         self._scale = scale
-        self._cpus = cpus
+        self._cpus = settings.workers
         self._gpus = gpus
-        self._wait = wait
+        self._wait = settings.wait
         self._gpu: bool | None = None
         self._scaling = threading.Lock()
         self._over = threading.Event()
@@ -215,11 +203,9 @@ class _Scaler:
             return
         self._gpu = gpu
         wanted = self._gpus if gpu else self._cpus
-        name = (
-            f"Waiting up to {progress.duration(self._wait)} for {'GPU' if gpu else 'CPU'} workers"
-        )
-        with progress.phase(name, wanted, "workers") as shown:
-            with _blamed_on(self._request):
+        name = f"Waiting up to {log.duration(self._wait)} for {'GPU' if gpu else 'CPU'} workers"
+        with log.phase(name, wanted, "workers") as shown:
+            with _blamed_on(self._settings):
                 self._apply()
             deadline = self._wait
             while shown.elapsed < deadline:
@@ -231,7 +217,7 @@ class _Scaler:
                 time.sleep(0.25)
             if not shown.done:
                 raise ClusterError(
-                    f"No worker of the {self._request.kind} cluster has joined. Look at the queue "
+                    f"No worker of the {self._settings.kind} cluster has joined. Look at the queue "
                     "and at the workers' own logs, or raise cluster.wait."
                 )
 

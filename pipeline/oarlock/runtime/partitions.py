@@ -37,7 +37,10 @@ class Task(Protocol):
 
     @property
     def isolation(self) -> str:
-        """Tasks share a process only if this is equal: it names the user's code that they load."""
+        """Tasks share a process only if this is equal: it names the user's code that they load.
+
+        For a task that needs neither such code nor PyTorch, it is `WITHOUT_TORCH`.
+        """
 
     def prepare(self) -> None:
         """Load what is needed. Its time is start-up, not cost per unit."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
+from oarlock import log
 from oarlock.collective.connections import Connections, Membership, listen
 from oarlock.errors import OarlockError, describe
 from oarlock.runtime.child import Parent
@@ -80,10 +81,24 @@ class Activity:
 
 
 class Rank:
+    """One that nobody supervises, as in a test or a debugger."""
+
+    def __init__(self) -> None:
+        self.activity = Activity()
+
+    def send(self, event: dict[str, Any]) -> None:
+        """Tell the client."""
+
+    def is_asked_to_stop(self) -> bool:
+        return False
+
+
+class SupervisedRank(Rank):
+    """One in a child process of a worker."""
+
     def __init__(self, parent: Parent) -> None:
-        self._work, self.rank, host = parent.receive()
+        self._work, self.number, host = parent.receive()
         self.activity = Activity(self._send_status)
-        self.send = parent.send
         self._parent = parent
         self._servers: list[socket.socket] = [listen(host), listen(host)]
         self._addresses: list[Any] = []
@@ -92,17 +107,24 @@ class Rank:
         self._stop = False
 
     def run(
-        self, task: Callable[[Any], dict[str, Any]], explain: Callable[[Exception], str] = describe
+        self,
+        task: Callable[[Any], dict[str, Any]],
+        explain: Callable[[Any, Exception], str] = lambda _, error: describe(error),
     ) -> None:
         """Call `task` with the program's work, and report what it returns or raises."""
         on_stop_signals(self._on_signal)
         threading.Thread(target=self._report, daemon=True).start()
         self.send({"kind": "listening", "address": [s.getsockname()[:2] for s in self._servers]})
+        work = pickle.loads(self._work)
         try:
-            self.send({"kind": "done", **task(pickle.loads(self._work))})
+            self.send({"kind": "done", **task(work)})
         except Exception as error:
             kinds = [k.__name__ for k in type(error).__mro__ if issubclass(k, OarlockError)]
-            self.send({"kind": "failed", "message": explain(error), "types": kinds})
+            failure = {"message": explain(work, error), "traceback": log.traceback_of(error)}
+            self.send({"kind": "failed", "types": kinds, **failure})
+
+    def send(self, event: dict[str, Any]) -> None:
+        self._parent.send(event)
 
     def join(
         self, which: int, ranks: Sequence[int], generation: int, secret: bytes, deadline: float
@@ -115,8 +137,8 @@ class Rank:
                 self._addresses = message
         addresses = [self._addresses[rank][which] for rank in ranks]
         own_secret = secret + f" {which} {ranks[0]}".encode()
-        member = Membership(ranks.index(self.rank), addresses, generation, own_secret)
-        connections = Connections(self._servers[which], member, deadline)
+        membership = Membership(ranks.index(self.number), addresses, generation, own_secret)
+        connections = Connections(self._servers[which], membership, deadline)
         if which == PEERS:
             self._peers = connections
         return connections

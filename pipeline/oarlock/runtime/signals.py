@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from oarlock import progress
+from oarlock import log
 from oarlock.errors import Interrupted
 
 
@@ -30,7 +30,7 @@ def stop_requests() -> Iterator[list[str]]:
         yield received
     except Interrupted as stopped:
         if "SIGTERM" in received and callable(earlier := before[signal.SIGTERM]):
-            progress.say(str(stopped))
+            log.info(str(stopped))
             earlier(signal.SIGTERM, None)
         raise
     finally:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from oarlock import progress
+from oarlock import log
 from oarlock.errors import ClusterError
 from oarlock.runtime.cuda import usable_devices
 from oarlock.runtime.workers import addresses_of
@@ -54,7 +54,7 @@ class SlurmTask:
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, lambda *_: None)
         devices = _devices() if gpus else []
-        with progress.phase(f"Task {self.number} is waiting for the first") as wait:
+        with log.phase(f"Task {self.number} is waiting for the first") as wait:
             while _ADDRESS not in Location.of(self.folder).names():
                 if wait.elapsed > MEETING_SECONDS:
                     raise ClusterError(
@@ -76,25 +76,25 @@ class SlurmTask:
             self.folder.mkdir(mode=0o700)
             stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
             cluster = local_cluster(_cores(), devices, _host(), make_keys(self.folder))
-            with progress.phase("Starting the scheduler"), ThreadPoolExecutor(1) as thread:
+            with log.phase("Starting the scheduler"), ThreadPoolExecutor(1) as thread:
                 client = thread.submit(stack.enter_context, cluster).result()
             Location.of(self.folder / _ADDRESS).write(client.scheduler.address.encode())
             self._gather(client, _cores() + len(devices))
             yield client
 
     def _gather(self, client: "Client", own: int) -> None:
-        with progress.phase(f"Waiting for the workers of {self.tasks} SLURM tasks") as wait:
+        with log.phase(f"Waiting for the workers of {self.tasks} SLURM tasks") as wait:
             while wait.elapsed < MEETING_SECONDS:
                 offered = [int(file.name.rpartition("-")[2]) for file in self.folder.glob("task-*")]
                 present = len(addresses_of(client))
                 if len(offered) == self.tasks - 1 and present >= own + sum(offered):
-                    progress.say(
+                    log.info(
                         f"{present} workers of {self.tasks} SLURM tasks have joined, over TLS."
                     )
                     return
                 time.sleep(0.2)
-        progress.say(
-            f"Warning: going on with {present} workers, as some tasks have not joined. They need "
+        log.warning(
+            f"going on with {present} workers, as some tasks have not joined. They need "
             f"to see {self.folder} and to reach {client.scheduler.address} (OARLOCK_INTERFACE)."
         )
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from oarlock.progress import duration
+from oarlock.log import duration
 
 WARNING_SECONDS = 60.0
 SILENCE_SECONDS = 5.0

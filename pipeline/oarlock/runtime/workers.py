@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from distributed import get_worker
 
-from oarlock import progress
+from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError
 from oarlock.runtime.cuda import VISIBLE, device_name, usable_devices
 from oarlock.storage.location import Location
@@ -23,6 +23,7 @@ RESOURCE = "GPU"
 ANSWER_SECONDS = 60
 _HAS_DEVICE = "OARLOCK_HAS_DEVICE"
 CONNECT_SECONDS = 4
+RECONNECT_SECONDS = 60
 WORKER_SECONDS = 600
 
 
@@ -34,17 +35,15 @@ class Gpus:
     first: int = 0
 
     @classmethod
-    def of(cls, gpus: int | None, gpu_id: int | None) -> "Gpus":
-        """`gpu_id` is spaCy's, for which -1 means none."""
-        if gpus is not None and gpu_id is not None:
-            raise InputError("Give --gpus or --gpu-id, not both.")
-        if gpus is not None and gpus < 0:
-            raise InputError(f"--gpus must be 0 or more, not {gpus}.")
-        return cls(1, gpu_id) if gpu_id is not None and gpu_id >= 0 else cls(gpus or 0)
-
-    def unless(self, dry_run: bool) -> "Gpus":
+    def of(cls, options: spec.Command) -> "Gpus":
         """A dry run takes none, so that it can be made where there is a network and no GPU."""
-        return Gpus() if dry_run else self
+        asked = options.part(spec.Training)
+        if asked.gpus is not None and asked.gpu_id is not None:
+            raise InputError("Give --gpus or --gpu-id, not both.")
+        if asked.dry_run:
+            return cls()
+        one = asked.gpu_id is not None and asked.gpu_id >= 0
+        return cls(1, asked.gpu_id or 0) if one else cls(asked.gpus or 0)
 
     def local_devices(self) -> list[str]:
         if not self.count:
@@ -52,7 +51,9 @@ class Gpus:
         devices = usable_devices()
         if self.first + self.count > len(devices):
             asked = f"--gpu-id {self.first}" if self.first else f"--gpus {self.count}"
-            raise InputError(f"{asked} needs more than this machine's {len(devices)} GPU(s).")
+            raise InputError(
+                f"{asked} needs more than this machine's {log.plural(len(devices), 'GPU')}."
+            )
         return devices[self.first : self.first + self.count]
 
 
@@ -122,19 +123,16 @@ def has_device() -> bool:
 
 
 @contextmanager
-def connect(address: str | None, seconds: float = CONNECT_SECONDS) -> Iterator["Client | None"]:
-    """A client for the scheduler at an address, or None where there is no address."""
-    if address is None:
-        yield None
-        return
+def connect(address: str, again: bool) -> Iterator["Client"]:
     from distributed import Client
 
+    seconds = RECONNECT_SECONDS if again else CONNECT_SECONDS
     try:
-        with progress.phase(f"Connecting to {address}"):
+        with log.phase(f"Connecting to {address}"):
             client = Client(address, timeout=seconds, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         cause = f"within {seconds:.0f} s" if isinstance(error, OSError) else f"({error})"
-        raise InputError(
+        raise (ClusterError if again else InputError)(
             f"No Dask scheduler answered at {address} {cause}. Check the address "
             "(tcp://HOST:PORT) and that the scheduler runs, or leave it out to use local workers."
         ) from None
@@ -147,7 +145,7 @@ def wait_for_workers(
 ) -> None:
     """Until there is one of a role. `check` may raise."""
     kind = "GPU worker" if gpu else "worker"
-    with progress.phase(f"Waiting up to {WORKER_SECONDS} s for a {kind} to join") as wait:
+    with log.phase(f"Waiting up to {WORKER_SECONDS} s for a {kind} to join") as wait:
         while not slots_of(client, gpu):
             if wait.elapsed > WORKER_SECONDS:
                 raise ClusterError(f"The cluster has no {kind}s. Start some and run again.")

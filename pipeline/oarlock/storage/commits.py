@@ -13,12 +13,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import orjson
 import psutil
 
-from oarlock import progress
+from oarlock import log
 from oarlock.errors import InputError, OarlockError
 from oarlock.storage.location import Location
 
@@ -120,7 +121,9 @@ def writing(root: Location, stored: Format) -> Iterator[Writer]:
         ) from None
     writer = Writer(root, stored, generation)
     over = threading.Event()
-    renewer = threading.Thread(target=_renew, args=(writer, over), daemon=True)
+    renewer = threading.Thread(
+        target=log.in_this_context(partial(_renew, writer, over)), daemon=True
+    )
     renewer.start()
     try:
         if (state := latest(root, stored)) is not None:
@@ -177,7 +180,7 @@ def _claim(root: Location) -> int:
 def _wait_until_free(root: Location, lease: Location) -> None:
     """Return once the holder is gone. Watching for renewals needs no agreement between clocks."""
     first = _read_lease(lease)
-    with progress.phase(f"Waiting up to {EXPIRY_SECONDS:.0f} s for the lease on {root}") as wait:
+    with log.phase(f"Waiting up to {EXPIRY_SECONDS:.0f} s for the lease on {root}") as wait:
         while wait.elapsed < EXPIRY_SECONDS:
             holder = _read_lease(lease)
             if holder.get("released") or _has_died(holder):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any, TypeVar
 
-from oarlock import progress
+from oarlock import log
 from oarlock.errors import ClusterError, InputError
 
 T = TypeVar("T")
@@ -39,8 +39,8 @@ def patiently(address: object, act: Callable[[], T]) -> T:
                 raise
         if first_failure is None:
             first_failure = time.monotonic()
-            progress.say(
-                f"Warning: the storage of {address} does not answer ({kind}). "
+            log.warning(
+                f"the storage of {address} does not answer ({kind}). "
                 f"Trying again for {PATIENCE_SECONDS:.0f} s."
             )
         elif time.monotonic() - first_failure > PATIENCE_SECONDS:

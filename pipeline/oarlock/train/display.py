@@ -4,7 +4,7 @@ import time
 from contextlib import ExitStack
 from typing import Any, Self
 
-from oarlock import progress
+from oarlock import log
 from oarlock.runtime.cluster import Timeline
 
 SLOW_EVALUATION = 0.2
@@ -26,17 +26,17 @@ class Display:
         """Members from number `ranks` on are evaluators."""
         self._stack = ExitStack()
         self._first_step = first_step
-        self._phase = self._stack.enter_context(progress.phase("Starting the ranks"))
+        self._phase = self._stack.enter_context(log.phase("Starting the ranks"))
         self._training = False
         self._workers = workers
         self._ranks = ranks
         self._timeline = timeline
-        self._asides: dict[int, progress.Phase] = {}
+        self._asides: dict[int, log.Phase] = {}
         self._last = dict.fromkeys(range(len(workers)), ("starting", time.monotonic()))
 
     def begin_training(self) -> None:
         self._stack.close()
-        shown = progress.phase("Training", unit="steps", done=self._first_step)
+        shown = log.phase("Training", unit="steps", done=self._first_step)
         self._phase, self._training = self._stack.enter_context(shown), True
 
     def show(self, status: dict[str, Any]) -> None:
@@ -51,7 +51,7 @@ class Display:
         else:
             shown = f"evaluator {name}" if rank else name
             if rank not in self._asides or self._asides[rank].name != shown:
-                self._asides[rank] = progress.Phase(shown, status["total"], status["unit"], 0)
+                self._asides[rank] = log.Phase(shown, status["total"], status["unit"], 0)
             self._asides[rank].done = status["done"] if status["unit"] else 0
         self._phase.detail = "; ".join(self._asides[rank].line() for rank in sorted(self._asides))
 
@@ -81,9 +81,9 @@ def say_pace(pace: dict[str, Any], ranks: int, gpu: bool, final: bool) -> None:
         for kind, spent in seconds.items()
         if spent and (kind != "communicating" or ranks > 1)
     )
-    progress.say(f"{pace['steps']:,} steps of {tokens:,} tokens per rank: {listed}.")
+    log.info(f"A step had {log.plural(tokens, 'token')} per rank. Time spent: {listed}.")
     if gpu and ranks > 1 and tokens < FEW_GPU_TOKENS and not final:
-        progress.say(
+        log.info(
             "That is little work for a GPU. Use fewer, or change the recipe with --batch-scale."
         )
     if final and whole > 10:
@@ -96,7 +96,7 @@ def _advise(parts: dict[str, float]) -> None:
         return
     other = "faster storage for the output" if parts["saving"] > scoring else "a corpora.dev.limit"
     spare = "" if parts["waiting"] else " So do spare workers: more --workers than --ranks."
-    progress.say(
+    log.info(
         f"Evaluating and saving took {scoring + parts['saving']:.0%} of the training. A higher "
         f"training.eval_frequency or {other} shortens that.{spare}"
     )

@@ -1,16 +1,17 @@
 """Keeps a training going: forms groups of ranks, commits what they save, and replaces them."""
 
+import math
 import os
 import pickle
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
-from oarlock import progress
-from oarlock.api import CHECKPOINT_SECONDS, KEPT_TRAININGS, STALL_SECONDS
-from oarlock.errors import ClusterError, InputError, Interrupted, NotAdditive
-from oarlock.runtime.cluster import Pool
+from oarlock import log
+from oarlock.errors import ClusterError, Interrupted, NotAdditive
+from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.group import Group, Program, Reservation
 from oarlock.runtime.signals import stop_requests
 from oarlock.train.display import Display, say_pace
@@ -22,43 +23,17 @@ MOST_FAILURES = 5
 REGROUP_SECONDS = 3.0
 
 
-@dataclass(frozen=True)
-class Options:
-    ranks: int | None = None
-    restart: bool = False
-    dry_run: bool = False
-    max_time: float | None = None
-    checkpoint_every: float = CHECKPOINT_SECONDS
-    stall_timeout: float = STALL_SECONDS
-    keep: int = KEPT_TRAININGS
-    began: float = field(default_factory=time.monotonic)
-
-    def __post_init__(self) -> None:
-        for name in ("ranks", "max_time", "checkpoint_every", "stall_timeout", "keep"):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise InputError(f"--{name.replace('_', '-')} must be more than 0, not {value}.")
-
-    @property
-    def time_is_up(self) -> bool:
-        return self.max_time is not None and time.monotonic() - self.began > self.max_time
-
-
 class Driver:
     def __init__(
-        self,
-        pool: Pool,
-        work: Assignment,
-        folder: RunFolder,
-        training: Training,
-        options: Options,
+        self, cluster: Cluster, work: Assignment, folder: RunFolder, training: Training
     ) -> None:
-        self._pool = pool
-        self._gpu = pool.has_gpus
-        self._client = pool.client(self._gpu)
+        self._cluster = cluster
+        self._gpu = cluster.has_gpus
+        self._client = cluster.client(self._gpu)
         self._work = work
+        self._options = work.options
         self._folder = folder
         self._training = training
-        self._options = options
         self._signals: list[str] = []
         self._size = 0
 
@@ -66,15 +41,15 @@ class Driver:
         """Until the training is finished. Raises `Interrupted` if it is stopped before that."""
         training = self._training
         failures = generation = 0
-        workers = self._pool.limit(self._gpu)
+        workers = self._cluster.limit(self._gpu)
         ranks = min(training.shares, workers)
-        spare = 0 if self._work.dry_run else min(workers - ranks, ranks)
+        spare = 0 if self._options.dry_run else min(workers - ranks, ranks)
         with (
             stop_requests() as self._signals,
             Reservation(self._client, ranks, self._gpu) as reservation,
         ):
             while True:
-                self._pool.client(self._gpu)  # Waits, if the cluster has to replace its workers.
+                self._cluster.client(self._gpu)  # Waits, if the cluster has to replace its workers.
                 reservation.form(self._check_not_stopped)
                 reservation.grow(spare)
                 generation += 1
@@ -86,12 +61,13 @@ class Driver:
                     failures = 1 if training.state.step > reached else failures + 1
                     if failures >= MOST_FAILURES or self._client.status != "running":
                         raise ClusterError(
-                            f"{error}\nGiving up after {failures} failure(s), with step "
-                            f"{training.state.step} saved."
+                            f"{error}\nGiving up after {log.plural(failures, 'failure')}, "
+                            f"with step {training.state.step} saved."
                         ) from None
-                    progress.say(f"Warning: {error}\nGoing on from step {training.state.step}.")
+                    log.debug(log.traceback_of(error))
+                    log.warning(f"{error}\nGoing on from step {training.state.step}.")
                     continue
-                if training.state.finished or self._work.dry_run:
+                if training.state.finished or self._options.dry_run:
                     return
                 self._check_not_stopped(rank_asked=len(reservation.workers) == self._size)
 
@@ -104,11 +80,12 @@ class Driver:
             )
 
     def _stop_cause(self) -> str | None:
-        return "--max-time" if self._options.time_is_up else next(iter(self._signals), None)
+        is_late = time.monotonic() - self._cluster.began > (self._options.max_time or math.inf)
+        return "--max-time" if is_late else next(iter(self._signals), None)
 
     def _generation(self, reservation: Reservation, generation: int) -> None:
         training, folder = self._training, self._folder
-        if not self._work.dry_run:
+        if not self._options.dry_run:
             folder.admit_group(training)
         workers = reservation.workers
         self._size = len(workers)
@@ -124,15 +101,18 @@ class Driver:
             evaluators=len(workers) - ranks,
             secret=os.urandom(32),
         )
-        program = Program("oarlock.trainer.process", pickle.dumps(work), self._gpu)
+        isolation = work.code.isolation(work.config)
+        program = Program("oarlock.trainer.process", pickle.dumps(work), self._gpu, isolation)
         try:
             with (
-                Group(self._client, program, workers, work.stall_seconds, [NotAdditive]) as group,
-                Display(training.state.step, workers, ranks, self._pool.timeline) as display,
+                Group(
+                    self._client, program, workers, work.options.stall_timeout, [NotAdditive]
+                ) as group,
+                Display(training.state.step, workers, ranks, self._cluster.timeline) as display,
             ):
                 self._watch(work, group, reservation, display)
         finally:
-            if not work.dry_run:
+            if not self._options.dry_run:
                 folder.catch_up(training)
         say_pace(group.done[0], ranks, self._gpu, final=True)
 
@@ -163,7 +143,7 @@ class Driver:
                     looked = time.monotonic()
                     self._folder.check_lease()
                     if reservation.grow():
-                        progress.say("A worker has joined. Saving, to go on with it in the group.")
+                        log.info("A worker has joined. Training will go on with it.")
                         group.stop()
 
     def _announce(self, event: dict[str, Any], work: Assignment) -> None:
@@ -173,17 +153,22 @@ class Driver:
         else:
             (blas,) = devices
             where = f"BLAS: {blas}"
-            if training.blas is None and not work.dry_run:
+            if training.blas is None and not self._options.dry_run:
                 training.blas = blas
                 self._folder.commit()
-        how = f", summed over {event['collective']}" if work.ranks > 1 else ""
-        spare = f" {work.evaluators} spare worker(s) evaluate." if work.evaluators else ""
-        progress.say(
-            f"{work.ranks} rank(s) take {work.shares} share(s) of each batch{how}.{spare} {where}."
-        )
+        line = f"Training on {log.plural(work.ranks, 'worker')}"
+        if work.shares > work.ranks:
+            line += f", with each batch split into {work.shares} parts"
+        if work.ranks > 1:
+            line += f". Gradients are summed over {event['collective']}"
+        if work.evaluators:
+            line += f". {log.plural(work.evaluators, 'spare worker', 'evaluate')}"
+        log.info(f"{line}. {where}.")
 
 
 class Committer:
+    """Commits a training's checkpoints on a thread, so that slow storage stalls no other work."""
+
     def __init__(self, folder: RunFolder, training: Training) -> None:
         self._folder = folder
         self._training = training
@@ -201,7 +186,9 @@ class Committer:
             self._running = None
         if self._behind and self._running is None:
             self._behind = False
-            self._running = self._thread.submit(self._folder.catch_up, self._training)
+            self._running = self._thread.submit(
+                log.in_this_context(partial(self._folder.catch_up, self._training))
+            )
 
     def __enter__(self) -> Self:
         return self

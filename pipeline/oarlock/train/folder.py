@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from oarlock import progress
+from oarlock import log
 from oarlock.errors import InputError
 from oarlock.storage import commits
 from oarlock.storage.commits import RUN
 from oarlock.storage.fingerprint import folder_fingerprint
 from oarlock.storage.location import Location, copy_folder, remove_folder, unique_name
+from oarlock.storage.logfile import logging_to
 from oarlock.trainer.state import State
 
 SHOWN = ("model-best", "model-last", "model-previous", "model-current")
+LOG_FILE = "oarlock.log"
 _OWN_FOLDERS = ("trainings", "promoted")
 _WRITTEN = re.compile(r"\.?(?:model|checkpoint)-(\d{8})-(\w+).*|\.\w+\.draft")
 
@@ -37,7 +39,7 @@ def check_output(root: Location) -> dict[str, str]:
     if root.is_local and root.path.is_file():
         raise InputError(f"{root} is a file. Give a folder as the output.")
     pointer, names = commits.latest(root, RUN), root.names()
-    with progress.phase(f"Checking the models in {root}"):
+    with log.phase(f"Checking the models in {root}"):
         present = {name: folder_fingerprint(root / name) for name in SHOWN if name in names}
     known = pointer or {}
     foreign = [
@@ -78,7 +80,7 @@ class RunFolder:
     def open(cls, root: Location) -> Iterator["RunFolder"]:
         if not (root / commits.STATE).exists():
             check_output(root)  # Before the lease, so that nothing is left in a stranger's folder.
-        with commits.writing(root, RUN) as writer:
+        with commits.writing(root, RUN) as writer, logging_to(root / LOG_FILE):
             folder = cls(writer, check_output(root))
             folder.commit()
             if folder.trainings:
@@ -101,7 +103,7 @@ class RunFolder:
         """Of the trainings, the `keep` that were used last stay."""
         self.trainings = [other for other in self.trainings if other is not training] + [training]
         for old in self.trainings[:-keep]:
-            progress.say(f"Deleting {self.place_of(old)}: --keep is {keep}.")
+            log.info(f"Deleting {self.place_of(old)}: --keep is {keep}.")
             remove_folder(self.place_of(old))
         del self.trainings[:-keep]
         self.commit()
@@ -178,12 +180,12 @@ class RunFolder:
             if not source.exists():
                 raise InputError(f"{source} has been deleted. Delete {source.parent} too.")
             self._writer.check()
-            with progress.phase(f"Copying {name}", sum(source.files().values()), "bytes") as shown:
+            with log.phase(f"Copying {name}", sum(source.files().values()), "bytes") as shown:
                 swap = self._swap if self.root.is_local else self._overwrite
                 swap(source, name, shown)
             self._shown[name] = digest
 
-    def _swap(self, source: Location, name: str, shown: progress.Phase) -> None:
+    def _swap(self, source: Location, name: str, shown: log.Phase) -> None:
         swap = self.root / commits.STATE / "swap"
         swap.remove()
         copy_folder(source, swap / "new", shown.reach)
@@ -193,7 +195,7 @@ class RunFolder:
         (swap / "new").move(self.root / name)
         swap.remove()
 
-    def _overwrite(self, source: Location, name: str, shown: progress.Phase) -> None:
+    def _overwrite(self, source: Location, name: str, shown: log.Phase) -> None:
         """An object store has no rename. The folder does not load until it is whole again."""
         self._replacing = name
         self.commit()

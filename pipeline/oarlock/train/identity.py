@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from oarlock import spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.model.config import training_settings
@@ -16,7 +17,9 @@ _LIMITS = ("training.max_steps", "training.max_epochs", "training.patience")
 _PATH_KEYS = ("source", "path", "vectors", "init_tok2vec", "vocab_data", "name", "kb_path")
 
 
-def identity(recipe: Recipe, corpora: Mapping[str, Corpus]) -> dict[str, Any]:
+def identity(
+    recipe: Recipe, corpora: Mapping[str, Corpus], options: spec.Training
+) -> dict[str, Any]:
     """Everything that shapes the steps already taken, under names that a message can use."""
     whole = recipe.config.interpolate()
     ignored = {f"{whole['training'][f'{role}_corpus']}.path" for role in corpora}
@@ -35,7 +38,7 @@ def identity(recipe: Recipe, corpora: Mapping[str, Corpus]) -> dict[str, Any]:
         if may_be_path and isinstance(value, str) and os.path.exists(value):
             found[f"the files of {name}"] = _stamp(Path(value))
     found["training.max_epochs = -1"] = whole["training"]["max_epochs"] < 0
-    return found
+    return {**found, **options.changes()}
 
 
 def is_limit(name: str, value: Any) -> bool:

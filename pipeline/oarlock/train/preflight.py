@@ -1,44 +1,12 @@
 """What can be known to be wrong with the data before the first step."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy
 
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
-from oarlock.model.recipe import Recipe
-
-NEEDS = {
-    "ner": ("ents",),
-    "beam_ner": ("ents",),
-    "entity_linker": ("ents",),
-    "tagger": ("tags",),
-    "morphologizer": ("pos", "morphs"),
-    "trainable_lemmatizer": ("lemmas",),
-    "parser": ("deps",),
-    "beam_parser": ("deps",),
-    "senter": ("sent_starts", "deps"),
-    "textcat": ("cats",),
-    "textcat_multilabel": ("cats",),
-    "spancat": ("spans",),
-    "spancat_singlelabel": ("spans",),
-    "span_finder": ("spans",),
-}
-"""For each kind of component, the annotations that it can learn from."""
-
-
-def label_kind(factory: str, pipe: Any) -> str:
-    """The key of a component's labels in a corpus's manifest."""
-    kind = NEEDS[factory][0]
-    return f"spans.{pipe.cfg['spans_key']}" if kind == "spans" else kind
-
-
-def is_annotated(factory: str, pipe: Any, corpus: Corpus) -> bool:
-    kinds, manifest = NEEDS[factory], corpus.manifest
-    if kinds[0] in ("ents", "spans", "cats"):
-        return bool(manifest["labels"].get(label_kind(factory, pipe)))
-    return any(kind in manifest["annotated"] for kind in kinds)
+from oarlock.model.recipe import NEEDS, Recipe, is_annotated, label_kind
 
 
 def check_data(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:

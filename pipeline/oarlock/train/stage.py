@@ -4,32 +4,56 @@ import os
 import random
 from collections.abc import Mapping
 
-from oarlock import progress
+from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import NotAdditive
+from oarlock.formats.sources import find_sources
+from oarlock.model.code import LOADING, Code
 from oarlock.model.config import training_settings
-from oarlock.model.recipe import Recipe
+from oarlock.model.recipe import Recipe, load_recipe, needs_only_lengths
+from oarlock.preprocess.convert import Converter
+from oarlock.preprocess.stage import Reading, as_corpus
 from oarlock.results import TrainResult
-from oarlock.runtime.cluster import Pool
+from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.workers import slots_of
+from oarlock.storage.location import Location
 from oarlock.train import identity, preflight
-from oarlock.train.driver import Driver, Options
+from oarlock.train.driver import Driver
 from oarlock.train.folder import RunFolder, Training
-from oarlock.trainer.batches import needs_only_lengths, worthwhile_shares
+from oarlock.trainer.data import worthwhile_shares
 from oarlock.trainer.state import Assignment
 
 PLANNED_STEPS = 2000
 """Batch sizes often grow. The number of shares is chosen for this many steps at most."""
 
 
+def train(options: spec.Train, cluster: Cluster) -> TrainResult:
+    with LOADING:
+        recipe = load_recipe(options.config, options, Code.read(options.code))
+    inputs = {role: [recipe.path_of(role)] for role in recipe.roles_read_by_oarlock}
+    for files in inputs.values():
+        find_sources(files)
+    reading = Reading(Converter(recipe.tokenizer, no_accel=options.no_accel))
+    with RunFolder.open(Location.of(options.output)) as folder:
+        corpora = {
+            role: as_corpus(files, folder.root / "corpus" / role, reading, cluster)
+            for role, files in inputs.items()
+        }
+        return run_training(recipe, corpora, folder, options.part(spec.Training), cluster)
+
+
 def run_training(
-    recipe: Recipe, corpora: Mapping[str, Corpus], folder: RunFolder, options: Options, pool: Pool
+    recipe: Recipe,
+    corpora: Mapping[str, Corpus],
+    folder: RunFolder,
+    options: spec.Training,
+    cluster: Cluster,
 ) -> TrainResult:
     """`corpora` may hold a test set too, which is only checked for overlap."""
     used = {role: corpora[role] for role in recipe.roles_read_by_oarlock}
     for warning in preflight.check_data(recipe, used) + preflight.overlaps(corpora):
-        progress.say(f"Warning: {warning}")
-    training = _choose(recipe, used, folder, options, pool)
+        log.warning(warning)
+    training = _choose(recipe, used, folder, options, cluster)
     limits = identity.limits(recipe)
     reused = training.state.finished and training.limits == limits and not options.dry_run
     if not reused:
@@ -39,16 +63,20 @@ def run_training(
         (folder.place_of(training) / "config.cfg").write(recipe.config.to_str().encode())
         folder.make_current(training, options.keep)
     if reused:
-        progress.say("Data, config and code are unchanged, and the training is finished.")
+        log.info("Data, config and code are unchanged, and the training is finished.")
     else:
-        _train(recipe, used, folder, training, options, pool)
+        _train(recipe, used, folder, training, options, cluster)
     return _result(folder, training, options, reused)
 
 
 def _choose(
-    recipe: Recipe, corpora: dict[str, Corpus], folder: RunFolder, options: Options, pool: Pool
+    recipe: Recipe,
+    corpora: dict[str, Corpus],
+    folder: RunFolder,
+    options: spec.Training,
+    cluster: Cluster,
 ) -> Training:
-    wanted, limits = identity.identity(recipe, corpora), identity.limits(recipe)
+    wanted, limits = identity.identity(recipe, corpora, options), identity.limits(recipe)
 
     def changes(training: Training) -> list[str]:
         found = identity.differences(training.identity, wanted)
@@ -60,18 +88,18 @@ def _choose(
     for training in [] if options.restart else reversed(folder.trainings):
         if not changes(training):
             if training.state.step and not (training.state.finished and training.limits == limits):
-                progress.say(f"Resuming from step {training.state.step}.")
+                log.info(f"Resuming from step {training.state.step}.")
             return training
     if options.keep > 1 and folder.trainings and (best := (old := folder.trainings[-1]).state.best):
         changed = changes(old)
         listed = ", ".join(changed[:8]) + (" and more" if len(changed) > 8 else "")
-        progress.say(
+        log.info(
             f"{f'Changed: {listed}. ' if changed else ''}Starting a new training. "
             f"The last one's best model stays in {folder.place_of(old) / best['name']}."
         )
     seed = recipe.config.interpolate()["training"]["seed"]
     seed = random.SystemRandom().randrange(2**31) if seed is None else seed
-    shares = options.ranks or pool.gpus.count or _shares(recipe, corpora, pool.size())
+    shares = options.ranks or cluster.gpus.count or _shares(recipe, corpora, cluster.size())
     return Training(folder.next_name(), wanted, limits, seed, shares)
 
 
@@ -84,8 +112,9 @@ def _shares(recipe: Recipe, corpora: dict[str, Corpus], workers: int) -> int:
     length = max(train.tokens // train.docs, 1)
     shares = worthwhile_shares(batcher, length, steps, workers, recipe.trains_only_bags)
     if shares < workers:
-        progress.say(
-            f"The config's batches keep {shares} of {workers} workers busy. --ranks overrides this."
+        log.info(
+            f"The config's batches are large enough for only {shares} of the {workers} workers. "
+            "--ranks sets another number."
         )
     return shares
 
@@ -95,12 +124,14 @@ def _train(
     corpora: dict[str, Corpus],
     folder: RunFolder,
     training: Training,
-    options: Options,
-    pool: Pool,
+    options: spec.Training,
+    cluster: Cluster,
 ) -> None:
-    pool.check_visible([folder.root, *(corpus.root for corpus in corpora.values())], pool.has_gpus)
-    if pool.is_given and not pool.has_gpus and slots_of(pool.client(), gpu=True):
-        progress.say("The cluster has GPU workers. Without --gpus, training uses CPUs.")
+    cluster.check_visible(
+        [folder.root, *(corpus.root for corpus in corpora.values())], cluster.has_gpus
+    )
+    if cluster.is_given and not cluster.has_gpus and slots_of(cluster.client(), gpu=True):
+        log.info("The cluster has GPU workers. Without --gpus, training uses CPUs.")
     work = Assignment(
         config=recipe.config.to_str(),
         code=recipe.code,
@@ -112,29 +143,29 @@ def _train(
         state=training.state,
         unscored=recipe.unscored,
         directory=os.getcwd(),
-        checkpoint_seconds=options.checkpoint_every,
-        stall_seconds=options.stall_timeout,
-        dry_run=options.dry_run,
+        options=options,
     )
-    driver = Driver(pool, work, folder, training, options)
+    driver = Driver(cluster, work, folder, training)
     try:
         driver.run()
     except NotAdditive as error:
         if options.ranks:
             raise
-        progress.say(f"Warning: {error}\nTraining with one rank.")
+        log.warning(f"{error}\nTraining with one rank.")
         training.shares = 1
         driver.run()
 
 
-def _result(folder: RunFolder, training: Training, options: Options, reused: bool) -> TrainResult:
+def _result(
+    folder: RunFolder, training: Training, options: spec.Training, reused: bool
+) -> TrainResult:
     state = training.state
     if options.dry_run:
-        progress.say("Dry run: the config, the data and the workers are in order.")
+        log.info("Dry run: the config, the data and the workers are in order.")
         return TrainResult(None, None, None, None, None, training.shares, False)
     assert state.best
     best, last = str(folder.root / "model-best"), str(folder.root / "model-last")
-    progress.say(f"Best dev score {state.best['score']:.4f}, at step {state.best['step']}: {best}")
+    log.info(f"Best dev score {state.best['score']:.4f}, at step {state.best['step']}: {best}")
     return TrainResult(
         best, last, state.best["score"], state.best["step"], state.step - 1, training.shares, reused
     )

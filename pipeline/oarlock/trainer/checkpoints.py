@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 
 from oarlock.compat import internals
-from oarlock.compat.gradients import unseen_classes
+from oarlock.compat.corrections import unseen_classes
 from oarlock.errors import InputError, OarlockError
 from oarlock.model.device import beside, host_copy
 from oarlock.model.tensors import scalers_of
@@ -92,6 +92,13 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._writing: list[Future[None]] = []
         self._state: dict[str, Any] = {}
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        """After a failure too, a checkpoint that has been begun is finished."""
+        self._thread.shutdown()
 
     def name_of(self, state: State) -> str:
         return f"checkpoint-{state.step:08}-{self._tag}{'-end' * state.finished}"

@@ -1,7 +1,8 @@
 """Checks that training is learning, and that it is the same training on every rank."""
 
+import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy
@@ -10,7 +11,7 @@ from spacy.training import Example
 
 from oarlock.collective.interface import Collective
 from oarlock.compat import internals
-from oarlock.compat.gradients import unseen_classes
+from oarlock.compat.corrections import unseen_classes
 from oarlock.errors import NotAdditive, OarlockError
 from oarlock.model.device import beside, module_of, on_host
 from oarlock.model.tensors import checksums, component_of, scalers_of
@@ -21,16 +22,17 @@ FEWEST_STEPS = 20
 """Before this many, a component may well have learnt nothing yet."""
 MOST_STEPS = 1000
 """A component gets an epoch to show that it learns, or this many steps if that is sooner."""
+PROBE_TOKENS = 500
 _KEPT = "The last good checkpoint is kept."
 
 
 class Health:
-    def __init__(self, replica: Replica, group: Collective) -> None:
+    def __init__(self, replica: Replica, collective: Collective) -> None:
         """To be made before a checkpoint is restored, while the weights are the initial ones."""
         self._replica = replica
-        self._group = group
+        self._collective = collective
         self._initial = checksums(replica.tensors)
-        self._judged = False
+        self._has_checked = False
 
     def check_losses(self, step: int) -> None:
         for name, loss in self._replica.losses.items():
@@ -56,9 +58,11 @@ class Health:
                     f"The weights of {component_of(name)} are not finite at step {step}. {_KEPT} "
                     "Lower the learning rate, or look for a bad value in the data or the code."
                 )
-        if self._group.size > 1:
+        if self._collective.size > 1:
             mine = checksums(self._replica.tensors)
-            everyone = [orjson.loads(data) for data in self._group.allgather(orjson.dumps(mine))]
+            everyone = [
+                orjson.loads(data) for data in self._collective.allgather(orjson.dumps(mine))
+            ]
             if apart := [name for name in mine if len({sums.get(name) for sums in everyone}) > 1]:
                 raise OarlockError(
                     f"The ranks' weights of {', '.join(apart)} differ at step {step}. {_KEPT} "
@@ -67,9 +71,9 @@ class Health:
 
     def check_learning(self, state: State, ending: bool) -> None:
         due = state.step >= FEWEST_STEPS and (state.epoch > 0 or ending or state.step >= MOST_STEPS)
-        if self._judged or not due:
+        if self._has_checked or not due:
             return
-        self._judged = True
+        self._has_checked = True
         now = checksums(self._replica.tensors)
         # A shared layer is starved by its listeners, so they are named first.
         for name in reversed(self._initial):
@@ -86,8 +90,9 @@ class Health:
                 )
 
 
-def check_additive(replica: Replica, examples: list[Example]) -> None:
+def check_additive(replica: Replica) -> None:
     """Compare the gradient of a batch with the sum over its halves, on this rank alone."""
+    examples = _sample(replica.examples.scan(replica.nlp))
     halves = [examples[: len(examples) // 2], examples[len(examples) // 2 :]]
     with _shaken(replica):
         whole, again = _gradient(replica, [examples]), _gradient(replica, [examples])
@@ -137,3 +142,29 @@ def _gradient(replica: Replica, parts: list[list[Example]]) -> dict[str, numpy.n
                 found[name] += on_host(gradient)
                 tensor.clear_gradient()
     return found
+
+
+def start_alike(replica: Replica, collective: Collective) -> None:
+    """Initialisation is seeded, but its rounding differs between kinds of processor."""
+    if collective.size == 1:
+        return
+    shapes = str([(name, tensor.weights.shape) for name, tensor in replica.tensors.items()])
+    labels = str([getattr(pipe, "labels", None) for pipe in replica.pipes.values()])
+    if len(set(collective.allgather(hashlib.sha256((shapes + labels).encode()).digest()))) > 1:
+        raise OarlockError(
+            "The ranks have built different models from one config. Check that all workers have "
+            "the same package versions, and that custom readers and components are repeatable."
+        )
+    for tensor in replica.tensors.values():
+        weights = tensor.weights
+        data = collective.broadcast(on_host(weights).tobytes() if collective.rank == 0 else b"")
+        weights[...] = beside(weights, numpy.frombuffer(data, weights.dtype).reshape(weights.shape))
+
+
+def _sample(examples: Iterable[Example]) -> list[Example]:
+    sample: list[Example] = []
+    for example in examples:
+        sample.append(example)
+        if len(sample) >= 4 and sum(map(len, sample)) > PROBE_TOKENS:
+            break
+    return sample

@@ -1,4 +1,4 @@
-"""The dev set, prepared once and divided between the ranks."""
+"""Dev scores and saving the model, on the ranks or on spare workers while the ranks go on."""
 
 import tempfile
 import threading
@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import srsly
-from spacy.language import Language
 from spacy.training import Example
 from spacy.training.loop import create_before_to_disk_callback, update_meta
 from thinc.api import set_dropout_rate
@@ -22,15 +21,14 @@ from oarlock.errors import InputError
 from oarlock.evaluate.scoring import Scoring
 from oarlock.evaluate.tally import Tally
 from oarlock.model.config import blamed_on, parse_config
-from oarlock.model.predictor import batches_by_tokens, predict_batch
 from oarlock.runtime.rank import Activity
 from oarlock.storage.fingerprint import folder_fingerprint
 from oarlock.storage.location import Location, copy_folder
 from oarlock.trainer import checkpoints
-from oarlock.trainer.batches import seed_arrays, seed_python
-from oarlock.trainer.examples import ReaderExamples
-from oarlock.trainer.setup import Course, Setup, reader_of, set_up
+from oarlock.trainer.data import ReaderExamples, seed_python
+from oarlock.trainer.setup import reader_of, set_up
 from oarlock.trainer.state import Assignment
+from oarlock.trainer.step import Replica
 
 BLOCK_TOKENS = 50_000
 """Documents are sorted into batches this many tokens at a time, so that no rank holds them all."""
@@ -40,12 +38,21 @@ class DevSet:
     """Batches do not depend on the number of ranks, so neither do the scores."""
 
     def __init__(
-        self, nlp: Language, examples: Iterable[Example], group: Collective, unscored: Iterable[str]
+        self, work: Assignment, replica: Replica, collective: Collective, activity: Activity
     ) -> None:
-        self._nlp = nlp
-        self._group = group
-        self._batches: list[list[tuple[int, AlignedExample]]] = []
-        self._loads = [0] * group.size
+        self._predictor = replica.predictor
+        self._collective = collective
+        self._batches: list[list[tuple[int, Example]]] = []
+        self._loads = [0] * collective.size
+        with activity.doing("preparing the dev set"), blamed_on("The config"):
+            seed_python(work.seed, "dev")
+            replica.device.seed(work.seed, 0, 0)
+            reader = reader_of(parse_config(work.config), "dev", work)
+            fully_parsed = self._read(ReaderExamples(reader, activity.tick).scan(replica.nlp))
+            self._scoring = Scoring(replica.nlp, fully_parsed, work.unscored)
+
+    def _read(self, examples: Iterable[Example]) -> bool:
+        """Keep this rank's batches. Says whether all gold tokens have heads, or none."""
         block: list[tuple[int, Example]] = []
         tokens, all_parsed, any_parsed = 0, True, False
         for position, example in enumerate(examples):
@@ -59,15 +66,16 @@ class DevSet:
         self._deal(block)
         if not any(self._loads):
             raise InputError("The dev corpus gives no examples. Check its path and max_length.")
-        self._scoring = Scoring(nlp, all_parsed or not any_parsed, unscored)
+        return all_parsed or not any_parsed
 
     def _deal(self, block: list[tuple[int, Example]]) -> None:
-        for indices in batches_by_tokens([len(example) for _, example in block]):
+        for indices in self._predictor.batches([len(example) for _, example in block]):
             batch = [block[index] for index in indices]
             lightest = self._loads.index(min(self._loads))
             self._loads[lightest] += sum(len(example) for _, example in batch)
-            if lightest == self._group.rank:
-                self._batches.append([(at, AlignedExample(eg.x, eg.y)) for at, eg in batch])
+            if lightest == self._collective.rank:
+                pair = self._predictor.example
+                self._batches.append([(at, pair(eg.x, eg.y)) for at, eg in batch])
 
     def scores(self, activity: Activity) -> dict[str, Any]:
         """The same on every rank."""
@@ -77,19 +85,22 @@ class DevSet:
                 total.add(self._tally(batch))
                 activity.tick()
         with activity.doing("scoring the dev set"):
-            tallies, data = self._group.gather(total.to_bytes()), b""
+            tallies, data = self._collective.gather(total.to_bytes()), b""
             if tallies:
                 for other in tallies[1:]:
                     total.add(Tally.from_bytes(other))
                 data = srsly.msgpack_dumps(self._scoring.scores(total))
-            return srsly.msgpack_loads(self._group.broadcast(data))
+            return srsly.msgpack_loads(self._collective.broadcast(data))
 
-    def _tally(self, batch: list[tuple[int, AlignedExample]]) -> Tally:
+    def _tally(self, batch: list[tuple[int, Example]]) -> Tally:
         positions, examples = zip(*batch, strict=True)
         began = time.perf_counter()
-        docs = predict_batch(self._nlp, [example.x.copy() for example in examples])
+        docs = self._predictor.predict_batch([example.x.copy() for example in examples])
         seconds = time.perf_counter() - began
-        scored = [example.predicted_as(doc) for example, doc in zip(examples, docs, strict=True)]
+        scored = [
+            eg.predicted_as(doc) if isinstance(eg, AlignedExample) else Example(doc, eg.y)
+            for eg, doc in zip(examples, docs, strict=True)
+        ]
         return self._scoring.tally(scored, positions, seconds)
 
 
@@ -105,12 +116,14 @@ def weighted_score(scores: Mapping[str, Any], weights: Mapping[str, float | None
     return total
 
 
-class Judge:
-    def __init__(self, work: Assignment, setup: Setup, activity: Activity, leads: bool) -> None:
+class Evaluator:
+    """Scores the dev set and saves the model. Ranks and spare workers do that alike."""
+
+    def __init__(self, work: Assignment, replica: Replica, activity: Activity, leads: bool) -> None:
         """Only one that `leads` writes."""
         self._work = work
-        self._replica = setup.replica
-        self._settings = setup.settings
+        self._replica = replica
+        self._settings = replica.settings
         self._activity = activity
         self._leads = leads
         self._bytes: int | None = None
@@ -137,6 +150,7 @@ class Judge:
 
     def _write(self, target: Location) -> str:
         if target.is_local:
+            target.parent.path.mkdir(parents=True, exist_ok=True)
             draft = target.parent / f".{target.name}"
             digest = self._to_disk(draft)
             draft.move(target)
@@ -148,8 +162,8 @@ class Judge:
 
     def _to_disk(self, folder: Location) -> str:
         nlp = self._replica.nlp
-        for bag in self._replica.bags:
-            bag.write_back()
+        for tensor in self._replica.detached:
+            tensor.write_back()
         prepare = create_before_to_disk_callback(self._settings["before_to_disk"])
         with self._watched(folder), nlp.use_params(self._replica.optimizer.averages):
             prepare(nlp).to_disk(Path(folder.path))
@@ -175,8 +189,8 @@ class Judge:
             watcher.join()
 
 
-class Evaluators:
-    """As rank 0 sees them, over a link to their leader. Results come in the order asked."""
+class SpareWorkers:
+    """The evaluators as rank 0 sees them, over a link to the first. Results come in order."""
 
     def __init__(self, link: Collective) -> None:
         self._link = link
@@ -202,24 +216,27 @@ class Evaluators:
             raise CollectiveError("Rank 0 lost its connection to the evaluators.") from None
 
 
-def serve(work: Assignment, team: Collective, link: Collective | None, activity: Activity) -> None:
-    """Evaluate what rank 0 asks for, until it goes. Only the team's leader has the `link`."""
-    setup = set_up(work, team, activity, trains=False)
-    dev = dev_set(work, setup.replica.nlp, team, activity)
-    judge, course = Judge(work, setup, activity, link is not None), Course(setup, work.seed)
+def serve(
+    work: Assignment, collective: Collective, link: Collective | None, activity: Activity
+) -> None:
+    """Evaluate what rank 0 asks for, until it goes. Only the first evaluator has the `link`."""
+    replica = set_up(work, collective, activity, trains=False)
+    dev = DevSet(work, replica, collective, activity)
+    evaluator = Evaluator(work, replica, activity, leads=link is not None)
     # An update leaves this in the layers, and they are saved with it.
-    for pipe in setup.replica.pipes.values():
-        set_dropout_rate(pipe.model, setup.settings["dropout"])
+    for pipe in replica.pipes.values():
+        set_dropout_rate(pipe.model, replica.settings["dropout"])
     with activity.doing("waiting for a checkpoint", manner="waits"):
-        while request := team.broadcast(_request(link) if link else b""):
+        while request := collective.broadcast(_request(link) if link else b""):
             due = srsly.msgpack_loads(request)
             activity.step = due["step"]
-            if setup.settings["before_update"]:
-                course.wind_to(due["step"] + 1, activity)
+            if replica.settings["before_update"]:
+                replica.skip_to(due["step"] + 1, activity)
             with activity.doing("reading the checkpoint"):
-                file = work.folder / f"{due['checkpoint']}.npz"
-                checkpoints.restore(setup.replica, file, to_train=False)
-            result = judge.evaluate(dev, due)
+                checkpoints.restore(
+                    replica, work.folder / f"{due['checkpoint']}.npz", to_train=False
+                )
+            result = evaluator.evaluate(dev, due)
             if link:
                 # If rank 0 has stopped, its checkpoint lists this one as pending.
                 with suppress(CollectiveError):
@@ -230,12 +247,4 @@ def _request(link: Collective) -> bytes:
     try:
         return link.broadcast(b"")
     except CollectiveError:
-        return b""  # If rank 0 has not ended in good order, the driver hears it from there.
-
-
-def dev_set(work: Assignment, nlp: Language, group: Collective, activity: Activity) -> DevSet:
-    with activity.doing("preparing the dev set"), blamed_on("The config"):
-        seed_python(work.seed, "dev")
-        seed_arrays(work.seed, 0, 0)
-        reader = ReaderExamples(reader_of(parse_config(work.config), "dev", work), activity.tick)
-        return DevSet(nlp, reader.scan(nlp), group, work.unscored)
+        return b""  # If rank 0 has not ended in good order, the client hears it from there.

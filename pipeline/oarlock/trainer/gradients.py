@@ -8,7 +8,7 @@ import numpy
 
 from oarlock.collective.interface import Collective, CommonReducer
 from oarlock.compat import internals
-from oarlock.compat.gradients import unseen_classes
+from oarlock.compat.corrections import unseen_classes
 from oarlock.errors import InputError
 from oarlock.model.device import beside, module_of, on_host
 from oarlock.model.tensors import Tensor, scalers_of
@@ -20,7 +20,11 @@ class Gradients:
     """The buffer holds gradients, then flags: for each tensor, parser class, scaler and signal."""
 
     def __init__(
-        self, tensors: dict[str, Tensor], parsers: dict[str, Any], group: Collective, shares: int
+        self,
+        tensors: dict[str, Tensor],
+        parsers: dict[str, Any],
+        collective: Collective,
+        shares: int,
     ) -> None:
         for name, tensor in tensors.items():
             if tensor.weights.dtype != numpy.float32:
@@ -36,7 +40,7 @@ class Gradients:
         self._has_gradient, *self._met, self._overflowed, self._signals = (
             self._flags[a:b] for a, b in pairwise(flag_bounds)
         )
-        self._reducer = group.reducer(self._bounds[-1] + len(self._flags), shares)
+        self._reducer = collective.reducer(self._bounds[-1] + len(self._flags), shares)
         self._views: dict[int, list[Any]] = {}
         self._xp = module_of(next(iter(self._reducer.rows.values())))
         # These cannot be summed in the buffer itself: they are on the host while it is on a GPU,
@@ -46,8 +50,8 @@ class Gradients:
             for index, tensor in enumerate(self._tensors)
             if tensor.scaler or module_of(tensor.weights) is not self._xp
         }
-        self.read_only = False
-        """Set where no one changes the sum, which can then stay in the ranks' common memory."""
+        self.drain: Any = None
+        """Set where no one changes the sum, to add it up in the ranks' common memory."""
         self.live: set[int] = set()
         """Tensors that have had a gradient on any rank. Thinc's optimizer skips all others."""
 
@@ -58,7 +62,7 @@ class Gradients:
     def collect(self, share: int, backprops: Iterable[Callable[[], None]]) -> None:
         """Run a share's backprops so that their gradients land in its row. May be repeated."""
         row = self._reducer.rows[share]
-        if not self.read_only:
+        if not self.drain:
             row.fill(0)
         views, bound = self._split(row), self.live - self._apart
         for index, tensor in enumerate(self._tensors):
@@ -87,7 +91,9 @@ class Gradients:
         first = next(iter(self._reducer.rows.values()))
         first[self._bounds[-1] :] = beside(first, self._flags)
         reducer = self._reducer
-        total = cast(CommonReducer, reducer).drain() if self.read_only else reducer.allreduce()
+        total = (
+            cast(CommonReducer, reducer).drain(self.drain) if self.drain else reducer.allreduce()
+        )
         self._flags[:] = on_host(total[self._bounds[-1] :])
         views = self._split(total)
         self.live.update(numpy.flatnonzero(self._has_gradient).tolist())

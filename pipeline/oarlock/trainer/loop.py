@@ -1,82 +1,110 @@
-"""The training loop of one rank. It follows spaCy's, step for step."""
+"""The training loop of one rank. It follows spaCy's, step for step, in the calling process."""
 
+import io
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import orjson
 import srsly
 
+from oarlock import log
+from oarlock.collective.connections import Connections
 from oarlock.collective.interface import Collective
-from oarlock.model import device
-from oarlock.runtime.rank import Activity
+from oarlock.collective.shared import SharedCollective
+from oarlock.model.device import Device
+from oarlock.runtime.rank import Rank
 from oarlock.storage.location import Location, on_local_disk
 from oarlock.trainer import checkpoints
-from oarlock.trainer.checkpoints import Saver
 from oarlock.trainer.checks import Health
-from oarlock.trainer.evaluator import DevSet, Evaluators, Judge
-from oarlock.trainer.setup import Course, Setup
-from oarlock.trainer.state import Assignment, State
+from oarlock.trainer.evaluator import DevSet, Evaluator, SpareWorkers
+from oarlock.trainer.setup import set_up
+from oarlock.trainer.state import Assignment
+from oarlock.trainer.step import Replica
 
 MOST_PENDING = 2
 PACE_STEPS = 200
-"""The driver is told how the time is spent after this many steps."""
+"""The client is told how the time is spent after this many steps."""
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    group: Collective
-    activity: Activity
-    saver: Saver
-    dev: DevSet | None
-    """None if spare workers evaluate."""
-    evaluators: Evaluators | None
-    """Those workers, on rank 0."""
-    asked_to_stop: Callable[[], bool]
-    tell_pace: Callable[[dict[str, Any]], None]
+def train(
+    work: Assignment,
+    collective: Collective | None = None,
+    rank: Rank | None = None,
+    link: Collective | None = None,
+) -> dict[str, Any]:
+    """Train from `work.state`, which is kept up to date, and say how the time was spent.
+
+    Without a `collective`, this process takes all the shares. Rank 0 has a `link` to the
+    evaluators, if there are any.
+    """
+    collective, rank = collective or SharedCollective(Connections.alone()), rank or Rank()
+    work.code.load()
+    device = Device.current().activate(work.blas)
+    replica = set_up(work, collective, rank.activity)
+    dev = None if work.evaluators else DevSet(work, replica, collective, rank.activity)
+    devices = Counter(name.decode() for name in collective.allgather(device.encode()))
+    rank.send({"kind": "ready", "devices": dict(devices), "collective": collective.name})
+    if collective.rank == 0:
+        log.info(
+            f"Accelerated in training: {', '.join(replica.predictor.accelerated) or 'nothing'}."
+        )
+    if work.options.dry_run:
+        return {}
+    return Trainer(work, replica, dev, collective, rank, link).run()
 
 
-class Loop:
-    def __init__(self, work: Assignment, setup: Setup, around: Surroundings) -> None:
+class Trainer:
+    def __init__(
+        self,
+        work: Assignment,
+        replica: Replica,
+        dev: DevSet | None,
+        collective: Collective,
+        rank: Rank,
+        link: Collective | None,
+    ) -> None:
+        """`dev` is None if spare workers evaluate."""
         self._state = work.state
         self._work = work
-        self._setup = setup
-        self._replica = setup.replica
-        self._settings = setup.settings
-        self._around = around
-        self._group = around.group
-        self._activity = around.activity
-        self._leads = around.group.rank == 0
-        self._health = Health(setup.replica, around.group)
-        self._course = Course(setup, work.seed)
-        self._judge = Judge(work, setup, around.activity, self._leads)
+        self._replica = replica
+        self._settings = replica.settings
+        self._dev = dev
+        self._collective = collective
+        self._rank = rank
+        self._activity = rank.activity
+        self._leads = collective.rank == 0
+        self._spare = SpareWorkers(link) if link else None
+        self._health = Health(replica, collective)
+        self._evaluator = Evaluator(work, replica, rank.activity, self._leads)
+        self._saver = checkpoints.Saver(work.folder, work.tag, lambda: rank.send({"kind": "saved"}))
         self._saved_at = self._counted_at = time.monotonic()
         self._steps = self._words = 0
         self._communicating = 0.0
 
-    def run(self) -> None:
+    def run(self) -> dict[str, Any]:
         """Train until the config says to end, or until any rank is asked to stop."""
         state, activity = self._state, self._activity
         state.finished = False
-        with ExitStack() as stack, activity.doing("training"):
-            self._logger = Logger(self._setup, self._leads, stack)
+        with self._saver, ExitStack() as stack, activity.doing("training"):
+            self._logger = _Logger(self._replica, self._leads, stack)
             if state.checkpoint:
                 self._resume()
             signals: set[str] = set()
             while "stop" not in signals:
-                if self._is_over() or (planned := self._course.next_batch()) is None:
+                if self._is_over() or (planned := next(self._replica.batches, None)) is None:
                     self._finish()
                     break
                 signals = self._step(*planned)
                 self._after_step(signals)
             with activity.doing("saving a checkpoint"):
-                self._around.saver.wait()
+                self._saver.wait()
+        return self._pace()
 
-    def pace(self) -> dict[str, Any]:
+    def _pace(self) -> dict[str, Any]:
         """Of this process's steps."""
         seconds = self._activity.seconds()
         seconds["training"] -= self._communicating
@@ -91,21 +119,20 @@ class Loop:
         return over
 
     def _step(self, epoch: int, batch: list[Any]) -> set[str]:
-        state, replica, around = self._state, self._replica, self._around
+        state, replica = self._state, self._replica
         self._activity.step = state.step
-        raised = {"stop": around.asked_to_stop()}
-        self._course.before_update(state.step, epoch)
+        raised = {"stop": self._rank.is_asked_to_stop()}
+        replica.before_update(state.step, epoch)
         replica.backprop(batch, state.step, self._settings["dropout"], self._activity.tick)
         self._health.check_losses(state.step)
-        raised["save"] = time.monotonic() - self._saved_at > self._work.checkpoint_seconds
-        raised["scored"] = bool(around.evaluators and around.evaluators.has_result)
-        device.synchronize()
+        raised["save"] = time.monotonic() - self._saved_at > self._work.options.checkpoint_every
+        raised["scored"] = bool(self._spare and self._spare.has_result)
+        replica.device.synchronize()
         began = time.perf_counter()
         signals = replica.gradients.allreduce({name for name in raised if raised[name]})
         self._communicating += time.perf_counter() - began
         self._health.note_gradients(state)
         replica.optimize()
-        around.saver.check()
         words = sum(map(len, batch))
         state.step, state.epoch, state.words = state.step + 1, epoch, state.words + words
         self._steps, self._words = self._steps + 1, self._words + words
@@ -114,6 +141,7 @@ class Loop:
 
     def _after_step(self, signals: set[str]) -> None:
         state, step = self._state, self._state.step - 1
+        self._saver.check()
         evaluated = step % self._settings["eval_frequency"] == 0
         saved = evaluated or bool(signals & {"save", "stop"})
         if saved:
@@ -124,48 +152,48 @@ class Loop:
             self._settle(MOST_PENDING - 1 if evaluated else MOST_PENDING)
         if evaluated:
             state.pending.append(self._due(step))
-            if self._around.dev:
-                self._record(self._judge.evaluate(self._around.dev, state.pending[0]))
+            if self._dev:
+                self._record(self._evaluator.evaluate(self._dev, state.pending[0]))
         else:
             self._logger.step()
         if saved:
             self._checkpoint(ask=state.pending[-1:] if evaluated else [])
         if self._steps == PACE_STEPS:
-            self._around.tell_pace(self.pace())
+            self._rank.send({"kind": "pace", **self._pace()})
 
     def _due(self, step: int) -> dict[str, Any]:
         state = self._state
         losses, state.losses = {**dict.fromkeys(self._replica.pipes, 0.0), **state.losses}, {}
         facts = {name: getattr(state, name) for name in ("epoch", "words", "seconds")}
-        checkpoint = self._around.saver.name_of(state)
+        checkpoint = self._saver.name_of(state)
         return {"step": step, "losses": losses, "checkpoint": checkpoint, **facts}
 
     def _record(self, result: dict[str, Any]) -> None:
-        info = record(self._state, result)
+        info = self._state.record(result)
         self._logger.evaluation(info, self._work.folder / result["model"]["name"])
 
     def _settle(self, most: int) -> None:
         """Take the evaluators' results: all that are in, and more until `most` are pending."""
         results: list[dict[str, Any]] = []
-        evaluators, needed = self._around.evaluators, len(self._state.pending) - most
+        evaluators, needed = self._spare, len(self._state.pending) - most
         with self._activity.doing("waiting for the evaluators", manner="waits"):
             while evaluators and (evaluators.has_result or len(results) < needed):
                 results.append(evaluators.take())
-            results = srsly.msgpack_loads(self._group.broadcast(srsly.msgpack_dumps(results)))
+            results = srsly.msgpack_loads(self._collective.broadcast(srsly.msgpack_dumps(results)))
         for result in results:
             self._record(result)
         if self._leads:
-            self._around.saver.amend(self._state)
+            self._saver.amend(self._state)
 
     def _resume(self) -> None:
-        state, dev = self._state, self._around.dev
+        state, dev = self._state, self._dev
         had_pending = bool(state.pending)
         while dev and state.pending:
             due = state.pending[0]
-            self._course.wind_to(due["step"] + 1, self._activity)
+            self._replica.skip_to(due["step"] + 1, self._activity)
             self._restore(due["checkpoint"], to_train=False)
-            self._record(self._judge.evaluate(dev, due))
-        self._course.wind_to(state.step, self._activity)
+            self._record(self._evaluator.evaluate(dev, due))
+        self._replica.skip_to(state.step, self._activity)
         self._restore(state.checkpoint, to_train=True)
         self._saved_at = self._counted_at = time.monotonic()
         if had_pending:
@@ -173,22 +201,23 @@ class Loop:
 
     def _restore(self, name: str | None, to_train: bool) -> None:
         with self._activity.doing("reading the checkpoint"):
-            self._group.barrier()  # Another rank may still be reading weights that they share.
+            self._collective.barrier()  # Another rank may still be reading weights that they share.
             checkpoints.restore(self._replica, self._work.folder / f"{name}.npz", to_train)
 
     def _expected_steps(self) -> int | None:
+        """The number of the last step. As in spaCy, they count from 0."""
         state, settings = self._state, self._settings
-        ends = [settings["max_steps"] + 1] if settings["max_steps"] else []
+        ends = [settings["max_steps"]] if settings["max_steps"] else []
         if settings["max_epochs"] > 0 and (corpus := self._work.corpora.get("train")):
             words = settings["max_epochs"] * corpus.tokens
-            ends.append(max(state.step * words // max(state.words, 1), state.step))
+            ends.append(max(state.step * words // max(state.words, 1), state.step) - 1)
         if not ends and settings["patience"] and state.best:
-            ends.append(state.best["step"] + settings["patience"] + 1)
+            ends.append(state.best["step"] + settings["patience"])
         return min(ends, default=None)
 
     def _gather_losses(self) -> None:
         total = Counter(self._state.losses)
-        for data in self._group.allgather(orjson.dumps(self._replica.losses)):
+        for data in self._collective.allgather(orjson.dumps(self._replica.losses)):
             total.update(orjson.loads(data))
         self._state.losses = dict(total)
         self._replica.losses.clear()
@@ -200,8 +229,8 @@ class Loop:
         """`ask` lists the evaluations to ask the evaluators for, once it is written."""
         if self._leads:
             with self._activity.doing("saving a checkpoint"):
-                written = self._around.saver.save(self._replica, self._state)
-            if evaluators := self._around.evaluators:
+                written = self._saver.save(self._replica, self._state)
+            if evaluators := self._spare:
                 for due in ask:
                     evaluators.ask(due, written)
         self._saved_at = time.monotonic()
@@ -214,40 +243,22 @@ class Loop:
         if state.pending:
             self._settle(0)
         if state.last is None or state.last["step"] != state.step - 1:
-            state.last = self._judge.save(state.step - 1, None, state.performance)
+            state.last = self._evaluator.save(state.step - 1, None, state.performance)
         state.finished = True
         self._checkpoint(ask=[])
 
 
-def record(state: State, result: dict[str, Any]) -> dict[str, Any]:
-    """Settle the oldest pending evaluation. Returns what spaCy's loggers are given."""
-    due, score, scores = state.pending.pop(0), result["score"], result["scores"]
-    shared = {"step": due["step"], "epoch": due["epoch"], "score": score, "losses": due["losses"]}
-    plain = {name: value for name, value in scores.items() if isinstance(value, int | float)}
-    state.evaluations.append({**shared, "scores": plain})
-    state.performance, state.last = result["performance"], result["model"]
-    if score == max(earlier["score"] for earlier in state.evaluations):
-        state.best = state.last
-    return {
-        **shared,
-        "other_scores": scores,
-        "checkpoints": [(earlier["score"], earlier["step"]) for earlier in state.evaluations],
-        "seconds": int(due["seconds"]),
-        "words": due["words"],
-    }
-
-
-class Logger:
+class _Logger:
     """The config's, on the one rank that `leads`."""
 
-    def __init__(self, setup: Setup, leads: bool, stack: ExitStack) -> None:
-        nlp = setup.replica.nlp
+    def __init__(self, replica: Replica, leads: bool, stack: ExitStack) -> None:
+        nlp = replica.nlp
         self._log: Callable[[dict[str, Any] | None], None] = lambda info: None
         name = nlp.config["training"]["logger"].get("@loggers", "")
         self._opens_models = leads and "ConsoleLogger" not in name
         if leads:
-            with nlp.select_pipes(disable=setup.settings["frozen_components"]):
-                self._log, finalize = setup.settings["logger"](nlp, sys.stdout, sys.stderr)
+            with nlp.select_pipes(disable=replica.settings["frozen_components"]):
+                self._log, finalize = replica.settings["logger"](nlp, _Lines(), sys.stderr)
             stack.callback(finalize)
 
     def step(self) -> None:
@@ -259,3 +270,15 @@ class Logger:
             return
         with on_local_disk(model) as path:
             self._log({**info, "output_path": str(path)})
+
+
+class _Lines(io.TextIOBase):
+    """The stdout of the config's logger. Its lines go to the log, in order with all others."""
+
+    _rest = ""
+
+    def write(self, text: str) -> int:
+        *lines, self._rest = (self._rest + text).split("\n")
+        for line in lines:
+            log.info(line.rstrip())
+        return len(text)

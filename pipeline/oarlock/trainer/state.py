@@ -1,8 +1,10 @@
 """What a rank is told at its start, and where a training stands."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from oarlock import spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.model.code import Code
 from oarlock.storage.location import Location
@@ -32,6 +34,28 @@ class State:
     with_gradient: list[str] = field(default_factory=list)
     """Components that have had a gradient."""
 
+    def record(self, result: dict[str, Any]) -> dict[str, Any]:
+        """Settle the oldest pending evaluation. Returns what spaCy's loggers are given."""
+        due, score, scores = self.pending.pop(0), result["score"], result["scores"]
+        shared = {
+            "step": due["step"],
+            "epoch": due["epoch"],
+            "score": score,
+            "losses": due["losses"],
+        }
+        plain = {name: value for name, value in scores.items() if isinstance(value, int | float)}
+        self.evaluations.append({**shared, "scores": plain})
+        self.performance, self.last = result["performance"], result["model"]
+        if score == max(earlier["score"] for earlier in self.evaluations):
+            self.best = self.last
+        return {
+            **shared,
+            "other_scores": scores,
+            "checkpoints": [(earlier["score"], earlier["step"]) for earlier in self.evaluations],
+            "seconds": int(due["seconds"]),
+            "words": due["words"],
+        }
+
     def is_over(self, step: int, max_steps: int, patience: int) -> bool:
         """Whether spaCy would stop after this step. A pending evaluation can only delay that."""
         so_far = [(e["score"], -e["step"]) for e in self.evaluations if e["step"] <= step]
@@ -41,26 +65,25 @@ class State:
 
 @dataclass(frozen=True)
 class Assignment:
-    """The same for every rank of one group."""
+    """What to train, and where to put it. The same for every rank of one group."""
 
     config: str
-    code: Code
-    corpora: dict[str, Corpus]
-    """For "train" and "dev", unless the config reads it with a function of its own."""
+    """The config's text."""
     folder: Location
-    seed: int
-    shares: int
-    blas: str | None
-    state: State
-    tag: str = ""
+    corpora: dict[str, Corpus] = field(default_factory=dict)
+    """For "train" and "dev". Without one, the config's own reader is used."""
+    code: Code = field(default_factory=Code)
+    options: spec.Training = field(default_factory=spec.Training)
+    seed: int = 0
+    shares: int = 1
+    blas: str | None = None
+    state: State = field(default_factory=State)
+    unscored: tuple[str, ...] = ()
+    directory: str = "."
+    tag: str = "alone"
     """Marks the files that this group writes."""
     generation: int = 0
     ranks: int = 1
     evaluators: int = 0
     """Further members of the group, which evaluate while the ranks go on."""
-    secret: bytes = field(default=b"", repr=False)
-    unscored: tuple[str, ...] = ()
-    directory: str = "."
-    checkpoint_seconds: float = 300.0
-    stall_seconds: float = 600.0
-    dry_run: bool = False
+    secret: bytes = field(default_factory=lambda: os.urandom(32), repr=False)

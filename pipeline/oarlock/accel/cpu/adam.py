@@ -1,4 +1,4 @@
-"""Thinc's Adam in one pass, on weights that all ranks of one host share. Each steps a part."""
+"""Thinc's Adam in one pass. Ranks on one host share the weights, and each steps a part of them."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -7,9 +7,9 @@ from typing import Any
 import numpy
 from thinc.api import NumpyOps, Optimizer
 
+from oarlock.accel import Accelerator, Target, Training
 from oarlock.accel.cpu.kernels import FLOAT, INTEGER, kernel, reads, writes
 from oarlock.collective.interface import Collective, portion
-from oarlock.model.tensors import Tensor
 
 _OPS = NumpyOps()
 Array = Any
@@ -19,43 +19,42 @@ _CACHED = 2048
 
 @dataclass(frozen=True)
 class _Place:
-    tensor: Tensor
+    tensor: Any
     weights: numpy.ndarray
     moments: dict[str, numpy.ndarray]
     """Flat, under their names in the optimizer."""
     mine: slice
 
 
-class ShardedAdam:
-    def __init__(self, optimizer: Any, places: list[_Place], group: Collective) -> None:
+class FusedAdam:
+    def __init__(self, optimizer: Any, tensors: list[Any]) -> None:
+        self.drain: Any = None
+        """Sums the shares' gradients where they lie, if the ranks have memory in common."""
         self._optimizer = optimizer
-        self._places = places
-        self._group = group
+        self._tensors = tensors
+        self._places: list[_Place] = []
+        self._sharing: Collective | None = None
 
-    @classmethod
-    def take_over(
-        cls, optimizer: Any, pipes: dict[str, Any], tensors: list[Tensor], group: Collective
-    ) -> "ShardedAdam | None":
-        """Move the weights, which are equal on all ranks, into common memory if this can serve."""
-        nodes = [node for pipe in pipes.values() for node in pipe.model.walk()]
-        owners = [node.id for node in nodes if node.param_names]
-        if not _is_adam(optimizer) or any(n.shims for n in nodes) or len(set(owners)) < len(owners):
-            return None
-        names = ["mom1", "mom2", *["averages"] * (optimizer.averages is not None)]
-        starts = [0, *accumulate(tensor.weights.size for tensor in tensors)]
-        if (memory := group.common(starts[-1] * (1 + len(names)))) is None:
-            return None
-        places, part = [], portion(starts[-1], group.rank, group.size)
-        for tensor, start in zip(tensors, starts, strict=False):
+    def start(self, collective: Collective) -> None:
+        """Move the weights, which are equal on all ranks, into one array beside their moments."""
+        names = ["mom1", "mom2", *["averages"] * (self._optimizer.averages is not None)]
+        starts = [0, *accumulate(tensor.weights.size for tensor in self._tensors)]
+        if (memory := collective.common(starts[-1] * (1 + len(names)))) is None:
+            memory, rank, ranks = numpy.zeros(starts[-1] * (1 + len(names)), "float32"), 0, 1
+        else:
+            self._sharing, self.drain = collective, drain
+            rank, ranks = collective.rank, collective.size
+        part = portion(starts[-1], rank, ranks)
+        for tensor, start in zip(self._tensors, starts, strict=False):
             size = tensor.weights.size
             weights, *moments = memory.reshape(1 + len(names), -1)[:, start : start + size]
-            if group.rank == 0:
+            if rank == 0:
                 weights[:] = tensor.weights.ravel()
             tensor.keep_in(weights.reshape(tensor.weights.shape))
             mine = slice(*(min(max(at - start, 0), size) for at in (part.start, part.stop)))
-            places.append(_Place(tensor, weights, dict(zip(names, moments, strict=True)), mine))
-        group.barrier()
-        return cls(optimizer, places, group)
+            named = dict(zip(names, moments, strict=True))
+            self._places.append(_Place(tensor, weights, named, mine))
+        collective.barrier()
 
     def step(self) -> None:
         for place in self._places:
@@ -64,7 +63,8 @@ class ShardedAdam:
                 self._adopt_moments(place)
                 if place.mine.start < place.mine.stop:
                     self._update(place, gradient.ravel())
-        self._group.barrier()
+        if self._sharing:
+            self._sharing.barrier()
 
     def _adopt_moments(self, place: _Place) -> None:
         """The optimizer has none before the first update, and after a resume has its own."""
@@ -90,13 +90,29 @@ class ShardedAdam:
             _OPS.update_averages(average, weights, count)
 
 
-def _is_adam(optimizer: Any) -> bool:
-    return (
+def _trainings(target: Target) -> list[Training]:
+    """The target's, if its optimizer is plain Adam and all its weights are Thinc's, used once."""
+    if (training := target.training) is None or training.has_custom_code:
+        return []
+    optimizer = training.optimizer
+    nodes = [node for pipe in training.pipes.values() for node in pipe.model.walk()]
+    owners = [node.id for node in nodes if node.param_names]
+    fits = (
         type(optimizer) is Optimizer
         and not optimizer.use_radam
         and min(optimizer.b1, optimizer.b2) > 0
         and (optimizer.L2_is_weight_decay or not optimizer.L2)
+        and not any(node.shims for node in nodes)
+        and len(set(owners)) == len(owners)
     )
+    return [training] * fits
+
+
+def _take_over(_: Target, training: Training) -> None:
+    training.stepper = FusedAdam(training.optimizer, list(training.tensors.values()))
+
+
+ADAM = Accelerator("Adam", _trainings, _take_over, on_gpus=False)
 
 
 @kernel(reads(1), *[writes(1)] * 3, *[FLOAT] * 6, exact=True)

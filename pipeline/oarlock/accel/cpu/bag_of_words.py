@@ -11,9 +11,11 @@ import numpy
 from spacy.attrs import LOWER, ORTH
 from spacy.training import Example
 from spacy.util import minibatch
-from thinc.api import Model
+from thinc.api import Model, Optimizer
 from thinc.layers import sparselinear
 
+from oarlock.accel import Accelerator, Target
+from oarlock.accel.cpu import nodes
 from oarlock.accel.cpu.nodes import floats, is_chain_of, kind_of, weights_of
 from oarlock.compat import internals
 from oarlock.errors import OarlockError
@@ -88,9 +90,14 @@ class BagOfWords:
         return scores, backprop
 
 
-def bags_in(pipes: dict[str, Any], scan: Callable[[], Iterable[Example]]) -> Iterator[BagOfWords]:
-    """`scan` gives every example that training will ever see."""
-    for node in [node for pipe in pipes.values() for node in pipe.model.walk()]:
+def _bags_in(target: Target) -> Iterator[tuple[Model, Model]]:
+    training = target.training
+    if not (training and training.scan) or training.has_custom_code:
+        return
+    # Thinc's optimizer leaves a zero without a gradient alone. Averages need the layer's shape.
+    if type(training.optimizer) is not Optimizer or training.optimizer.averages is not None:
+        return
+    for node in [node for pipe in training.pipes.values() for node in pipe.model.walk()]:
         if is_chain_of(node, "extract_ngrams", "resizable"):
             ngrams, layer = node.layers[0], node.layers[1].layers[0]
             if (
@@ -98,15 +105,19 @@ def bags_in(pipes: dict[str, Any], scan: Callable[[], Iterable[Example]]) -> Ite
                 and kind_of(layer) == "sparselinear"
                 and not layer.attrs["v1_indexing"]
             ):
-                yield BagOfWords(ngrams, layer, scan())
+                yield ngrams, layer
 
 
-def fits(node: Model) -> bool:
-    return kind_of(node) == "sparselinear"
+def _narrow(target: Target, layers: tuple[Model, Model]) -> None:
+    training = target.training
+    assert training and training.scan
+    bag = BagOfWords(*layers, training.scan())
+    training.detached.append(bag)
+    training.tensors.update({n: bag for n, old in training.tensors.items() if old.key == bag.key})
 
 
-def forward(model: Model, features: Any, is_train: bool) -> tuple[Any, Callable]:
-    """Thinc adds into a new array of the full size, and then adds that to the gradient."""
+def _forward(model: Model, features: Any, is_train: bool) -> tuple[Any, Callable]:
+    """For a bag that trains all its weights. Thinc adds its gradient through a new array."""
     scores, backprop = sparselinear.forward(model, features, is_train)
     if is_train and model.has_grad("W"):
         internals.set_sparse_layer(backprop, _OwnGradient(model))
@@ -130,3 +141,7 @@ class _OwnGradient:
     def inc_grad(self, name: str, values: Any) -> None:
         if values is not self._model.get_grad("W"):
             self._model.inc_grad(name, values)
+
+
+REACHABLE_WEIGHTS = Accelerator("bag of words", _bags_in, _narrow)
+SPARSE_GRADIENT = nodes.layer("sparse gradients", lambda n: kind_of(n) == "sparselinear", _forward)

@@ -8,7 +8,7 @@ from thinc.api import Model
 from thinc.layers import dropout
 
 from oarlock.accel.cpu.kernels import FLOAT, INTEGER, inlined, kernel, writes
-from oarlock.accel.cpu.nodes import kind_of
+from oarlock.accel.cpu.nodes import kind_of, layer
 
 _U = numpy.uint32
 
@@ -48,3 +48,6 @@ def fill_mask(mask: Any, seed: int, threshold: int, kept: float) -> None:
     for place in range(len(mask)):
         lot = _mixed(_U(_mixed(_U(_U(place) + low)) ^ high))
         mask[place] = kept if lot >= least else numpy.float32(0)
+
+
+DROPOUT = layer("dropout", fits, forward)

@@ -8,7 +8,7 @@ from thinc.api import Model
 from thinc.layers.chain import forward as run_chain
 
 from oarlock.accel.cpu.kernels import kernel, reads, writes
-from oarlock.accel.cpu.nodes import floats, gradient_of, is_chain_of, kind_of, weights_of
+from oarlock.accel.cpu.nodes import floats, gradient_of, is_chain_of, kind_of, layer, weights_of
 
 Array = Any
 
@@ -42,7 +42,7 @@ def is_of_word_types(node: Model) -> bool:
     wrapped = "with_array", "with_array"
     if not is_chain_of(node, "featureextractor", "list2ragged", *wrapped, "ragged2list"):
         return False
-    tables, mixer = (layer.layers[0] for layer in node.layers[2:4])
+    tables, mixer = (inner.layers[0] for inner in node.layers[2:4])
     return (
         kind_of(tables) == "concatenate"
         and all(is_chain_of(table, "array_getitem", "hashembed") for table in tables.layers)
@@ -98,3 +98,7 @@ def number_rows(table: Array, firsts: Array, numbers: Array) -> int:
             count += 1
         numbers[row] = slots[slot]
     return count
+
+
+DISTINCT_WORDS = layer("embedding each word once", is_of_word_types, embed_each_type_once)
+TABLES = layer("hash embeddings", is_table, look_up)

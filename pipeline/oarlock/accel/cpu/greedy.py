@@ -3,19 +3,21 @@
 Tokens are numbered through a whole batch, in which `ends` says where each document stops.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy
 from spacy.pipeline import DependencyParser, EntityRecognizer
 from spacy.tokens import Doc
 
+from oarlock.accel import Accelerator, Target
 from oarlock.accel.cpu import transitions
 from oarlock.accel.cpu.kernels import kernel, reads, several, writes
 from oarlock.compat import internals
 
+Array = Any
 _OUTSIDE = 2
 """As a value of ENT_IOB. The NER is as free with such a token as with one that has none."""
-Array = Any
 ENTITY_MOVES, ARC_MOVES = "BILUO", "SDLRB"
 """A move's kind is the place here of its name's first letter."""
 _BEGIN, _INSIDE, _LAST, _UNIT, _OUT = range(5)
@@ -26,14 +28,22 @@ _ROOM = several(writes(2, "int32"), reads(2), writes(2), writes(2, "uint8"), wri
 _NUMBERS, _FOUND = reads(1, "int64"), writes(1, "int64")
 
 
-def can_parse(pipe: Any) -> bool:
-    return (
-        type(pipe) in (DependencyParser, EntityRecognizer)
+def _parsers(target: Target) -> list[tuple[str, Any]]:
+    pipes: list[tuple[str, Any]] = list(target.nlp.pipeline)
+    return [
+        (name, pipe)
+        for name, pipe in pipes
+        if type(pipe) in (DependencyParser, EntityRecognizer)
         and pipe.cfg["beam_width"] == 1
-        and (
-            transitions.fits(pipe.model) or internals.forward_of(pipe.model) is transitions.forward
-        )
-    )
+        and transitions.fits(pipe.model)
+    ]
+
+
+def _take_over(target: Target, named: tuple[str, Any]) -> None:
+    target.runners[named[0]] = partial(parse, named[1])
+
+
+PREDICTIONS = Accelerator("parser and NER predictions", _parsers, _take_over)
 
 
 def parse(parser: Any, docs: list[Doc]) -> None:

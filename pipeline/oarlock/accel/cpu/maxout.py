@@ -8,7 +8,7 @@ from thinc.api import Model
 
 from oarlock.accel.cpu import strips
 from oarlock.accel.cpu.kernels import inlined, kernel, reads, writes
-from oarlock.accel.cpu.nodes import floats, gradient_of, is_chain_of, weights_of
+from oarlock.accel.cpu.nodes import floats, gradient_of, is_chain_of, layer, weights_of
 
 Array = Any
 
@@ -143,3 +143,6 @@ def _backprop_best(
             winners[row, unit] = unit * pieces + which[row, unit]
         for unit in range(width):
             d_bias[winners[row, unit]] += d_best[row, unit]
+
+
+MAXOUT = layer("maxout with layer norm", fits, forward)

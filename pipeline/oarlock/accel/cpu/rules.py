@@ -9,15 +9,29 @@ from spacy.matcher import Matcher
 from spacy.pipeline import AttributeRuler, Lemmatizer
 from spacy.tokens import Doc, Token
 
+from oarlock.accel import Accelerator, Target
+
 _KEY: Any = ["ORTH", "TAG", "DEP"]
 _FOLLOWS_FROM_KEY = {*_KEY, "TEXT", "LOWER", "IS_SPACE"}
 
 
-def remember_answers(pipe: Any) -> None:
-    if type(pipe) is AttributeRuler and len(pipe.matcher):
-        pipe.match = _Matches(pipe)  # type: ignore[method-assign]
-    elif type(pipe) in (Lemmatizer, EnglishLemmatizer) and pipe.mode == "rule":
-        pipe.lemmatize = _remembering(pipe.lemmatize)
+def _saved_pipes(target: Target, *kinds: type) -> list[Any]:
+    """None in a training, whose callbacks may change the rules."""
+    return [] if target.training else [p for _, p in target.nlp.pipeline if type(p) in kinds]
+
+
+ATTRIBUTE_RULER = Accelerator(
+    "attribute ruler",
+    lambda target: [one for one in _saved_pipes(target, AttributeRuler) if len(one.matcher)],
+    lambda _, ruler: setattr(ruler, "match", _Matches(ruler)),
+)
+LEMMATIZER = Accelerator(
+    "rule lemmatizer",
+    lambda target: [
+        p for p in _saved_pipes(target, Lemmatizer, EnglishLemmatizer) if p.mode == "rule"
+    ],
+    lambda _, pipe: setattr(pipe, "lemmatize", _remembering(pipe.lemmatize)),
+)
 
 
 def _remembering(lemmatize: Callable[[Token], list[str]]) -> Callable[[Token], list[str]]:

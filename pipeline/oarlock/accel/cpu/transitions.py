@@ -1,6 +1,6 @@
 """The steps of the parser and the NER, with one backprop for all of an update's transitions.
 
-Missing features and unseen classes are treated as `train/parsers.py` corrects them.
+Missing features and unseen classes are treated as `compat/corrections.py` corrects them.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,9 +12,11 @@ from spacy.ml import tb_framework
 from spacy.ml.parser_model import ParserStepModel
 from thinc.api import Model, NumpyOps
 
+from oarlock.accel import Accelerator, Target
 from oarlock.accel.cpu.dropout import draw_mask
 from oarlock.accel.cpu.kernels import kernel, reads, writes
 from oarlock.accel.cpu.nodes import floats, gradient_of, kind_of, weights_of
+from oarlock.compat import internals
 
 Array = Any
 
@@ -33,6 +35,19 @@ def forward(model: Model, docs: Any, is_train: bool) -> tuple[Any, Callable]:
         return tb_framework.forward(model, docs, is_train)
     steps = _Steps(model, docs)
     return steps, steps.finish
+
+
+def _parsers(target: Target) -> list[str]:
+    parsers = target.training.parsers if target.training else {}
+    return [name for name, parser in parsers.items() if fits(parser.model)]
+
+
+def _take_over(target: Target, name: str) -> None:
+    assert target.training
+    internals.set_forward(target.training.parsers.pop(name).model, forward)
+
+
+UPDATES = Accelerator("parser and NER updates", _parsers, _take_over)
 
 
 class Scorer:

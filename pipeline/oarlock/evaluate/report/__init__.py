@@ -10,7 +10,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from oarlock import progress
+from oarlock import log
 from oarlock.corpus.manifest import Corpus
 from oarlock.evaluate.evaluation import Evaluation
 from oarlock.evaluate.history import History
@@ -36,9 +36,9 @@ class Report:
 
 
 def write_report(report: Report, output: Location) -> None:
-    with progress.phase("Writing the report"), owned.replacing(output) as stream:
+    with log.phase("Writing the report"), owned.replacing(output) as stream:
         stream.write(render(report).encode(errors="replace"))
-    progress.say(f"Wrote {output}")
+    log.info(f"Wrote {output}")
 
 
 def render(report: Report) -> str:
@@ -49,7 +49,7 @@ def render(report: Report) -> str:
         points=lambda value: f"{100 * value:.1f}",
         number=lambda value: f"{value:,}",
         short=lambda text, most=60: shortened(str(text), most),
-        duration=progress.duration,
+        duration=log.duration,
     )
     source = {
         name: files(__name__).joinpath(f"page.{name}").read_text("utf-8")

@@ -10,9 +10,8 @@ from spacy.training.loop import create_train_batches, subdivide_batch
 
 from oarlock.corpus.docs import to_row
 from oarlock.corpus.schema import to_batch
-from oarlock.trainer import examples as examples_module
-from oarlock.trainer.batches import Stub, batches, deal, pieces_of, worthwhile_shares
-from oarlock.trainer.examples import TableExamples
+from oarlock.trainer import data as examples_module
+from oarlock.trainer.data import Stub, TableExamples, batches, deal, pieces_of, worthwhile_shares
 from support import documents
 
 GROWING = {"@schedules": "compounding.v1", "start": 10, "stop": 90, "compound": 1.1}

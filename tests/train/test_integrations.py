@@ -1,12 +1,14 @@
-"""Training with other people's packages, where they are installed."""
+"""Training with other people's packages."""
 
 import json
+import re
 from functools import partial
 from types import SimpleNamespace
 
 import numpy
 import pytest
 import spacy
+import torch
 from thinc.api import SGD, PyTorchGradScaler, PyTorchWrapper_v2
 
 import oarlock
@@ -14,15 +16,46 @@ from oarlock.collective.tcp import TcpCollective
 from oarlock.compat import internals
 from oarlock.model.tensors import named_tensors, scalers_of
 from oarlock.trainer.gradients import Gradients
-from support import configs
+from support import commands, configs
 from support.groups import on_ranks
 from support.training import outcome
 
-pytestmark = pytest.mark.slow
+
+def test_a_transformer_learns_resumes_exactly_and_is_evaluated(
+    in_process, encoder, corpora, tmp_path
+):
+    changes = {"training.optimizer.learn_rate": 0.01, "corpora.dev.limit": 0}
+    configs.transformer(encoder, corpora, changes).to_disk(tmp_path / "config.cfg")
+
+    def train(output, steps):
+        overrides = {"training.max_steps": steps}
+        return oarlock.train(
+            tmp_path / "config.cfg", tmp_path / output, overrides=overrides, ranks=2
+        )
+
+    whole = train("whole", 40)
+    assert whole.best_score > 0.6 and spacy.load(whole.model_best)("Ada sails to Oslo.").ents
+    train("resumed", 6)
+    train("resumed", 40)
+    assert "transformer" in outcome(tmp_path / "whole")["model-last"]
+    assert outcome(tmp_path / "resumed") == outcome(tmp_path / "whole")
+    scores = oarlock.evaluate(whole.model_best, corpora["paths.dev"], workers=1).scores
+    assert scores["ents_f"] == pytest.approx(whole.best_score, abs=0.01)
 
 
-def test_distilbert_trains_on_two_ranks_and_resumes_exactly(annotated, tmp_path):
-    pytest.importorskip("spacy_transformers")
+@pytest.mark.slow
+def test_nothing_that_the_transformer_libraries_print_leaks_through(
+    with_torch, encoder, annotated, tmp_path
+):
+    configs.transformer(encoder, annotated).to_disk(tmp_path / "config.cfg")
+    data = ["--train", annotated["paths.train"], "--dev", annotated["paths.dev"]]
+    said = commands.oarlock("run", *data, "--config", tmp_path / "config.cfg", "-o", tmp_path / "o")
+    assert "Scores on 40 documents" in said.stderr
+    assert not re.search(r"\w+Warning|Loading weights|\[transformers\]|\\x0d", said.stderr)
+
+
+@pytest.mark.slow
+def test_distilbert_trains_on_two_ranks_and_resumes_exactly(with_torch, annotated, tmp_path):
     config = configs.transformer("distilbert/distilbert-base-uncased", annotated)
     config.to_disk(tmp_path / "config.cfg")
 
@@ -42,9 +75,11 @@ def test_distilbert_trains_on_two_ranks_and_resumes_exactly(annotated, tmp_path)
     assert outcome(tmp_path / "resumed") == outcome(tmp_path / "whole")
 
 
-def test_a_mixed_precision_config_has_its_dry_run_without_a_gpu(annotated, tmp_path):
-    pytest.importorskip("spacy_transformers")
-    config = configs.transformer("distilbert/distilbert-base-uncased", annotated)
+@pytest.mark.filterwarnings("ignore:CUDA is not available")
+def test_a_mixed_precision_config_has_its_dry_run_without_a_gpu(
+    in_process, encoder, corpora, tmp_path
+):
+    config = configs.transformer(encoder, corpora)
     config["components"]["transformer"]["model"]["mixed_precision"] = True
     config.to_disk(file := tmp_path / "config.cfg")
     assert oarlock.train(file, tmp_path / "out", gpus=2, workers=1, dry_run=True).model_best is None
@@ -53,8 +88,6 @@ def test_a_mixed_precision_config_has_its_dry_run_without_a_gpu(annotated, tmp_p
 
 
 def test_in_mixed_precision_backprops_add_up_and_all_ranks_skip_the_same_step(monkeypatch):
-    torch = pytest.importorskip("torch")
-    monkeypatch.setenv("OARLOCK_HAS_DEVICE", "1")
     # Thinc's scaler works on the CPU too, but for a check that it is on a GPU.
     monkeypatch.setattr(PyTorchGradScaler, "_scale_tensor", lambda self, t, *_: t * self._scale)
 
@@ -80,6 +113,7 @@ def test_in_mixed_precision_backprops_add_up_and_all_ranks_skip_the_same_step(mo
     assert on_ranks(TcpCollective, 2, work) == [(steps, [8, 3])] * 2
 
 
+@pytest.mark.slow
 def test_mlflow_gets_one_run_with_every_evaluation(annotated, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")

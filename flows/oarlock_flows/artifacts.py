@@ -1,6 +1,5 @@
 """What a flow run shows in Prefect: its log, its state and its artifacts."""
 
-import contextvars
 import logging
 import re
 import threading
@@ -11,7 +10,7 @@ from typing import Any
 from prefect import artifacts, get_run_logger
 from prefect.states import Failed
 
-from oarlock import progress
+from oarlock import log
 from oarlock.errors import OarlockError, describe
 
 UPDATE_SECONDS = 5.0
@@ -20,15 +19,19 @@ MOST_ROWS = 300
 
 def reported(work: Callable[[], dict[str, Any]]) -> Any:
     """Log the work's progress. Its failure is a state: for an exception there is a traceback."""
-    logger = get_run_logger()
+    logger, reporter = get_run_logger(), log.reporter()
 
-    def log(line: str) -> None:
-        logger.log(logging.WARNING if "Warning: " in line else logging.INFO, "%s", line)
+    class ToPrefect(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.levelno > logging.DEBUG or reporter.debug:
+                logger.log(max(record.levelno, logging.INFO), "%s", log.line_of(record))
 
-    with progress.listening(log):
+    with reporter.handled_by(ToPrefect()):
         try:
             return work()
         except OarlockError as error:
+            if reporter.debug:
+                logger.error("%s", log.traceback_of(error))
             return Failed(message=str(error), data=error)
 
 
@@ -47,7 +50,7 @@ def _optional() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        progress.say(f"Warning: an artifact did not reach Prefect ({describe(error)}).")
+        log.warning(f"an artifact did not reach Prefect ({describe(error)}).")
 
 
 class Bar:
@@ -60,17 +63,13 @@ class Bar:
         self._over = threading.Event()
         with _optional():
             self._id = artifacts.create_progress_artifact(0.0, _key(name, "progress"))
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=[self._follow], daemon=True
-        )
+        self._thread = threading.Thread(target=log.in_this_context(self._follow), daemon=True)
 
     def _follow(self) -> None:
         while not self._over.wait(UPDATE_SECONDS):
-            if phase := progress.current_phase():
-                (start, end), share = (
-                    self.part,
-                    min(phase.done / phase.total, 1) if phase.total else 0,
-                )
+            for phase in log.reporter().phases[:1]:
+                start, end = self.part
+                share = min(phase.done / phase.total, 1) if phase.total else 0
                 self._update(start + (end - start) * share, phase.line())
 
     def _update(self, percent: float, text: str) -> None:
@@ -88,7 +87,9 @@ class Bar:
         self._update(*((self._reached, "Stopped") if kind else (100.0, "Done")))
 
 
-def publish_scores(name: str, scores: dict[str, Any], intervals: dict[str, Any]) -> None:
+def publish(
+    name: str, scores: dict[str, Any], intervals: dict[str, Any], verdict: Any = None
+) -> None:
     overall, labels = [], []
     for key, interval in intervals.items():
         if isinstance(interval, dict):
@@ -105,9 +106,11 @@ def publish_scores(name: str, scores: dict[str, Any], intervals: dict[str, Any])
     table = "\n".join(["| Score | Value | 95% interval |", "|---|---|---|", *rows])
     with _optional():
         artifacts.create_markdown_artifact(table, _key(name, "scores"), "Scores")
+    if verdict:
+        _publish_verdict(name, verdict)
 
 
-def publish_verdict(name: str, verdict: dict[str, Any]) -> None:
+def _publish_verdict(name: str, verdict: dict[str, Any]) -> None:
     title = "Passed the gate" if verdict["passed"] else "Did not pass the gate"
     lines = [
         f"- {'✓' if check['passed'] else '✗'} {plain(check['text'])}" for check in verdict["checks"]

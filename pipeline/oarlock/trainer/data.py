@@ -1,30 +1,177 @@
-"""Where a rank's examples come from."""
+"""A rank's examples, and which of them make each batch and share. Every rank derives the same."""
 
+import itertools
+import math
 import os
 import random
 import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy
 import pyarrow as pa
 from spacy.language import Language
 from spacy.training import Example
 
-from oarlock.accel.alignment import AlignedExample
+from oarlock import log
 from oarlock.collective.interface import Collective
 from oarlock.corpus.docs import to_doc
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.reader import examples_of
 from oarlock.corpus.schema import DOC_COLUMNS, SCHEMA
+from oarlock.errors import InputError, OarlockError
 from oarlock.model.loading import NEW_STRINGS
-from oarlock.trainer.batches import Stub
+
+Item = TypeVar("Item", bound=Sized)
 
 KEPT_TOKENS = 200_000
 """Examples are kept between epochs up to this many tokens. The rest are built for each use."""
+TOKENS_PER_SHARE = 50
+"""A smaller share saves less time than its allreduce costs."""
+TOKENS_PER_BAG_SHARE = 1000
+"""The same for a bag of words, which has many weights and computes little for a token."""
+
+
+class Stub:
+    """Stands for an example in the batcher, which asks only for its length."""
+
+    __slots__ = ("index", "length")
+
+    def __init__(self, index: int, length: int) -> None:
+        self.index = index
+        self.length = length
+
+    def __len__(self) -> int:
+        return self.length
+
+
+def seed_python(*parts: object) -> None:
+    random.seed(" ".join(map(str, parts)))
+
+
+def batches(
+    epoch_items: Callable[[], Iterable[Item]],
+    batcher: Callable[[Iterable[Item]], Iterable[list[Item]]],
+    max_epochs: int,
+    seed: int,
+) -> Iterator[tuple[int, list[Item]]]:
+    """(epoch, batch) for each step. Whatever is random in it depends on seed and step alone."""
+
+    def unseeded() -> Iterator[tuple[int, list[Item]]]:
+        for epoch in range(max_epochs) if max_epochs > 0 else itertools.count():
+            batch = None
+            for batch in batcher(epoch_items()):
+                yield epoch, list(batch)
+            if batch is None:
+                raise InputError(
+                    "The training data gives no batch. Check the corpus, its max_length, and the "
+                    "batcher's size with discard_oversize."
+                )
+
+    stream = unseeded()
+    for step in itertools.count():
+        seed_python(seed, "data", step)
+        numpy.random.seed([seed % 2**32, step])
+        if (planned := next(stream, None)) is None:
+            return
+        yield planned
+
+
+def pieces_of(batch: list[Item], accumulate: int) -> list[list[Item]]:
+    """spaCy's `accumulate_gradient`: equal counts in order of length, and then the remainder."""
+    ordered = sorted(batch, key=len)
+    size = len(ordered) // accumulate
+    pieces = [ordered[index * size : (index + 1) * size] for index in range(accumulate)]
+    return [piece for piece in [*pieces, ordered[accumulate * size :]] if piece]
+
+
+def deal(pieces: list[list[Item]], shares: int) -> list[list[list[Item]]]:
+    """For each share, its part of each piece. The longest item goes to the lightest share."""
+    dealt: list[list[list[Item]]] = [[[] for _ in pieces] for _ in range(shares)]
+    loads = [0] * shares
+    for number in reversed(range(len(pieces))):
+        for item in reversed(pieces[number]):
+            lightest = loads.index(min(loads))
+            dealt[lightest][number].append(item)
+            loads[lightest] += len(item)
+    return [[part[::-1] for part in share] for share in dealt]
+
+
+def worthwhile_shares(
+    batcher: Callable, mean_length: int, steps: int, most: int, only_bags: bool = False
+) -> int:
+    """How many shares the config's batches can keep busy. No timing enters into it."""
+    endless = itertools.repeat(Stub(0, mean_length), 2_000_000)
+    sizes = [len(batch) for batch in itertools.islice(batcher(endless), steps)]
+    docs = sum(sizes) / max(len(sizes), 1)
+    least = TOKENS_PER_BAG_SHARE if only_bags else TOKENS_PER_SHARE
+    return max(min(most, int(docs), int(docs * mean_length / least)), 1)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    items: list[Sized]
+    number: int
+    weight: float
+    """Its part in the losses that are means over a piece of the batch."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.items))
+
+
+class MicroBatcher:
+    """Decides which examples of a share go through the model together.
+
+    They are the config's pieces or, with `merge`, as many as the GPU's memory is found to hold.
+    """
+
+    def __init__(self, merge: bool) -> None:
+        self._merge = merge
+        self._most_tokens = math.inf
+
+    def parts(self, share: list[list[Sized]], pieces: list[list[Sized]]) -> list[MicroBatch]:
+        """`share` holds a share's items of each of the batch's pieces."""
+        placed = list(enumerate(zip(share, pieces, strict=True)))
+        if not self._merge:
+            return [
+                MicroBatch(mine, n, len(mine) / len(piece)) for n, (mine, piece) in placed if mine
+            ]
+        groups: list[list[tuple[Sized, float]]] = []
+        room = -1.0
+        for _, (mine, piece) in placed:
+            for item in mine:
+                if len(item) > room:
+                    groups.append([])
+                    room = self._most_tokens
+                groups[-1].append((item, 1 / len(piece)))
+                room -= len(item)
+        return [
+            MicroBatch([item for item, _ in group], number, sum(weight for _, weight in group))
+            for number, group in enumerate(groups)
+        ]
+
+    def shrink(self, failed: MicroBatch) -> None:
+        """After running out of memory on a part. Raises if nothing smaller can be tried."""
+        if not self._merge or len(failed.items) == 1:
+            remedy = (
+                "Split long documents (--max-tokens, or corpora.train.max_length)"
+                if len(failed.items) == 1
+                else "Raise training.accumulate_gradient"
+            )
+            raise OarlockError(
+                f"The GPU ran out of memory on {log.plural(len(failed.items), 'document')} of "
+                f"{failed.tokens:,} tokens. {remedy}, or use a smaller model."
+            )
+        self._most_tokens = failed.tokens // 2
+        log.info(
+            f"The GPU ran out of memory on {failed.tokens:,} tokens. The share is repeated, "
+            f"{self._most_tokens:,} tokens at a time, which makes the same update."
+        )
 
 
 class Examples(Protocol):
@@ -78,8 +225,10 @@ class TableExamples:
         reading: dict[str, Any],
         blank: Callable[[], Language] | None,
         tick: Callable[[], None],
+        kind: type[Example] = Example,
     ) -> None:
         """`reading` is the corpus's block of the config. `blank` makes a bare tokenizer."""
+        self._kind = kind
         self._table = table.slice(0, reading["limit"]) if reading.get("limit", 0) >= 1 else table
         self._rules = reading.get("gold_preproc", False), reading.get("max_length", 0)
         self._blank = blank
@@ -119,8 +268,7 @@ class TableExamples:
 
     def _build(self, nlp: Language, row: dict[str, Any]) -> Iterator[Example]:
         examples = examples_of(nlp, [to_doc(nlp.vocab, row)], *self._rules)
-        # Custom components may change the examples that they are shown.
-        return (AlignedExample(eg.x, eg.y) for eg in examples) if self._blank else examples
+        return examples if self._kind is Example else (self._kind(eg.x, eg.y) for eg in examples)
 
     def _numbered(self, nlp: Language) -> Iterator[tuple[int, int, Example]]:
         number, maker = self._kept_rows, nlp
@@ -145,7 +293,7 @@ class TableExamples:
                 number += 1
 
 
-def staged(corpus: Corpus, name: str, group: Collective, tick: Callable[[], None]) -> pa.Table:
+def staged(corpus: Corpus, name: str, collective: Collective, tick: Callable[[], None]) -> pa.Table:
     """`name` is unique to this group, and cannot be guessed by other users of the host."""
     path = os.path.join(tempfile.gettempdir(), f"oarlock-{name}.arrow")
     try:
@@ -158,9 +306,9 @@ def staged(corpus: Corpus, name: str, group: Collective, tick: Callable[[], None
                 for table in corpus.tables():
                     writer.write_table(table.cast(schema))
                     tick()
-        group.barrier()
+        collective.barrier()
         table = pa.ipc.open_file(pa.memory_map(path)).read_all()
-        group.barrier()
+        collective.barrier()
     finally:
         # The mapping outlives the name, and so nothing is left behind by a kill.
         with suppress(OSError):

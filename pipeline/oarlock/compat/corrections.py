@@ -1,0 +1,186 @@
+"""Corrections that make spaCy's gradients add up over the shares of a batch. They are always on."""
+
+import random
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from spacy.language import Language
+from spacy.pipeline import (
+    DependencyParser,
+    EntityLinker,
+    EntityRecognizer,
+    EntityRuler,
+    SpanRuler,
+    TextCategorizer,
+)
+from spacy.pipeline.transition_parser import Parser
+from spacy.training import Example
+from thinc.api import Model
+
+from oarlock.compat import internals
+from oarlock.compat.internals import Forward
+
+
+def parsers_of(nlp: Language, frozen: Iterable[str]) -> dict[str, Any]:
+    return {name: p for name, p in nlp.pipeline if isinstance(p, Parser) and name not in frozen}
+
+
+def add_labels(nlp: Language, parsers: dict[str, Any], examples: Iterable[Example]) -> None:
+    """The NER adds labels as it meets them, which would resize one rank's model alone."""
+    # The dependency parser adds none. Each would give it a copy of SHIFT to share its score with.
+    adding = [name for name, parser in parsers.items() if not isinstance(parser, DependencyParser)]
+    met = {name: _preset_labels(nlp, name) for name in adding}
+    for example in examples if adding else ():
+        for name in adding:
+            met[name] |= parsers[name].moves.get_doc_labels(example.y)
+    for name, labels in met.items():
+        for label in sorted(labels):
+            parsers[name].add_label(label)
+
+
+def correct_parser(parser: Any) -> None:
+    internals.wrap_forward(parser.model.get_ref("lower"), _zero_for_missing_features)
+    internals.wrap_forward(parser.model, _unseen_scored_by_row)
+
+
+def _preset_labels(nlp: Language, name: str) -> set[str]:
+    """Entities that earlier components set. The NER would add their labels when it predicts."""
+    if not isinstance(nlp.get_pipe(name), EntityRecognizer):
+        return set()
+    earlier = [pipe for _, pipe in nlp.pipeline[: nlp.pipe_names.index(name)]]
+    setters = [
+        pipe
+        for pipe in earlier
+        if isinstance(pipe, EntityRuler | EntityRecognizer)
+        or (isinstance(pipe, SpanRuler) and pipe.annotate_ents)
+    ]
+    return {label for pipe in setters for label in pipe.labels}
+
+
+def _zero_for_missing_features(forward: Forward) -> Forward:
+    """For a missing feature, id -1, spaCy's gradient reads the last token. Make that a zero row."""
+
+    def corrected(model: Model, tokens: Any, is_train: bool) -> tuple[Any, Callable]:
+        if not is_train:
+            return forward(model, tokens, is_train)
+        padded = model.ops.alloc2f(len(tokens) + 1, tokens.shape[1])
+        padded[:-1] = tokens
+        features, backprop = forward(model, padded, is_train)
+        return features[:-1], backprop
+
+    return corrected
+
+
+def _unseen_scored_by_row(forward: Forward) -> Forward:
+    """spaCy gives unseen classes the batch's lowest score. Give them the state's own lowest."""
+
+    def by_row(step: Forward) -> Forward:
+        def corrected(model: Model, states: Any, is_train: bool) -> tuple[Any, Callable]:
+            scores, backprop = step(model, states, is_train)
+            unseen = internals.unseen_mask(model)
+            if not unseen.all():
+                # Just below the lowest, so that an unseen class never wins a tie.
+                scores[:, unseen] = scores[:, ~unseen].min(axis=1, keepdims=True) - 1
+            return scores, backprop
+
+        return corrected
+
+    def corrected(model: Model, docs: Any, is_train: bool) -> tuple[Any, Callable]:
+        step_model, backprop = forward(model, docs, is_train)
+        if is_train and model.attrs["unseen_classes"]:
+            internals.wrap_forward(step_model, by_row)
+        return step_model, backprop
+
+    return corrected
+
+
+def unseen_classes(parser: Any) -> set[int]:
+    """The live set, from which `update` removes each class that it meets."""
+    return parser.model.attrs["unseen_classes"]
+
+
+def is_builtin(nlp: Language) -> bool:
+    """Whether all components are spaCy's own, which are known to leave their examples alone."""
+    modules = (
+        getattr(pipe, "__module__", None) or type(pipe).__module__ for _, pipe in nlp.pipeline
+    )
+    return all(module.startswith(("spacy.", "spacy_transformers.")) for module in modules)
+
+
+class Updater:
+    """Backprop of some examples through a pipeline: `Language.update`, made safe to split."""
+
+    def __init__(self, nlp: Language, frozen: Iterable[str], annotating: Iterable[str]) -> None:
+        self._nlp = nlp
+        self._pipeline = list(nlp.pipeline)
+        self._annotating = set(annotating)
+        self._updated = {name for name, p in self._pipeline if hasattr(p, "update")} - set(frozen)
+        self._copy = bool(self._annotating) or not is_builtin(nlp)
+        for _, pipe in self._pipeline:
+            if isinstance(pipe, EntityLinker):
+                # It skips a batch without candidates, which must not depend on how that is split.
+                pipe.batch_has_learnable_example = _has_entities  # type: ignore[method-assign]
+
+    def update(
+        self, examples: list[Example], drop: float, draw: tuple[int, ...], weight: float
+    ) -> dict[str, float]:
+        """Add the examples' gradients and return their losses.
+
+        `draw` seeds Python's `random` alike in all shares, for the parser's cut size. `weight` is
+        these examples' part of their batch, for the losses that are means.
+        """
+        if self._copy:
+            examples = [Example(example.x.copy(), example.y) for example in examples]
+        losses: dict[str, float] = {}
+        pending = []
+        for name, pipe in self._pipeline:
+            if name in self._updated:
+                random.seed(" ".join(map(str, (name, *draw))))
+                pipe.update(examples, drop=drop, sgd=None, losses=losses)  # type: ignore[attr-defined]
+                if isinstance(pipe, TextCategorizer | EntityLinker):
+                    losses[name] *= weight
+                if listeners := getattr(pipe, "listeners", None):
+                    pending.append(_Backprop(listeners[-1]))
+            if name in self._annotating:
+                docs = [example.x for example in examples]
+                docs = internals.run_pipe(self._nlp, name, pipe, docs, self._nlp.batch_size)
+                for example, doc in zip(examples, docs, strict=False):
+                    example.predicted = doc
+        for backprop in pending:
+            backprop.finish()
+        return {name: float(loss) for name, loss in losses.items()}
+
+
+def _has_entities(examples: Iterable[Example]) -> bool:
+    return any(example.predicted.ents for example in examples)
+
+
+class _Backprop:
+    """A shared layer learns only when its last listener calls back, which that may never do.
+
+    The parser does not on a share with no gold, and the other listeners' gradients would be lost.
+    """
+
+    def __init__(self, listener: Any) -> None:
+        self._outputs, self._backprop = internals.sent_to_listener(listener)
+        self._called = False
+        if self._backprop is not None:
+            internals.set_listener_backprop(listener, self)
+
+    def __call__(self, gradient: Any) -> Any:
+        assert self._backprop
+        self._called = True
+        return self._backprop(gradient)
+
+    def finish(self) -> None:
+        if self._backprop is not None and not self._called:
+            self._backprop([_zeros_like(output) for output in self._outputs])
+
+
+def _zeros_like(output: Any) -> Any:
+    if not hasattr(output, "model_output"):
+        return output * 0
+    # A transformer's output, of which listeners send back the last hidden state's gradient.
+    zeros: Callable = type(output.model_output)
+    hidden = {"last_hidden_state": output.tensors[0] * 0} if output.tensors else {}
+    return type(output)(output.wordpieces, zeros(**hidden), output.align)

@@ -1,0 +1,51 @@
+"""Starting spaCy without PyTorch, in a process of Oarlock's own that is known not to need it.
+
+Where they are installed, Thinc imports PyTorch and spaCy imports the transformer plug-ins, which
+takes several seconds and 200 MB in every process.
+"""
+
+import re
+import sys
+
+WITHOUT_TORCH = "OARLOCK_WITHOUT_TORCH"
+"""Set in the environment of such a child process."""
+
+# The last three can bring in another model, which may be a transformer.
+_MAY_NEED_TORCH = re.compile(
+    r"torch|transformer|base_model|\bsource\b"
+    r"|(?<![@\w])vectors\"?\s*[=:]\s*(?!null|\{|\$\{paths\.vectors\})\S",
+    re.I,
+)
+_TRANSFORMERS = ("spacy_transformers", "spacy_curated_transformers")
+_PLAIN = ("oarlock", "spacy", "spacy_legacy", "spacy_loggers", "spacy_lookups_data", "srsly")
+
+
+def may_need_torch(config: str, code: object) -> bool:
+    """`config` is a config's text, with any overrides as JSON. Custom code may need anything."""
+    return bool(code or _MAY_NEED_TORCH.search(config))
+
+
+def hide_torch() -> None:
+    """Call this before spaCy is imported. Only Thinc is deceived: PyTorch can still be imported."""
+    sys.meta_path.insert(0, _Hiding())
+
+
+class _Hiding:
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        thinc = sys.modules.get("thinc.compat")
+        if name != "torch" or thinc is None or hasattr(thinc, "has_torch"):
+            return
+        import catalogue
+
+        def package_of(point: "catalogue.importlib_metadata.EntryPoint") -> str:
+            return point.module.partition(".")[0]
+
+        points = catalogue.AVAILABLE_ENTRY_POINTS
+        groups = {group for group in points.groups if group.startswith(("spacy_", "thinc_"))}
+        plugins = [one for group in groups - {"spacy_models"} for one in points.select(group=group)]
+        # What another plug-in registers may need PyTorch under any name.
+        if all(package_of(one) in _PLAIN + _TRANSFORMERS for one in plugins):
+            every = (one for group in points.groups for one in points.select(group=group))
+            kept = [one for one in every if package_of(one) not in _TRANSFORMERS]
+            catalogue.AVAILABLE_ENTRY_POINTS = catalogue.importlib_metadata.EntryPoints(kept)
+            raise ModuleNotFoundError(name)

@@ -1,0 +1,83 @@
+"""A job from its TOML file, from options, or from both."""
+
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from oarlock.errors import InputError
+from oarlock.spec import Data, File, Job, checked
+from oarlock.storage.location import Location, is_url
+
+
+def make_job(file: File | None, options: Mapping[str, Any]) -> Job:
+    """Options replace the file's keys, and those of `[data]` may stand beside the others."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if file is None and not ("output" in given and given.keys() & {"train", "data"}):
+        raise InputError("Give a job file, or --train and --output. See `oarlock run --help`.")
+    table = read_job(file).table() if file is not None else {}
+    if "cluster" in given and isinstance(given["cluster"], str):
+        given.setdefault("workers", table.get("cluster", {}).get("workers"))
+    if given.keys() & {"gpus", "gpu_id"}:
+        table.update(gpus=None, gpu_id=None)
+    data = given.pop("data", table.get("data", {}))
+    data = data.table() if isinstance(data, Data) else data
+    if beside := {one.name: given.pop(one.name) for one in fields(Data) if one.name in given}:
+        data = {**data, **beside}
+    job = job_of({**table, **given, "data": data})
+    overrides = {**table.get("overrides", {}), **(job.overrides or {})}
+    return _anchored(replace(job, overrides=overrides), Path.cwd())
+
+
+def read_job(file: File) -> Job:
+    try:
+        text = Path(file).read_text(encoding="utf-8-sig")
+        table = tomllib.loads(text)
+    except FileNotFoundError:
+        raise InputError(f"{file} does not exist. Check the path.") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{file} is not a TOML job file: {error}.") from None
+
+    def place(key: str) -> str:
+        found = key and re.search(rf"(?m)^[ \t]*\[?\"?{re.escape(key)}\"?[ \t]*[=\]]", text)
+        return f"{file}, line {text.count(chr(10), 0, found.start()) + 1}" if found else str(file)
+
+    for one in fields(Job):
+        if one.metadata.get("per_call") and one.name in table:
+            remedy = "Put it under [cluster]" if one.name == "workers" else "Give it as an option"
+            raise InputError(f"{place(one.name)}: {one.name} is not a setting here. {remedy}.")
+    return _anchored(
+        job_of({"name": Path(file).stem, **table}, place), Path(file).absolute().parent
+    )
+
+
+def job_of(table: Mapping[str, Any], place: Callable[[str], str] | None = None) -> Job:
+    job = checked(Job, table, place)
+    return replace(job, overrides=_dotted(job.overrides or {}))
+
+
+def _anchored(job: Job, folder: Path) -> Job:
+    """The job with its relative paths starting at a folder."""
+
+    def anchor(path: File) -> str:
+        return str(path) if is_url(str(path)) else Location.of(folder / Path(path).expanduser()).url
+
+    named = {"output": job.output, "config": job.config, "code": job.code}
+    if job.base and (folder / job.base).exists():  # Otherwise it names a package.
+        named["base"] = job.base
+    paths: dict[str, Any] = {name: anchor(path) for name, path in named.items() if path}
+    inputs: dict[str, Any] = {r: list(map(anchor, some)) for r, some in job.data.inputs().items()}
+    return replace(job, **paths, data=replace(job.data, **inputs))
+
+
+def _dotted(table: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML reads `training.max_steps = 5` without quotes as a table. It means the same."""
+    flat = {}
+    for key, value in table.items():
+        if isinstance(value, dict) and "." not in key and not any(k.startswith("@") for k in value):
+            flat.update({f"{key}.{inner}": v for inner, v in _dotted(value).items()})
+        else:
+            flat[key] = value
+    return flat

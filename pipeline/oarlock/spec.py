@@ -1,0 +1,523 @@
+"""Every option, declared once. Nothing heavy is imported for them.
+
+The flags, the job file, Prefect's form, the Python keywords and `docs/reference.md` are all made
+from these classes. `checked` validates an option at the edge, and it then travels in its object.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, MISSING, Field, dataclass, field, fields, is_dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, get_args
+
+from oarlock.errors import InputError
+
+T = TypeVar("T")
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+    File = str | os.PathLike[str]
+    Files = File | Sequence[File]
+else:  # What `checked` leaves of them, and what a form can show.
+    Client, File, Files = Any, str, str | list[str]
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_WITH_CREDENTIALS = re.compile(
+    r"\b\w+://(?:[^/\s]*:[^/\s]*@|\S*[?&](?:\S*sig\w*|\w*token|\w*key)=)", re.I
+)
+
+
+def option(default: Any, metavar: str, description: str, **more: Any) -> Any:
+    """`more` may hold pydantic's limits, such as `ge`, and these:
+
+    - `flag`: its flag, if that is not its name, or None for no flag; `short`: a second flag;
+    - `parse`: makes its value from a flag's text; `repeat`: the flag may be given again;
+    - `per_call`: it has no place in a job file;
+    - `changes_weights`: unless it is at its default, it is part of a training's identity.
+    """
+    metadata = {"metavar": metavar, "description": description, **more}
+    if default == {}:
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def switch(description: str, **more: Any) -> Any:
+    return option(False, "", description, **more)
+
+
+def duration(text: str) -> float:
+    if (match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", text)) is None:
+        raise ValueError(f"{text!r} is not a time such as 90, 30m or 12h")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _time(default: float | None, description: str) -> Any:
+    return option(default, "TIME", description, gt=0, parse=duration)
+
+
+def _renaming(text: str) -> tuple[str, str]:
+    old, equals, new = text.partition("=")
+    if not equals:
+        raise ValueError(f"{text!r} is not OLD=NEW")
+    return old, new
+
+
+def _output(metavar: str, description: str, default: Any = MISSING) -> Any:
+    return option(default, metavar, description, flag="--output", short="-o")
+
+
+def _data(metavar: str = "DATA") -> Any:
+    return option(MISSING, metavar, "Files, folders, globs, URLs or a corpus.")
+
+
+def _model(metavar: str = "MODEL") -> Any:
+    return option(MISSING, metavar, "A spaCy model's folder, or an installed package.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    __pydantic_config__: ClassVar[Any] = {"extra": "forbid"}
+
+    def part(self, kind: type[T]) -> T:
+        """A dataclass of those of these options that it has a field for."""
+        given = {one.name: getattr(self, one.name, None) for one in fields(kind)}  # type: ignore[arg-type]
+        known = {name: value for name, value in given.items() if value is not None}
+        return kind(**{n: tuple(v) if isinstance(v, list) else v for n, v in known.items()})
+
+    def changes(self) -> dict[str, Any]:
+        """The options that change the weights and are not at their defaults, under their flags."""
+        marked = [one for one in fields(self) if one.metadata.get("changes_weights")]
+        given = [(one, getattr(self, one.name)) for one in marked]
+        return {str(flag_of(one)): value for one, value in given if value != one.default}
+
+    def table(self) -> dict[str, Any]:
+        """The options that are set, as plain values."""
+        return _plain({one.name: getattr(self, one.name) for one in fields(self)})
+
+
+# Groups of options, which commands and the sections of a job file are made of.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Texts(Options):
+    """How to read the files."""
+
+    format: str | None = option(
+        None,
+        "NAME",
+        "The files' format: spacy, conllu, columns, jsonl, json, brat, csv, parquet, text or "
+        "document. By default it is detected.",
+    )
+    encoding: str | None = option(
+        None, "NAME", "The files' encoding, such as cp1251. By default it is detected."
+    )
+    delimiter: str | None = option(
+        None,
+        "CHAR",
+        "The character between the cells of a table. By default it is detected.",
+        parse=lambda text: text.replace("\\t", "\t"),
+    )
+    text_column: str | None = option(None, "NAME", "The column or key that holds the text.")
+    strict: bool = switch("Stop at any record that would be repaired, rejected or skipped.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Annotations(Texts):
+    """How to read the files and their labels."""
+
+    lang: str | None = option(
+        None, "CODE", "The language, if no config or base model gives it. By default, en."
+    )
+    label_columns: Sequence[str] = option(
+        (),
+        "NAME",
+        "The column that holds the labels. Name several if each is a label with values 0 and 1.",
+        flag="--label-column",
+        repeat=True,
+    )
+    label_names: Sequence[str] = option(
+        (),
+        "A,B,...",
+        "The names of labels that are stored as numbers, in order.",
+        parse=lambda text: text.split(","),
+    )
+    rename: Mapping[str, str] | None = option(
+        None, "OLD=NEW", "Give labels new names.", parse=_renaming, repeat=True
+    )
+    drop_labels: Sequence[str] = option(
+        (), "LABEL", "Remove these labels.", flag="--drop-label", repeat=True
+    )
+    drop_unlabelled: bool = switch("Leave out records that have no labels.")
+    dedupe: bool = switch("Keep one copy of each text: the one with the most labels.")
+    max_tokens: int | None = option(
+        None, "N", "Split documents that have more than N tokens, never inside a span.", ge=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Sets(Options):
+    train: Files = option(MISSING, "DATA", "The training data: files, folders, globs or a corpus.")
+    dev: Files | None = option(
+        None,
+        "DATA",
+        "The data that picks the best model. By default, a tenth of the training data.",
+    )
+    test: Files | None = option(
+        None, "DATA", "The data for the final scores. By default, the dev data."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data(Annotations, _Sets):
+    """The annotated data, and how to read it."""
+
+    def inputs(self) -> dict[str, list[str]]:
+        given = {"train": self.train, "dev": self.dev, "test": self.test}
+        return {role: as_list(files) for role, files in given.items() if files is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster(Options):
+    """Where the work runs. By default, on this machine's cores."""
+
+    workers: int | None = option(None, "N", "How many CPU workers to start or use.", ge=1)
+    address: str | None = option(None, "", "A running Dask scheduler, such as tcp://host:8786.")
+    kind: str = option(
+        "local", "", "The cluster to start: local, slurm, kubernetes, or a class as package.Class."
+    )
+    options: dict[str, Any] = option({}, "", "The arguments of the cluster's class.")
+    gpu_options: dict[str, Any] = option({}, "", "The arguments that differ for GPU workers.")
+    wait: float = option(3600.0, "", "How many seconds to wait for the first worker.", gt=0)
+
+    def __post_init__(self) -> None:
+        if self.kind == "local" and (self.options or self.gpu_options):
+            raise ValueError("options need a kind, such as slurm")
+        if self.kind != "local" and self.address:
+            raise ValueError("give an address or a kind, not both")
+        if self.kind != "local" and not self.workers:
+            raise ValueError(f"a {self.kind} cluster needs a number of workers")
+
+    @property
+    def is_local(self) -> bool:
+        return self.kind == "local" and not self.address
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate(Options):
+    """What a model must reach to become model-current. Scores are between 0 and 1."""
+
+    margin: float = option(
+        0.01, "", "How much worse than the current model the new one may be.", gt=0, lt=1
+    )
+    score: str | None = option(
+        None, "", "The score to compare. By default, the config's weighted score."
+    )
+    floors: dict[str, float] = option({}, "", "The lowest acceptable value of some scores.")
+    label_floors: dict[str, float] = option({}, "", "The lowest acceptable F of some labels.")
+    min_documents: int = option(
+        100, "", "How many test documents it takes to promote a model.", ge=1
+    )
+
+    def __post_init__(self) -> None:
+        for name, floor in [*self.floors.items(), *self.label_floors.items()]:
+            if not 0 <= floor <= 1:
+                raise ValueError(f"the floor of {name} is {floor:g}. Give one between 0 and 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(Options):
+    """Output."""
+
+    debug: bool = switch("Show tracebacks, those of workers too, and libraries' warnings.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workers(Command):
+    """Where the work runs."""
+
+    workers: int | None = option(
+        None, "N", "Use at most N workers. By default, one for each core.", ge=1, per_call=True
+    )
+    cluster: Cluster = option(
+        Cluster(), "ADDRESS", "Run on a Dask cluster in place of this machine's cores.", parse=str
+    )
+    client: Client | None = option(
+        None, "", "A Dask client whose workers are to be used.", flag=None, per_call=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipeline(Options):
+    """How spaCy runs."""
+
+    code: File | None = option(
+        None, "FILE", "A Python file that registers custom spaCy functions.", short="-c"
+    )
+    no_accel: bool = switch(
+        "Run spaCy's own code in place of Oarlock's faster paths.", changes_weights=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction(Pipeline):
+    """How spaCy runs."""
+
+    gpus: int | None = option(None, "N", "Run the model on N GPUs. By default, on CPUs.", ge=0)
+    gpu_id: int | None = option(
+        None, "ID", "Run the model on this one GPU, as in spaCy. -1 means CPUs.", short="-g"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(Prediction):
+    """How to train."""
+
+    overrides: Mapping[str, Any] | None = option(
+        None, "", 'Settings that replace the config\'s, as {"training.max_steps": 200}.', flag=None
+    )
+    ranks: int | None = option(
+        None,
+        "N",
+        "Split each batch into N parts, which train in parallel. By default, one for each worker "
+        "if the batches are large enough.",
+        ge=1,
+    )
+    batch_scale: float = option(
+        1, "K", "Multiply the config's batch size by K. This changes what the model learns.", gt=0
+    )
+    keep: int = option(5, "N", "Keep the N trainings that were used last in the output.", ge=1)
+    restart: bool = switch(
+        "Train from the start, even if a training could be resumed or reused.", per_call=True
+    )
+    dry_run: bool = switch(
+        "Check the data, the config and the workers, but do not train.", per_call=True
+    )
+    max_time: float | None = _time(None, "Save and stop after this long. The same command resumes.")
+    checkpoint_every: float = _time(300.0, "Save a checkpoint this often, and at each evaluation.")
+    stall_timeout: float = _time(600.0, "Replace a rank that makes no progress for this long.")
+
+
+# The commands. What comes before KW_ONLY is given by position.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Workers, Training):
+    """Preprocess, train and evaluate, from annotation files to a model and a report."""
+
+    name: str | None = option(
+        None,
+        "",
+        "The job's name in Prefect and in the report. By default, the job file's name.",
+        pattern=r"^[^/%&<>]+$",
+        flag=None,
+    )
+    output: File = _output("DIR", "The folder for the corpora, models, scores and log.")
+    data: Data = option(MISSING, "", "The annotated data, and how to read it.", flag=None)
+    config: File | None = option(
+        None, "CFG", "A spaCy config. By default, one is made for the annotations in the data."
+    )
+    base: File | None = option(None, "MODEL", "A model to fine-tune, in place of a config.")
+    gate: Gate | None = option(
+        None, "", "What the model must reach to become model-current.", flag=None
+    )
+    retries: int = option(
+        2, "", "How often to try again after losing the cluster or the storage.", ge=0, flag=None
+    )
+
+    def __post_init__(self) -> None:
+        if self.config and self.base:
+            raise ValueError("give a config or a base, not both")
+        if "://" in str(self.base or "").removeprefix("file://"):
+            raise ValueError("base must be a local folder or an installed package")
+        refuse_credentials(self.table())
+
+
+@dataclass(frozen=True)
+class Preprocess(Workers, Pipeline, Annotations):
+    """Turn annotation files into a Parquet corpus."""
+
+    inputs: Files = _data("INPUT")
+    output: File = _output("CORPUS", "The folder for the corpus.")
+    _: KW_ONLY
+    config: File | None = option(None, "CFG", "A spaCy config whose tokenizer is to be used.")
+
+
+@dataclass(frozen=True)
+class Export(Command):
+    """Write a corpus as one .spacy, .jsonl or .conllu file."""
+
+    data: Files = _data("CORPUS")
+    output: File = _output("FILE", "The file to write. Its ending picks the format.")
+    _: KW_ONLY
+    lang: str | None = option(
+        None, "CODE", "The language of input that is not tokenized. By default, en."
+    )
+
+
+@dataclass(frozen=True)
+class Train(Workers, Training):
+    """Train a spaCy config on several workers, or resume doing so."""
+
+    config: File = option(MISSING, "CFG", "A spaCy config.")
+    output: File = _output("DIR", "The folder for the models and the log.")
+
+
+@dataclass(frozen=True)
+class Evaluate(Workers, Prediction):
+    """Score a model on annotated data."""
+
+    model: File = _model()
+    data: Files = _data()
+    output: File | None = _output("FILE", "A JSON file for the scores.", None)
+    _: KW_ONLY
+    report: File | None = option(None, "FILE", "An HTML file for the report.")
+
+
+@dataclass(frozen=True)
+class Compare(Workers, Prediction):
+    """Show how model B differs from model A on annotated data."""
+
+    model_a: File = _model("MODEL_A")
+    model_b: File = _model("MODEL_B")
+    data: Files = _data()
+    _: KW_ONLY
+    show: int = option(10, "N", "List the N documents on which B is worst beside A.", ge=0)
+
+
+@dataclass(frozen=True)
+class Annotate(Workers, Prediction, Texts):
+    """Write a model's predictions as a corpus."""
+
+    model: File = _model()
+    inputs: Files = _data("INPUT")
+    output: File = _output("CORPUS", "The folder for the corpus.")
+
+
+@dataclass(frozen=True)
+class Serve(Command):
+    """Make a job a Prefect deployment, and run it when asked or on a schedule."""
+
+    job: File = option(MISSING, "JOB.toml", "A job file.")
+    _: KW_ONLY
+    cron: str | None = option(None, "EXPR", "Run the job on this cron schedule, in UTC.")
+
+
+@dataclass(frozen=True)
+class Worker(Command):
+    """Offer this machine's cores or GPUs to a Dask scheduler."""
+
+    address: str = option(MISSING, "ADDRESS", "The scheduler, such as tcp://host:8786.")
+    _: KW_ONLY
+    gpu: bool = switch("Start a worker for each GPU, not for each core.")
+    workers: int | None = option(None, "N", "Start N workers.", ge=1)
+
+
+@dataclass(frozen=True)
+class Doctor(Workers):
+    """Check the workers, and time how fast they sum gradients."""
+
+    folders: Files = option((), "FOLDER", "Folders that every worker must be able to write to.")
+
+
+COMMANDS: dict[str, type[Command]] = {
+    "run": Job,
+    **{kind.__name__.lower(): kind for kind in (Preprocess, Export, Train, Evaluate, Compare)},
+    **{kind.__name__.lower(): kind for kind in (Annotate, Serve, Worker, Doctor)},
+}
+
+
+def flag_of(one: Field) -> str | None:
+    return one.metadata.get("flag", f"--{one.name.replace('_', '-')}")
+
+
+def section_of(one: Field) -> Any:
+    """The group of options that a field holds, if it holds one."""
+    return next(filter(is_dataclass, (one.type, *get_args(one.type))), None)
+
+
+def as_list(files: Files) -> list[str]:
+    return [os.fspath(one) for one in ([files] if isinstance(files, str | os.PathLike) else files)]
+
+
+def refuse_credentials(value: Any) -> None:
+    """Prefect stores and shows a run's parameters."""
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            refuse_credentials(inner)
+    elif isinstance(value, str) and _WITH_CREDENTIALS.search(value):
+        raise ValueError(
+            "a URL holds a password or a signature, which would be stored with the run. Give "
+            "credentials in the environment, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        )
+
+
+def checked(
+    kind: type[T], given: Mapping[str, Any], place: Callable[[str], str] | None = None
+) -> T:
+    """The options as an object. None stands for the default. Raises `InputError`.
+
+    `place` says where in a file a key stands. Without it, a message names the option's flag.
+    """
+    from pydantic import TypeAdapter, ValidationError
+
+    try:
+        return TypeAdapter(kind).validate_python(_prepared(kind, given))
+    except ValidationError as error:
+        # A misspelt key also makes its right spelling missing, and is the better clue.
+        faults = error.errors()
+        fault: Any = min(faults, key=lambda f: ("unexpected" not in f["type"], len(f["loc"])))
+    keys, known, flag = [], {}, None
+    for key in map(str, fault["loc"]):
+        if kind is not None:
+            keys.append(key)
+            known = {one.name: one for one in fields(kind)}  # type: ignore[arg-type]
+            flag, kind = (
+                (flag_of(one), section_of(one)) if (one := known.get(key)) else (None, kind)
+            )
+    is_flag = flag and not place and keys[0] not in ("gate", "cluster")
+    name = flag if is_flag else ".".join(keys)
+    choices = [key for key, one in known.items() if not (place and one.metadata.get("per_call"))]
+    limit, value = next(iter(fault.get("ctx", {}).values()), None), fault["input"]
+    limit = f"{limit:g}" if isinstance(limit, float) else limit
+    cause = {
+        "unexpected_keyword_argument": f"{name} is not a setting. Choose from {', '.join(choices)}",
+        "missing": f"{name} is missing. Add it",
+        "greater_than_equal": f"{name} must be {limit} or more, not {value}",
+        "greater_than": f"{name} must be more than {limit}, not {value}",
+        "less_than": f"{name} must be less than {limit}, not {value}",
+    }.get(fault["type"], f"{name}{': ' * bool(name)}{fault['msg'].removeprefix('Value error, ')}")
+    raise InputError(f"{place(keys[-1] if keys else '')}: {cause}." if place else f"{cause}.")
+
+
+def _prepared(kind: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Python and job files take a time as its flag does, and a cluster as its address."""
+    table = _plain(given)
+    for one in fields(kind):
+        if one.metadata.get("parse") is duration and isinstance(table.get(one.name), str):
+            try:
+                table[one.name] = duration(table[one.name])
+            except ValueError as error:
+                raise InputError(f"{one.name}: {error}.") from None
+    if issubclass(kind, Workers):
+        cluster = table.get("cluster", {})
+        table["cluster"] = cluster = {"address": cluster} if isinstance(cluster, str) else cluster
+        if "workers" in table and isinstance(cluster, dict):
+            cluster["workers"] = table["workers"]
+    return table
+
+
+def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A None inside an option's value stays: it is how an override sets null."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Options):
+            return value.table()
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, Mapping):
+            return {key: plain(inner) for key, inner in value.items()}
+        is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+        return list(map(plain, value)) if is_list else value
+
+    return {name: plain(value) for name, value in options.items() if value is not None}
