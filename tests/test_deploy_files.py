@@ -14,7 +14,7 @@ import yaml
 
 from oarlock.run.job import read_job
 from oarlock.runtime import managed
-from oarlock.runtime.tls import make_keys
+from oarlock.runtime.local import make_keys
 from oarlock.spec import Cluster
 from support.commands import EXAMPLE, run
 

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -12,6 +11,7 @@ from prefect.states import Failed
 
 from oarlock import log
 from oarlock.errors import OarlockError, describe
+from oarlock.threads import every
 
 UPDATE_SECONDS = 5.0
 MOST_ROWS = 300
@@ -53,38 +53,31 @@ def _optional() -> Iterator[None]:
         log.warning(f"an artifact did not reach Prefect ({describe(error)}).")
 
 
-class Bar:
-    """A progress artifact that follows the current phase, within its stage's part of the whole."""
+@contextmanager
+def progress_bar(name: str) -> Iterator[list[float]]:
+    """A progress artifact that follows the current phase, between two percentages that may move."""
+    part, bar, reached = [0.0, 100.0], None, 0.0
+    with _optional():
+        bar = artifacts.create_progress_artifact(0.0, _key(name, "progress"))
 
-    def __init__(self, name: str) -> None:
-        self.part = 0.0, 100.0
-        self._id: Any = None
-        self._reached = 0.0
-        self._over = threading.Event()
-        with _optional():
-            self._id = artifacts.create_progress_artifact(0.0, _key(name, "progress"))
-        self._thread = threading.Thread(target=log.in_this_context(self._follow), daemon=True)
-
-    def _follow(self) -> None:
-        while not self._over.wait(UPDATE_SECONDS):
-            for phase in log.reporter().phases[:1]:
-                start, end = self.part
-                share = min(phase.done / phase.total, 1) if phase.total else 0
-                self._update(start + (end - start) * share, phase.line())
-
-    def _update(self, percent: float, text: str) -> None:
-        self._reached = max(self._reached, percent)
+    def update(percent: float, text: str) -> None:
+        nonlocal reached
+        reached = max(reached, percent)
         with suppress(Exception):
-            artifacts.update_progress_artifact(self._id, round(self._reached, 1), plain(text))
+            artifacts.update_progress_artifact(bar, round(reached, 1), plain(text))  # type: ignore[arg-type]
 
-    def __enter__(self) -> "Bar":
-        self._thread.start()
-        return self
+    def follow() -> None:
+        for phase in log.reporter().phases[:1]:
+            share = min(phase.done / phase.total, 1) if phase.total else 0
+            update(part[0] + (part[1] - part[0]) * share, phase.line())
 
-    def __exit__(self, kind: Any, *_: object) -> None:
-        self._over.set()
-        self._thread.join(UPDATE_SECONDS)
-        self._update(*((self._reached, "Stopped") if kind else (100.0, "Done")))
+    ending = 0.0, "Stopped"
+    try:
+        with every(UPDATE_SECONDS, follow):
+            yield part
+        ending = 100.0, "Done"
+    finally:
+        update(*ending)
 
 
 def publish(
@@ -106,11 +99,8 @@ def publish(
     table = "\n".join(["| Score | Value | 95% interval |", "|---|---|---|", *rows])
     with _optional():
         artifacts.create_markdown_artifact(table, _key(name, "scores"), "Scores")
-    if verdict:
-        _publish_verdict(name, verdict)
-
-
-def _publish_verdict(name: str, verdict: dict[str, Any]) -> None:
+    if not verdict:
+        return
     title = "Passed the gate" if verdict["passed"] else "Did not pass the gate"
     lines = [
         f"- {'✓' if check['passed'] else '✗'} {plain(check['text'])}" for check in verdict["checks"]

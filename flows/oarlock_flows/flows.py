@@ -16,7 +16,7 @@ from oarlock.errors import GateFailed
 from oarlock.run.job import job_of
 from oarlock.run.stages import Run, Stage
 from oarlock.storage.location import Location
-from oarlock_flows.artifacts import Bar, publish, reported
+from oarlock_flows.artifacts import progress_bar, publish, reported
 from oarlock_flows.parameters import flow_with
 
 opened_run: ContextVar[Run | None] = ContextVar("opened_run", default=None)
@@ -51,14 +51,14 @@ def _execute(run: Run) -> dict[str, Any]:
 
     def as_subflow(stage: Stage) -> Stage:
         def subflow() -> dict[str, Any]:
-            bar.part = _PERCENT[stage.__name__]
+            part[:] = _PERCENT[stage.__name__]
             return reported(stage)
 
         settings: Any = {"description": stage.__doc__, "flow_run_name": stage.__name__}
         return flow(name=f"oarlock-{stage.__name__}", persist_result=False, **settings)(subflow)
 
     failure = None
-    with Bar(name) as bar:
+    with progress_bar(name) as part:
         try:
             result = run.execute(as_subflow)
         except GateFailed as error:

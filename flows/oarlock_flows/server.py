@@ -2,7 +2,6 @@
 
 import gc
 import os
-import queue
 import secrets
 import signal
 import socket
@@ -13,7 +12,7 @@ from typing import Any, Self
 
 from oarlock import log
 from oarlock.errors import InputError, OarlockError
-from oarlock.runtime.child import Child, Exited, Parent, Printed
+from oarlock.runtime.child import Child, Exited, Parent
 from oarlock.runtime.signals import on_stop_signals
 from oarlock.storage.location import Location
 
@@ -66,13 +65,8 @@ class PrefectServer:
 
     def _answer(self, child: Child) -> Any:
         with log.phase("Starting an embedded Prefect server"):
-            try:
-                while isinstance(message := child.messages.get(timeout=START_SECONDS), Printed):
-                    pass
-            except queue.Empty:
-                raise OarlockError(
-                    f"Prefect's server did not start in {START_SECONDS:.0f} s."
-                ) from None
+            if (message := child.answer(START_SECONDS)) is None:
+                raise OarlockError(f"Prefect's server did not start in {START_SECONDS:.0f} s.")
         if isinstance(message, Exited):
             raise OarlockError(f"The embedded Prefect server {message}")
         return message
@@ -97,7 +91,7 @@ def without_collections() -> Iterator[None]:
 
 
 def main(parent: Parent) -> None:
-    """In the embedded server's process. Sends its address, or None if one is configured."""
+    """In the embedded server's process. Sends its address, or nothing if one is configured."""
     # SLURM and systemd signal every process of a job, and the run has yet to record its end.
     on_stop_signals(signal.SIG_IGN)
     standing = parent.receive()
@@ -106,7 +100,7 @@ def main(parent: Parent) -> None:
 
     settings = get_current_settings()
     if settings.api.url:
-        parent.send(None)
+        parent.send("")
         return
     listener = _listen(USUAL_PORT if standing else 0)
     parent.send(f"http://127.0.0.1:{listener.getsockname()[1]}/api")

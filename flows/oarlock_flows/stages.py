@@ -7,7 +7,7 @@ from typing import Any
 from oarlock import api, log, spec
 from oarlock.errors import InputError
 from oarlock.storage.location import Location
-from oarlock_flows.artifacts import Bar, publish, reported
+from oarlock_flows.artifacts import progress_bar, publish, reported
 from oarlock_flows.parameters import flow_with
 
 _RETRIES = [one for one in fields(spec.Job) if one.name == "retries"]
@@ -35,7 +35,7 @@ def _execute(kind: Any, retries: int, reading: Any = None, **given: Any) -> dict
             spec.refuse_credentials(options.table())
         except ValueError as error:
             raise InputError(f"The flow's parameters: {error}.") from None
-        with Bar(Location.of(options.output or Path.cwd() / "scores").name):
+        with progress_bar(Location.of(options.output or Path.cwd() / "scores").name):
             result = api.execute(options, retries)
         if kind is spec.Evaluate:
             publish(Location.of(options.model).name, result.scores, result.intervals)

@@ -8,7 +8,7 @@ import socket
 import statistics
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -132,9 +132,7 @@ def _time_role(client: Client, gpu: bool) -> dict[str, Any] | None:
         if (ranks := len(reservation.workers)) < 2:
             log.info(f"A training holds the {role} workers, so no allreduce was timed.")
             return None
-        program = Program(
-            "oarlock.doctor", pickle.dumps(_Timing(ranks, SIZES, os.urandom(32))), gpu
-        )
+        program = Program("oarlock.doctor", pickle.dumps((ranks, os.urandom(32))), gpu)
         try:
             with Group(client, program, reservation.workers, DEADLINE_SECONDS) as group:
                 for _ in group.events(ranks):
@@ -143,10 +141,8 @@ def _time_role(client: Client, gpu: bool) -> dict[str, Any] | None:
             fault = f"{role} ranks cannot sum: {error} Open all TCP ports between the workers."
             log.info(f"Fault: {fault}")
             return {"role": role, "ranks": ranks, "faults": [fault]}
-    name, seconds = (
-        group.done[0]["collective"],
-        dict(zip(SIZES, group.done[0]["seconds"], strict=True)),
-    )
+    name = group.done[0]["collective"]
+    seconds = dict(zip(SIZES, group.done[0]["seconds"], strict=True))
     listed = ", ".join(
         f"{size / 1e6:g} MB in {1000 * time:.2f} ms" for size, time in seconds.items()
     )
@@ -243,23 +239,16 @@ def _gpu_faults(worker: dict[str, Any]) -> list[str]:
     return found
 
 
-@dataclass(frozen=True)
-class _Timing:
-    ranks: int
-    sizes: tuple[int, ...]
-    """In bytes."""
-    secret: bytes = field(repr=False)
-
-
 def main(parent: Parent) -> None:
     """Of a rank that times real allreduces."""
     rank = SupervisedRank(parent)
 
-    def run(timing: _Timing) -> dict[str, Any]:
-        connections = rank.join(PEERS, range(timing.ranks), 0, timing.secret, DEADLINE_SECONDS)
+    def run(work: tuple[int, bytes]) -> dict[str, Any]:
+        ranks, secret = work
+        connections = rank.join(PEERS, range(ranks), 0, secret, DEADLINE_SECONDS)
         collective = Device.current().collective(connections)
         with rank.activity.doing("timing allreduces"):
-            seconds = [allreduce_seconds(collective, size, turns=7) for size in timing.sizes]
+            seconds = [allreduce_seconds(collective, size, turns=7) for size in SIZES]
         collective.barrier()
         return {"collective": collective.name, "seconds": seconds}
 

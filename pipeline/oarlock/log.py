@@ -14,13 +14,13 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, Self, TypeVar
+from shutil import get_terminal_size
+from typing import Any, Self
 
 from oarlock.errors import GateFailed, InputError, Interrupted, describe
-
-T = TypeVar("T")
+from oarlock.threads import every
 
 TERMINAL_SECONDS = 0.25
 LOG_SECONDS = 10.0
@@ -68,11 +68,6 @@ class Reporter:
 
 def reporter() -> Reporter:
     return _reporter.get() or Reporter()
-
-
-def in_this_context(work: Callable[[], T]) -> Callable[[], T]:
-    """`work` for another thread, reporting where this one does."""
-    return partial(copy_context().run, work)
 
 
 def write(level: int, message: str, is_progress: bool = False) -> None:
@@ -254,18 +249,24 @@ class Phase:
 def phase(name: str, total: int | None = None, unit: str = "", done: int = 0) -> Iterator[Phase]:
     """Show a phase until the block ends. One that is over within a second leaves no line."""
     state, phases = Phase(name, total, unit, done), reporter().phases
-    terminal, over = sys.stderr.isatty(), threading.Event()
-    tick = in_this_context(partial(_tick, state, terminal, over))
-    ticker = threading.Thread(target=tick, daemon=True)
+    terminal, next_line = sys.stderr.isatty(), 1.0
+
+    def tick() -> None:
+        nonlocal next_line
+        with _terminal:
+            if terminal and _bars[-1] is state:
+                _show(_CLEAR_LINE + state.fitted(get_terminal_size().columns - 1))
+        if state.elapsed >= next_line:
+            next_line = state.elapsed + LOG_SECONDS
+            write(logging.INFO, state.line(), is_progress=True)
+
     if terminal:
         _bars.append(state)
     phases.append(state)
-    ticker.start()
     try:
-        yield state
+        with every(TERMINAL_SECONDS, tick):
+            yield state
     finally:
-        over.set()
-        ticker.join()
         phases.remove(state)
         if terminal:
             with _terminal:
@@ -273,16 +274,3 @@ def phase(name: str, total: int | None = None, unit: str = "", done: int = 0) ->
                 _show(_CLEAR_LINE)
     if state.elapsed >= 1:
         info(f"{name}: done in {duration(state.elapsed)}")
-
-
-def _tick(state: Phase, terminal: bool, over: threading.Event) -> None:
-    from shutil import get_terminal_size
-
-    next_line = 1.0
-    while not over.wait(TERMINAL_SECONDS):
-        with _terminal:
-            if terminal and _bars[-1] is state:
-                _show(_CLEAR_LINE + state.fitted(get_terminal_size().columns - 1))
-        if state.elapsed >= next_line:
-            next_line = state.elapsed + LOG_SECONDS
-            write(logging.INFO, state.line(), is_progress=True)

@@ -58,14 +58,8 @@ def run_map(
         work = [
             gap for item in inputs for gap in journal.missing(item.key, Chunk(item, 0, item.rows))
         ]
-
-        def note(segments: list[Segment]) -> None:
-            for segment in segments:
-                journal.note([segment])
-
-        trace = run_task(
-            MapTask(fn, batch_size, journal.folder, run, reusable), work, cluster, stage, note
-        )
+        task = MapTask(fn, batch_size, journal.folder, run, reusable)
+        trace = run_task(task, work, cluster, stage, journal.note)
         segments = [segment for item in inputs for segment in journal.finished(item.key)]
         filled = [segment for segment in segments if segment.rows]
         _check_schemas(filled)

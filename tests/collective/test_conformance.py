@@ -7,7 +7,7 @@ import numpy
 import pytest
 
 from oarlock.collective import shared
-from oarlock.collective.interface import CollectiveError
+from oarlock.collective.connections import CollectiveError
 from oarlock.collective.shared import SharedCollective
 from oarlock.collective.tcp import TcpCollective
 from oarlock.model.device import beside, on_host

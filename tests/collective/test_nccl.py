@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from oarlock.collective.interface import CollectiveError
+from oarlock.collective.connections import CollectiveError
 from support.devices import stand_in
 from support.groups import on_ranks
 

@@ -5,7 +5,7 @@ from spacy.scorer import Scorer
 from spacy.training import Example
 
 from oarlock.evaluate import categories, scoring
-from oarlock.evaluate.bootstrap import GROUPS, GroupedCounts
+from oarlock.evaluate.counts import GROUPS, GroupedCounts
 from support.simulation import Sample
 
 

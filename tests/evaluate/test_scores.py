@@ -6,8 +6,8 @@ from spacy.scorer import PRFScore, Scorer
 from spacy.training import Corpus, Example
 
 import oarlock
+from oarlock.evaluate.counts import Tally
 from oarlock.evaluate.scoring import Scoring
-from oarlock.evaluate.tally import Tally
 from support import commands, configs, documents
 from support.corpora import Read
 from support.marks import slow

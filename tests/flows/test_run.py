@@ -153,6 +153,13 @@ def test_help_and_import_load_nothing_heavy():
     assert "preprocess" in oarlock("--help").stdout
 
 
+def test_the_processes_that_compute_do_not_load_dask():
+    modules = "preprocess.stage", "evaluate.tasks", "runtime.executors", "trainer.loop"
+    script = "".join(f"import oarlock.{name}\n" for name in modules)
+    script += "import sys\nprint('distributed' in sys.modules)"
+    assert commands.run(sys.executable, "-c", script).stdout == "False\n"
+
+
 @pytest.mark.slow
 def test_a_script_without_a_main_guard_can_train(ner_config, tmp_path):
     script = f"import oarlock\nprint('once')\noarlock.train({str(ner_config)!r}, 'out', ranks=2)\n"

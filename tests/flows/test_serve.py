@@ -60,7 +60,7 @@ def test_a_deployment_run_trains_a_model_and_publishes_what_it_found(
         (stage, "COMPLETED") for stage in STAGES[:3]
     ]
     log = server.log(server.runs("served")[0])
-    assert "at step 30" in log and re.search(r"(?m)^30 \[rank 1\].*afar", log)
+    assert "at step 30" in log and re.search(r"(?m)^30 Warning: \[rank 1\].*afar", log)
     assert json.loads((tmp_path / "out/metrics.json").read_text())["ents_f"] > 0.7
     artifacts = {one["key"]: one for one in server.find("artifacts")}
     assert artifacts["oarlock-served-progress"]["data"] == 100

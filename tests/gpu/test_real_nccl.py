@@ -18,8 +18,7 @@ LENGTHS = (0, 1, 7, 1_500_003)
 def rank_main(rank, size, fate):
     import cupy
 
-    from oarlock.collective.connections import Connections, Membership, listen
-    from oarlock.collective.interface import CollectiveError
+    from oarlock.collective.connections import CollectiveError, Connections, Membership, listen
     from oarlock.collective.nccl import NcclCollective
 
     server = listen("127.0.0.1")

@@ -7,11 +7,11 @@ import pytest
 import oarlock
 from oarlock import spec
 from oarlock.corpus.manifest import Corpus
+from oarlock.model.recipe import overlaps
 from oarlock.preprocess import sequence
 from oarlock.preprocess.derived import hold_out
 from oarlock.runtime.cluster import Cluster
 from oarlock.storage.location import Location
-from oarlock.train.preflight import overlaps
 from support import configs
 from support.corpora import jsonl, read, read_path
 

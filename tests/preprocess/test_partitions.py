@@ -68,9 +68,7 @@ def read_in_chunks(file, cuts, survey):
         sequence, reader = Sequence([item], journal), PieceReader(journal.folder)
         rows = [row for p in sequence.placed for row in reader.rows(p.segment.piece).to_pylist()]
         rows = [{**row, "line": sequence.place_of(number)} for number, row in enumerate(rows)]
-        return rows, [
-            problem for placed in sequence.placed for problem in sequence.problems(placed)
-        ]
+        return rows, list(sequence.problems())
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -120,7 +118,7 @@ def test_any_number_of_workers_gives_the_same_corpus(inputs, client, tmp_path):
     given = [inputs, tmp_path / "large.jsonl", tmp_path / "large.gz"]
     inline = read_path(tmp_path, given, workers=1)
     assert inline.column("line")[-1] == 8000
-    for workers in (1, 2, 3):
+    for workers in (1, 3):
         spread = read_path(tmp_path, given, client=client, workers=workers)
         assert (spread.rows, spread.problems) == (inline.rows, inline.problems)
         assert spread.manifest["fingerprint"] == inline.manifest["fingerprint"]

@@ -51,7 +51,7 @@ def make(folder):
     shutil.copytree(RELEASE, folder, ignore=shutil.ignore_patterns("*.xz", "__pycache__"))
     documents.save(documents.make(120, seed=1), folder / "train.spacy")
     documents.save(documents.make(60, seed=2), folder / "dev.spacy")
-    configs.tiny(["ner", "textcat"]).to_disk(folder / "config.cfg")
+    configs.tiny(["ner", "textcat"], {"nlp.lang": "en"}).to_disk(folder / "config.cfg")
     (folder / "functions.py").write_text("import spacy\n")
     for name, command in (
         ("script", ["script.py", "15"]),

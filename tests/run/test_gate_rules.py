@@ -1,11 +1,17 @@
 import numpy
 import pytest
 
-from oarlock.evaluate.bootstrap import RESAMPLES, Estimate
-from oarlock.run.gate import Rules, decide
+from oarlock.evaluate.counts import RESAMPLES, Estimate
+from oarlock.run import gate
+from oarlock.spec import Gate
 from support.simulation import Sample
 
-RULES = Rules(margin=0.02, min_documents=100, weights={"ents_f": 1.0})
+RULES = Gate(margin=0.02, min_documents=100)
+
+
+def decide(rules, docs, new, current, reference):
+    rivals = {role: one for role, one in (("current", current), ("reference", reference)) if one}
+    return gate.decide(rules, docs, {"ents_f": 1.0}, new, **rivals)
 
 
 def scored(value, error=0.0, **labels):
@@ -33,7 +39,9 @@ def test_a_model_must_be_shown_to_be_within_the_margin(docs, new, reference, fai
 
 
 def test_floors_hold_overall_and_for_each_label_even_with_no_current_model():
-    rules = Rules(0.02, 1, {"ents_f": 1.0}, {"ents_f": 0.8}, {"A": 0.7, "B": 0.7, "C": 0.1})
+    rules = Gate(
+        min_documents=1, floors={"ents_f": 0.8}, label_floors={"A": 0.7, "B": 0.7, "C": 0.1}
+    )
     checks = decide(rules, 9, scored(0.8, A=0.7, B=0.69), None, None).checks
     assert [check.text for check in checks if not check.passed] == [
         "F of B 0.6900 is below its floor of 0.7.",

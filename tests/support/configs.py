@@ -11,7 +11,8 @@ LISTENER = {"@architectures": "spacy.Tok2VecListener.v1", "width": 16, "upstream
 
 @cache
 def _generated(*pipeline):
-    return init_config(lang="en", pipeline=list(pipeline))
+    # The special cases of English would be a third of the time of such a training.
+    return init_config(lang="xx", pipeline=list(pipeline))
 
 
 def tiny(pipeline, *changes):

@@ -3,8 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from oarlock.collective.connections import Connections, Membership, listen
-from oarlock.collective.interface import CollectiveError
+from oarlock.collective.connections import CollectiveError, Connections, Membership, listen
 
 
 def on_ranks(kind, size, work, deadline=30, odd_one=None, before=None):

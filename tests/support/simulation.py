@@ -2,7 +2,7 @@
 
 import numpy
 
-from oarlock.evaluate.bootstrap import GROUPS, GroupedCounts
+from oarlock.evaluate.counts import GROUPS, GroupedCounts
 
 
 class Sample:

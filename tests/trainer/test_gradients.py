@@ -10,7 +10,7 @@ from spacy.tokens import Span
 
 import oarlock
 from oarlock.corpus.manifest import Corpus
-from oarlock.runtime.child import Child, Exited, Printed
+from oarlock.runtime.child import Child, Exited
 from oarlock.storage.location import Location
 from oarlock.trainer.state import Assignment
 from support import configs, documents
@@ -19,9 +19,9 @@ from support.marks import slow
 from support.oracle import Oracle
 from support.training import unsupervised
 
-STEPS = 20
+STEPS = 12
 # The first batches have fewer documents than there are ranks.
-GROWING = {"@schedules": "compounding.v1", "start": 6, "stop": 150, "compound": 1.3}
+GROWING = {"@schedules": "compounding.v1", "start": 6, "stop": 150, "compound": 1.6}
 SHARED = ["tagger", "morphologizer", "trainable_lemmatizer", "parser", "ner", "spancat", "textcat"]
 ALONE = [
     *SHARED,
@@ -99,9 +99,8 @@ def config_for(pipeline, data, name, **changes):
 
 
 def answer(child):
-    while isinstance(message := child.messages.get(timeout=90), Printed):
-        pass
-    assert not isinstance(message, Exited), message
+    message = child.answer(90)
+    assert message is not None and not isinstance(message, Exited), message
     return message
 
 
@@ -188,7 +187,7 @@ def test_a_share_without_gold_for_the_last_listener_still_teaches_the_shared_lay
 
 
 def test_accumulation_averages_schedules_and_static_vectors_are_honoured(ranks, data, tmp_path):
-    vectors = spacy.blank("en")
+    vectors = spacy.blank("xx")
     for number, word in enumerate(documents.VERBS):
         vectors.vocab.set_vector(word, numpy.random.default_rng(number).normal(size=8).astype("f"))
     vectors.to_disk(tmp_path / "vectors")

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from oarlock.collective.interface import CollectiveError
+from oarlock.errors import ClusterError
 
 Address = tuple[str, int]
 Buffers = Mapping[int, Sequence[Any]]
@@ -19,6 +19,10 @@ Buffers = Mapping[int, Sequence[Any]]
 GREETING_SECONDS = 3.0
 _NONCE, _PROOF = 16, 32
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+class CollectiveError(ClusterError):
+    """A peer has died, gone silent or aborted. The group cannot be used again."""
 
 
 @dataclass(frozen=True)

@@ -1,57 +1,68 @@
-"""What the training loop knows of its peers."""
+"""What the training loop knows of its peers. Messages go over TCP, whatever sums the gradients."""
 
 from typing import Any, Protocol
 
-from oarlock.errors import ClusterError
-
-
-class CollectiveError(ClusterError):
-    """A peer has died, gone silent or aborted. The group cannot be used again."""
+from oarlock.collective.connections import Connections
 
 
 class Reducer(Protocol):
     """Sums one vector of float32 for each share: on CPUs, always in share order."""
 
-    @property
-    def rows(self) -> dict[int, Any]:
-        """This rank's shares, each with the vector to write its contribution into."""
+    rows: dict[int, Any]
+    """This rank's shares, each with the vector to write its contribution into."""
 
     def allreduce(self) -> Any:
         """The sum, in an array that is this rank's to change until a row is written again."""
 
 
-class CommonReducer(Reducer, Protocol):
-    """That of a collective which has common arrays."""
-
-    def drain(self, add_up: Any) -> Any:
-        """The sum, in an array that is only to be read. The rows are left at zero.
-
-        `add_up(table, start, stop)` moves the sum of those columns into the table's last row.
-        """
-
-
-class Collective(Protocol):
+class Collective:
     name: str
-    rank: int
-    size: int
 
-    def reducer(self, length: int, shares: int) -> Reducer: ...
+    def __init__(self, connections: Connections) -> None:
+        self.rank = connections.rank
+        self.size = connections.size
+        self._connections = connections
+
+    def reducer(self, length: int, shares: int) -> Reducer:
+        raise NotImplementedError
 
     def common(self, length: int) -> Any:
         """Zeros of float32 that are one and the same array on all ranks, or None if none can be."""
 
-    def allgather(self, data: bytes) -> list[bytes]: ...
+    def allgather(self, data: bytes) -> list[bytes]:
+        received = self._send(data, self._connections.peers, self._connections.peers)
+        return [received.get(rank, data) for rank in range(self.size)]
 
     def gather(self, data: bytes) -> list[bytes]:
         """Every rank's data on rank 0, and an empty list elsewhere."""
+        if self.rank:
+            self._send(data, [0], [])
+            return []
+        return [data, *self._send(data, [], self._connections.peers).values()]
 
     def broadcast(self, data: bytes) -> bytes:
         """Rank 0's data."""
+        if self.rank:
+            return self._send(b"", [], [0])[0]
+        self._send(data, self._connections.peers, [])
+        return data
 
-    def barrier(self) -> None: ...
+    def barrier(self) -> None:
+        peers = self._connections.peers
+        self._connections.exchange(
+            {peer: [b"."] for peer in peers}, {peer: [bytearray(1)] for peer in peers}
+        )
 
     def abort(self) -> None:
         """Close the group, from any thread. Calls that wait fail here and on every peer."""
+        self._connections.close()
+
+    def _send(self, data: bytes, to: list[int], expect: list[int]) -> dict[int, bytes]:
+        sizes = {peer: [bytearray(8)] for peer in expect}
+        self._connections.exchange({peer: [len(data).to_bytes(8, "big")] for peer in to}, sizes)
+        bodies = {peer: [bytearray(int.from_bytes(size, "big"))] for peer, (size,) in sizes.items()}
+        self._connections.exchange({peer: [data] for peer in to}, bodies)
+        return {peer: bytes(body) for peer, (body,) in bodies.items()}
 
 
 def portion(count: int, rank: int, size: int) -> range:

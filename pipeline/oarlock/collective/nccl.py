@@ -13,8 +13,8 @@ from typing import Any
 
 import cupy
 
-from oarlock.collective.connections import Connections
-from oarlock.collective.interface import CollectiveError, Reducer, portion
+from oarlock.collective.connections import CollectiveError, Connections
+from oarlock.collective.interface import Reducer, portion
 from oarlock.collective.shared import SharedCollective
 
 START_SECONDS = 90.0

@@ -90,6 +90,10 @@ class _SharedReducer:
         return own
 
     def drain(self, add_up: Callable[[numpy.ndarray, int, int], None]) -> numpy.ndarray:
+        """The sum, in an array that is only to be read. The rows are left at zero.
+
+        `add_up(table, start, stop)` moves the sum of those columns into the table's last row.
+        """
         self._collective.barrier()
         add_up(self._padded, self._mine.start, self._mine.stop)
         self._collective.barrier()

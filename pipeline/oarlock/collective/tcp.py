@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy
 
 from oarlock.collective.connections import Connections
-from oarlock.collective.interface import Reducer, portion
+from oarlock.collective.interface import Collective, Reducer, portion
 
 
 def add_in_order(rows: Sequence[numpy.ndarray], out: numpy.ndarray) -> None:
@@ -23,51 +23,11 @@ def slice_of(length: int, rank: int, size: int) -> slice:
     return slice(part.start, part.stop)
 
 
-class TcpCollective:
+class TcpCollective(Collective):
     name = "TCP"
-
-    def __init__(self, connections: Connections) -> None:
-        self.rank = connections.rank
-        self.size = connections.size
-        self._connections = connections
 
     def reducer(self, length: int, shares: int) -> Reducer:
         return _TcpReducer(self._connections, length, shares)
-
-    def common(self, length: int) -> numpy.ndarray | None:
-        return None
-
-    def allgather(self, data: bytes) -> list[bytes]:
-        received = self._send(data, self._connections.peers, self._connections.peers)
-        return [received.get(rank, data) for rank in range(self.size)]
-
-    def gather(self, data: bytes) -> list[bytes]:
-        if self.rank:
-            self._send(data, [0], [])
-            return []
-        return [data, *self._send(data, [], self._connections.peers).values()]
-
-    def broadcast(self, data: bytes) -> bytes:
-        if self.rank:
-            return self._send(b"", [], [0])[0]
-        self._send(data, self._connections.peers, [])
-        return data
-
-    def barrier(self) -> None:
-        peers = self._connections.peers
-        self._connections.exchange(
-            {peer: [b"."] for peer in peers}, {peer: [bytearray(1)] for peer in peers}
-        )
-
-    def abort(self) -> None:
-        self._connections.close()
-
-    def _send(self, data: bytes, to: list[int], expect: list[int]) -> dict[int, bytes]:
-        sizes = {peer: [bytearray(8)] for peer in expect}
-        self._connections.exchange({peer: [len(data).to_bytes(8, "big")] for peer in to}, sizes)
-        bodies = {peer: [bytearray(int.from_bytes(size, "big"))] for peer, (size,) in sizes.items()}
-        self._connections.exchange({peer: [data] for peer in to}, bodies)
-        return {peer: bytes(body) for peer, (body,) in bodies.items()}
 
 
 class _TcpReducer:

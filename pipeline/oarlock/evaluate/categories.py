@@ -7,7 +7,7 @@ import numpy
 from spacy.pipeline import MultiLabel_TextCategorizer
 from spacy.training import Example
 
-from oarlock.evaluate.bootstrap import GROUPS, RESAMPLES, SEPARATOR, Estimate, GroupedCounts
+from oarlock.evaluate.counts import GROUPS, RESAMPLES, SEPARATOR, Estimate, GroupedCounts
 
 TABLE = "cats_f_per_type"
 

@@ -5,7 +5,7 @@ import numpy
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
-from oarlock.evaluate.bootstrap import RESAMPLES, Estimate
+from oarlock.evaluate.counts import RESAMPLES, Estimate
 from oarlock.evaluate.mistakes import Mistake, shortened
 from oarlock.evaluate.stage import explain, score
 from oarlock.model.loading import ModelSpec

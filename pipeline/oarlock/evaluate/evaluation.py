@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy
 
-from oarlock.evaluate.bootstrap import SEPARATOR, Estimate
+from oarlock.evaluate.counts import SEPARATOR, Estimate
 from oarlock.evaluate.mistakes import Mistakes
 
 HEADLINES = (

@@ -125,8 +125,8 @@ def outcomes(example: "Example") -> Iterator[Outcome]:
     """Of what both documents have. As in spaCy's scores, missing annotation is not a mistake."""
     predicted, gold = example.x, example.y
     if predicted.has_annotation("ENT_IOB") and gold.has_annotation("ENT_IOB"):
-        judged = [ent for ent in predicted.ents if _is_annotated(example, ent)]
-        yield from _paired("Entities", gold.ents, judged)
+        scored = [ent for ent in predicted.ents if _is_annotated(example, ent)]
+        yield from _paired("Entities", gold.ents, scored)
     for key in predicted.spans:
         if key in gold.spans:
             yield from _paired(f"Spans ({key})", gold.spans[key], predicted.spans[key])

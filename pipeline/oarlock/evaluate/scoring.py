@@ -16,8 +16,7 @@ from spacy.training import Example
 from oarlock import log
 from oarlock.corpus.docs import to_doc, to_row
 from oarlock.errors import describe
-from oarlock.evaluate.bootstrap import RESAMPLES, Estimate
-from oarlock.evaluate.tally import Counts, Tally, Tree, add_into
+from oarlock.evaluate.counts import RESAMPLES, Counts, Estimate, Tally, Tree, add_into
 
 _SUMS = {
     *("ner_score", "entity_ruler_score", "tagger_score", "morphologizer_score", "lemmatizer_score"),

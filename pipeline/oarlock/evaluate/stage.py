@@ -7,12 +7,12 @@ import orjson
 
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
-from oarlock.evaluate.bootstrap import SEPARATOR
+from oarlock.evaluate.counts import SEPARATOR
 from oarlock.evaluate.evaluation import Evaluation
-from oarlock.evaluate.history import history_of
 from oarlock.evaluate.mistakes import Mistake
 from oarlock.evaluate.report import Report, write_report
-from oarlock.evaluate.tasks import PredictTask, ScoreTask, Shard, Totals
+from oarlock.evaluate.report.charts import history_of
+from oarlock.evaluate.tasks import PredictTask, ScoreTask, Shard
 from oarlock.model.device import Device, Gpu
 from oarlock.model.loading import ModelSpec
 from oarlock.preprocess.convert import Converter
@@ -25,6 +25,7 @@ from oarlock.storage import owned
 from oarlock.storage.location import Location
 
 _PREDICTING = Stage("Predicting", "batches", first=1, predicts=True, kind="evaluating")
+_SCORING = Stage("Scoring", "steps", first=1, kind="evaluating")
 
 
 def evaluate(options: spec.Evaluate, cluster: Cluster) -> EvaluateResult:
@@ -71,14 +72,8 @@ def score(
 
     run_task(task, [Chunk(corpus.root, 0, task.blocks)], cluster, _PREDICTING, collect)
     found: dict[str, Any] = {}
-    work = [Chunk(Totals(total.tally, total.grouped), 0, 1)]
-    run_task(
-        ScoreTask(task),
-        work,
-        cluster,
-        Stage("Scoring", "steps", 1, kind="evaluating"),
-        found.update,
-    )
+    work = [Chunk(Shard(total.tally, total.grouped), 0, 1)]
+    run_task(ScoreTask(**vars(task)), work, cluster, _SCORING, found.update)
     scores, estimates = found["scores"], {}
     for name, estimate in {**total.grouped.estimates(), **found["estimates"]}.items():
         table, separator, label = name.partition(SEPARATOR)
@@ -100,10 +95,8 @@ def explain(
     model: ModelSpec, corpus: Corpus, cluster: Cluster, positions: list[int]
 ) -> dict[int, list[Mistake]]:
     """Every mistake in some documents, which are predicted in the batches that they were before."""
-    task, total = (
-        PredictTask(model, corpus, _device(cluster), explained=frozenset(positions)),
-        Shard(),
-    )
+    task = PredictTask(model, corpus, _device(cluster), explained=frozenset(positions))
+    total = Shard()
     blocks = sorted({position // task.block_docs for position in positions})
     run_task(task, [Chunk(corpus.root, n, n + 1) for n in blocks], cluster, _PREDICTING, total.add)
     return total.by_document
@@ -123,13 +116,9 @@ def announce(evaluation: Evaluation) -> None:
 
 def metrics_of(evaluation: Evaluation) -> dict[str, Any]:
     """spaCy's keys, and two of ours."""
-    metrics = {
-        **evaluation.scores,
-        "intervals": evaluation.intervals(),
-        "counts": evaluation.counts(),
-    }
+    ours = {"intervals": evaluation.intervals(), "counts": evaluation.counts()}
     options = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
-    return orjson.loads(orjson.dumps(metrics, default=str, option=options))
+    return orjson.loads(orjson.dumps(evaluation.scores | ours, default=str, option=options))
 
 
 def write_json(value: Any, output: Location) -> None:

@@ -11,9 +11,8 @@ import numpy
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.schema import DOC_COLUMNS, Row
 from oarlock.errors import OarlockError
-from oarlock.evaluate.bootstrap import GROUPS, GroupedCounts
+from oarlock.evaluate.counts import GROUPS, GroupedCounts, Tally
 from oarlock.evaluate.mistakes import Mistake, Mistakes, Outcome, outcomes, pieces_of
-from oarlock.evaluate.tally import Tally
 from oarlock.model.device import Device
 from oarlock.model.loading import ModelSpec
 from oarlock.model.predictor import Predictor
@@ -36,6 +35,9 @@ class Shard:
     """Only where the job names the documents."""
     mistake_counts: list[tuple[list[int], list[int]]] = field(default_factory=list)
     """Positions, and the number of mistakes at each. Taken out as each shard arrives."""
+
+    def __str__(self) -> str:
+        return "the scorers"
 
     def add(self, other: "Shard") -> None:
         self.tally.add(other.tally)
@@ -153,11 +155,8 @@ def _inspect(
         mistake = None
         if kind := outcome.kind:
             text = text or example.x.text
-            lot = (
-                row["text_hash"],
-                position,
-                (outcome.gold_range or outcome.predicted_range or (0,))[0],
-            )
+            start, _ = outcome.gold_range or outcome.predicted_range or (0, 0)
+            lot = row["text_hash"], position, start
             labels = outcome.gold, outcome.predicted
             mistake = Mistake(lot, outcome.task, kind, *labels, place, pieces_of(text, outcome))
             mistakes.append(mistake)
@@ -165,27 +164,17 @@ def _inspect(
     return mistakes
 
 
-@dataclass(frozen=True)
-class ScoreTask:
+class ScoreTask(PredictTask):
     """Turns the counts into scores, where the model and the user's code are loaded."""
 
-    predicted: PredictTask
-
-    @property
-    def isolation(self) -> str:
-        return self.predicted.isolation
-
-    def prepare(self) -> None:
-        self.predicted.prepare()
-
-    def run(self, partition: Partition) -> dict[str, Any]:
+    def run(self, partition: Partition) -> Any:
         from spacy.pipeline import MultiLabel_TextCategorizer
 
         from oarlock.evaluate import categories
         from oarlock.evaluate.scoring import opaque_estimates
 
-        total: Totals = partition[0].item
-        scoring = self.predicted.scoring(Predictor.of(self.predicted.model))
+        total: Shard = partition[0].item
+        scoring = self.scoring(Predictor.of(self.model))
         nlp, examples = scoring.nlp, scoring.examples(total.tally)
         scores = scoring.scores(total.tally, examples)
         stated = nlp.config.interpolate()["training"].get("score_weights", {})
@@ -210,12 +199,3 @@ class ScoreTask:
 
     def give_up(self, chunk: Chunk, cause: str) -> None:
         raise OarlockError(f"The process that ran the scorers {cause}, twice. Check its memory.")
-
-
-@dataclass(frozen=True)
-class Totals:
-    tally: Tally
-    grouped: GroupedCounts
-
-    def __str__(self) -> str:
-        return "the scorers"

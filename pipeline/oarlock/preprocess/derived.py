@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import pyarrow as pa
 
@@ -27,22 +26,10 @@ DEV_PERCENT = 10
 Tags = list[str | None]
 
 
-class Derivation(Protocol):
-    @property
-    def isolation(self) -> str: ...
-
-    @property
-    def digest(self) -> str: ...
-
-    def prepare(self) -> None: ...
-
-    def apply(self, table: pa.Table) -> pa.Table: ...
-
-
 @dataclass(frozen=True)
 class _DeriveTask:
     source: Corpus
-    derivation: Derivation
+    derivation: "Side | Filling"
     staging: Location
 
     @property
@@ -67,7 +54,7 @@ class _DeriveTask:
 
 
 def derive(
-    source: Corpus, derivation: Derivation, output: Location, cluster: Cluster, name: str
+    source: Corpus, derivation: "Side | Filling", output: Location, cluster: Cluster, name: str
 ) -> Corpus:
     wanted = fingerprint(source.fingerprint, derivation.digest)
     parts.check_usable(output)

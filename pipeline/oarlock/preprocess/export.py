@@ -1,15 +1,13 @@
 """A corpus as one `.spacy`, `.jsonl` or `.conllu` file."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import IO, Any
 
 import orjson
 
 from oarlock import log, spec
-from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.schema import DOC_COLUMNS, Row, entities, joined, offsets
 from oarlock.errors import InputError
 from oarlock.model.code import Code
@@ -26,56 +24,45 @@ _WHITE = re.compile(r"[\t\n\r]")
 
 def export(options: spec.Export, cluster: Cluster) -> ExportResult:
     target = Location.of(options.output)
-    writer = _writer_for(target)
+    if (ending := next(filter(target.name.lower().endswith, _WRITERS), None)) is None:
+        raise InputError(
+            f"{target} must end in {', '.join(_WRITERS)}: the ending picks the format."
+        )
+    (write, lacks), met = _WRITERS[ending], set[str]()
     owned.check_replaceable(target)
+
+    def rows() -> Iterator[Row]:
+        for row in corpus.rows([*DOC_COLUMNS, "id", "meta"]):
+            met.update(filter(row.get, lacks))
+            shown.done += 1
+            yield row
+
     converter = Converter(TokenizerSpec.of(None, options.lang, Code()))
     with (
         temporary_corpus(options.data, converter, cluster, target) as corpus,
         owned.replacing(target) as stream,
+        log.phase("Exporting", corpus.docs, "documents") as shown,
     ):
-        left_out = writer.write_all(corpus, stream)
+        write(rows(), stream)
+    left_out = sorted(met)
     log.info(f"Wrote {log.plural(corpus.docs, 'document')} to {target}")
     if left_out:
         log.info(f"  This format has no place for: {', '.join(left_out)}.")
     return ExportResult(str(target), corpus.docs, left_out)
 
 
-@dataclass(frozen=True)
-class Writer:
-    write: Callable[[Iterator[Row], IO[bytes]], None]
-    lacks: tuple[str, ...]
-
-    def write_all(self, corpus: Corpus, stream: IO[bytes]) -> list[str]:
-        left_out: set[str] = set()
-
-        def rows(shown: log.Phase) -> Iterator[Row]:
-            for row in corpus.rows([*DOC_COLUMNS, "id", "meta"]):
-                left_out.update(column for column in self.lacks if row.get(column))
-                shown.done += 1
-                yield row
-
-        with log.phase("Exporting", corpus.docs, "documents") as shown:
-            self.write(rows(shown), stream)
-        return sorted(left_out)
-
-
 def _spacy(rows: Iterator[Row], stream: IO[bytes]) -> None:
+    from spacy.attrs import NORM
     from spacy.tokens import DocBin
     from spacy.vocab import Vocab
 
     from oarlock.corpus.docs import to_doc
 
-    vocab, docs = Vocab(lex_attr_getters=_norms()), DocBin(store_user_data=True)
+    # A row without norms means the words in lower case.
+    vocab, docs = Vocab(lex_attr_getters={NORM: str.lower}), DocBin(store_user_data=True)
     for row in rows:
         docs.add(to_doc(vocab, row))
     stream.write(docs.to_bytes())
-
-
-def _norms() -> dict[Any, Callable[[str], str]]:
-    """A row without norms means the words in lower case."""
-    from spacy.attrs import NORM
-
-    return {NORM: str.lower}
 
 
 def _jsonl(rows: Iterator[Row], stream: IO[bytes]) -> None:
@@ -159,14 +146,8 @@ def _word(row: Row, index: int, numbers: dict[int, int], space: bool) -> str:
 
 
 _WRITERS = {
-    ".spacy": Writer(_spacy, ("id", "meta")),
-    ".jsonl": Writer(_jsonl, ("ent_ids", "user_data")),
-    ".conllu": Writer(_conllu, ("cats", "spans", "ent_kb_ids", "ent_ids", "user_data", "meta")),
+    ".spacy": (_spacy, ("id", "meta")),
+    ".jsonl": (_jsonl, ("ent_ids", "user_data")),
+    ".conllu": (_conllu, ("cats", "spans", "ent_kb_ids", "ent_ids", "user_data", "meta")),
 }
-
-
-def _writer_for(target: Location) -> Writer:
-    for ending, writer in _WRITERS.items():
-        if target.name.lower().endswith(ending):
-            return writer
-    raise InputError(f"{target} must end in {', '.join(_WRITERS)}: the ending picks the format.")
+"""Each ending's writer, and the columns that its format has no place for."""

@@ -44,9 +44,8 @@ def rare_labels(labels: dict[str, dict[str, int]]) -> list[str]:
         if n < RARE
     }
     listed = _listed([f"{label} ({n})" for label, n in rare.items()])
-    return [f"Labels with under {RARE} examples: {listed}. See --rename and --drop-label."] * bool(
-        rare
-    )
+    warning = f"Labels with under {RARE} examples: {listed}. See --rename and --drop-label."
+    return [warning] * bool(rare)
 
 
 def look_alike_labels(labels: dict[str, dict[str, int]]) -> list[str]:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy
@@ -43,7 +44,10 @@ class Sequence:
         segment = placed.segment
         return self._reader.keys(segment.piece)[segment.first_row :][: segment.rows]
 
-    def problems(self, placed: Placed) -> Iterator[dict[str, Any]]:
+    def problems(self) -> Iterator[dict[str, Any]]:
+        return chain.from_iterable(map(self._problems, self.placed))
+
+    def _problems(self, placed: Placed) -> Iterator[dict[str, Any]]:
         facts = placed.segment.facts
         if "skipped" in facts and not placed.segment.start:
             entry = {"kind": "not-annotations", "action": "skipped", "detail": facts["skipped"]}

@@ -32,7 +32,7 @@ from oarlock.preprocess.survey import Item, SurveyTask, is_large, survey_key, su
 from oarlock.results import CorpusResult
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.dispatch import TRACE_FILE, Stage, Trace, run_task
-from oarlock.runtime.journal import Journal, Segment
+from oarlock.runtime.journal import Journal
 from oarlock.storage import commits, parts
 from oarlock.storage.commits import CORPUS
 from oarlock.storage.fingerprint import fingerprint
@@ -150,16 +150,11 @@ def _build(
 def _read(
     items: list[Item], journal: Journal, reading: Reading, cluster: Cluster
 ) -> tuple[list[Item], list[Trace]]:
-    def note_each(segments: list[Segment]) -> None:
-        for segment in segments:
-            journal.note([segment])
-
     large = [item for item in items if is_large(item.source)]
     work = [item.whole for item in large if not journal.finished(survey_key(item))]
     survey = SurveyTask(journal.folder, reading.options, reading.conversion.isolation)
-    traces = [
-        run_task(survey, work, cluster, Stage("Opening large files", "bytes", 1 << 20), note_each)
-    ]
+    stage = Stage("Opening large files", "bytes", 1 << 20)
+    traces = [run_task(survey, work, cluster, stage, journal.note)]
     items = [
         surveyed(item, done[0], journal.folder)
         if (done := journal.finished(survey_key(item)))
@@ -183,17 +178,11 @@ def _check_every_file_gave_records(sequence: Sequence) -> None:
         facts = placed.segment.facts
         usable[placed.file] += placed.segment.rows + facts.get("dropped", 0) + ("skipped" in facts)
     for file in (file for file, records in usable.items() if not records):
-        problems = (
-            p
-            for placed in sequence.placed
-            if placed.file == file
-            for p in sequence.problems(placed)
-        )
-        if first := next(problems, None):
+        if first := next((p for p in sequence.problems() if p["file"] == file), None):
             raise InputError(f"{findings.where(first)} No record of this file is usable.")
         raise InputError(f"{file} is empty: it holds no records. Leave it out, or give another.")
     if not sequence.rows:
-        first = next(p for placed in sequence.placed for p in sequence.problems(placed))
+        first = next(sequence.problems())
         raise InputError(f"No document is left for the corpus. {findings.where(first)}")
 
 
@@ -208,25 +197,16 @@ def _write_problems(
             if strict and problem["action"] != "dropped":
                 raise InputError(f"{findings.where(problem)} Fix it, or leave out --strict.")
             stream.write(orjson.dumps(problem, option=orjson.OPT_APPEND_NEWLINE))
-            kinds.setdefault((problem["action"], problem["kind"]), {**problem, "count": 0})[
-                "count"
-            ] += 1
+            kind = kinds.setdefault((problem["action"], problem["kind"]), {**problem, "count": 0})
+            kind["count"] += 1
 
-        for placed in sequence.placed:
-            for problem in sequence.problems(placed):
-                write(problem)
+        for problem in sequence.problems():
+            write(problem)
         for row in removed.tolist():
             file, line = sequence.place_of(row)
             detail = "another document has the same text, and at least as many labels"
-            write(
-                {
-                    "file": file,
-                    "line": line,
-                    "kind": "duplicate",
-                    "action": "dropped",
-                    "detail": detail,
-                }
-            )
+            what = {"kind": "duplicate", "action": "dropped", "detail": detail}
+            write({"file": file, "line": line, **what})
     return list(kinds.values())
 
 

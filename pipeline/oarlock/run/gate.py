@@ -1,7 +1,7 @@
 """The gate: whether a new model may replace the current one, and promoting it if so."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
@@ -9,7 +9,7 @@ import numpy
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
-from oarlock.evaluate.bootstrap import SEPARATOR, Estimate, weighted
+from oarlock.evaluate.counts import SEPARATOR, Estimate, weighted
 from oarlock.evaluate.evaluation import Evaluation
 from oarlock.model.recipe import Recipe
 from oarlock.storage.location import Location, copy_folder, unique_name
@@ -23,16 +23,6 @@ TRAINED_ON = "trained-on.npy"
 
 Scorer = Callable[[Location, frozenset[int]], Evaluation]
 """Scores a model on the test corpus, without the documents at some positions."""
-
-
-@dataclass(frozen=True)
-class Rules:
-    margin: float
-    min_documents: int
-    weights: dict[str, float]
-    """What the models are compared on."""
-    floors: dict[str, float] = field(default_factory=dict)
-    label_floors: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -64,43 +54,39 @@ def check_names(gate: spec.Gate, recipe: Recipe, corpora: dict[str, Corpus]) -> 
         raise InputError(f"gate.label_floors names {unknown[0]!r}, which the data does not have.")
 
 
-def enough_documents(rules: Rules, docs: int) -> Check:
+def enough_documents(gate: spec.Gate, docs: int) -> Check:
     found = f"{log.plural(docs, 'document')} that none of the models trained on"
-    if docs >= rules.min_documents:
+    if docs >= gate.min_documents:
         return Check(True, f"Scored on {found}.")
-    return Check(
-        False, f"Too little evidence: {found}, and the gate needs {rules.min_documents:,}."
-    )
+    return Check(False, f"Too little evidence: {found}, and the gate needs {gate.min_documents:,}.")
 
 
 def decide(
-    rules: Rules, docs: int, new: Estimates, current: Estimates | None, reference: Estimates | None
+    gate: spec.Gate, docs: int, weights: dict[str, float], new: Estimates, **rivals: Estimates
 ) -> Verdict:
-    """`reference` is the model that the current one is held against, unless it is that itself."""
-    checks = [enough_documents(rules, docs)]
-    checks += [_floor(name, new.get(name), floor) for name, floor in rules.floors.items()]
-    for label, floor in rules.label_floors.items():
+    """The rivals are the `current` model and, unless that is it, the `reference` model."""
+    checks = [enough_documents(gate, docs)]
+    checks += [_floor(name, new.get(name), floor) for name, floor in gate.floors.items()]
+    for label, floor in gate.label_floors.items():
         found = [one for name, one in new.items() if name.partition(SEPARATOR)[2] == label]
         with_gold = [one for one in found if one.counts and one.counts[0] + one.counts[2]]
         lowest = min(with_gold, key=lambda one: one.value, default=None)
         checks.append(_floor(f"F of {label}", lowest, floor))
-    if (own := weighted(dict(new), rules.weights)) is None:
-        nothing = f"Too little evidence: the documents give no {' or '.join(rules.weights)}."
+    if (own := weighted(dict(new), weights)) is None:
+        nothing = f"Too little evidence: the documents give no {' or '.join(weights)}."
         return Verdict([*checks, Check(False, nothing)])
-    if current is None:
+    if not rivals:
         return Verdict([*checks, Check(True, "There is no current model to compare with.")], True)
-    gain = _gain(own, current, rules)
-    checks.append(_within_margin("the current model", gain, gain.interval[0], "95%", rules))
-    if reference is not None:
-        gain = _gain(own, reference, rules)
-        checks.append(
-            _within_margin("the reference model", gain, _strict_low(gain), "99.9%", rules)
-        )
+    gain = _gain(own, rivals["current"], weights)
+    checks.append(_within_margin("the current model", gain, gain.interval[0], "95%", gate))
+    if "reference" in rivals:
+        gain = _gain(own, rivals["reference"], weights)
+        checks.append(_within_margin("the reference model", gain, _strict_low(gain), "99.9%", gate))
     return Verdict(checks, is_new_reference=_strict_low(gain) > 0)
 
 
-def _gain(own: Estimate, other: Estimates, rules: Rules) -> Estimate:
-    theirs = weighted(dict(other), rules.weights)
+def _gain(own: Estimate, other: Estimates, weights: dict[str, float]) -> Estimate:
+    theirs = weighted(dict(other), weights)
     return own - theirs if theirs else own
 
 
@@ -116,16 +102,16 @@ def _floor(name: str, estimate: Estimate | None, floor: float) -> Check:
     return Check(passed, f"{name} {estimate.value:.4f} {side} its floor of {floor:g}.")
 
 
-def _within_margin(other: str, gain: Estimate, low: float, level: str, rules: Rules) -> Check:
+def _within_margin(other: str, gain: Estimate, low: float, level: str, gate: spec.Gate) -> Check:
     facts = f"{gain.value:+.4f} against {other}, at worst {low:+.4f} ({level})"
-    if low > -rules.margin:
-        return Check(True, f"{facts}: within the margin of {rules.margin:g}.")
-    if gain.value <= -rules.margin:
-        return Check(False, f"{facts}: worse by more than the margin of {rules.margin:g}.")
+    if low > -gate.margin:
+        return Check(True, f"{facts}: within the margin of {gate.margin:g}.")
+    if gain.value <= -gate.margin:
+        return Check(False, f"{facts}: worse by more than the margin of {gate.margin:g}.")
     return Check(
         False,
         f"Too little evidence: {facts}, so it may be worse by more than the margin of "
-        f"{rules.margin:g}. Add test documents, or widen the margin.",
+        f"{gate.margin:g}. Add test documents, or widen the margin.",
     )
 
 
@@ -139,15 +125,11 @@ def run_gate(
 ) -> Verdict:
     """`whole` is `model-best` on all of `test`."""
     weights = {gate.score: 1.0} if gate.score else whole.weights
-    rules = Rules(gate.margin, gate.min_documents, weights, gate.floors, gate.label_floors)
     best, promoted = folder.trainings[-1].state.best, folder.promoted
     assert best
     is_current = promoted.get("current", {}).get("digest") == best["digest"]
-    rivals = (
-        {}
-        if is_current
-        else {r: promoted[r]["name"] for r in ("current", "reference") if r in promoted}
-    )
+    roles = ("current", "reference") if promoted and not is_current else ()
+    rivals = {role: promoted[role]["name"] for role in roles}
     if rivals and rivals["reference"] == rivals["current"]:
         del rivals["reference"]
     own = numpy.unique(train.text_hashes())
@@ -155,7 +137,7 @@ def run_gate(
     known = numpy.isin(test.text_hashes(), numpy.concatenate(seen))
     skipped = frozenset(numpy.flatnonzero(known).tolist())
     docs = test.docs - len(skipped)
-    if not (enough := enough_documents(rules, docs)).passed:
+    if not (enough := enough_documents(gate, docs)).passed:
         verdict = Verdict([enough])
     else:
         new = score(folder.root / "model-best", skipped) if skipped else whole
@@ -163,7 +145,7 @@ def run_gate(
             role: score(folder.promoted_place(name) / "model", skipped).estimates
             for role, name in rivals.items()
         }
-        verdict = decide(rules, docs, new.estimates, others.get("current"), others.get("reference"))
+        verdict = decide(gate, docs, weights, new.estimates, **others)
         if is_current and verdict.passed:
             verdict = Verdict(
                 [*verdict.checks[:-1], Check(True, "It is the current model already.")]

@@ -10,8 +10,8 @@ from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import GateFailed, InputError
 from oarlock.evaluate.evaluation import Evaluation
-from oarlock.evaluate.history import history_of
 from oarlock.evaluate.report import Report, write_report
+from oarlock.evaluate.report.charts import history_of
 from oarlock.evaluate.stage import announce, metrics_of, score, write_json
 from oarlock.model.code import LOADING, Code
 from oarlock.model.generate import components_for, fine_tuning, generate_config
@@ -181,11 +181,8 @@ class Run:
 
     def _score(self) -> dict[str, Any] | None:
         """Write the scores and the report. Returns the gate's verdict, if there is a gate."""
-        root, cluster, role = (
-            self._root,
-            self._cluster,
-            "test" if "test" in self._corpora else "dev",
-        )
+        root, cluster = self._root, self._cluster
+        role = "test" if "test" in self._corpora else "dev"
         model, test = self._model((root / "model-best").url), self._corpora[role]
         found = score(model, test, cluster, self._unscored, mistakes="sampled")
         announce(found)

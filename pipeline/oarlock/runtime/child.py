@@ -106,6 +106,13 @@ class Child:
         with suppress(OSError, ValueError):  # A death is reported by `Exited`.
             _send(self._process.stdin, message)
 
+    def answer(self, seconds: float) -> Any:
+        """The next message that is not a printed line, or None if there is none in time."""
+        with suppress(queue.Empty):
+            while isinstance(message := self.messages.get(timeout=seconds), Printed):
+                pass
+            return message
+
     def close(self) -> None:
         assert self._process.stdin
         self._process.kill()

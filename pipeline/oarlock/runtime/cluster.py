@@ -56,10 +56,8 @@ class Cluster:
 
     @classmethod
     def of(cls, options: spec.Command) -> "Cluster":
-        where, output = (
-            options.part(spec.Workers),
-            Location.of(getattr(options, "output", "") or "."),
-        )
+        where = options.part(spec.Workers)
+        output = Location.of(getattr(options, "output", "") or ".")
         shared = output.parent.path if output.is_local and output.path != Path.cwd() else None
         return cls(where.cluster, Gpus.of(options), where.client, shared)
 

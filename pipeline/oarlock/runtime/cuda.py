@@ -1,12 +1,11 @@
 """What CUDA offers on this machine. A child process asks, so that this one never starts CUDA."""
 
 import os
-import queue
 import sys
 from typing import Any
 
 from oarlock.errors import InputError, describe
-from oarlock.runtime.child import Child, Exited, Parent, Printed
+from oarlock.runtime.child import Child, Exited, Parent
 
 PROBE_SECONDS = 120.0
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -16,11 +15,7 @@ _INSTALL = "Install Oarlock's extra cuda12 or cuda13, whichever the driver suppo
 def probe() -> dict[str, Any]:
     """Versions and devices, and under "fault" why there is no usable one, with the remedy."""
     with Child(__name__) as child:
-        try:
-            while isinstance(found := child.messages.get(timeout=PROBE_SECONDS), Printed):
-                pass
-        except queue.Empty:
-            found = f"gave no answer in {PROBE_SECONDS:.0f} s"
+        found = child.answer(PROBE_SECONDS) or f"gave no answer in {PROBE_SECONDS:.0f} s"
     if isinstance(found, Exited | str):
         return {"devices": [], "fault": f"The process that loads CUDA {found}. Check the driver."}
     return found

@@ -16,7 +16,7 @@ from oarlock import log
 from oarlock.errors import ClusterError
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.controller import Controller
-from oarlock.runtime.executors import DaskExecutor, Executor, LocalExecutor, Results, borrowed
+from oarlock.runtime.executors import DaskExecutor, LocalExecutor, Results, borrowed
 from oarlock.runtime.partitions import Chunk, Partition, Task, measured, take, units_of
 from oarlock.runtime.workers import WORKER_SECONDS
 
@@ -149,7 +149,7 @@ class _Run:
                 results = executor.results(future)
                 self._account(flying.pop(future)[0], results, max(slots, 1))
 
-    def _executor(self) -> Executor:
+    def _executor(self) -> DaskExecutor | LocalExecutor:
         if self.gpu or self._cluster.is_running:
             return DaskExecutor(self._task, self._stage.name, self._cluster, self.gpu)
         self._cluster.has_children = True
@@ -193,12 +193,10 @@ class _Run:
         self._setup_seconds = max(self._setup_seconds, setup)
         self._controller.observe(units, seconds, cpu_seconds, memory, slots)
         self._shown.done += units
-        now = time.monotonic()
+        now, draw = time.monotonic(), self._cluster.timeline.add
         if setup > 0.1:
-            self._cluster.timeline.add(
-                results.worker, "starting", now - seconds - setup, now - seconds
-            )
-        self._cluster.timeline.add(results.worker, self._stage.kind, now - seconds, now)
+            draw(results.worker, "starting", now - seconds - setup, now - seconds)
+        draw(results.worker, self._stage.kind, now - seconds, now)
         self.trace.partitions.append(
             {
                 "units": units,

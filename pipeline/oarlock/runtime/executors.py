@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import cloudpickle
 
@@ -22,7 +22,7 @@ from oarlock.errors import ClusterError, Interrupted, OarlockError, describe
 from oarlock.runtime.child import Child, Exited, Parent, Printed, environment_for, for_the_client
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.partitions import Measured, Partition, Task, divide, measured, units_of
-from oarlock.runtime.workers import WORKER_SECONDS, claimed, placement, slots_of
+from oarlock.runtime.workers import WORKER_SECONDS, cancellation, claimed, placement, slots_of
 from oarlock.storage.location import unique_name
 
 IDLE_SECONDS = 15.0
@@ -44,8 +44,7 @@ class Results:
 
 class WorkerProcess:
     def __init__(self, isolation: str, environment: dict[str, str]) -> None:
-        self.isolation = isolation
-        self.environment = environment
+        self.kind = isolation, environment
         self._child: Child | None = None
         self._task: bytes | None = None
         self._uses = 0
@@ -95,9 +94,7 @@ class WorkerProcess:
         if self._child is not None and not self._child.is_alive:
             self.close()
         if self._task != task:
-            self._child = self._child or Child(
-                __name__, environment_for(self.isolation, self.environment)
-            )
+            self._child = self._child or Child(__name__, environment_for(*self.kind))
             self._child.send(("load", task))
             if isinstance(loaded := self._answer(cancelled, results), Exited):
                 raise OarlockError(f"Before it had read anything, a worker's process {loaded}")
@@ -140,14 +137,10 @@ _lock = threading.Lock()
 def borrowed(isolation: str, environment: dict[str, str]) -> Iterator[WorkerProcess]:
     """A process of this process. It is kept for a while afterwards, with what it has imported."""
     with _lock:
-        wanted = isolation, environment
-        process = next(
-            (process for process in _idle if (process.isolation, process.environment) == wanted),
-            None,
-        )
-        if process is not None:
+        alike = [one for one in _idle if one.kind == (isolation, environment)]
+        for process in alike[:1]:
             _idle.remove(process)
-    process = process or WorkerProcess(isolation, environment)
+    process = alike[0] if alike else WorkerProcess(isolation, environment)
     try:
         yield process
     finally:
@@ -188,20 +181,6 @@ def main(parent: Parent) -> None:
             parent.send(for_the_client(error, f"{describe(error)} (raised in {where})"))
 
 
-class Executor(Protocol):
-    def count(self) -> int:
-        """How many partitions can run at once, as of now."""
-
-    def submit(self, partition: Partition) -> Any:
-        """A future, which has `add_done_callback`."""
-
-    def results(self, future: Any) -> Results:
-        """What came of a future that is done."""
-
-    def close(self) -> None:
-        """Stop whatever still runs."""
-
-
 class LocalExecutor:
     """Local Dask workers would only pass partitions on, at a cost in time and memory."""
 
@@ -213,6 +192,7 @@ class LocalExecutor:
         self._closed = threading.Event()
 
     def count(self) -> int:
+        """How many partitions can run at once, as of now."""
         return self._size
 
     def submit(self, partition: Partition) -> Future[Results]:
@@ -282,9 +262,7 @@ class DaskExecutor:
         return results
 
     def close(self) -> None:
-        for future in (
-            self._flying if isinstance(self._task, bytes) else [*self._flying, self._task]
-        ):
+        for future in [*self._flying, *([] if isinstance(self._task, bytes) else [self._task])]:
             future.release()
         for name in list(self._parked):
             self._unpark(name)
@@ -316,8 +294,6 @@ def _fetch(name: bytes) -> bytes:
 
 def _on_worker(task: bytes, isolation: str, partition: bytes, gpu: bool) -> Results:
     from distributed import get_worker
-
-    from oarlock.runtime.workers import cancellation
 
     with claimed(gpu) as environment, borrowed(isolation, environment) as process:
         results = process.run(task, pickle.loads(partition), cancellation())

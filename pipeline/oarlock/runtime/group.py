@@ -1,10 +1,11 @@
 """A group of ranks, as the client sees it: reserved, started and ended together."""
 
 import itertools
+import pickle
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -28,7 +29,6 @@ from oarlock.storage.location import unique_name
 BEAT_SECONDS = 2.0
 CAUSE_SECONDS = 1.5
 """When a rank loses a peer, that peer's own account may still be on its way."""
-_ERRORS = (InputError, ClusterError, OarlockError)
 WAIT_SECONDS = 24 * 3600
 
 Slot = tuple[int, str]
@@ -50,15 +50,8 @@ class Program:
 
 class Group:
     def __init__(
-        self,
-        client: Client,
-        program: Program,
-        workers: list[str],
-        stall_seconds: float,
-        errors: Sequence[type[OarlockError]] = (),
+        self, client: Client, program: Program, workers: list[str], stall_seconds: float
     ) -> None:
-        """`errors` are kinds, besides the usual ones, that are to keep their type."""
-        self._errors = (*errors, *_ERRORS)
         self._printers: dict[str, int] = {}
         self.workers = workers
         self.done: dict[int, dict[str, Any]] = {}
@@ -127,10 +120,9 @@ class Group:
             self.done[rank] = event
             del self._stalls.ranks[rank]
         elif kind == "failed":
-            error = next((e for e in self._errors if e.__name__ in event["types"]), OarlockError)
-            failure = error(event["message"])
-            failure.add_note(f"In rank {rank}, on {self.workers[rank]}:\n{event['traceback']}")
-            self._fault(2 if error is ClusterError else 0, failure)
+            error = pickle.loads(event["error"])
+            error.add_note(f"That was rank {rank}, on {self.workers[rank]}.")
+            self._fault(2 if isinstance(error, ClusterError) else 0, error)
             del self._stalls.ranks[rank]
         elif kind == "exited" and rank in self._stalls.ranks:
             self._lose(rank, event["how"])

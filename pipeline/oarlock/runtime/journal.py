@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import orjson
@@ -27,7 +28,7 @@ class Segment:
 
 
 class Journal:
-    """Pieces are files that workers write. Each counts once the driver has noted its segments."""
+    """Pieces are files that workers write. Each counts once the client has noted its segments."""
 
     def __init__(self, root: Location, durable: bool = True) -> None:
         self._durable = durable
@@ -40,11 +41,9 @@ class Journal:
                 self._remember(Segment(**entry) for entry in (self.folder / name).read_json())
 
     def note(self, segments: list[Segment]) -> None:
-        if segments:
-            entries = [vars(segment) for segment in segments]
-            if self._durable:
-                (self.folder / f"{segments[0].piece}.done").write(orjson.dumps(entries))
-            self._remember(segments)
+        for piece, some in groupby(segments * self._durable, lambda segment: segment.piece):
+            (self.folder / f"{piece}.done").write(orjson.dumps(list(map(vars, some))))
+        self._remember(segments)
 
     def finished(self, key: str) -> list[Segment]:
         """The segments of an item in order, without overlaps."""

@@ -1,4 +1,4 @@
-"""Workers on this machine, for a local cluster or for a scheduler elsewhere."""
+"""Starting Dask here: a local cluster, workers for a scheduler elsewhere, and their TLS keys."""
 
 import asyncio
 import logging
@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from multiprocessing import resource_tracker
+from pathlib import Path
 from typing import Any
 
 import dask
@@ -218,3 +219,21 @@ async def _serve(
         ended = asyncio.gather(*(nanny.finished() for nanny in nannies))
         while not ended.done() and not stop.is_set():
             await asyncio.wait([ended], timeout=0.2)
+
+
+def make_keys(folder: Path) -> Security:
+    """A key and a certificate for one cluster, in a folder that only this user can read."""
+    made = Security.temporary()
+    for name, text in (("cert.pem", made.tls_ca_file), ("key.pem", made.tls_client_key)):
+        handle = os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with open(handle, "w") as file:
+            file.write(text)
+    return keys_in(folder)
+
+
+def keys_in(folder: Path) -> Security:
+    roles = "client", "scheduler", "worker"
+    files = {
+        f"tls_{r}_{part}": str(folder / f"{part}.pem") for r in roles for part in ("cert", "key")
+    }
+    return Security(require_encryption=True, tls_ca_file=str(folder / "cert.pem"), **files)

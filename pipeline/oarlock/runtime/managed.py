@@ -15,10 +15,10 @@ from distributed import Client, LocalCluster, Security
 
 from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError, OarlockError, describe
-from oarlock.runtime.local import NO_DASHBOARD
-from oarlock.runtime.tls import make_keys
+from oarlock.runtime.local import NO_DASHBOARD, make_keys
 from oarlock.runtime.workers import RESOURCE, Gpus, slots_of
 from oarlock.storage.location import unique_name
+from oarlock.threads import every
 
 Scale = Callable[[int | None, int], None]
 """Takes the number of CPU and of GPU workers. May be called again, to replace lost ones."""
@@ -154,7 +154,7 @@ def managed_cluster(
             stack.callback(_close, cluster)
             client = stack.enter_context(Client(cluster, set_as_default=False))
         scaler = _Scaler(client, settings, scale, gpus.count)
-        stack.callback(scaler.stop)
+        stack.enter_context(every(REPLACE_SECONDS, scaler.replace_lost))
         yield client, scaler.get
 
 
@@ -188,13 +188,9 @@ class _Scaler:
         self._client = client
         self._settings = settings
         self._scale = scale
-        self._cpus = settings.workers
         self._gpus = gpus
-        self._wait = settings.wait
         self._gpu: bool | None = None
         self._scaling = threading.Lock()
-        self._over = threading.Event()
-        threading.Thread(target=self._replace_lost, daemon=True).start()
 
     def get(self, gpu: bool) -> None:
         """Once GPUs are held, their workers also do the little CPU work that is left."""
@@ -202,12 +198,12 @@ class _Scaler:
         if gpu == self._gpu and slots_of(self._client, gpu):
             return
         self._gpu = gpu
-        wanted = self._gpus if gpu else self._cpus
-        name = f"Waiting up to {log.duration(self._wait)} for {'GPU' if gpu else 'CPU'} workers"
+        wanted = self._gpus if gpu else self._settings.workers
+        deadline = self._settings.wait
+        name = f"Waiting up to {log.duration(deadline)} for {'GPU' if gpu else 'CPU'} workers"
         with log.phase(name, wanted, "workers") as shown:
             with _blamed_on(self._settings):
                 self._apply()
-            deadline = self._wait
             while shown.elapsed < deadline:
                 shown.done = sum(slots_of(self._client, gpu).values())
                 if shown.done >= (wanted or 1):
@@ -221,17 +217,12 @@ class _Scaler:
                     "and at the workers' own logs, or raise cluster.wait."
                 )
 
-    def stop(self) -> None:
-        with self._scaling:
-            self._over.set()
-
     def _apply(self) -> None:
         with self._scaling:
-            if self._gpu is not None and not self._over.is_set():
-                self._scale(*((0, self._gpus) if self._gpu else (self._cpus, 0)))
+            if self._gpu is not None:
+                self._scale(*((0, self._gpus) if self._gpu else (self._settings.workers, 0)))
 
-    def _replace_lost(self) -> None:
+    def replace_lost(self) -> None:
         """Such as jobs that have reached their time limit."""
-        while not self._over.wait(REPLACE_SECONDS):
-            with suppress(Exception):
-                self._apply()
+        with suppress(Exception):
+            self._apply()

@@ -43,7 +43,7 @@ class Task(Protocol):
         """
 
     def prepare(self) -> None:
-        """Load what is needed. Its time is start-up, not cost per unit."""
+        """Load what is needed, if anything. Its time is start-up, not cost per unit."""
 
     def run(self, partition: Partition) -> Any:
         """Do the work, write any bulk to storage, and return something small."""

@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from oarlock import log
 from oarlock.collective.connections import Connections, Membership, listen
-from oarlock.errors import OarlockError, describe
-from oarlock.runtime.child import Parent
+from oarlock.errors import describe
+from oarlock.runtime.child import Parent, for_the_client
 from oarlock.runtime.signals import on_stop_signals
 
 Manner = Literal["works", "loads", "waits"]
@@ -119,9 +118,8 @@ class SupervisedRank(Rank):
         try:
             self.send({"kind": "done", **task(work)})
         except Exception as error:
-            kinds = [k.__name__ for k in type(error).__mro__ if issubclass(k, OarlockError)]
-            failure = {"message": explain(work, error), "traceback": log.traceback_of(error)}
-            self.send({"kind": "failed", "types": kinds, **failure})
+            sent = for_the_client(error, explain(work, error))
+            self.send({"kind": "failed", "error": pickle.dumps(sent)})
 
     def send(self, event: dict[str, Any]) -> None:
         self._parent.send(event)

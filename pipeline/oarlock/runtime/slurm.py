@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import signal
 import socket
 import time
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING
 from oarlock import log
 from oarlock.errors import ClusterError
 from oarlock.runtime.cuda import usable_devices
+from oarlock.runtime.signals import on_stop_signals
 from oarlock.runtime.workers import addresses_of
 from oarlock.storage.location import Location
 
@@ -47,12 +47,10 @@ class SlurmTask:
 
     def serve(self, gpus: bool) -> None:
         """For every task but the first: until that one has finished."""
-        from oarlock.runtime.local import serve_workers
-        from oarlock.runtime.tls import keys_in
+        from oarlock.runtime.local import keys_in, serve_workers
 
         # SLURM warns every task. The first has the ranks save, for which it needs these workers.
-        for number in (signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, lambda *_: None)
+        on_stop_signals(lambda *_: None)
         devices = _devices() if gpus else []
         with log.phase(f"Task {self.number} is waiting for the first") as wait:
             while _ADDRESS not in Location.of(self.folder).names():
@@ -68,8 +66,7 @@ class SlurmTask:
 
     @contextmanager
     def lead(self, gpus: bool) -> Iterator["Client"]:
-        from oarlock.runtime.local import local_cluster
-        from oarlock.runtime.tls import make_keys
+        from oarlock.runtime.local import local_cluster, make_keys
 
         devices = _devices() if gpus else []
         with ExitStack() as stack:

@@ -9,8 +9,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from distributed import get_worker
-
 from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError
 from oarlock.runtime.cuda import VISIBLE, device_name, usable_devices
@@ -181,6 +179,8 @@ def check_visible(client: "Client", locations: list[Location]) -> None:
 
 def cancellation() -> Callable[[], bool]:
     """A test of whether the current task is still wanted. Dask never stops a running one."""
+    from distributed import get_worker
+
     worker = get_worker()
     key = worker.get_current_task()
 

@@ -8,12 +8,10 @@ so a commit that a stale writer slips in afterwards is outranked. Nothing here n
 import os
 import re
 import socket
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import orjson
@@ -22,6 +20,7 @@ import psutil
 from oarlock import log
 from oarlock.errors import InputError, OarlockError
 from oarlock.storage.location import Location
+from oarlock.threads import every
 
 STATE = "_oarlock"
 RENEW_SECONDS = 2.0
@@ -120,21 +119,19 @@ def writing(root: Location, stored: Format) -> Iterator[Writer]:
             f"{root} cannot be written: {error.strerror or error}. Choose another output."
         ) from None
     writer = Writer(root, stored, generation)
-    over = threading.Event()
-    renewer = threading.Thread(
-        target=log.in_this_context(partial(_renew, writer, over)), daemon=True
-    )
-    renewer.start()
-    try:
-        if (state := latest(root, stored)) is not None:
-            writer.commit(state)
-        yield writer
-    finally:
-        over.set()
-        renewer.join()
+
+    def write_lease(text: bytes) -> None:
         with suppress(OSError, OarlockError):
             writer.check()
-            _lease(root, generation).write_json({"released": True})
+            _lease(root, generation).write(text)
+
+    try:
+        with every(RENEW_SECONDS, lambda: write_lease(_holder())):
+            if (state := latest(root, stored)) is not None:
+                writer.commit(state)
+            yield writer
+    finally:
+        write_lease(orjson.dumps({"released": True}))
 
 
 def _lease(root: Location, generation: int) -> Location:
@@ -158,13 +155,6 @@ def _holder() -> bytes:
     return orjson.dumps(
         {"machine": _machine(), "pid": os.getpid(), "started": started, "renewed": time.time()}
     )
-
-
-def _renew(writer: Writer, over: threading.Event) -> None:
-    while not over.wait(RENEW_SECONDS):
-        with suppress(OSError, OarlockError):
-            writer.check()
-            _lease(writer.root, writer.generation).write(_holder())
 
 
 def _claim(root: Location) -> int:

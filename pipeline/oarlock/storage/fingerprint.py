@@ -6,12 +6,16 @@ from typing import Any
 import orjson
 
 from oarlock.storage.location import Location
-from oarlock.storage.owned import digest
 
 
 def fingerprint(*values: Any) -> str:
     data = orjson.dumps(values, option=orjson.OPT_SORT_KEYS, default=str)
     return hashlib.sha256(data).hexdigest()[:20]
+
+
+def digest(file: Location) -> str:
+    with file.open() as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def folder_fingerprint(folder: Location) -> str:

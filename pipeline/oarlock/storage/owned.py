@@ -3,21 +3,13 @@
 A hidden note beside the file holds the digests of its present and its previous content.
 """
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
 from oarlock.errors import InputError
+from oarlock.storage.fingerprint import digest
 from oarlock.storage.location import Location, unique_name
-
-
-def digest(file: Location) -> str:
-    with file.open() as stream:
-        total = hashlib.sha256()
-        while block := stream.read(1 << 20):
-            total.update(block)
-    return total.hexdigest()
 
 
 def _note(file: Location) -> Location:

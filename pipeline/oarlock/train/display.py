@@ -2,7 +2,7 @@
 
 import time
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any
 
 from oarlock import log
 from oarlock.runtime.cluster import Timeline
@@ -21,12 +21,12 @@ _KINDS = {
 _ON_TIMELINE = {"predicting": "evaluating", "scoring": "evaluating"}
 
 
-class Display:
+class Display(ExitStack):
     def __init__(self, first_step: int, workers: list[str], ranks: int, timeline: Timeline) -> None:
         """Members from number `ranks` on are evaluators."""
-        self._stack = ExitStack()
+        super().__init__()
         self._first_step = first_step
-        self._phase = self._stack.enter_context(log.phase("Starting the ranks"))
+        self._phase = self.enter_context(log.phase("Starting the ranks"))
         self._training = False
         self._workers = workers
         self._ranks = ranks
@@ -35,9 +35,9 @@ class Display:
         self._last = dict.fromkeys(range(len(workers)), ("starting", time.monotonic()))
 
     def begin_training(self) -> None:
-        self._stack.close()
+        self.close()
         shown = log.phase("Training", unit="steps", done=self._first_step)
-        self._phase, self._training = self._stack.enter_context(shown), True
+        self._phase, self._training = self.enter_context(shown), True
 
     def show(self, status: dict[str, Any]) -> None:
         rank, name, waits = status["rank"], status["name"], status["manner"] == "waits"
@@ -59,12 +59,6 @@ class Display:
         (before, since), now = self._last[rank], time.monotonic()
         self._timeline.add(self._workers[rank], before, since, now)
         self._last[rank] = _ON_TIMELINE.get(kind, kind), now
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._stack.__exit__(*error)
 
 
 def say_pace(pace: dict[str, Any], ranks: int, gpu: bool, final: bool) -> None:

@@ -4,16 +4,15 @@ import math
 import os
 import pickle
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from oarlock import log
-from oarlock.errors import ClusterError, Interrupted, NotAdditive
+from oarlock.errors import ClusterError, Interrupted
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.group import Group, Program, Reservation
 from oarlock.runtime.signals import stop_requests
+from oarlock.threads import Background
 from oarlock.train.display import Display, say_pace
 from oarlock.train.folder import RunFolder, Training
 from oarlock.trainer.state import Assignment
@@ -105,9 +104,7 @@ class Driver:
         program = Program("oarlock.trainer.process", pickle.dumps(work), self._gpu, isolation)
         try:
             with (
-                Group(
-                    self._client, program, workers, work.options.stall_timeout, [NotAdditive]
-                ) as group,
+                Group(self._client, program, workers, work.options.stall_timeout) as group,
                 Display(training.state.step, workers, ranks, self._cluster.timeline) as display,
             ):
                 self._watch(work, group, reservation, display)
@@ -121,7 +118,7 @@ class Driver:
     ) -> None:
         looked, training = time.monotonic(), False
         # Copying a model to slow storage must not hold up the progress that is shown.
-        with Committer(self._folder, self._training) as committer:
+        with Background() as committer:
             for event in group.events(work.ranks):
                 kind, leads = event["kind"], event["rank"] == 0
                 if kind == "status":
@@ -133,7 +130,7 @@ class Driver:
                 elif kind == "pace" and leads and (self._gpu or work.ranks > 1):
                     say_pace(event, work.ranks, self._gpu, final=False)
                 elif kind == "saved":
-                    committer.catch_up()
+                    committer.add(self._folder.catch_up, self._training)
                 committer.check()
                 if self._stop_cause():
                     if not training:
@@ -164,34 +161,3 @@ class Driver:
         if work.evaluators:
             line += f". {log.plural(work.evaluators, 'spare worker', 'evaluate')}"
         log.info(f"{line}. {where}.")
-
-
-class Committer:
-    """Commits a training's checkpoints on a thread, so that slow storage stalls no other work."""
-
-    def __init__(self, folder: RunFolder, training: Training) -> None:
-        self._folder = folder
-        self._training = training
-        self._thread = ThreadPoolExecutor(1)
-        self._running: Future[None] | None = None
-        self._behind = False
-
-    def catch_up(self) -> None:
-        self._behind = True
-
-    def check(self) -> None:
-        """To be called often. Raises what the last commit raised."""
-        if self._running is not None and self._running.done():
-            self._running.result()
-            self._running = None
-        if self._behind and self._running is None:
-            self._behind = False
-            self._running = self._thread.submit(
-                log.in_this_context(partial(self._folder.catch_up, self._training))
-            )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._thread.shutdown()

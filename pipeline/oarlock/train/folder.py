@@ -122,10 +122,8 @@ class RunFolder:
         saved = [stem for stem in stems if stem.startswith("checkpoint-") and training.tag in stem]
         if training.tag and saved:
             state = State(**(place / f"{max(saved)}.json").read_json())
-            if (state.checkpoint, state.pending) != (
-                training.state.checkpoint,
-                training.state.pending,
-            ):
+            known = training.state
+            if (state.checkpoint, state.pending) != (known.checkpoint, known.pending):
                 training.state = state
                 self.commit()
                 self._prune(training)
@@ -163,10 +161,8 @@ class RunFolder:
         for training in self.trainings[-1:]:
             for role in ("best", "last"):
                 if model := getattr(training.state, role):
-                    wanted[f"model-{role}"] = (
-                        self.place_of(training) / model["name"],
-                        model["digest"],
-                    )
+                    source = self.place_of(training) / model["name"]
+                    wanted[f"model-{role}"] = source, model["digest"]
         for role in ("previous", "current"):
             if model := self.promoted.get(role):
                 source = self.promoted_place(model["name"]) / "model"

@@ -10,14 +10,14 @@ from oarlock.errors import NotAdditive
 from oarlock.formats.sources import find_sources
 from oarlock.model.code import LOADING, Code
 from oarlock.model.config import training_settings
-from oarlock.model.recipe import Recipe, load_recipe, needs_only_lengths
+from oarlock.model.recipe import Recipe, check_data, load_recipe, needs_only_lengths, overlaps
 from oarlock.preprocess.convert import Converter
 from oarlock.preprocess.stage import Reading, as_corpus
 from oarlock.results import TrainResult
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.workers import slots_of
 from oarlock.storage.location import Location
-from oarlock.train import identity, preflight
+from oarlock.train import identity
 from oarlock.train.driver import Driver
 from oarlock.train.folder import RunFolder, Training
 from oarlock.trainer.data import worthwhile_shares
@@ -51,7 +51,7 @@ def run_training(
 ) -> TrainResult:
     """`corpora` may hold a test set too, which is only checked for overlap."""
     used = {role: corpora[role] for role in recipe.roles_read_by_oarlock}
-    for warning in preflight.check_data(recipe, used) + preflight.overlaps(corpora):
+    for warning in check_data(recipe, used) + overlaps(corpora):
         log.warning(warning)
     training = _choose(recipe, used, folder, options, cluster)
     limits = identity.limits(recipe)

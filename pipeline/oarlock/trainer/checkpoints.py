@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import asdict
 from typing import Any
 
@@ -14,6 +14,7 @@ from oarlock.errors import InputError, OarlockError
 from oarlock.model.device import beside, host_copy
 from oarlock.model.tensors import scalers_of
 from oarlock.storage.location import Location
+from oarlock.threads import Background
 from oarlock.trainer.state import State
 from oarlock.trainer.step import Replica
 
@@ -27,10 +28,8 @@ def capture(replica: Replica) -> dict[str, numpy.ndarray]:
     for name, tensor in replica.tensors.items():
         arrays[f"weights/{name}"] = host_copy(tensor.weights)
         for moment in _MOMENTS:
-            if (
-                values := (getattr(replica.optimizer, moment, None) or {}).get(tensor.key)
-            ) is not None:
-                arrays[f"{moment}/{name}"] = host_copy(values)
+            if tensor.key in (held := getattr(replica.optimizer, moment, None) or {}):
+                arrays[f"{moment}/{name}"] = host_copy(held[tensor.key])
     counts = getattr(replica.optimizer, "nr_update", {})
     arrays["updates"] = numpy.array(
         [counts.get(t.key, 0) for t in replica.tensors.values()], "int64"
@@ -79,52 +78,34 @@ def _restore_counts(replica: Replica, saved: Any) -> None:
         internals.set_scaler_state(scaler, saved[f"scaler/{number}"].tolist())
 
 
-class Saver:
+class Saver(Background):
     """Writes rank 0's checkpoints in the background. Every file carries its group's tag.
 
     A checkpoint counts once its `.json`, which is written last, has been committed by the client.
     """
 
     def __init__(self, folder: Location, tag: str, announce: Callable[[], None]) -> None:
+        super().__init__()
         self._folder = folder
         self._tag = tag
         self._announce = announce
-        self._thread = ThreadPoolExecutor(1)
-        self._writing: list[Future[None]] = []
         self._state: dict[str, Any] = {}
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        """After a failure too, a checkpoint that has been begun is finished."""
-        self._thread.shutdown()
 
     def name_of(self, state: State) -> str:
         return f"checkpoint-{state.step:08}-{self._tag}{'-end' * state.finished}"
 
     def save(self, replica: Replica, state: State) -> Future[None]:
         """The result is there once the checkpoint can be read."""
-        self.wait()
+        self.check(wait=True)
         state.checkpoint = self.name_of(state)
         self._state = asdict(state)
-        self._writing.append(self._thread.submit(self._write, self._state, capture(replica)))
-        return self._writing[-1]
+        return self.add(self._write, self._state, capture(replica))
 
     def amend(self, state: State) -> None:
         """Add to the last checkpoint the scores and models that have come in since."""
         now = asdict(state)
         self._state = {**self._state, **{name: now[name] for name in _RESULTS}}
-        self._writing.append(self._thread.submit(self._write, self._state, None))
-
-    def wait(self) -> None:
-        """Until everything is on disk. Raises what writing it raised."""
-        while self._writing:
-            self._writing.pop(0).result()
-
-    def check(self) -> None:
-        while self._writing and self._writing[0].done():
-            self._writing.pop(0).result()
+        self.add(self._write, self._state, None)
 
     def _write(self, state: dict[str, Any], arrays: dict[str, Any] | None) -> None:
         if arrays is not None:

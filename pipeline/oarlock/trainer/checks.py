@@ -24,6 +24,7 @@ MOST_STEPS = 1000
 """A component gets an epoch to show that it learns, or this many steps if that is sooner."""
 PROBE_TOKENS = 500
 _KEPT = "The last good checkpoint is kept."
+_NOT_FINITE = f"{_KEPT} Lower the learning rate, or look for a bad value in the data or the code."
 
 
 class Health:
@@ -37,10 +38,7 @@ class Health:
     def check_losses(self, step: int) -> None:
         for name, loss in self._replica.losses.items():
             if not math.isfinite(loss):
-                raise OarlockError(
-                    f"The loss of {name} is {loss} at step {step}. {_KEPT} "
-                    "Lower the learning rate, or look for a bad value in the data or the code."
-                )
+                raise OarlockError(f"The loss of {name} is {loss} at step {step}. {_NOT_FINITE}")
 
     def note_gradients(self, state: State) -> None:
         if len(state.with_gradient) < len(self._initial):
@@ -54,10 +52,8 @@ class Health:
         """Before anything is saved."""
         for name, tensor in self._replica.tensors.items():
             if not module_of(tensor.weights).isfinite(tensor.weights).all():
-                raise OarlockError(
-                    f"The weights of {component_of(name)} are not finite at step {step}. {_KEPT} "
-                    "Lower the learning rate, or look for a bad value in the data or the code."
-                )
+                cause = f"The weights of {component_of(name)} are not finite at step {step}."
+                raise OarlockError(f"{cause} {_NOT_FINITE}")
         if self._collective.size > 1:
             mine = checksums(self._replica.tensors)
             everyone = [

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy
 import pyarrow as pa
@@ -174,18 +174,6 @@ class MicroBatcher:
         )
 
 
-class Examples(Protocol):
-    def scan(self, nlp: Language) -> Iterator[Example]:
-        """Every example in the corpus's order, as initialisation needs them."""
-
-    def epoch(self, nlp: Language, shuffle: bool) -> Iterable[Sized]:
-        """Items for the batcher: examples, or stubs of them."""
-
-    def example(self, nlp: Language, item: Any) -> Example: ...
-
-    def is_built_on_demand(self, item: Any) -> bool: ...
-
-
 class ReaderExamples:
     """The general path, for custom readers, augmenters and batchers: each rank reads all."""
 
@@ -197,11 +185,13 @@ class ReaderExamples:
         self._all: list[Example] | None = None
 
     def scan(self, nlp: Language) -> Iterator[Example]:
+        """Every example in the corpus's order, as initialisation needs them."""
         for example in self._reader(nlp):
             self._tick()
             yield example
 
-    def epoch(self, nlp: Language, shuffle: bool) -> Iterable[Example]:
+    def epoch(self, nlp: Language, shuffle: bool) -> Iterable[Any]:
+        """Items for the batcher."""
         if not shuffle:
             return self.scan(nlp)
         if self._all is None:
@@ -209,10 +199,10 @@ class ReaderExamples:
         random.shuffle(self._all)
         return self._all
 
-    def example(self, nlp: Language, item: Example) -> Example:
+    def example(self, nlp: Language, item: Any) -> Example:
         return item
 
-    def is_built_on_demand(self, item: Example) -> bool:
+    def is_built_on_demand(self, item: Any) -> bool:
         return False
 
 
@@ -256,14 +246,14 @@ class TableExamples:
         order = numpy.random.permutation(len(lengths)) if shuffle else range(len(lengths))
         return (Stub(int(index), lengths[index]) for index in order)
 
-    def example(self, nlp: Language, item: Stub) -> Example:
+    def example(self, nlp: Language, item: Any) -> Example:
         if item.index < len(self._kept):
             return self._kept[item.index][2]
         assert self._index
         row, place = self._index[0][item.index], self._index[1][item.index]
         return next(islice(self._build(nlp, self._table.slice(row, 1).to_pylist()[0]), place, None))
 
-    def is_built_on_demand(self, item: Stub) -> bool:
+    def is_built_on_demand(self, item: Any) -> bool:
         return item.index >= len(self._kept)
 
     def _build(self, nlp: Language, row: dict[str, Any]) -> Iterator[Example]:
@@ -291,6 +281,9 @@ class TableExamples:
                 for place, example in enumerate(examples):
                     yield number, place, example
                 number += 1
+
+
+Examples = ReaderExamples | TableExamples
 
 
 def staged(corpus: Corpus, name: str, collective: Collective, tick: Callable[[], None]) -> pa.Table:

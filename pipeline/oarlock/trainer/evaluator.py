@@ -1,12 +1,10 @@
 """Dev scores and saving the model, on the ranks or on spare workers while the ranks go on."""
 
 import tempfile
-import threading
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +14,16 @@ from spacy.training.loop import create_before_to_disk_callback, update_meta
 from thinc.api import set_dropout_rate
 
 from oarlock.accel.alignment import AlignedExample
-from oarlock.collective.interface import Collective, CollectiveError
+from oarlock.collective.connections import CollectiveError
+from oarlock.collective.interface import Collective
 from oarlock.errors import InputError
+from oarlock.evaluate.counts import Tally
 from oarlock.evaluate.scoring import Scoring
-from oarlock.evaluate.tally import Tally
 from oarlock.model.config import blamed_on, parse_config
 from oarlock.runtime.rank import Activity
 from oarlock.storage.fingerprint import folder_fingerprint
 from oarlock.storage.location import Location, copy_folder
+from oarlock.threads import every
 from oarlock.trainer import checkpoints
 from oarlock.trainer.data import ReaderExamples, seed_python
 from oarlock.trainer.setup import reader_of, set_up
@@ -165,55 +165,26 @@ class Evaluator:
         for tensor in self._replica.detached:
             tensor.write_back()
         prepare = create_before_to_disk_callback(self._settings["before_to_disk"])
-        with self._watched(folder), nlp.use_params(self._replica.optimizer.averages):
+        watching = every(0.5, lambda: self._watch(folder))
+        with watching, nlp.use_params(self._replica.optimizer.averages):
             prepare(nlp).to_disk(Path(folder.path))
         self._bytes = sum(folder.files().values())
         return folder_fingerprint(folder)
 
-    @contextmanager
-    def _watched(self, folder: Location) -> Iterator[None]:
+    def _watch(self, folder: Location) -> None:
         """spaCy saves without a word, so the folder's growth stands for its progress."""
-        over = threading.Event()
-
-        def watch() -> None:
-            while not over.wait(0.5):
-                with suppress(OSError):
-                    self._activity.reach(sum(folder.files().values()))
-
-        watcher = threading.Thread(target=watch, daemon=True)
-        watcher.start()
-        try:
-            yield
-        finally:
-            over.set()
-            watcher.join()
+        with suppress(OSError):
+            self._activity.reach(sum(folder.files().values()))
 
 
-class SpareWorkers:
-    """The evaluators as rank 0 sees them, over a link to the first. Results come in order."""
-
-    def __init__(self, link: Collective) -> None:
-        self._link = link
-        self._thread = ThreadPoolExecutor(1)
-        self._asked: deque[Future[dict[str, Any]]] = deque()
-
-    def ask(self, due: dict[str, Any], written: Future[None]) -> None:
-        self._asked.append(self._thread.submit(self._exchange, srsly.msgpack_dumps(due), written))
-
-    @property
-    def has_result(self) -> bool:
-        return bool(self._asked) and self._asked[0].done()
-
-    def take(self) -> dict[str, Any]:
-        return self._asked.popleft().result()
-
-    def _exchange(self, request: bytes, written: Future[None]) -> dict[str, Any]:
-        written.result()
-        try:
-            self._link.broadcast(request)
-            return srsly.msgpack_loads(self._link.gather(b"")[1])
-        except CollectiveError:
-            raise CollectiveError("Rank 0 lost its connection to the evaluators.") from None
+def ask_evaluators(link: Collective, due: dict[str, Any], written: Future[None]) -> dict[str, Any]:
+    """For rank 0: have a checkpoint evaluated once it is written, and wait for the result."""
+    written.result()
+    try:
+        link.broadcast(srsly.msgpack_dumps(due))
+        return srsly.msgpack_loads(link.gather(b"")[1])
+    except CollectiveError:
+        raise CollectiveError("Rank 0 lost its connection to the evaluators.") from None
 
 
 def serve(

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from itertools import accumulate, pairwise
-from typing import Any, cast
+from typing import Any
 
 import numpy
 
-from oarlock.collective.interface import Collective, CommonReducer
+from oarlock.collective.interface import Collective
 from oarlock.compat import internals
 from oarlock.compat.corrections import unseen_classes
 from oarlock.errors import InputError
@@ -40,7 +40,7 @@ class Gradients:
         self._has_gradient, *self._met, self._overflowed, self._signals = (
             self._flags[a:b] for a, b in pairwise(flag_bounds)
         )
-        self._reducer = collective.reducer(self._bounds[-1] + len(self._flags), shares)
+        self._reducer: Any = collective.reducer(self._bounds[-1] + len(self._flags), shares)
         self._views: dict[int, list[Any]] = {}
         self._xp = module_of(next(iter(self._reducer.rows.values())))
         # These cannot be summed in the buffer itself: they are on the host while it is on a GPU,
@@ -90,10 +90,7 @@ class Gradients:
         self._signals[:] = [signal in signals for signal in SIGNALS]
         first = next(iter(self._reducer.rows.values()))
         first[self._bounds[-1] :] = beside(first, self._flags)
-        reducer = self._reducer
-        total = (
-            cast(CommonReducer, reducer).drain(self.drain) if self.drain else reducer.allreduce()
-        )
+        total = self._reducer.drain(self.drain) if self.drain else self._reducer.allreduce()
         self._flags[:] = on_host(total[self._bounds[-1] :])
         views = self._split(total)
         self.live.update(numpy.flatnonzero(self._has_gradient).tolist())

@@ -18,9 +18,10 @@ from oarlock.collective.shared import SharedCollective
 from oarlock.model.device import Device
 from oarlock.runtime.rank import Rank
 from oarlock.storage.location import Location, on_local_disk
+from oarlock.threads import Background
 from oarlock.trainer import checkpoints
 from oarlock.trainer.checks import Health
-from oarlock.trainer.evaluator import DevSet, Evaluator, SpareWorkers
+from oarlock.trainer.evaluator import DevSet, Evaluator, ask_evaluators
 from oarlock.trainer.setup import set_up
 from oarlock.trainer.state import Assignment
 from oarlock.trainer.step import Replica
@@ -77,7 +78,8 @@ class Trainer:
         self._rank = rank
         self._activity = rank.activity
         self._leads = collective.rank == 0
-        self._spare = SpareWorkers(link) if link else None
+        self._link = link
+        self._asked = Background()
         self._health = Health(replica, collective)
         self._evaluator = Evaluator(work, replica, rank.activity, self._leads)
         self._saver = checkpoints.Saver(work.folder, work.tag, lambda: rank.send({"kind": "saved"}))
@@ -101,7 +103,7 @@ class Trainer:
                 signals = self._step(*planned)
                 self._after_step(signals)
             with activity.doing("saving a checkpoint"):
-                self._saver.wait()
+                self._saver.check(wait=True)
         return self._pace()
 
     def _pace(self) -> dict[str, Any]:
@@ -126,7 +128,7 @@ class Trainer:
         replica.backprop(batch, state.step, self._settings["dropout"], self._activity.tick)
         self._health.check_losses(state.step)
         raised["save"] = time.monotonic() - self._saved_at > self._work.options.checkpoint_every
-        raised["scored"] = bool(self._spare and self._spare.has_result)
+        raised["scored"] = self._asked.has_result
         replica.device.synchronize()
         began = time.perf_counter()
         signals = replica.gradients.allreduce({name for name in raised if raised[name]})
@@ -175,10 +177,10 @@ class Trainer:
     def _settle(self, most: int) -> None:
         """Take the evaluators' results: all that are in, and more until `most` are pending."""
         results: list[dict[str, Any]] = []
-        evaluators, needed = self._spare, len(self._state.pending) - most
+        needed = len(self._state.pending) - most
         with self._activity.doing("waiting for the evaluators", manner="waits"):
-            while evaluators and (evaluators.has_result or len(results) < needed):
-                results.append(evaluators.take())
+            while self._link and (self._asked.has_result or len(results) < needed):
+                results.append(self._asked.take())
             results = srsly.msgpack_loads(self._collective.broadcast(srsly.msgpack_dumps(results)))
         for result in results:
             self._record(result)
@@ -230,9 +232,8 @@ class Trainer:
         if self._leads:
             with self._activity.doing("saving a checkpoint"):
                 written = self._saver.save(self._replica, self._state)
-            if evaluators := self._spare:
-                for due in ask:
-                    evaluators.ask(due, written)
+            for due in ask if self._link else ():
+                self._asked.add(ask_evaluators, self._link, due, written)
         self._saved_at = time.monotonic()
 
     def _finish(self) -> None:

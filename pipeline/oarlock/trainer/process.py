@@ -11,7 +11,7 @@ from typing import Any
 
 from oarlock.collective.connections import Connections
 from oarlock.collective.tcp import TcpCollective
-from oarlock.errors import OarlockError, describe
+from oarlock.errors import describe
 from oarlock.model.device import Device, faster_blas
 from oarlock.runtime.child import Parent
 from oarlock.runtime.rank import LINK, PEERS, SupervisedRank
@@ -58,8 +58,6 @@ def _work(rank: SupervisedRank, work: Assignment) -> dict[str, Any]:
 
 def _explain(rank: SupervisedRank, work: Assignment, error: Exception) -> str:
     activity, message = rank.activity, describe(error)
-    if isinstance(error, OarlockError):
-        return message
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return (
             f"The disk was full while {activity.name} in {work.folder}. "

@@ -20,12 +20,7 @@ from oarlock.model.recipe import corpus_block, has_custom_components, needs_only
 from oarlock.model.tensors import scalers_of
 from oarlock.runtime.rank import Activity
 from oarlock.trainer.checks import check_additive, start_alike
-from oarlock.trainer.data import (
-    Examples,
-    ReaderExamples,
-    TableExamples,
-    staged,
-)
+from oarlock.trainer.data import Examples, ReaderExamples, TableExamples, staged
 from oarlock.trainer.state import Assignment
 from oarlock.trainer.step import Replica
 

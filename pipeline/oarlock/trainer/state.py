@@ -37,12 +37,7 @@ class State:
     def record(self, result: dict[str, Any]) -> dict[str, Any]:
         """Settle the oldest pending evaluation. Returns what spaCy's loggers are given."""
         due, score, scores = self.pending.pop(0), result["score"], result["scores"]
-        shared = {
-            "step": due["step"],
-            "epoch": due["epoch"],
-            "score": score,
-            "losses": due["losses"],
-        }
+        shared = {name: due[name] for name in ("step", "epoch", "losses")} | {"score": score}
         plain = {name: value for name, value in scores.items() if isinstance(value, int | float)}
         self.evaluations.append({**shared, "scores": plain})
         self.performance, self.last = result["performance"], result["model"]

@@ -8,11 +8,10 @@ import numpy
 from thinc.api import NumpyOps, Optimizer
 
 from oarlock.accel import Accelerator, Target, Training
-from oarlock.accel.cpu.kernels import FLOAT, INTEGER, kernel, reads, writes
+from oarlock.accel.cpu.kernels import FLOAT, INTEGER, Array, kernel, reads, writes
 from oarlock.collective.interface import Collective, portion
 
 _OPS = NumpyOps()
-Array = Any
 _CACHED = 2048
 """Floats that are summed and zeroed while they are in the cache."""
 

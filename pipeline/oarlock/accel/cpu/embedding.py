@@ -7,10 +7,8 @@ import numpy
 from thinc.api import Model
 from thinc.layers.chain import forward as run_chain
 
-from oarlock.accel.cpu.kernels import kernel, reads, writes
+from oarlock.accel.cpu.kernels import Array, kernel, reads, writes
 from oarlock.accel.cpu.nodes import floats, gradient_of, is_chain_of, kind_of, layer, weights_of
-
-Array = Any
 
 
 def is_table(node: Model) -> bool:

@@ -12,10 +12,9 @@ from spacy.tokens import Doc
 
 from oarlock.accel import Accelerator, Target
 from oarlock.accel.cpu import transitions
-from oarlock.accel.cpu.kernels import kernel, reads, several, writes
+from oarlock.accel.cpu.kernels import Array, kernel, reads, several, writes
 from oarlock.compat import internals
 
-Array = Any
 _OUTSIDE = 2
 """As a value of ENT_IOB. The NER is as free with such a token as with one that has none."""
 ENTITY_MOVES, ARC_MOVES = "BILUO", "SDLRB"

@@ -22,6 +22,7 @@ def several(*arguments: Any) -> Any:
     return numba.core.types.Tuple(arguments)
 
 
+Array = Any
 FLOAT, INTEGER = numba.float32, numba.int64
 inlined = numba.njit(inline="always")
 intrinsic: Any = numba.extending.intrinsic

@@ -11,9 +11,8 @@ import numpy
 from llvmlite import ir
 from numba.core import cgutils
 
-from oarlock.accel.cpu.kernels import inlined, intrinsic, kernel, reads, writes
+from oarlock.accel.cpu.kernels import Array, inlined, intrinsic, kernel, reads, writes
 
-Array = Any
 STRIP = 96
 """Columns whose sums fit the registers of AVX2, AVX-512 and NEON."""
 _LANES = 16

@@ -14,11 +14,9 @@ from thinc.api import Model, NumpyOps
 
 from oarlock.accel import Accelerator, Target
 from oarlock.accel.cpu.dropout import draw_mask
-from oarlock.accel.cpu.kernels import kernel, reads, writes
+from oarlock.accel.cpu.kernels import Array, kernel, reads, writes
 from oarlock.accel.cpu.nodes import floats, gradient_of, kind_of, weights_of
 from oarlock.compat import internals
-
-Array = Any
 
 
 def fits(model: Model) -> bool:

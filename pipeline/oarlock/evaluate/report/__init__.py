@@ -13,9 +13,9 @@ from jinja2 import Environment, StrictUndefined
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
 from oarlock.evaluate.evaluation import Evaluation
-from oarlock.evaluate.history import History
 from oarlock.evaluate.mistakes import shortened
 from oarlock.evaluate.report import charts, tables
+from oarlock.evaluate.report.charts import History
 from oarlock.runtime.cluster import Timeline
 from oarlock.storage import owned
 from oarlock.storage.location import Location

@@ -1,18 +1,45 @@
-"""The geometry of the report's learning curves and timeline."""
+"""The report's learning curves, from a run's folder, and its timeline of the workers."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from oarlock.evaluate.history import History
 from oarlock.evaluate.report.tables import name_of
 from oarlock.runtime.cluster import Timeline
+from oarlock.storage import commits
+from oarlock.storage.commits import RUN
+from oarlock.storage.fingerprint import folder_fingerprint
+from oarlock.storage.location import Location
 
 LEFT, RIGHT, TOP, BOTTOM = 46, 408, 12, 196
 MOST_POINTS = 400
 MOST_WORKERS = 32
 SLICES = 600
+
+
+@dataclass(frozen=True)
+class History:
+    evaluations: list[dict[str, Any]]
+    step: int
+    """Of the model."""
+    shares: int
+    seed: int
+
+
+def history_of(model: Location) -> History | None:
+    """None for a model that no training in its parent folder has made."""
+    if commits.kind_of(model.parent) != RUN.kind:
+        return None
+    digest = folder_fingerprint(model)
+    for training in (commits.latest(model.parent, RUN) or {})["trainings"]:
+        state = training["state"]
+        for saved in (state["best"], state["last"]):
+            if saved and saved["digest"] == digest:
+                return History(
+                    state["evaluations"], saved["step"], training["shares"], training["seed"]
+                )
+    return None
 
 
 @dataclass(frozen=True)

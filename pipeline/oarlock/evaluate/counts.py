@@ -1,20 +1,59 @@
-"""Confidence intervals, from counts per group of documents.
+"""The counts that scores are made of, and confidence intervals from those of groups of documents.
 
 A document's group follows from its text, and resampling draws whole groups. Memory is then the
 same for any number of documents, and two models on the same documents get the same resamples.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import add
 from typing import Any
 
 import numpy
-
-from oarlock.evaluate.tally import Tree
+import srsly
 
 GROUPS = 2048
 RESAMPLES = 1000
 SEPARATOR = "/"
 """Between a table's name and a label, as in `ents_per_type/PER`."""
+
+
+Counts = list[Any]
+"""A measure's name, and its true positives, false positives and false negatives."""
+Tree = dict[str, Any]
+
+
+def add_into(total: Tree, more: Tree) -> None:
+    for key, value in more.items():
+        if isinstance(value, dict):
+            add_into(total.setdefault(key, {}), value)
+        elif key in total:
+            total[key] = [value[0], *map(add, total[key][1:], value[1:])]
+        else:
+            total[key] = value
+
+
+@dataclass
+class Tally:
+    """Holds only what msgpack can."""
+
+    counts: Tree = field(default_factory=dict)
+    pairs: list[Any] = field(default_factory=list)
+    """(position, predicted, gold) for the scorers that are not sums, and only what they need."""
+    words: int = 0
+    seconds: float = 0.0
+
+    def add(self, other: "Tally") -> None:
+        add_into(self.counts, other.counts)
+        self.pairs += other.pairs
+        self.words += other.words
+        self.seconds += other.seconds
+
+    def to_bytes(self) -> bytes:
+        return srsly.msgpack_dumps(vars(self))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Tally":
+        return cls(**srsly.msgpack_loads(data))
 
 
 @dataclass(frozen=True)
