@@ -135,7 +135,9 @@ def main() -> None:
         for number, (name, (program, terminal)) in enumerate(runs.items()):
             pause, said = longest_pause([*program, *recipe, "-o", f"{out}/{number}"], terminal)
             print(
-                f"{name}: {pause:.1f} s", *re.findall(r"steps of [^\r\n]*", said)[-1:], flush=True
+                f"{name}: {pause:.1f} s",
+                *re.findall(r"Time spent: [^\r\n]*", said)[-1:],
+                flush=True,
             )
 
 

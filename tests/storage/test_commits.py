@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from oarlock.errors import InputError
+from oarlock.errors import ClusterError, InputError
 from oarlock.storage import commits, owned
 from oarlock.storage.location import Location
 from support.commands import run
@@ -94,3 +94,13 @@ def test_only_files_that_oarlock_wrote_are_replaced(root):
 
 def test_credentials_in_a_url_are_not_shown():
     assert str(Location.of("s3://key:secret@bucket/a.csv?token=x")) == "s3://bucket/a.csv"
+
+
+def test_a_listing_that_is_empty_for_a_while_is_worth_a_retry(tmp_path, monkeypatch):
+    root = Location.of(tmp_path)
+    with commits.writing(root, commits.RUN) as writer:
+        with monkeypatch.context() as patch, pytest.raises(ClusterError, match="Check its storage"):
+            patch.setattr(Location, "names", lambda _: [])
+            writer.commit({"step": 1})
+        writer.commit({"step": 2})
+    assert commits.latest(root, commits.RUN) == {"step": 2}

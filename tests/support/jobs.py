@@ -59,6 +59,7 @@ class Server:
 def prefect_server(log):
     server = Server(port := free_port())
     start = [*PREFECT, "server", "start", "--host", "127.0.0.1", "--port", port]
-    with background(*start, log=log, env={**server.env, "PREFECT_UI_API_URL": server.api}):
+    own = {"PREFECT_UI_API_URL": server.api, "PREFECT_HOME": f"{log}-home"}
+    with background(*start, log=log, env={**server.env, **own}):
         wait_until(lambda: answers(f"{server.api}/health"))
         yield server

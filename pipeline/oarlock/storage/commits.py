@@ -18,7 +18,7 @@ import orjson
 import psutil
 
 from oarlock import log
-from oarlock.errors import InputError, OarlockError
+from oarlock.errors import ClusterError, InputError, OarlockError
 from oarlock.storage.location import Location
 from oarlock.threads import every
 
@@ -90,8 +90,10 @@ class Writer:
         self._sequence = 0
 
     def check(self) -> None:
-        if _newest_lease(self.root) != self.generation:
+        if (newest := _newest_lease(self.root)) > self.generation:
             raise LeaseLost(f"Another run has taken over {self.root}, so this one stops.")
+        if newest < self.generation:  # An object store that is shutting down may list nothing.
+            raise ClusterError(f"The files in {self.root} are gone. Check its storage.")
 
     def commit(self, body: dict[str, Any]) -> None:
         self.check()
