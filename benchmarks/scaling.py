@@ -1,4 +1,4 @@
-"""Allreduce time by size between two processes, and the cost model against real steps."""
+"""The formula for a step's time beside real steps, and the rows of steps and allreduces."""
 
 import argparse
 import multiprocessing
@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
@@ -26,24 +26,24 @@ from oarlock.doctor import allreduce_seconds
 from oarlock.model.tensors import named_tensors, trained_pipes
 from tasks import TASKS
 
-SIZES = (4_000, 600_000, 6_000_000, 60_000_000, 400_000_000)
+SIZES = (4_000, 6_000_000, 400_000_000)
 WORDS = (100, 250, 1000, 2000)
 STEPS = 150
 TURNS = 9
 
 
-def timing_rank(kind: type, sizes: Sequence[int], rank: int, pipe) -> list[float]:
+def timing_rank(kind: type, size: int, rank: int, pipe) -> float:
     server = listen("127.0.0.1")
     pipe.send(server.getsockname())
     addresses = [server.getsockname(), pipe.recv()][:: -1 if rank else 1]
     group = kind(Connections(server, Membership(rank, addresses, 0, b"benchmark"), 60))
-    return [allreduce_seconds(group, size, TURNS) for size in sizes]
+    return allreduce_seconds(group, size, TURNS)
 
 
-def allreduce_times(kind: type, sizes: Sequence[int] = SIZES) -> list[float]:
+def allreduce(kind: type, size: int, _: Path | None = None) -> Measurement:
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as ranks:
-        first, _ = ranks.map(partial(timing_rank, kind, sizes), (0, 1), multiprocessing.Pipe())
-    return first
+        first, _other = ranks.map(partial(timing_rank, kind, size), (0, 1), multiprocessing.Pipe())
+    return Measurement(first)
 
 
 def step(config: Path, data: Path, words: int, ranks: int, output: Path) -> tuple[float, float]:
@@ -105,14 +105,15 @@ def allreduce_rows(data: Path, work: Path) -> Iterator[Row]:
     if not find_spec("torch"):
         print("\nThe allreduce is left out, because PyTorch is not installed.")
         return
-    for size in (6_000_000, 400_000_000):
-        kinds = {"Gloo": gloo, "Oarlock": shared, "a rank's sum and copy alone": in_memory}
+    kinds = {
+        "Gloo": gloo,
+        "Oarlock over TCP": partial(allreduce, TcpCollective),
+        "Oarlock over shared memory": partial(allreduce, SharedCollective),
+        "a rank's sum and copy alone": in_memory,
+    }
+    for size in SIZES:
         sides = {name: partial(kind, size) for name, kind in kinds.items()}
-        yield Row(f"Allreduce of {size // 10**6} MB", sides)
-
-
-def shared(size: int, _: Path) -> Measurement:
-    return Measurement(*allreduce_times(SharedCollective, [size]))
+        yield Row(f"Allreduce of {size / 1e6:g} MB", sides)
 
 
 def in_memory(size: int, _: Path) -> Measurement:
@@ -133,12 +134,6 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds bc5cdr")
     data = parser.parse_args().data
     print(machine())
-    times = {kind: allreduce_times(kind) for kind in (SharedCollective, TcpCollective)}
-    for kind, seconds in times.items():
-        listed = ", ".join(
-            f"{n / 1e6:g} MB {1000 * s:.2f}" for n, s in zip(SIZES, seconds, strict=True)
-        )
-        print(f"{kind.name}, ms: {listed}")
     with tempfile.TemporaryDirectory() as scratch:
         ready = TASKS["bc5cdr"].prepare(data, Path(scratch))
         timed = partial(step, ready / "config.cfg", ready / "corpus/train")
@@ -147,13 +142,13 @@ def main() -> None:
         pipes = trained_pipes(spacy.load(Path(scratch, f"{WORDS[0]}-1/model-last")), [])
     size = sum(tensor.weights.nbytes for tensor in named_tensors(pipes).values())
     per_token, fixed = linear_regression(*zip(*one, strict=True))
-    allreduce = times[SharedCollective][SIZES.index(6_000_000)] * size / 6e6
+    summing = allreduce(SharedCollective, size).seconds
     print(
         f"{size / 1e6:.1f} MB; F {1000 * fixed:.1f} ms, c {1000 * per_token:.4f} ms, "
-        f"A {1000 * allreduce:.1f} ms"
+        f"A {1000 * summing:.1f} ms"
     )
     for (tokens, alone), (_, together) in zip(one, two, strict=True):
-        predicted = fixed + per_token * tokens / 2 + allreduce
+        predicted = fixed + per_token * tokens / 2 + summing
         print(
             f"{tokens} tokens, ms: one rank {1000 * alone:.1f}, two {1000 * together:.1f}, "
             f"model {1000 * predicted:.1f}; {alone / together:.2f} times as fast"
