@@ -42,6 +42,7 @@ def test_a_long_job_moves_to_workers_and_keeps_its_order(tmp_path, client):
     assert {"seconds", "memory", "worker"} <= set(trace["partitions"][0])
 
 
+@pytest.mark.slow
 def test_a_row_that_kills_its_worker_is_reported_and_the_rest_are_kept(tmp_path, client):
     double, ballast = slow_double(), bytes(100_000)  # Large functions travel another way.
 

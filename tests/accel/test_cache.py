@@ -1,5 +1,7 @@
 import sys
 
+import pytest
+
 from support.commands import run
 
 SCRIPT = """
@@ -10,6 +12,7 @@ print(kernel.stats.cache_path, sum(kernel.stats.cache_hits.values()), repr(numba
 """
 
 
+@pytest.mark.slow
 def test_kernels_are_kept_in_the_users_cache_folder_for_the_next_process(tmp_path):
     env = {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path), "NUMBA_CACHE_DIR": ""}
     for hits in "01":

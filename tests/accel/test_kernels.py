@@ -32,6 +32,7 @@ def test_equal_rows_get_one_number(rows):
     numpy.testing.assert_array_equal(table[firsts[numbers]], table)
 
 
+@pytest.mark.slow
 def test_kernels_work_where_no_folder_takes_their_cache(tmp_path):
     (tmp_path / "file").touch()
     nowhere = {

@@ -88,6 +88,7 @@ def test_local_gpus_get_workers_of_their_own(ner_config, tmp_path):
     assert "1 spare worker evaluates. GPUs: 1 x Stand-in" in said
 
 
+@pytest.mark.slow
 def test_the_doctor_describes_each_worker_and_times_an_allreduce(mixed, tmp_path):
     with commands.background(
         *commands.OARLOCK,

@@ -11,6 +11,7 @@ from spacy.cli.train import train as spacy_train
 import oarlock
 from oarlock.trainer import data
 from support import commands, configs
+from support.marks import slow
 from support.training import FAULTS, fault, outcome, state, weights
 
 WARM_UP = {
@@ -243,7 +244,7 @@ def logger(file: str):
 """
 
 
-@pytest.mark.parametrize("epochs", [0, -1])
+@pytest.mark.parametrize("epochs", [0, slow(-1)])
 def test_custom_functions_are_used_and_stay_repeatable(train, annotated, tmp_path, epochs):
     (tmp_path / "code.py").write_text(CUSTOM)
     changes = {
