@@ -138,8 +138,8 @@ def borrowed(isolation: str, environment: dict[str, str]) -> Iterator[WorkerProc
     """A process of this process. It is kept for a while afterwards, with what it has imported."""
     with _lock:
         alike = [one for one in _idle if one.kind == (isolation, environment)]
-        for process in alike[:1]:
-            _idle.remove(process)
+        if alike:
+            _idle.remove(alike[0])
     process = alike[0] if alike else WorkerProcess(isolation, environment)
     try:
         yield process

@@ -41,8 +41,9 @@ class Journal:
                 self._remember(Segment(**entry) for entry in (self.folder / name).read_json())
 
     def note(self, segments: list[Segment]) -> None:
-        for piece, some in groupby(segments * self._durable, lambda segment: segment.piece):
-            (self.folder / f"{piece}.done").write(orjson.dumps(list(map(vars, some))))
+        if self._durable:
+            for piece, some in groupby(segments, lambda segment: segment.piece):
+                (self.folder / f"{piece}.done").write(orjson.dumps(list(map(vars, some))))
         self._remember(segments)
 
     def finished(self, key: str) -> list[Segment]:

@@ -232,8 +232,9 @@ class Trainer:
         if self._leads:
             with self._activity.doing("saving a checkpoint"):
                 written = self._saver.save(self._replica, self._state)
-            for due in ask if self._link else ():
-                self._asked.add(ask_evaluators, self._link, due, written)
+            if self._link:
+                for due in ask:
+                    self._asked.add(ask_evaluators, self._link, due, written)
         self._saved_at = time.monotonic()
 
     def _finish(self) -> None:
