@@ -1,9 +1,9 @@
 """Whole-process wall time and peak memory of a command."""
 
+import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import timeit
@@ -29,31 +29,43 @@ class Measurement:
     """The peak of the sum over all processes. On Linux, a page that several share counts once."""
     private_memory: dict[str, int] = field(default_factory=dict)
     """The peak for each process, under the last word of its command line."""
-    output: str = ""
+    lines: list[tuple[float, str]] = field(default_factory=list)
+    """What it printed, with the seconds since its start."""
     remark: str = ""
     """What is printed beside the time, such as the accuracy."""
+
+    @property
+    def output(self) -> str:
+        return "".join(line for _, line in self.lines)
 
 
 @dataclass(frozen=True)
 class Row:
-    """One comparison. Each side is given a new, empty folder, and the first side is the peer."""
+    """One comparison. Each side is given a new, empty folder, and the first are the peers."""
 
     title: str
     sides: dict[str, Callable[[Path], Measurement]]
+    peers: int = 1
+    """Ratios are to the fastest of them."""
 
 
 def measure(*command: Any, memory: bool = False) -> Measurement:
     found, start = Measurement(), time.perf_counter()
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=subprocess.STDOUT)
+    piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    unbuffered = {**os.environ, "PYTHONUNBUFFERED": "1"}
+    with subprocess.Popen(list(map(str, command)), **piped, env=unbuffered) as process:
+
+        def read() -> None:
+            found.lines.extend((time.perf_counter() - start, line) for line in process.stdout)
+
+        (reader := threading.Thread(target=read, daemon=True)).start()
         ended = threading.Event()
         if memory:
             threading.Thread(target=_watch, args=(process.pid, found, ended), daemon=True).start()
         process.wait()
         found.seconds = time.perf_counter() - start
         ended.set()
-        log.seek(0)
-        found.output = log.read()
+        reader.join()
     if process.returncode:
         sys.exit(f"{command} failed:\n{found.output}")
     return found

@@ -22,8 +22,8 @@ from measuring import OARLOCK, Measurement, Row, machine, measure
 from oarlock.collective.connections import Connections, Membership, listen
 from oarlock.collective.shared import SharedCollective
 from oarlock.collective.tcp import TcpCollective
+from oarlock.compat.tensors import named_tensors, trained_pipes
 from oarlock.doctor import allreduce_seconds
-from oarlock.model.tensors import named_tensors, trained_pipes
 from tasks import TASKS
 
 SIZES = (4_000, 6_000_000, 400_000_000)
@@ -46,16 +46,18 @@ def allreduce(kind: type, size: int, _: Path | None = None) -> Measurement:
     return Measurement(first)
 
 
-def step(config: Path, data: Path, words: int, ranks: int, output: Path) -> tuple[float, float]:
+def step(
+    config: Path, data: Path, words: int, ranks: int, output: Path, steps: int = STEPS
+) -> tuple[float, float]:
     """The mean tokens and seconds of a step."""
     settings = ["--paths.train", data, "--paths.dev", data, "--corpora.dev.limit", 10]
-    settings += ["--training.batcher.size", words, "--training.max_steps", STEPS - 1]
+    settings += ["--training.batcher.size", words, "--training.max_steps", steps - 1]
     said = measure(
         *OARLOCK, "train", config, "-o", output, "--workers", ranks, "--ranks", ranks, *settings
     ).output
     tokens = int(re.search(r"had ([\d,]+) tokens per rank", said)[1].replace(",", ""))
     seconds = re.findall(r"(?:: training|communicating) ([\d.]+) s", said)
-    return tokens * ranks, sum(map(float, seconds)) / STEPS
+    return tokens * ranks, sum(map(float, seconds)) / steps
 
 
 def gloo_rank(store: Path, size: int, rank: int) -> float:

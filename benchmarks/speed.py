@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import commands
+import encoders
 import predicting
 import preprocessing
 import scaling
@@ -19,6 +20,7 @@ from measuring import Measurement, Row, machine, matrix_rate
 
 ROWS = {
     **{name: partial(training.rows, name) for name in training.STEPS},
+    **{name: partial(encoders.rows, plan) for name, plan in encoders.PLANS.items()},
     "steps": scaling.step_rows,
     "conllu": preprocessing.conllu_rows,
     "jsonl": preprocessing.jsonl_rows,
@@ -45,7 +47,7 @@ def compare(row: Row, rounds: int, work: Path) -> None:
                 runs[name].append(run := side(Path(folder)))
             print(f"  {row.title}, {name}: {run.seconds:.4g} s", file=sys.stderr, flush=True)
     print(f"\n{row.title}; {rounds} round(s); one core gave {spread(rates, 'GFLOP/s')}")
-    peer = median(run.seconds for run in next(iter(runs.values())))
+    peer = min(median(run.seconds for run in found) for found in list(runs.values())[: row.peers])
     for name, found in runs.items():
         seconds = [run.seconds for run in found]
         memory = median(run.total_memory for run in found) / 1e6

@@ -21,7 +21,7 @@ from hypothesis import HealthCheck, settings
 import oarlock
 from oarlock import spec
 from oarlock.runtime.cluster import Cluster
-from support import configs, documents
+from support import configs, documents, steps
 from support.training import outcome, unsupervised
 
 settings.register_profile(
@@ -97,6 +97,12 @@ def corpora(annotated):
     """The same as corpora, which a training need not read first."""
     with unsupervised():
         return {key: oarlock.preprocess(f, f"{f}-corpus").corpus for key, f in annotated.items()}
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Documents for `support.steps`."""
+    return steps.make_data(tmp_path_factory.mktemp("steps"))
 
 
 @pytest.fixture(scope="session")

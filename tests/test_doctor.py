@@ -1,6 +1,8 @@
 import pytest
 
 from oarlock.doctor import facts, faults_of, versions
+from oarlock.runtime import cuda
+from support.devices import stand_in
 
 DEVICE = {"name": "any", "memory": 1}
 
@@ -24,6 +26,10 @@ def healthy(tmp_path_factory):
             {"gpus": 1, "cuda": {"fault": None, "devices": [DEVICE], "nccl": None}},
             "NCCL is missing",
         ),
+        (
+            {"gpus": 1, "cuda": {"fault": None, "devices": [DEVICE], "torch fault": "Wrong CUDA."}},
+            "Transformers cannot run here. Wrong CUDA.",
+        ),
     ],
 )
 def test_each_fault_is_named_alone(healthy, change, fault):
@@ -34,3 +40,13 @@ def test_each_fault_is_named_alone(healthy, change, fault):
 
 def test_a_folder_without_the_clients_marker_is_not_shared(tmp_path):
     assert facts([str(tmp_path / "marker")])["storage"] == {str(tmp_path): "is not the client's"}
+
+
+@pytest.mark.parametrize(
+    ("built_for", "fault"),
+    [(None, "is built for CPUs"), ("13.0", "for CUDA 13.0, and CuPy is for CUDA 12")],
+)
+def test_pytorch_must_be_built_for_the_cuda_of_cupy(built_for, fault, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.version.cuda", built_for)
+    with stand_in(tmp_path):
+        assert fault in cuda._torch_fault({})

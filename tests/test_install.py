@@ -1,6 +1,7 @@
 """The package as others install it."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -47,3 +48,20 @@ def test_the_main_job_runs_outside_the_checkout(source, tmp_path):
         "print([entity.label_ for entity in doc.ents])"
     )
     assert run(programs / "python", "-c", script, cwd=tmp_path).stdout == "['VESSEL']\n"
+
+
+@pytest.mark.parametrize("cuda", ["12", "13"])
+def test_a_cuda_extra_gives_pytorch_cupy_and_nccl_of_one_cuda(cuda, tmp_path):
+    uv = environment(tmp_path / "tools", "uv") / "uv"
+    extras = (
+        "--extra",
+        f"cuda{cuda}",
+        "--extra",
+        "transformers",
+        "--python-platform",
+        "x86_64-manylinux_2_28",
+    )
+    resolved = run(uv, "pip", "compile", "--no-header", ROOT / "pyproject.toml", *extras).stdout
+    assert set(re.findall(r"(?:-cu|-cuda|cuda-toolkit==)(1\d)", resolved)) == {cuda}
+    # PyTorch itself asks for this NCCL, so it is the one that it was built with.
+    assert "torch" in re.search(rf"nvidia-nccl-cu{cuda}==.*((?:\n +#.*)+)", resolved)[1]

@@ -91,7 +91,7 @@ def _work(options: spec.Workers) -> Any:
         return doctor(options)
     if isinstance(options, spec.Job | spec.Train) and not getattr(options, "base", None):
         with suppress(OSError, ValueError):  # What is wrong with the config is said later.
-            config = Path(options.config).read_text() if options.config else ""
+            config = Path(options.config).read_text() if options.config else _generated(options)
             if not may_need_torch(config + json.dumps(options.overrides), options.code):
                 hide_torch()
     if isinstance(options, spec.Job):
@@ -99,3 +99,11 @@ def _work(options: spec.Workers) -> Any:
 
         return run_job(options)
     return api.execute(options)
+
+
+def _generated(options: spec.Job | spec.Train) -> str:
+    """The config that the output folder keeps, or what a new one would hold that needs PyTorch."""
+    if options.asks_for_gpus or "://" in str(options.output):
+        return "transformer"
+    file = Path(options.output, "config.cfg")
+    return file.read_text() if file.exists() else ""

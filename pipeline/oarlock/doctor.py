@@ -112,7 +112,7 @@ def _print(address: str, worker: dict[str, Any]) -> None:
             )
             lines.append(
                 f"{devices}; CUDA driver {found['driver']}, CuPy {found['cupy']}, "
-                f"NCCL {found.get('nccl') or 'absent'}"
+                f"NCCL {found.get('nccl') or 'absent'}, PyTorch {found.get('torch', 'absent')}"
             )
         lines += [
             f"Writes to {place}" for place, trouble in worker["storage"].items() if not trouble
@@ -169,7 +169,7 @@ def facts(markers: list[str]) -> dict[str, Any]:
         "affinity": sorted(os.sched_getaffinity(0)) if has_affinity else [],
         "memory": memory_limit(),
         "shared_memory": shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
-        "cuda": cuda.probe(),
+        "cuda": cuda.probe(with_torch=True),
         "storage": {str(Location(url).parent): _access(Location(url)) for url in markers},
     }
 
@@ -231,6 +231,8 @@ def _gpu_faults(worker: dict[str, Any]) -> list[str]:
             f"It offers {worker['gpus']} GPUs and sees {len(cuda['devices'])}. "
             "Start it with `oarlock worker ADDRESS --gpu`."
         )
+    if fault := cuda.get("torch fault"):
+        found.append(f"Transformers cannot run here. {fault}")
     if "nccl" in cuda and not cuda["nccl"]:
         found.append(
             "NCCL is missing, so gradients would pass through the host. "

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, Field, dataclass, field, fields, is_dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, get_args
 
 from oarlock.errors import InputError
 
@@ -267,6 +267,16 @@ class Prediction(Pipeline):
     gpu_id: int | None = option(
         None, "ID", "Run the model on this one GPU, as in spaCy. -1 means CPUs.", short="-g"
     )
+    precision: Literal["fp32", "bf16"] = option(
+        "fp32",
+        "TYPE",
+        "fp32, or bf16 for a transformer: that is faster, and changes the recipe.",
+        changes_weights=True,
+    )
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        return bool(self.gpus) or (self.gpu_id is not None and self.gpu_id >= 0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,12 @@ import spacy
 from spacy.lookups import Lookups
 
 import oarlock
-from oarlock.accel import Target, accelerate
+from oarlock.accel import Target, accelerate, transformer
 from oarlock.accel.accelerators import ACCELERATORS
 from oarlock.accel.cpu.rules import ATTRIBUTE_RULER, LEMMATIZER
+from oarlock.accel.cuda import adam as cuda_adam
+from oarlock.accel.cuda import layers as cuda_layers
+from oarlock.accel.cuda import tok2vec as cuda_tok2vec
 from oarlock.collective.connections import Connections
 from oarlock.collective.shared import SharedCollective
 from oarlock.corpus.manifest import Corpus
@@ -25,7 +28,12 @@ from support.stepping_rank import whole, without_hidden_dropout
 from support.training import state, weights
 
 RULES = [ATTRIBUTE_RULER, LEMMATIZER]
-IN_TRAINING = [one for one in ACCELERATORS if one not in RULES]
+ELSEWHERE = [
+    one
+    for module in (transformer, cuda_layers, cuda_adam, cuda_tok2vec)
+    for one in vars(module).values()
+]
+IN_TRAINING = [one for one in ACCELERATORS if not any(one is other for other in RULES + ELSEWHERE)]
 TEXTS = [doc.text for doc in documents.make(30, seed=5)]
 
 
@@ -78,7 +86,7 @@ def test_remembered_rules_annotate_as_spacys_do(one):
         nlp.add_pipe("lemmatizer", config={"mode": "rule"}).initialize(lookups=lookups)
         names = accelerate(target := Target(nlp), accelerators)
         with pytest.warns(UserWarning, match="W108"):
-            found.append(annotations(Predictor(target, Device(), names))[1])
+            found.append(annotations(Predictor(target, Device()))[1])
     assert names == [one.name] and found[0] == found[1]
     assert "sail" in {token["lemma"] for doc in found[0] for token in doc["tokens"]}
 

@@ -11,6 +11,8 @@ from spacy.training import Example
 from oarlock import spec
 from oarlock.accel import Target, accelerate
 from oarlock.accel.cpu import greedy, rules, transitions
+from oarlock.errors import OarlockError
+from oarlock.model.device import Gpu
 from oarlock.model.loading import ModelSpec
 from oarlock.model.predictor import Predictor
 from support import configs, documents
@@ -52,8 +54,9 @@ def random_parser(factory, seed, labels, **model):
     for layer in parser.model.layers[1:]:
         for name in layer.param_names:
             layer.get_param(name)[...] = numpy.random.normal(0, 1, layer.get_param(name).shape)
-    upper = parser.model.layers[2].get_param("W")
-    upper -= upper.mean(axis=1, keepdims=True)
+    if parser.model.attrs["has_upper"]:
+        upper = parser.model.layers[2].get_param("W")
+        upper -= upper.mean(axis=1, keepdims=True)
     return parser
 
 
@@ -80,7 +83,8 @@ def assert_parses_as_spacy(parser, docs):
 @pytest.mark.parametrize("seed", [*range(12), *map(slow, range(12, 35))])
 def test_the_kernels_take_spacys_moves(factory, seed, monkeypatch):
     monkeypatch.delattr(greedy, "_step_by_step")
-    parser = random_parser(factory, seed, ["A-B", "ORG", "obj||ORG"][: seed % 3 + 1])
+    labels = ["A-B", "ORG", "obj||ORG"][: seed % 3 + 1]
+    parser = random_parser(factory, seed, labels, use_upper=seed % 4 > 0)
     assert_parses_as_spacy(parser, random_docs(parser.vocab, seed))
 
 
@@ -129,3 +133,23 @@ def test_remembered_attribute_rules_match_as_spacys_do(seed):
     accelerate(Target(nlp), [rules.ATTRIBUTE_RULER])
     assert "match" in vars(ruler) and any(expected)
     assert [ruler.match(doc) for doc in docs] == expected
+
+
+def test_a_batch_that_a_gpu_cannot_hold_is_halved_until_one_document_is_too_much():
+    class OutOfMemoryError(Exception):
+        pass
+
+    def short_of_memory(docs):
+        if sum(map(len, docs)) > 5:
+            raise OutOfMemoryError
+        for doc in docs:
+            doc.cats["seen"] = doc.cats.get("seen", 0) + 1
+
+    (nlp := spacy.blank("xx")).add_pipe("sentencizer")
+    (gpu := Gpu()).free_memory = lambda: None
+    predictor = Predictor(Target(nlp, runners={"sentencizer": short_of_memory}), gpu)
+    texts = ["a " * length for length in (5, 1, 4, 2, 2, 3, 1)]
+    docs = predictor.predict_batch(list(map(nlp.make_doc, texts)))
+    assert [(doc.text, doc.cats) for doc in docs] == [(text, {"seen": 1}) for text in texts]
+    with pytest.raises(OarlockError, match="in sentencizer, on a document of 6 tokens"):
+        predictor.predict_batch([docs[1], nlp.make_doc("a " * 6)])

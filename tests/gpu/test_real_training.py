@@ -2,6 +2,8 @@
 
 import pytest
 import spacy
+import torch
+from spacy.training import Corpus
 
 import oarlock
 from oarlock.runtime.cuda import usable_devices
@@ -9,6 +11,7 @@ from support import configs
 from support.training import FAULTS, fault
 
 pytestmark = pytest.mark.gpu
+FAILED = "failed its check"
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +20,7 @@ def gpus():
 
 
 def test_a_pipeline_learns_survives_a_kill_and_scores_as_on_the_cpu(
-    gpus, annotated, tmp_path, capsys
+    with_torch, gpus, annotated, tmp_path, capsys
 ):
     changes = {"training.accumulate_gradient": 2, **fault("kill", 0, 25, tmp_path / "marker")}
     pipeline = ["tagger", "parser", "ner", "spancat", "textcat"]
@@ -34,17 +37,32 @@ def test_a_pipeline_learns_survives_a_kill_and_scores_as_on_the_cpu(
     )
     for key in ("ents_f", "dep_las", "tag_acc"):
         assert on_gpu[key] == pytest.approx(on_cpu[key], abs=0.01)
+    assert FAILED not in said + capsys.readouterr().err
 
 
-@pytest.mark.parametrize("mixed_precision", [False, True])
-def test_a_transformer_learns_and_resumes(with_torch, gpus, annotated, tmp_path, mixed_precision):
-    config = configs.transformer("distilbert/distilbert-base-uncased", annotated)
-    config["components"]["transformer"]["model"]["mixed_precision"] = mixed_precision
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "mixed"])
+def test_a_transformer_learns_resumes_and_scores_as_on_the_cpu(
+    with_torch, gpus, encoder, annotated, tmp_path, capsys, precision
+):
+    if precision == "mixed" and not torch.cuda.is_available():
+        pytest.skip("the stand-in has no float16")
+    config = configs.transformer(encoder, annotated, {"training.optimizer.learn_rate": 0.01})
+    config["components"]["transformer"]["model"]["mixed_precision"] = precision == "mixed"
+    options = {"precision": precision.replace("mixed", "fp32")}
     config["training"]["gpu_allocator"] = "pytorch"
     config.to_disk(tmp_path / "config.cfg")
     for steps in (10, 60):
         overrides = {"training.max_steps": steps}
         result = oarlock.train(
-            tmp_path / "config.cfg", tmp_path / "out", overrides=overrides, gpus=gpus, ranks=2
+            tmp_path / "config.cfg",
+            tmp_path / "out",
+            overrides=overrides,
+            gpus=gpus,
+            ranks=2,
+            **options,
         )
-    assert result.best_score > 0.7
+    on_gpu = oarlock.evaluate(result.model_best, annotated["paths.dev"], gpus=1, **options).scores
+    assert result.best_score > 0.6 and FAILED not in capsys.readouterr().err
+    nlp = spacy.load(result.model_best)
+    expected = nlp.evaluate(Corpus(annotated["paths.dev"])(nlp))["ents_f"]
+    assert on_gpu["ents_f"] == pytest.approx(expected, abs=0.03 * (precision != "fp32") + 1e-9)

@@ -9,6 +9,7 @@ import pytest
 import spacy
 
 import oarlock
+from oarlock.runtime.workers import Gpus
 from support import commands, configs, documents
 from support.commands import wait_until
 from support.corpora import jsonl
@@ -126,3 +127,27 @@ def test_fine_tuning_learns_a_new_label_and_keeps_the_old_ones(in_process, corpo
     assert [ent.label_ for ent in doc.ents] == ["PER", "MOVE", "LOC"] and doc[1].tag_ == "VER"
     before, after = weights(base), weights(result.model_best)
     assert [name for name in before if before[name] != after[name]] == ["ner"]
+
+
+def test_for_gpus_a_transformer_is_generated_and_a_folder_keeps_its_recipe(
+    in_process, encoder, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(Gpus, "of", lambda options: Gpus())  # The recipe is then trained on a CPU.
+
+    def generated(**options):
+        overrides = {"training.max_steps": 1}
+        if options.pop("with_encoder", False):
+            overrides["components.transformer.model.name"] = encoder
+        data = {"train": tmp_path / "train.jsonl", "dev": tmp_path / "train.jsonl"}
+        oarlock.run(**data, output=tmp_path / "out", overrides=overrides, **options)
+        config = spacy.util.load_config(tmp_path / "out/config.cfg")
+        assert config["training"]["batcher"]["discard_oversize"] is False
+        return config["nlp"]["pipeline"]
+
+    record = {"text": "Ada sails", "spans": [{"start": 0, "end": 3, "label": "PER"}]}
+    (tmp_path / "train.jsonl").write_text(json.dumps(record))
+    assert generated() == generated(gpus=1) == ["tok2vec", "ner"]
+    assert "With --restart, GPUs get a transformer" in capsys.readouterr().err
+    assert generated(gpus=1, restart=True, with_encoder=True) == ["transformer", "ner"]
+    assert generated(with_encoder=True) == ["transformer", "ner"]
+    assert "the training is finished" in capsys.readouterr().err

@@ -111,3 +111,12 @@ def test_taking_and_dividing_lose_and_repeat_nothing(items, size):
             )
         taken += units(partition)
     assert taken == units(work)
+
+
+def test_memory_that_only_the_first_partition_takes_does_not_keep_partitions_small():
+    controller, sizes = Controller(10**9, first=32_000, memory_budget=256 << 20), []
+    for turn in range(12):
+        sizes.append(size := controller.next_size(1))
+        controller.handed_out(size)
+        controller.observe(size, size / 1e6, size / 1e6, memory=(2 << 30) * (turn == 0))
+    assert min(sizes) < sizes[0] / 4 and sizes[-1] > 10 * sizes[0]

@@ -8,9 +8,12 @@ import pytest
 from distributed import Client, get_task_stream
 
 import oarlock
+from oarlock.errors import ClusterError
+from oarlock.model.device import Gpu
 from oarlock.runtime.workers import slots_of
-from support import clusters, commands
-from support.devices import ON_STAND_IN, environment, stand_in
+from support import clusters, commands, documents
+from support.devices import environment, needs_compiler, stand_in
+from support.training import unsupervised
 
 
 @pytest.fixture(scope="module")
@@ -32,14 +35,23 @@ def mixed(tmp_path_factory):
         assert (cpu.process.wait(30), gpu.process.wait(30)) == (0, 0)
 
 
+@pytest.fixture(scope="module")
+def model(ner_config, corpora, tmp_path_factory):
+    with unsupervised():
+        return oarlock.train(
+            ner_config, tmp_path_factory.mktemp("model"), overrides=corpora
+        ).model_best
+
+
 @pytest.mark.slow
+@needs_compiler
 def test_each_task_runs_in_its_role(mixed, ner_config, annotated, tmp_path, capsys):
     gpus = set(slots_of(mixed, gpu=True))
     visible = mixed.run(
         lambda: __import__("os").environ.get("CUDA_VISIBLE_DEVICES"), workers=list(gpus)
     )
     assert sorted(visible.values()) == ["3", "5"]
-    on_gpus = {"code": ON_STAND_IN, "gpus": 2, "client": mixed}
+    on_gpus = {"gpus": 2, "client": mixed}
     with get_task_stream(mixed) as stream:
         result = oarlock.train(ner_config, tmp_path / "out", **on_gpus)
         scores = oarlock.evaluate(
@@ -59,10 +71,11 @@ def test_each_task_runs_in_its_role(mixed, ner_config, annotated, tmp_path, caps
 def test_asking_for_gpus_that_are_not_there_fails_with_the_remedy(
     mixed, client, ner_config, tmp_path
 ):
-    with pytest.raises(oarlock.InputError, match=r"offer 2. Start more with `oarlock worker tcp"):
-        oarlock.train(ner_config, tmp_path / "out", gpus=3, client=mixed)
-    with pytest.raises(oarlock.InputError, match="offer 0"):
-        oarlock.train(ner_config, tmp_path / "out", gpu_id=0, client=client)
+    soon = {"cluster": {"wait": 0.3}}
+    with pytest.raises(ClusterError, match=r"offer 2. Start more with `oarlock worker tcp"):
+        oarlock.train(ner_config, tmp_path / "out", gpus=3, client=mixed, **soon)
+    with pytest.raises(ClusterError, match="offer 0"):
+        oarlock.train(ner_config, tmp_path / "out", gpu_id=0, client=client, **soon)
     with stand_in(tmp_path), pytest.raises(oarlock.InputError, match="this machine's 2 GPU"):
         oarlock.train(ner_config, tmp_path / "out", gpu_id=2)
     nothing = {**environment(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
@@ -74,16 +87,60 @@ def test_asking_for_gpus_that_are_not_there_fails_with_the_remedy(
     assert not (tmp_path / "out").exists()
 
 
-def test_a_worker_whose_gpu_does_not_work_never_trains_on_its_cpu(
-    mixed, ner_config, corpora, tmp_path
-):
+def test_a_worker_whose_gpu_does_not_work_never_trains_on_its_cpu():
     with pytest.raises(oarlock.InputError, match="carries the GPU resource, but cannot use a GPU"):
-        oarlock.train(ner_config, tmp_path, overrides=corpora, gpus=1, client=mixed)
+        Gpu().activate()
 
 
 @pytest.mark.slow
+@needs_compiler
+def test_predicting_waits_for_a_late_gpu_worker_and_survives_its_loss(model, tmp_path):
+    devices = {**environment(tmp_path), "CUDA_VISIBLE_DEVICES": "0"}
+    texts = tmp_path / "texts.txt"
+    texts.write_text("\n".join(f"Ada sails to Oslo {number}." for number in range(12_000)))
+    with (
+        clusters.scheduler(tmp_path / "scheduler") as scheduler,
+        clusters.workers(scheduler.address, tmp_path / "cpu", "--workers", 1),
+        Client(scheduler.address, set_as_default=False) as client,
+        commands.background(
+            *(*commands.OARLOCK, "annotate", model, texts, "-o", tmp_path / "out"),
+            *("--gpus", 1, "--cluster", scheduler.address, "--json"),
+            log=tmp_path / "log",
+        ) as job,
+    ):
+        job.wait_for("the cluster's workers offer 0")
+        with clusters.workers(scheduler.address, tmp_path / "first", "--gpu", env=devices):
+            # The second partition is the first that could prefer a worker.
+            job.wait_for("Accelerated in prediction")
+            commands.wait_until(lambda: any(client.processing().values()))
+        assert job.process.poll() is None
+        with clusters.workers(scheduler.address, tmp_path / "second", "--gpu", env=devices):
+            assert job.process.wait(120) == 0, job.output
+    assert json.loads(job.output.splitlines()[-1])["docs"] == 12_000
+    reading = json.loads((tmp_path / "out/_partitions.json").read_text())[1]["partitions"]
+    assert len({partition["worker"] for partition in reading}) == 2
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_a_base_model_predicts_on_the_gpus(mixed, model, tmp_path):
+    docs = documents.make(30, seed=7)
+    for doc in docs:
+        doc.ents = [ent for ent in doc.ents if ent.label_ == "PER"]
+    data = dict.fromkeys(("train", "dev"), documents.save(docs, tmp_path / "people.spacy"))
+    with get_task_stream(mixed) as stream:
+        few = {"training.max_steps": 2}
+        oarlock.run(
+            **data, output=tmp_path / "out", base=model, overrides=few, gpus=1, client=mixed
+        )
+    finding = {task["worker"] for task in stream.data if task["key"].split("-")[1] == "finding"}
+    assert finding and finding <= set(slots_of(mixed, gpu=True))
+
+
+@pytest.mark.slow
+@needs_compiler
 def test_local_gpus_get_workers_of_their_own(ner_config, tmp_path):
-    train = ["train", ner_config, "-o", tmp_path / "out", "--code", ON_STAND_IN, "--workers", 1]
+    train = ["train", ner_config, "-o", tmp_path / "out", "--workers", 1]
     said = commands.oarlock(*train, "--gpus", 2, "--ranks", 1, env=environment(tmp_path)).stderr
     assert "1 spare worker evaluates. GPUs: 1 x Stand-in" in said
 

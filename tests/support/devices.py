@@ -1,6 +1,7 @@
 """Putting the stand-in for CuPy in reach."""
 
 import importlib
+import shutil
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 STAND_IN = Path(__file__).with_name("stand_in")
-ON_STAND_IN = Path(__file__).with_name("on_stand_in.py")
+needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="runs CUDA C through c++")
 
 
 def environment(folder):
@@ -31,7 +32,9 @@ def stand_in(folder):
     with pytest.MonkeyPatch.context() as patch, TemporaryDirectory(dir=folder) as own:
         patch.syspath_prepend(STAND_IN)
         patch.setenv("STAND_IN_FOLDER", own)
-        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        for name in ("CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME"):
+            patch.setenv(name, "")  # So that it is put back, whatever sets it.
+            patch.delenv(name)
         try:
             yield importlib.import_module("cupy")
         finally:

@@ -7,9 +7,9 @@ from spacy.training import Corpus
 from spacy.training.initialize import init_nlp
 from spacy.training.loop import subdivide_batch
 
+from oarlock.compat.tensors import named_tensors, trained_pipes
 from oarlock.model.config import training_settings
 from oarlock.model.device import Device
-from oarlock.model.tensors import named_tensors, trained_pipes
 from oarlock.trainer.data import seed_python
 from support.stepping_rank import without_hidden_dropout
 

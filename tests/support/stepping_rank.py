@@ -2,9 +2,11 @@
 
 from itertools import islice
 
+import pytest
+
 from oarlock.accel.cpu.bag_of_words import BagOfWords
 from oarlock.collective.connections import Connections, Membership, listen
-from oarlock.model.device import Device
+from oarlock.model.device import Device, host_copy
 from oarlock.runtime.rank import Activity
 from oarlock.trainer.setup import set_up
 
@@ -45,34 +47,58 @@ def limit_memory(updater, most_tokens):
     return sizes
 
 
+def nothing(*_):
+    """For a rank to patch a function with. Pickle carries it by name."""
+
+
+def broken(*_, **__):
+    raise RuntimeError("an illegal memory access was encountered")
+
+
+def as_it_is(_, value):
+    return value
+
+
 def whole(tensor, values):
-    return tensor.widened(values) if isinstance(tensor, BagOfWords) else values.copy()
+    return tensor.widened(values) if isinstance(tensor, BagOfWords) else host_copy(values)
+
+
+def joined(parent, work, rank):
+    server = listen("127.0.0.1")
+    parent.send(server.getsockname())
+    return Connections(server, Membership(rank, parent.receive(), 1, work.secret), 60)
 
 
 def main(parent):
-    Device().activate("numpy")  # The stand-in for a GPU has no layers.
-    device = Device.current()
+    (device := Device.current()).activate("numpy")
     while True:
         work, rank, steps, how = parent.receive()
-        server = listen("127.0.0.1")
-        parent.send(server.getsockname())
-        connections = Connections(server, Membership(rank, parent.receive(), 1, work.secret), 60)
-        group = device.collective(connections)
-        replica = set_up(work, group, Activity())
-        for parser in replica.parsers.values():
-            without_hidden_dropout(parser)
-        sabotage(replica.gradients._reducer, how, group.size)
-        sizes = limit_memory(replica.updater, 40 if how == "small memory" else 10**9)
-        tensors = replica.tensors.items()
-        bags = [name for name, tensor in tensors if tensor in replica.detached]
-        history = [{"weights": {name: whole(t, t.weights) for name, t in tensors}, "bags": bags}]
-        for step, (_, batch) in enumerate(islice(replica.batches, steps)):
-            replica.backprop(batch, step, 0.0, lambda: None)
-            replica.gradients.allreduce(set())
-            summed = {n: whole(t, t.gradient()) for n, t in tensors if t.gradient() is not None}
-            replica.optimize()
-            weights = {name: whole(t, t.weights) for name, t in tensors}
-            taken = {"batch": [s.index for s in batch], "summed": summed, "weights": weights}
-            history.append({**taken, "updates": sizes[:]})
-            sizes.clear()
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in how.get("patches", {}).get(rank, {}).items():
+                patch.setattr(name, value)
+            group = device.collective(joined(parent, work, rank))
+            patch.setattr("oarlock.log.warning", (warnings := []).append)
+            history = take_steps(set_up(work, group, Activity()), steps, group, how)
+        history[0].update(warnings=warnings, collective=group.name)
         parent.send(history)
+
+
+def take_steps(replica, steps, group, how):
+    for parser in replica.parsers.values():
+        without_hidden_dropout(parser)
+    reducer, tensors = replica.gradients._reducer, replica.tensors.items()
+    sabotage(reducer, how.get("sabotage"), group.size)
+    sizes = limit_memory(replica.updater, how.get("memory", 10**9))
+    bags = [name for name, tensor in tensors if tensor in replica.detached]
+    weights = {name: whole(tensor, tensor.weights) for name, tensor in tensors}
+    history = [{"weights": weights, "bags": bags, "accelerated": replica.predictor.accelerated}]
+    for step, (_, batch) in enumerate(islice(replica.batches, steps)):
+        replica.backprop(batch, step, 0.0, lambda: None)
+        taken = {"batch": [s.index for s in batch], "begun": getattr(reducer, "begun", 0)}
+        replica.gradients.allreduce(set())
+        summed = {n: whole(t, t.gradient()) for n, t in tensors if t.gradient() is not None}
+        replica.optimize()
+        weights = {name: whole(t, t.weights) for name, t in tensors}
+        history.append({**taken, "summed": summed, "weights": weights, "updates": sizes[:]})
+        sizes.clear()
+    return history

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,9 +15,9 @@ from thinc.api import SGD, PyTorchGradScaler, PyTorchWrapper_v2
 import oarlock
 from oarlock.collective.tcp import TcpCollective
 from oarlock.compat import internals
-from oarlock.model.tensors import named_tensors, scalers_of
+from oarlock.compat.tensors import named_tensors, scalers_of
 from oarlock.trainer.gradients import Gradients
-from support import commands, configs
+from support import commands, configs, documents
 from support.groups import on_ranks
 from support.training import outcome
 
@@ -129,3 +130,58 @@ def test_mlflow_gets_one_run_with_every_evaluation(annotated, tmp_path, monkeypa
     assert run.info.status == "FINISHED"
     metas = [json.loads(file.read_text()) for file in (tmp_path / "mlruns").rglob("meta.json")]
     assert max(m["performance"]["ents_f"] for m in metas) == pytest.approx(result.best_score)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_curated_transformer_trains_on_two_ranks(
+    with_torch, annotated, tmp_path, frozen, curated
+):
+    model = {
+        "@architectures": "spacy-curated-transformers.BertTransformer.v1",
+        "piece_encoder": {"@architectures": "spacy-curated-transformers.CharEncoder.v1"},
+        "with_spans": {"@architectures": "spacy-curated-transformers.WithStridedSpans.v1"},
+        "vocab_size": 140,
+        "hidden_width": 16,
+        "intermediate_width": 16,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 1,
+    }
+    listener = {
+        "@architectures": "spacy-curated-transformers.LastTransformerLayerListener.v1",
+        "width": 16,
+        "pooling": {"@layers": "reduce_mean.v1"},
+    }
+    config = configs.tiny(["tagger", "ner"], annotated)
+    config["components"]["tok2vec"] = {
+        "factory": "curated_transformer",
+        "model": model,
+        "frozen": frozen,
+    }
+    for name in ("tagger", "ner"):
+        config["components"][name]["model"]["tok2vec"] = listener
+    (tmp_path / "vocab").write_text(
+        "\n".join(["[BOS]", "[EOS]", "[UNK]", *map(chr, range(33, 127))])
+    )
+    loader = {
+        "@model_loaders": "spacy-curated-transformers.CharEncoderLoader.v1",
+        "path": str(tmp_path / "vocab"),
+    }
+    config["initialize"]["components"]["tok2vec"] = {"piecer_loader": loader}
+    config.to_disk(tmp_path / "config.cfg")
+    # In some shares the last listener has no gold.
+    docs = documents.make(120, seed=1)
+    for doc in docs[::2]:
+        doc.set_ents([], default="missing")
+    train = "--paths.train", documents.save(docs, tmp_path / "train.spacy")
+    options = *train, "-o", tmp_path / "out", "--ranks", 2, "--json"
+    done = commands.oarlock("train", tmp_path / "config.cfg", *options, env=curated)
+    assert json.loads(done.stdout)["best_score"] > (0.4 if frozen else 0.6)
+
+
+@pytest.fixture(scope="module")
+def curated(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("curated")
+    packages = "spacy-curated-transformers<1", "curated-transformers<0.2", "curated-tokenizers<0.1"
+    commands.run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, *packages)
+    return {"PYTHONPATH": str(folder)}

@@ -1,3 +1,4 @@
+import math
 from itertools import islice
 
 import pyarrow as pa
@@ -11,7 +12,15 @@ from spacy.training.loop import create_train_batches, subdivide_batch
 from oarlock.corpus.docs import to_row
 from oarlock.corpus.schema import to_batch
 from oarlock.trainer import data as examples_module
-from oarlock.trainer.data import Stub, TableExamples, batches, deal, pieces_of, worthwhile_shares
+from oarlock.trainer.data import (
+    MicroBatcher,
+    Stub,
+    TableExamples,
+    batches,
+    deal,
+    pieces_of,
+    worthwhile_shares,
+)
 from support import documents
 
 GROWING = {"@schedules": "compounding.v1", "start": 10, "stop": 90, "compound": 1.1}
@@ -76,3 +85,31 @@ def test_shares_hold_each_item_once_and_differ_by_less_than_an_item(sizes, share
 def test_batches_too_small_to_split_get_fewer_shares(size, length, expected):
     block = {**BATCHERS[0], "size": size, "discard_oversize": False}
     assert worthwhile_shares(batcher(block), length, 100, 8) == expected
+
+
+def parts_of(batcher, sizes):
+    batch = [Stub(index, size) for index, size in enumerate(sizes)]
+    pieces = pieces_of(batch, 3)
+    return batcher.parts(pieces, pieces)
+
+
+@given(lengths, st.integers(1, 2000))
+def test_merged_parts_hold_each_item_once_and_keep_to_their_limit(sizes, most):
+    parts = parts_of(MicroBatcher(most), sizes)
+    assert sorted(stub.index for part in parts for stub in part.items) == list(range(len(sizes)))
+    assert all(part.tokens <= most or len(part.items) == 1 for part in parts)
+    assert len(parts) == 1 or sum(sizes) > most
+
+
+def test_the_limit_grows_back_after_memory_has_run_out_and_tries_a_true_one_ever_less():
+    def failures(memory_at):
+        batcher, failed = MicroBatcher(math.inf), []
+        for step in range(2000):
+            while (largest := parts_of(batcher, [10] * 60)[0]).tokens > memory_at(step):
+                batcher.shrink(largest)
+                failed.append(step)
+            batcher.note_step()
+        return failed, len(parts_of(batcher, [10] * 60))
+
+    assert failures(lambda step: 100 if step == 5 else 600) == ([5, 5, 5], 1)
+    assert failures(lambda step: 400) == ([0, 50, 150, 350, 750, 1550], 2)

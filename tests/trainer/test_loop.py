@@ -3,11 +3,13 @@
 import pytest
 import spacy
 
+import oarlock
+from oarlock import log
 from oarlock.runtime.rank import Rank
 from oarlock.storage.location import Location
 from oarlock.trainer.loop import train
 from oarlock.trainer.state import Assignment
-from support import configs
+from support import configs, documents
 from support.training import weights
 
 
@@ -34,3 +36,34 @@ def test_asked_to_stop_it_saves_and_then_goes_on_to_the_same_weights(config, tmp
     assert train(halted)["steps"] == 27
     last = [weights(work.folder.path / work.state.last["name"]) for work in (whole, halted)]
     assert last[0] == last[1] != {}
+
+
+@pytest.mark.parametrize("max_epochs", [0, -1])
+def test_what_the_batcher_leaves_out_is_counted_as_spacy_drops_it(
+    annotated, tmp_path, capsys, max_epochs
+):
+    batcher = {"@batchers": "spacy.batch_by_words.v1", "size": 14, "tolerance": 0.0}
+    changes = {"training.batcher": {**batcher, "discard_oversize": True}}
+    # An epoch that is streamed, and may never end, is counted when it does.
+    changes.update(
+        {"training.max_epochs": max_epochs, "training.max_steps": 90 if max_epochs else 1}
+    )
+    config = configs.tiny(["ner"], annotated, changes)
+    with log.Reporter():
+        train(Assignment(config.to_str(), Location.of(tmp_path)))
+    long = sum(len(doc) > 14 for doc in documents.load(annotated["paths.train"]))
+    said = capsys.readouterr().err
+    assert said.count(f"leaves out {long} of an epoch's 120 training examples") == 1 < long
+    assert "Set training.batcher.discard_oversize to false" in said
+
+
+def test_what_the_readers_max_length_leaves_out_is_counted(
+    in_process, corpora, annotated, tmp_path, capsys
+):
+    configs.tiny(["ner"], corpora, {"corpora.train.max_length": 8}).to_disk(tmp_path / "config.cfg")
+    oarlock.train(tmp_path / "config.cfg", tmp_path / "out", dry_run=True)
+    docs = documents.load(annotated["paths.train"])
+    lost = sum(len(sent) for doc in docs for sent in doc.sents if len(sent) >= 8)
+    said = capsys.readouterr().err
+    assert f"reader leaves out {lost} of the {sum(map(len, docs)):,} training tokens" in said
+    assert "batcher" not in said

@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -28,8 +29,14 @@ class Training:
     """Such code may change weights: once for each rank, and where an accelerator does not look."""
     detached: list[Any] = field(default_factory=list)
     """Tensors that the model does not hold until their `write_back` is called."""
+    updates: dict[str, Callable] = field(default_factory=dict)
+    """Each is called in place of the `update` of the component of its name."""
     stepper: Any = None
     """Takes the optimizer's steps in place of it."""
+    merges_pieces: bool = False
+    """Whether the pieces of `accumulate_gradient` are faster together, even on a CPU."""
+    saved_later: list[Any] = field(default_factory=list)
+    """Thinc's shims whose weights are to be copied, and then saved in the background."""
 
 
 @dataclass
@@ -42,6 +49,9 @@ class Target:
     """Each annotates documents in place of the component of its name."""
     example: "type[Example] | None" = None
     """The class to use in place of spaCy's `Example`."""
+    scratch: list[Any] = field(default_factory=list)
+    """Keys of `Doc.user_data` that mean nothing once a document has been predicted."""
+    is_in_bf16: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,16 +61,32 @@ class Accelerator:
     """The places to which it applies, if any."""
     apply: Callable[[Target, Any], None]
     """Applies it to one of them."""
-    on_gpus: bool = True
-    """Whether it may apply in a process that has a GPU, to what stays on the host."""
+    on_device: bool = False
+    """Whether it can run on a GPU, where it must first pass a check."""
+    check: Callable[[], None] | None = None
+    """Raises if it is wrong. Only for one that a batch without dropout would not put to use."""
 
 
-def accelerate(target: Target, accelerators: Iterable[Accelerator]) -> list[str]:
+Guard = Callable[[Accelerator, Callable[[], None]], bool]
+"""Calls the function that applies an accelerator. False if it has undone that."""
+
+
+def accelerate(
+    target: Target, accelerators: Iterable[Accelerator], guard: Guard | None = None
+) -> list[str]:
     """Apply those that fit, and return their names. Any one of them may be applied alone."""
     applied = []
     for accelerator in accelerators:
         if places := list(accelerator.find(target)):
+            apply = partial(_apply, target, accelerator, places)
+            if not (guard and accelerator.on_device):
+                apply()
+            elif not guard(accelerator, apply):
+                continue
             applied.append(accelerator.name)
-        for place in places:
-            accelerator.apply(target, place)
-    return applied
+    return list(dict.fromkeys(applied))
+
+
+def _apply(target: Target, accelerator: Accelerator, places: list[Any]) -> None:
+    for place in places:
+        accelerator.apply(target, place)

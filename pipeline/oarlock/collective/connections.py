@@ -46,6 +46,7 @@ class Connections:
     def __init__(self, server: socket.socket, member: Membership, deadline_seconds: float) -> None:
         self.rank = member.rank
         self.size = len(member.addresses)
+        self.host = member.addresses[self.rank][0]
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
         self.waiting_for: list[int] = []
         """Read from other threads, to tell a rank that waits from one that is stuck."""

@@ -1,6 +1,6 @@
 """What the training loop knows of its peers. Messages go over TCP, whatever sums the gradients."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from oarlock.collective.connections import Connections
 
@@ -13,6 +13,23 @@ class Reducer(Protocol):
 
     def allreduce(self) -> Any:
         """The sum, in an array that is this rank's to change until a row is written again."""
+
+
+@runtime_checkable
+class OverlappingReducer(Reducer, Protocol):
+    """One that can sum parts of a rank's only row while the rest is still being written.
+
+    `allreduce` sums whatever has not been begun. It leaves the rows' total as it was, so a second
+    call sums all of it again.
+    """
+
+    begun: int
+    """How many parts, since the last `allreduce`."""
+
+    def divide(self, parts: list[slice]) -> None:
+        """Name the parts in the order of their sums, alike on all ranks."""
+
+    def begin_next(self) -> None: ...
 
 
 class Collective:

@@ -1,4 +1,4 @@
-"""The collective between GPUs. It needs nothing but CuPy and NumPy.
+"""The collective between GPUs. It needs nothing but CuPy, NumPy and psutil.
 
 Vectors stay on the device. Messages, and the agreement on whether NCCL works, go over TCP.
 """
@@ -7,11 +7,13 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import cupy
+import psutil
 
 from oarlock.collective.connections import CollectiveError, Connections
 from oarlock.collective.interface import Reducer, portion
@@ -21,6 +23,7 @@ START_SECONDS = 90.0
 SUM_SECONDS = 300.0
 """All ranks have arrived when a sum begins, so this is for the transfer alone."""
 SPIN_SECONDS = 0.005
+TRIAL_FLOATS = 1 << 20
 _PENDING, _READY = b"pending", b"ready"
 
 
@@ -51,12 +54,15 @@ class NcclCollective(StagedCollective):
         super().__init__(connections)
         self._communicator: Any = None
         self._lock = threading.Lock()
+        # Sums have a stream of their own, so that a backprop can go on beside them.
+        self._stream = cupy.cuda.Stream(non_blocking=True)
         self._obstacle = (self._obstacle_to_start() or self._start()) if self.size > 1 else None
         self.name = StagedCollective.name if self._obstacle else "NCCL"
 
     def reducer(self, length: int, shares: int) -> Reducer:
         if not self._obstacle:
-            return _NcclReducer(self, length, portion(shares, self.rank, self.size))
+            mine = portion(shares, self.rank, self.size)
+            return _NcclReducer(self, length, mine) if self.size > 1 else _LoneReducer(length, mine)
         staged = super().reducer(length, shares)
         self.name = f"{self.name}, because {self._obstacle}"
         return staged
@@ -69,19 +75,28 @@ class NcclCollective(StagedCollective):
                 with suppress(Exception):
                     communicator.abort()
 
-    def sum_in_place(self, vector: Any) -> None:
-        if self.size == 1:
-            return
-        nccl, stream = _nccl(), cupy.cuda.get_current_stream()
+    def begin_sum(self, vector: Any, total: Any) -> None:
+        """It starts when the device has done all that it has been given so far."""
+        with self._aborting():
+            self._queue_sum(self._live(), vector, total)
+
+    def finish_sums(self) -> None:
+        with self._aborting():
+            self.barrier()  # A rank that is late or dead is named here.
+            self._wait(self._stream)
+
+    def _queue_sum(self, communicator: Any, vector: Any, total: Any) -> None:
+        nccl, written = _nccl(), cupy.cuda.Event(disable_timing=True)
+        written.record()
+        self._stream.wait_event(written)
+        arrays = vector.data.ptr, total.data.ptr, vector.size
+        communicator.allReduce(*arrays, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, self._stream.ptr)
+
+    @contextmanager
+    def _aborting(self) -> Iterator[None]:
+        nccl = _nccl()
         try:
-            # A rank that is late or dead is then named by TCP, and no kernel spins for it.
-            self.barrier()
-            if vector.size:
-                pointer = vector.data.ptr
-                self._live().allReduce(
-                    pointer, pointer, vector.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr
-                )
-                self._wait(stream)
+            yield
         except CollectiveError:
             self.abort()
             raise
@@ -123,33 +138,54 @@ class NcclCollective(StagedCollective):
         return None
 
     def _start(self) -> str | None:
-        """Returns why it failed on any rank. The constructor blocks, and cannot be aborted."""
-        nccl, device, made = _nccl(), cupy.cuda.Device(), Future[Any]()
-        name = b""
+        """Returns why it failed on any rank. Many faults show only at the first sum."""
+        nccl, name = _nccl(), b""
+        made: list[Any] = []
+        if interface := _interface_of(self._connections.host):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         with suppress(nccl.NcclError):
             name = nccl.get_unique_id() if self.rank == 0 else b""
         if not (name := self.broadcast(name)):
             return "NCCL found no network interface (set NCCL_SOCKET_IFNAME)"
 
-        def construct() -> None:
+        def try_a_sum() -> None:
+            ones, total = cupy.ones(TRIAL_FLOATS, "float32"), cupy.zeros(TRIAL_FLOATS, "float32")
+            self._queue_sum(made[0], ones, total)
+            while not self._stream.done:
+                with self._lock:
+                    made[0].check_async_error()
+                time.sleep(0.001)
+            if not (total == self.size).all():
+                raise ArithmeticError("its first sum was wrong")
+
+        fault = self._on_all_ranks(
+            lambda: made.append(nccl.NcclCommunicator(self.size, name, self.rank))
+        ) or self._on_all_ranks(try_a_sum)
+        if not fault:
+            self._communicator = made[0]
+        elif made:
+            with self._lock, suppress(nccl.NcclError):
+                made.pop().abort()
+        return fault
+
+    def _on_all_ranks(self, work: Callable[[], None]) -> str | None:
+        """On a thread, because these calls of NCCL block and cannot be timed out."""
+        device, outcome = cupy.cuda.Device(), Future[None]()
+
+        def run() -> None:
             try:
                 device.use()  # Each thread has its own current device.
-                made.set_result(nccl.NcclCommunicator(self.size, name, self.rank))
+                work()
+                outcome.set_result(None)
             except Exception as error:
-                made.set_exception(error)
+                outcome.set_exception(error)
 
-        threading.Thread(target=construct, daemon=True).start()
+        threading.Thread(target=run, daemon=True).start()
         deadline = time.monotonic() + START_SECONDS
-        while True:
-            states = set(self.allgather(self._state(made, deadline)))
+        while (states := set(self.allgather(self._state(outcome, deadline)))) != {_READY}:
             if faults := sorted(states - {_PENDING, _READY}):
-                if made.done() and not made.exception():
-                    with suppress(nccl.NcclError):
-                        made.result().abort()
                 return faults[0].decode()
-            if states == {_READY}:
-                self._communicator = made.result()
-                return None
+        return None
 
     def _state(self, made: Future[Any], deadline: float) -> bytes:
         try:
@@ -172,16 +208,52 @@ def _nccl() -> Any:
     return None
 
 
-class _NcclReducer:
+def _interface_of(host: str) -> str | None:
+    """Left to itself, NCCL would listen on an interface of its own choice."""
+    having = (n for n, own in psutil.net_if_addrs().items() if host in (a.address for a in own))
+    return os.environ.get("OARLOCK_INTERFACE") or next(having, None)
+
+
+class _LoneReducer:
+    def __init__(self, length: int, shares: range) -> None:
+        self.rows = {share: cupy.zeros(length, "float32") for share in shares}
+
+    def allreduce(self) -> Any:
+        first, *others = self.rows.values()
+        for row in others:
+            first += row
+            row.fill(0)
+        return first
+
+
+class _NcclReducer(_LoneReducer):
     """NCCL chooses the order of the sum over ranks. Every rank gets the same bytes."""
 
     def __init__(self, collective: NcclCollective, length: int, shares: range) -> None:
-        self.rows = {share: cupy.zeros(length, "float32") for share in shares}
+        super().__init__(length, shares)
+        self.begun = 0
         self._collective = collective
+        self._total = cupy.zeros(length, "float32")
+        self.divide([])
+
+    def divide(self, parts: list[slice]) -> None:
+        ends = [
+            0,
+            *sorted(at for part in parts for at in (part.start, part.stop)),
+            self._total.size,
+        ]
+        gaps = map(slice, ends[::2], ends[1::2])
+        self._parts = [*parts, *(gap for gap in gaps if gap.start < gap.stop)]
+
+    def begin_next(self) -> None:
+        part, self.begun = self._parts[self.begun], self.begun + 1
+        self._collective.begin_sum(next(iter(self.rows.values()))[part], self._total[part])
 
     def allreduce(self) -> Any:
-        total, *others = self.rows.values()
-        for row in others:
-            total += row
-        self._collective.sum_in_place(total)
-        return total
+        super().allreduce()
+        # Before the ranks meet: a peer that frees memory waits for the sums that it has begun.
+        while self.begun < len(self._parts):
+            self.begin_next()
+        self.begun = 0
+        self._collective.finish_sums()
+        return self._total

@@ -1,7 +1,7 @@
 """Corrections that make spaCy's gradients add up over the shares of a batch. They are always on."""
 
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from spacy.language import Language
@@ -19,6 +19,8 @@ from thinc.api import Model
 
 from oarlock.compat import internals
 from oarlock.compat.internals import Forward
+
+_BUILTIN = ("spacy.", "spacy_transformers.", "spacy_curated_transformers.")
 
 
 def parsers_of(nlp: Language, frozen: Iterable[str]) -> dict[str, Any]:
@@ -104,14 +106,22 @@ def is_builtin(nlp: Language) -> bool:
     modules = (
         getattr(pipe, "__module__", None) or type(pipe).__module__ for _, pipe in nlp.pipeline
     )
-    return all(module.startswith(("spacy.", "spacy_transformers.")) for module in modules)
+    return all(module.startswith(_BUILTIN) for module in modules)
 
 
 class Updater:
     """Backprop of some examples through a pipeline: `Language.update`, made safe to split."""
 
-    def __init__(self, nlp: Language, frozen: Iterable[str], annotating: Iterable[str]) -> None:
+    def __init__(
+        self,
+        nlp: Language,
+        frozen: Iterable[str],
+        annotating: Iterable[str],
+        updates: Mapping[str, Callable] | None = None,
+    ) -> None:
+        """`updates` replace components' own, and may be added to later."""
         self._nlp = nlp
+        self._updates = {} if updates is None else updates
         self._pipeline = list(nlp.pipeline)
         self._annotating = set(annotating)
         self._updated = {name for name, p in self._pipeline if hasattr(p, "update")} - set(frozen)
@@ -129,6 +139,17 @@ class Updater:
         `draw` seeds Python's `random` alike in all shares, for the parser's cut size. `weight` is
         these examples' part of their batch, for the losses that are means.
         """
+        try:
+            return self._update(examples, drop, draw, weight)
+        finally:
+            # Listeners would keep a batch's activations, even those that memory has run out on.
+            for _, pipe in self._pipeline:
+                for listener in getattr(pipe, "listeners", ()):
+                    internals.clear_listener(listener)
+
+    def _update(
+        self, examples: list[Example], drop: float, draw: tuple[int, ...], weight: float
+    ) -> dict[str, float]:
         if self._copy:
             examples = [Example(example.x.copy(), example.y) for example in examples]
         losses: dict[str, float] = {}
@@ -136,7 +157,8 @@ class Updater:
         for name, pipe in self._pipeline:
             if name in self._updated:
                 random.seed(" ".join(map(str, (name, *draw))))
-                pipe.update(examples, drop=drop, sgd=None, losses=losses)  # type: ignore[attr-defined]
+                update = self._updates.get(name) or pipe.update  # type: ignore[attr-defined]
+                update(examples, drop=drop, sgd=None, losses=losses)
                 if isinstance(pipe, TextCategorizer | EntityLinker):
                     losses[name] *= weight
                 if listeners := getattr(pipe, "listeners", None):
@@ -167,20 +189,26 @@ class _Backprop:
         if self._backprop is not None:
             internals.set_listener_backprop(listener, self)
 
-    def __call__(self, gradient: Any) -> Any:
+    def __call__(self, *gradient: Any, **more: Any) -> Any:
         assert self._backprop
         self._called = True
-        return self._backprop(gradient)
+        return self._backprop(*gradient, **more)
 
     def finish(self) -> None:
-        if self._backprop is not None and not self._called:
-            self._backprop([_zeros_like(output) for output in self._outputs])
+        if self._backprop is None or self._called:
+            return
+        if hasattr(self._outputs, "all_outputs"):  # Of spacy-curated-transformers.
+            self._backprop([], outputs_to_backprop=())
+        else:
+            self._backprop([zeros for output in self._outputs for zeros in _zeros_like(output)])
 
 
-def _zeros_like(output: Any) -> Any:
-    if not hasattr(output, "model_output"):
-        return output * 0
+def _zeros_like(output: Any) -> list[Any]:
+    """A document's gradient, where listeners send one for it."""
+    if hasattr(output, "shape"):
+        return [output * 0]
+    if not getattr(output, "tensors", None):
+        return []
     # A transformer's output, of which listeners send back the last hidden state's gradient.
-    zeros: Callable = type(output.model_output)
-    hidden = {"last_hidden_state": output.tensors[0] * 0} if output.tensors else {}
-    return type(output)(output.wordpieces, zeros(**hidden), output.align)
+    hidden = type(output.model_output)(last_hidden_state=output.tensors[0] * 0)
+    return [type(output)(output.wordpieces, hidden, output.align)]

@@ -1,14 +1,18 @@
 """Every private name of spaCy and Thinc that Oarlock depends on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from spacy.language import Language
 from spacy.tokens import Doc
 from spacy.training import Example
 from thinc.api import Model
+from thinc.backends import context_pools
 
 Forward = Callable[[Model, Any, bool], tuple[Any, Callable]]
+TRANSFORMER_DATA = ("._.", "trf_data", None, None)
+"""The key of `doc._.trf_data` in `doc.user_data`."""
 
 
 def forward_of(model: Model) -> Forward:
@@ -41,6 +45,29 @@ def torch_module(shim: Any) -> Any:
     return shim._model
 
 
+def set_torch_module(shim: Any, module: Any) -> None:
+    shim._model = module
+
+
+def has_mixed_precision(shim: Any) -> bool:
+    return shim._mixed_precision
+
+
+@contextmanager
+def full_precision(shim: Any) -> Iterator[None]:
+    before = shim._mixed_precision, shim._grad_scaler._enabled
+    shim._mixed_precision = shim._grad_scaler._enabled = False
+    try:
+        yield
+    finally:
+        shim._mixed_precision, shim._grad_scaler._enabled = before
+
+
+def memory_pools() -> list[Any]:
+    """Those of CuPy's that Thinc has made, to take their memory from PyTorch."""
+    return list(context_pools.get().values())
+
+
 def gradient_scaler(shim: Any) -> Any:
     """A PyTorch layer's scaler, or None unless it trains in mixed precision."""
     return shim._grad_scaler if shim._grad_scaler._enabled else None
@@ -61,11 +88,25 @@ def set_scaler_state(scaler: Any, state: list[float]) -> None:
 
 def sent_to_listener(listener: Any) -> tuple[Any, Callable | None]:
     """The outputs that a listener has been given for this batch, and their backprop."""
-    return listener._outputs, listener._backprop
+    state, prefix = _state_of(listener)
+    return getattr(state, f"{prefix}outputs", None), getattr(state, f"{prefix}backprop", None)
 
 
 def set_listener_backprop(listener: Any, backprop: Callable) -> None:
-    listener._backprop = backprop
+    state, prefix = _state_of(listener)
+    setattr(state, f"{prefix}backprop", backprop)
+
+
+def clear_listener(listener: Any) -> None:
+    state, prefix = _state_of(listener)
+    for name in ("batch_id", "outputs", "backprop"):
+        if hasattr(state, prefix + name):
+            setattr(state, prefix + name, None)
+
+
+def _state_of(listener: Any) -> tuple[Any, str]:
+    """A listener of spacy-curated-transformers keeps it in an object of its own."""
+    return (listener.attrs["_state"], "") if "_state" in listener.attrs else (listener, "_")
 
 
 def words_of(example: Example) -> tuple[list[str], list[str]]:

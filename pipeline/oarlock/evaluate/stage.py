@@ -1,5 +1,6 @@
 """Scores a model on a corpus."""
 
+from contextlib import ExitStack, nullcontext
 from typing import Any, Literal
 
 import numpy
@@ -12,14 +13,15 @@ from oarlock.evaluate.evaluation import Evaluation
 from oarlock.evaluate.mistakes import Mistake
 from oarlock.evaluate.report import Report, write_report
 from oarlock.evaluate.report.charts import history_of
-from oarlock.evaluate.tasks import PredictTask, ScoreTask, Shard
+from oarlock.evaluate.tasks import LoadTask, PredictTask, ScoreTask, Shard
 from oarlock.model.device import Device, Gpu
 from oarlock.model.loading import ModelSpec
+from oarlock.preprocess.annotate import needs_all_workers
 from oarlock.preprocess.convert import Converter
 from oarlock.preprocess.stage import temporary_corpus
 from oarlock.results import EvaluateResult
 from oarlock.runtime.cluster import Cluster
-from oarlock.runtime.dispatch import Stage, run_task
+from oarlock.runtime.dispatch import Stage, preparing_workers, run_task
 from oarlock.runtime.partitions import Chunk
 from oarlock.storage import owned
 from oarlock.storage.location import Location
@@ -34,7 +36,11 @@ def evaluate(options: spec.Evaluate, cluster: Cluster) -> EvaluateResult:
     for target in filter(None, (metrics, page)):
         owned.check_replaceable(target)
     converter, beside = Converter(model, no_accel=options.no_accel), metrics or page
-    with temporary_corpus(options.data, converter, cluster, beside or model.shared_place) as corpus:
+    reading = temporary_corpus(options.data, converter, cluster, beside or model.shared_place)
+    is_long = needs_all_workers(model, options.data, cluster)
+    with ExitStack() as stack:
+        with preparing_workers(LoadTask(model), cluster) if is_long else nullcontext():
+            corpus = stack.enter_context(reading)
         found = score(model, corpus, cluster, mistakes="sampled" if page else "unwanted")
     announce(found)
     if metrics:

@@ -47,6 +47,26 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class LoadTask:
+    """Leaves a process with the model loaded. What goes wrong is said when it is next used."""
+
+    model: ModelSpec
+
+    @property
+    def isolation(self) -> str:
+        return self.model.isolation
+
+    def prepare(self) -> None:
+        Predictor.of(self.model)
+
+    def run(self, partition: Partition) -> None:
+        pass
+
+    def give_up(self, chunk: Chunk, cause: str) -> None:
+        pass
+
+
+@dataclass(frozen=True)
 class PredictTask:
     """Its unit is a block of documents. Rounding depends on batches, so no batch crosses one."""
 
@@ -192,6 +212,8 @@ class ScoreTask(PredictTask):
             "config": nlp.config.to_str(),
             "pipeline": list(nlp.pipe_names),
             "language": nlp.lang,
+            "trained in": nlp.meta.get("oarlock", {}).get("precision", "fp32"),
+            "predicted in": self.model.options.precision,
             "made with spaCy": nlp.meta.get("spacy_version"),
             "versions": {name: version(name) for name in ("oarlock", "spacy", "thinc", "numpy")},
         }

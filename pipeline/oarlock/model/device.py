@@ -1,11 +1,14 @@
 """What a process computes on: its core, or the GPU that it was given. Nothing else asks which."""
 
 import gc
+import math
 import os
 import platform
+import re
 import socket
 import sys
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -25,6 +28,7 @@ from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
 
 BLAS_CHOICES = ("numpy", "blis")
+_NO_MEMORY = re.compile("CUDA error: out of memory|cudaErrorMemoryAllocation|_STATUS_ALLOC")
 
 
 class Device:
@@ -34,8 +38,11 @@ class Device:
     """As spaCy counts."""
     batch_tokens = 2000
     """How many to predict at once: here, as many as fit the processor's cache."""
+    update_tokens: float = 1000
+    """The most that go through the model together, where the pieces of a batch are merged."""
     prefers_large_batches = False
     has_mixed_precision = False
+    checks_accelerators = False
 
     @staticmethod
     def current() -> "Device":
@@ -64,7 +71,12 @@ class Device:
         if _torch_is_installed():
             drawn = int(numpy.random.randint(2**31))
             if torch := sys.modules.get("torch"):
-                torch.manual_seed(drawn)
+                torch.default_generator.manual_seed(drawn)
+                if torch.cuda.is_initialized():
+                    torch.cuda.manual_seed(drawn)
+
+    def seed_rank(self, seed: int, rank: int, step: int) -> None:
+        """Seed, once, any generator that is too slow to seed for each step."""
 
     def synchronize(self) -> None:
         """Wait for queued work, so that its time is not booked to what follows."""
@@ -79,9 +91,11 @@ class Device:
 
 class Gpu(Device):
     gpu_id = 0
-    batch_tokens = 16_000
+    batch_tokens = 64_000
+    update_tokens = math.inf
     prefers_large_batches = True
     has_mixed_precision = True
+    checks_accelerators = True
 
     def activate(self, blas: str | None = None) -> str:
         import thinc.api
@@ -97,18 +111,16 @@ class Gpu(Device):
                 f"GPU ({describe(error)}). `oarlock doctor` names the remedy."
             ) from None
 
-    def accelerators(self) -> list[Accelerator]:
-        return [one for one in super().accelerators() if one.on_gpus]
-
     def collective(self, connections: Connections) -> Collective:
         from oarlock.collective.nccl import NcclCollective
 
         return NcclCollective(connections)
 
-    def seed(self, seed: int, *parts: int) -> None:
+    def seed_rank(self, seed: int, rank: int, step: int) -> None:
+        """Each seed builds a new cuRAND generator."""
         import cupy
 
-        super().seed(seed, *parts)
+        self.seed(seed, step, rank)
         cupy.random.seed(int(numpy.random.randint(2**31)))
 
     def synchronize(self) -> None:
@@ -117,14 +129,18 @@ class Gpu(Device):
         cupy.cuda.get_current_stream().synchronize()
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        """CuPy and PyTorch each have a class of this name."""
-        return type(error).__name__ == "OutOfMemoryError"
+        """CuPy and PyTorch each have a class of this name. CUDA's libraries say it in words."""
+        return type(error).__name__ == "OutOfMemoryError" or bool(_NO_MEMORY.search(str(error)))
 
     def free_memory(self) -> None:
         import cupy
 
+        from oarlock.compat import internals
+
         super().free_memory()
-        cupy.get_default_memory_pool().free_all_blocks()
+        # Thinc's pools hold PyTorch's memory, so they go first.
+        for pool in [*internals.memory_pools(), cupy.get_default_memory_pool()]:
+            pool.free_all_blocks()
         with suppress(KeyError):
             sys.modules["torch"].cuda.empty_cache()
 
@@ -192,3 +208,13 @@ def host_copy(array: Any) -> numpy.ndarray:
 def beside(other: Any, values: Any) -> Any:
     """`values` where `other` is, without a copy if they are there already."""
     return on_host(values) if isinstance(other, numpy.ndarray) else module_of(other).asarray(values)
+
+
+def reduced(arrays: Iterable[Any], reduce: Callable[[Any], Any]) -> list[Any]:
+    """A number for each array. Those of a GPU come to the host in one copy."""
+    found = list(map(reduce, arrays))
+    far = [at for at, one in enumerate(found) if not numpy.isscalar(one)]
+    fetched: Any = on_host(module_of(found[far[0]]).stack([found[at] for at in far])) if far else []
+    for at, value in zip(far, fetched, strict=True):
+        found[at] = value
+    return found

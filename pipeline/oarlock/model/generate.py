@@ -50,8 +50,12 @@ def span_keys(corpus: Corpus) -> list[str]:
     ]
 
 
-def generate_config(lang: str, components: list[str], corpus: Corpus) -> Config:
-    config = init_config(lang=lang, pipeline=components, optimize="efficiency")
+def generate_config(
+    lang: str, components: list[str], corpus: Corpus, transformer: bool = False
+) -> Config:
+    """With `transformer` it is spaCy's for a GPU, which has one if spaCy knows one for `lang`."""
+    config = init_config(lang=lang, pipeline=components, optimize="efficiency", gpu=transformer)
+    config["training"]["batcher"]["discard_oversize"] = False
     if "spancat" in components and "sc" not in (keys := span_keys(corpus)):
         config["components"]["spancat"]["spans_key"] = keys[0]
         weights = config["training"]["score_weights"]
@@ -141,6 +145,8 @@ def _skeleton(base: Language, model: ModelSpec, corpus: Corpus) -> Config:
     config, theirs = generate_config(str(base.lang), ["ner"], corpus), base.config.interpolate()
     config["nlp"] = theirs["nlp"]
     config["training"].update({name: theirs["training"][name] for name in _KEPT_SETTINGS})
+    if "discard_oversize" in (batcher := config["training"]["batcher"]):
+        batcher["discard_oversize"] = False
     config["initialize"]["components"] = {}
     config["initialize"]["before_init"] = {
         "@callbacks": "spacy.copy_from_base_model.v1",

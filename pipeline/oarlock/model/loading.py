@@ -32,6 +32,8 @@ class ModelSpec:
     code: Code
     options: spec.Prediction
     isolation: str
+    has_transformer: bool = False
+    """As far as a folder's config tells."""
 
     @classmethod
     def of(cls, model: spec.File, options: spec.Options, code: Code | None = None) -> "ModelSpec":
@@ -39,9 +41,11 @@ class ModelSpec:
         own, folder = options.part(spec.Prediction), Location.of(model)
         code = code or Code.read(own.code)
         if (folder / "config.cfg").exists() and (folder / "meta.json").exists():
-            isolation = code.isolation((folder / "config.cfg").read().decode(errors="replace"))
+            config = (folder / "config.cfg").read().decode(errors="replace")
             digest = fingerprint(folder_fingerprint(folder), code.digest)
-            return cls(folder.url, digest, code, own, isolation)
+            return cls(
+                folder.url, digest, code, own, code.isolation(config), "transformer" in config
+            )
         try:
             release = metadata.version(os.fspath(model))
         except (metadata.PackageNotFoundError, ValueError):

@@ -1,26 +1,26 @@
 """A model's predictions: loading it, accelerating it, and batching its documents."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-from oarlock import log
+from oarlock import log, spec
 from oarlock.accel import Target, accelerate
+from oarlock.errors import OarlockError
 from oarlock.model.device import Device
 from oarlock.model.loading import ModelSpec, loaded
 
 if TYPE_CHECKING:
     from spacy.tokens import Doc
+    from spacy.training import Example
+
+    from oarlock.model.selfcheck import Probe
 
 
 class Predictor:
-    def __init__(self, target: Target, device: Device, accelerated: list[str]) -> None:
-        from spacy.training import Example
-
+    def __init__(self, target: Target, device: Device) -> None:
         self.nlp = target.nlp
-        self.example = target.example or Example
-        """The class that pairs a prediction with its gold."""
-        self.accelerated = accelerated
-        self._runners = target.runners
+        self.accelerated: list[str] = []
+        self._target = target
         self._device = device
 
     @classmethod
@@ -28,13 +28,49 @@ class Predictor:
         """For a saved model, which stays loaded in this process from one partition to the next."""
         held = loaded(model)
         if held.predictor is None:
-            target, device = Target(held.nlp), Device.current()
-            names = accelerate(target, [] if model.options.no_accel else device.accelerators())
-            held.predictor = cls(target, device, names)
+            made = cls(Target(held.nlp), Device.current())
+            made.accelerate(model.options)
+            held.predictor = made
         return held.predictor
+
+    def accelerate(
+        self,
+        options: spec.Prediction,
+        probe: "Probe | None" = None,
+        allgather: Callable[[bytes], list[bytes]] = lambda data: [data],
+    ) -> None:
+        """As the options ask. The last two are for a GPU's check, which by default predicts."""
+        from oarlock.accel.precision import lower_precision
+        from oarlock.model.selfcheck import TEXTS, SelfCheck
+
+        def predicting() -> dict[str, Any]:
+            return self.probe([self.nlp.make_doc(text) for text in TEXTS])
+
+        target, device = self._target, self._device
+        guard = SelfCheck(target, probe or predicting, allgather)
+        accelerators = [] if options.no_accel else device.accelerators()
+        self.accelerated = accelerate(
+            target, accelerators, guard if device.checks_accelerators else None
+        )
+        if options.precision == "bf16":
+            lower_precision(target)
+
+    def probe(self, docs: list["Doc"]) -> dict[str, Any]:
+        from oarlock.model.selfcheck import predictions
+
+        return predictions(self._target, self._through_pipeline, docs)
+
+    @property
+    def example(self) -> "type[Example]":
+        """The class that pairs a prediction with its gold."""
+        from spacy.training import Example
+
+        return self._target.example or Example
 
     def announce(self) -> None:
         log.info(f"Accelerated in prediction: {', '.join(self.accelerated) or 'nothing'}.")
+        if self._target.is_in_bf16:
+            log.info("Predicting in bfloat16. That is a change of recipe, and can move the scores.")
 
     def batches(self, lengths: Sequence[int]) -> list[list[int]]:
         """Indices in batches of a size that suits the device, longest documents first."""
@@ -49,19 +85,41 @@ class Predictor:
         return batches
 
     def predict_batch(self, docs: list["Doc"]) -> list["Doc"]:
-        from oarlock.compat import internals
+        predicted = self._through_pipeline(docs)
+        for key in self._target.scratch:
+            for doc in predicted:
+                doc.user_data.pop(key, None)
+        return predicted
 
+    def _through_pipeline(self, docs: list["Doc"]) -> list["Doc"]:
         predicted = docs
         for name, pipe in self.nlp.pipeline:
-            if name in self._runners:
-                self._runners[name](predicted)
-            else:
-                # spaCy's parser works on a quarter of the size that it is given.
-                size = 4 * max(len(docs), 1)
-                predicted = internals.run_pipe(self.nlp, name, pipe, predicted, size)
+            predicted = self._through(name, pipe, predicted)
         if len(predicted) != len(docs):
             raise ValueError("A component dropped documents. Its error handler must not skip them.")
         return predicted
+
+    def _through(self, name: str, pipe: Any, docs: list["Doc"]) -> list["Doc"]:
+        """One component, on halves of the documents for as long as memory runs out."""
+        from oarlock.compat import internals
+
+        try:
+            if runner := self._target.runners.get(name):
+                runner(docs)
+                return docs
+            # spaCy's parser works on a quarter of the size that it is given.
+            return internals.run_pipe(self.nlp, name, pipe, docs, 4 * max(len(docs), 1))
+        except Exception as error:
+            if not self._device.is_out_of_memory(error):
+                raise
+        if len(docs) < 2:
+            raise OarlockError(
+                f"The GPU ran out of memory in {name}, on a document of {sum(map(len, docs)):,} "
+                "tokens. Split long documents with `oarlock preprocess --max-tokens`."
+            )
+        self._device.free_memory()
+        halves = docs[: len(docs) // 2], docs[len(docs) // 2 :]
+        return [doc for half in halves for doc in self._through(name, pipe, half)]
 
     def predict(self, docs: list["Doc"]) -> Iterator[tuple[int, "Doc"]]:
         """Each predicted Doc with its index, in no particular order."""

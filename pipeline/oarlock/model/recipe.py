@@ -40,9 +40,10 @@ _LENGTH_BATCHERS = (
     "spacy.batch_by_sequence.v1",
 )
 _STANDARD_READERS = ("spacy.Corpus.v1", "oarlock.Corpus.v1")
-_TRUSTED = ("spacy.", "spacy-legacy.", "spacy-transformers.")
+_TRUSTED = ("spacy.", "spacy-legacy.", "spacy-transformers.", "spacy-curated-transformers.")
 _FACTORIES = {
-    *("tok2vec", "transformer", "tagger", "morphologizer", "trainable_lemmatizer", "lemmatizer"),
+    *("tok2vec", "transformer", "curated_transformer"),
+    *("tagger", "morphologizer", "trainable_lemmatizer", "lemmatizer"),
     *("senter", "sentencizer", "parser", "ner", "spancat", "spancat_singlelabel", "span_finder"),
     *("textcat", "textcat_multilabel", "entity_linker"),
     *("attribute_ruler", "entity_ruler", "span_ruler"),
@@ -68,9 +69,16 @@ def has_custom_components(config: Config) -> bool:
     for name, value in leaves(config["components"]):
         if name.endswith(".factory") and value not in _FACTORIES:
             return True
-        if name.endswith((".@architectures", ".@layers")) and not value.startswith(_TRUSTED):
+        if name.endswith((".@architectures", ".@layers")) and not _is_trusted(value):
             return True
     return False
+
+
+def _is_trusted(name: str) -> bool:
+    """Thinc's own layers, such as a transformer's pooling, are registered without a prefix."""
+    layers: Any = util.registry.layers
+    is_thincs = name in layers and layers.get(name).__module__.startswith("thinc.layers.")
+    return is_thincs or name.startswith(_TRUSTED)
 
 
 @dataclass(frozen=True)

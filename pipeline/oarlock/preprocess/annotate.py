@@ -6,6 +6,7 @@ from typing import Any
 from oarlock import spec
 from oarlock.corpus.schema import Row
 from oarlock.formats.record import ReadOptions, Record
+from oarlock.formats.sources import find_sources
 from oarlock.model.loading import ModelSpec, loaded
 from oarlock.model.predictor import Predictor
 from oarlock.preprocess.convert import text_of
@@ -14,6 +15,9 @@ from oarlock.results import CorpusResult
 from oarlock.runtime.cluster import Cluster
 from oarlock.storage.location import Location
 
+TRANSFORMER_BYTES = 100_000
+"""Of input, on which even a small transformer spends longer than a worker takes to start."""
+
 
 def annotate(options: spec.Annotate, cluster: Cluster) -> CorpusResult:
     model, how = ModelSpec.of(options.model, options), options.part(ReadOptions)
@@ -21,7 +25,16 @@ def annotate(options: spec.Annotate, cluster: Cluster) -> CorpusResult:
         Annotator(model), replace(how, text_only=True), strict=options.strict, predicts=True
     )
     cluster.check_visible(model.locations)
+    cluster.has_children |= needs_all_workers(model, options.inputs, cluster)
     return make_corpus(spec.as_list(options.inputs), Location.of(options.output), reading, cluster)
+
+
+def needs_all_workers(model: ModelSpec, inputs: spec.Files, cluster: Cluster) -> bool:
+    """Whether that is plain without a trial. A transformer takes seconds to load in each."""
+    if not model.has_transformer or cluster.has_gpus or cluster.is_running:
+        return False
+    size = sum(source.size for source in find_sources(spec.as_list(inputs)))
+    return size > TRANSFORMER_BYTES * cluster.size()
 
 
 @dataclass(frozen=True)
@@ -55,6 +68,7 @@ class Annotator:
     def finish(self, rows: list[Row]) -> list[Row]:
         from spacy.tokens import Doc
 
+        from oarlock.compat.internals import TRANSFORMER_DATA
         from oarlock.corpus.docs import to_row
 
         predictor = Predictor.of(self.model)
@@ -65,6 +79,6 @@ class Annotator:
         ]
         for index, doc in predictor.predict(docs):
             # A transformer's activations dwarf the annotation, and are of no use once saved.
-            doc.user_data.pop(("._.", "trf_data", None, None), None)  # type: ignore[call-overload]
+            doc.user_data.pop(TRANSFORMER_DATA, None)  # type: ignore[call-overload]
             rows[index].update(to_row(doc))
         return rows

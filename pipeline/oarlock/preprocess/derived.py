@@ -63,7 +63,8 @@ def derive(
             written: list[Part] = []
             task = _DeriveTask(source, derivation, parts.staging(writer))
             work = [Chunk(source.root, 0, source.docs)]
-            run_task(task, work, cluster, Stage(name, "documents", first=500), written.append)
+            stage = Stage(name, "documents", first=500, predicts=isinstance(derivation, Filling))
+            run_task(task, work, cluster, stage, written.append)
             manifest = assembly.reveal_parts(writer, written)
             writer.commit({**manifest, "inputs": wanted, "fingerprint": wanted})
         assembly.show_corpus(writer)
@@ -112,7 +113,12 @@ class Filling:
 
     @property
     def digest(self) -> str:
-        return fingerprint(self.base.digest, self.labels, self.alone)
+        return fingerprint(
+            self.base.digest,
+            self.labels,
+            self.alone,
+            *["bf16"] * (self.base.options.precision == "bf16"),
+        )
 
     def prepare(self) -> None:
         Predictor.of(self.base).announce()

@@ -20,6 +20,7 @@ from oarlock.formats.record import (
     Rejected,
 )
 from oarlock.formats.view import View
+from oarlock.model.device import Device
 from oarlock.preprocess.pieces import (
     PieceWriter,
     keep_pandas_unloaded,
@@ -32,7 +33,8 @@ from oarlock.runtime.journal import Segment
 from oarlock.runtime.partitions import Chunk, Partition
 from oarlock.storage.location import Location
 
-GROUP_CHARACTERS = 20_000
+CHARACTERS_PER_TOKEN = 10
+"""About twice the usual, so that a group of rows fills two of a model's batches."""
 
 
 class Conversion(Protocol):
@@ -155,6 +157,7 @@ class _Tally:
         self.first_problem = len(self.piece.problems)
         self._group: list[tuple[int, list[Row], list[Problem]]] = []
         self._characters = 0
+        self._group_characters = CHARACTERS_PER_TOKEN * Device.current().batch_tokens
 
     def add(self, line: int, parse: Any, raw: Any, layout: Layout) -> None:
         try:
@@ -170,7 +173,7 @@ class _Tally:
         self._group.append((line, rows, record.problems))
         for row in rows:
             self._characters += len(row["text"])
-        if self._characters > GROUP_CHARACTERS:
+        if self._characters > self._group_characters:
             self.flush()
 
     def reject(self, line: int, problem: Problem) -> None:

@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
+
+from thinc.api import Config
 
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
@@ -14,6 +17,7 @@ from oarlock.evaluate.report import Report, write_report
 from oarlock.evaluate.report.charts import history_of
 from oarlock.evaluate.stage import announce, metrics_of, score, write_json
 from oarlock.model.code import LOADING, Code
+from oarlock.model.config import parse_config
 from oarlock.model.generate import components_for, fine_tuning, generate_config
 from oarlock.model.loading import ModelSpec, TokenizerSpec
 from oarlock.model.recipe import Recipe, load_recipe
@@ -149,25 +153,46 @@ class Run:
 
     def _generated(self) -> Recipe:
         corpus, file = self._corpora["train"], self._root / "config.cfg"
+        is_kept = self._folder.trainings and file.exists() and not self.job.restart
+        before = parse_config(file.read().decode()) if is_kept else None
         if self._base is None:
-            components = components_for(corpus)
-            config = generate_config(self.job.data.lang or "en", components, corpus)
-            log.info(f"Wrote {file} for {', '.join(components)}.")
+            components, transformer = components_for(corpus), self._wants_transformer(before)
+            config = generate_config(self.job.data.lang or "en", components, corpus, transformer)
+            model = config["components"].get("transformer", {}).get("model")
+            shared = f", on the transformer {model['name']}" if model else ""
+            log.info(f"Wrote {file} for {', '.join(components)}{shared}.")
         else:
             plan = fine_tuning(self._base, corpus)
             config, self._unscored = plan.config, plan.absent_labels
             fresh = f" ({', '.join(plan.fresh)} from scratch)" if plan.fresh else ""
             trained = ", ".join(plan.trained)
             log.info(f"Wrote {file}, which trains {trained}{fresh} and freezes the rest.")
+        if before and before["training"]["batcher"].get("discard_oversize"):
+            config["training"]["batcher"] = before["training"]["batcher"]
         with owned.replacing(file) as stream:
             stream.write(config.to_str().encode())
         return replace(self._load(file.url), unscored=self._unscored)
+
+    def _wants_transformer(self, before: Config | None) -> bool:
+        """`before` is the folder's generated config, whose recipe it keeps."""
+        if before:
+            had_one = "transformer" in before["components"]
+            if self.job.asks_for_gpus and not had_one and find_spec("spacy_transformers"):
+                log.info("This folder keeps its recipe. With --restart, GPUs get a transformer.")
+            return had_one
+        if self.job.asks_for_gpus and not find_spec("spacy_transformers"):
+            log.warning(
+                "Without a transformer, a GPU has little to do. "
+                "Install Oarlock's extra `transformers` to train one."
+            )
+            return False
+        return self.job.asks_for_gpus
 
     def _filled(self, role: str, alone: bool) -> Corpus:
         """A set with the entities that the base finds of the labels that the data lacks."""
         assert self._base
         output = self._root / "corpus" / f"{role}-{'base' if alone else 'filled'}"
-        self._cluster.check_visible(self._base.locations)
+        self._cluster.check_visible(self._base.locations, self._cluster.has_gpus)
         filling = Filling(self._base, self._unscored, alone)
         name = f"Finding the base model's other labels in the {role} data"
         return derive(self._corpora[role], filling, output, self._cluster, name)
@@ -192,7 +217,10 @@ class Run:
         write_json(metrics, root / METRICS)
 
         def score_without(model: Location, skipped: frozenset[int]) -> Evaluation:
-            return score(self._model(model.url), test, cluster, self._unscored, skipped)
+            # An earlier model may have no transformer for --precision to apply to.
+            if not (scored := self._model(model.url)).has_transformer:
+                scored = replace(scored, options=replace(scored.options, precision="fp32"))
+            return score(scored, test, cluster, self._unscored, skipped)
 
         verdict = None
         if gate := self.job.gate:

@@ -221,6 +221,9 @@ def child_environment() -> dict[str, str]:
     environment.pop("MALLOC_TRIM_THRESHOLD_", None)
     environment.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
     environment.setdefault("MALLOC_TOP_PAD_", str(32 << 20))
+    # oneDNN keeps the code for each shape of product that it has met, at half a megabyte each.
+    environment.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    environment.setdefault("LRU_CACHE_CAPACITY", "64")
     # Hugging Face's libraries would draw progress bars into the log, and report their use.
     environment.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_TELEMETRY="1")
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)

@@ -12,7 +12,13 @@ from typing import TYPE_CHECKING, Self, TypeVar
 from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError
 from oarlock.runtime.child import usable_cores
-from oarlock.runtime.workers import Gpus, check_visible, connect, slots_of, wait_for_workers
+from oarlock.runtime.workers import (
+    WORKER_SECONDS,
+    Gpus,
+    check_visible,
+    connect,
+    slots_of,
+)
 from oarlock.storage.location import Location
 
 if TYPE_CHECKING:
@@ -74,7 +80,7 @@ class Cluster:
         if self._given is None:
             self._devices = self.gpus.local_devices()
         elif self.gpus.count and not self._scale:
-            _check_gpus(self._given, self.gpus)
+            _wait_for_gpus(self._given, self.gpus, min(settings.wait, WORKER_SECONDS))
         self._is_connected = True
 
     def retrying(self, attempt: Callable[[], T], retries: int) -> T:
@@ -164,15 +170,19 @@ class Cluster:
         self._stack.close()
 
 
-def _check_gpus(client: "Client", gpus: Gpus) -> None:
+def _wait_for_gpus(client: "Client", gpus: Gpus, seconds: float) -> None:
+    """A GPU's worker often joins well after the others, or is just being replaced."""
     if gpus.first:
         raise InputError("On a cluster, each worker chooses its device. Use --gpus 1.")
-    wait_for_workers(client)
-    if (found := sum(slots_of(client, gpu=True).values())) < gpus.count:
-        raise InputError(
-            f"--gpus is {gpus.count}, and the cluster's workers offer {found}. Start "
-            f"more with `oarlock worker {client.scheduler.address} --gpu`, or ask for fewer."
-        )
+    remedy = f"Start more with `oarlock worker {client.scheduler.address} --gpu`, or ask for fewer."
+    name = f"Waiting up to {seconds:.0f} s for {log.plural(gpus.count, 'GPU worker')}"
+    with log.phase(name) as wait:
+        while (found := sum(slots_of(client, gpu=True).values())) < gpus.count:
+            lack = f"--gpus is {gpus.count}, and the cluster's workers offer {found}."
+            if wait.elapsed > seconds:
+                raise ClusterError(f"{lack} {remedy}")
+            wait.detail = f"{lack} {remedy}"
+            time.sleep(0.2)
 
 
 @dataclass

@@ -47,9 +47,12 @@ class Controller:
         self._recent_seconds = self._recent_seconds * keep + seconds
         self._seconds += seconds
         self._cpu_seconds += cpu_seconds
-        # In a small partition, memory that does not grow with size would pass for a rate.
-        if units * 2 >= self._largest:
-            self._bytes_per_unit = max(memory / max(units, 1), self._bytes_per_unit / 2)
+        rate = memory / max(units, 1)
+        # In a small partition, memory that does not grow with size would pass for a rate. It may
+        # still lower one that was too high, as when CUDA has loaded its libraries in the first.
+        if units * 2 < self._largest:
+            rate = min(rate, self._bytes_per_unit)
+        self._bytes_per_unit = max(rate, self._bytes_per_unit / 2)
         self._largest = max(self._largest, units)
         self._quickest = min(self._quickest, seconds)
         self._has_been_small |= units * 8 <= self._largest

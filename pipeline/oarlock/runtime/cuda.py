@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 from typing import Any
 
 from oarlock.errors import InputError, describe
@@ -12,9 +13,10 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 _INSTALL = "Install Oarlock's extra cuda12 or cuda13, whichever the driver supports."
 
 
-def probe() -> dict[str, Any]:
+def probe(with_torch: bool = False) -> dict[str, Any]:
     """Versions and devices, and under "fault" why there is no usable one, with the remedy."""
     with Child(__name__) as child:
+        child.send(with_torch)
         found = child.answer(PROBE_SECONDS) or f"gave no answer in {PROBE_SECONDS:.0f} s"
     if isinstance(found, Exited | str):
         return {"devices": [], "fault": f"The process that loads CUDA {found}. Check the driver."}
@@ -46,6 +48,8 @@ def device_name(index: int) -> str:
 def main(parent: Parent) -> None:
     found: dict[str, Any] = {"devices": []}
     found["fault"] = _look(found)
+    if parent.receive() and not found["fault"] and find_spec("torch"):
+        found["torch fault"] = _torch_fault(found)
     parent.send(found)
 
 
@@ -83,4 +87,23 @@ def _look(found: dict[str, Any]) -> str | None:
         from cupy.cuda import nccl
 
         found["nccl"] = nccl.get_version() if nccl.available else None
+    return None
+
+
+def _torch_fault(found: dict[str, Any]) -> str | None:
+    """Why a transformer could not use the GPU that CuPy has found, if it could not."""
+    import cupy
+
+    try:
+        import torch
+
+        found["torch"] = f"{torch.__version__} for CUDA {torch.version.cuda}"
+        theirs = cupy.cuda.runtime.runtimeGetVersion() // 1000
+        if not torch.version.cuda:
+            return f"PyTorch {torch.__version__} is built for CPUs. {_INSTALL}"
+        if int(torch.version.cuda.split(".")[0]) != theirs:
+            return f"PyTorch is {found['torch']}, and CuPy is for CUDA {theirs}. {_INSTALL}"
+        float(torch.ones(2, device="cuda") @ torch.ones(2, device="cuda"))
+    except Exception as error:
+        return f"PyTorch cannot use the GPU ({describe(error).splitlines()[0]}). {_INSTALL}"
     return None

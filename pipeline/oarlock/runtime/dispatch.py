@@ -4,8 +4,9 @@ import math
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import wait
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,6 +76,18 @@ def run_task(
         if waiting:
             run.on_workers()
     return run.trace
+
+
+@contextmanager
+def preparing_workers(task: Task, cluster: Cluster) -> Iterator[None]:
+    """Run a task in each local process: in all but one during the block, and then in that."""
+    one = Chunk(None, 0, 1)
+    with closing(LocalExecutor(task, cluster.size())) as executor:
+        started = [executor.submit([one]) for _ in range(cluster.size() - 1)]
+        yield
+        with log.phase("Starting the workers"):
+            wait([*started, executor.submit([one])])
+    cluster.has_children = True
 
 
 class _Run:

@@ -75,7 +75,7 @@ class Group:
                 self._channel,
                 key=f"{self._channel}-{rank}",
                 # A rank must not move to an idle worker. `_look_around` notices a lost one.
-                **{**placement(program.gpu, [worker]), "allow_other_workers": False},
+                **{**placement(program.gpu, []), "workers": [worker]},
             )
             for rank, worker in enumerate(workers)
         ]

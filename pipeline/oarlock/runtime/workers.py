@@ -83,12 +83,14 @@ def _workers(client: "Client") -> dict[str, Any]:
 
 
 def placement(gpu: bool, workers: list[str]) -> dict[str, Any]:
-    """Arguments of `Client.submit`. A hard pin would wait for ever if its worker died."""
-    return {
-        "workers": workers or None,
-        "allow_other_workers": bool(workers),
-        "resources": {RESOURCE: 1} if gpu else None,
-    }
+    """Arguments of `Client.submit`. `workers` are only preferred, since they may die.
+
+    Dask would loosen a GPU task's resource along with them, and then send it to a CPU worker, where
+    it would wait for ever. So such a task has no preference.
+    """
+    if gpu:
+        return {"resources": {RESOURCE: 1}}
+    return {"workers": workers or None, "allow_other_workers": bool(workers)}
 
 
 def gpu_worker(device: str) -> dict[str, Any]:

@@ -10,9 +10,9 @@ import numpy
 
 from oarlock.compat import internals
 from oarlock.compat.corrections import unseen_classes
+from oarlock.compat.tensors import scalers_of
 from oarlock.errors import InputError, OarlockError
 from oarlock.model.device import beside, host_copy
-from oarlock.model.tensors import scalers_of
 from oarlock.storage.location import Location
 from oarlock.threads import Background
 from oarlock.trainer.state import State
@@ -90,16 +90,28 @@ class Saver(Background):
         self._tag = tag
         self._announce = announce
         self._state: dict[str, Any] = {}
+        self._written: Future[None] | None = None
+        self._digests: dict[str, str] = {}
 
     def name_of(self, state: State) -> str:
         return f"checkpoint-{state.step:08}-{self._tag}{'-end' * state.finished}"
 
     def save(self, replica: Replica, state: State) -> Future[None]:
         """The result is there once the checkpoint can be read."""
-        self.check(wait=True)
+        if self._written:
+            self._written.result()
         state.checkpoint = self.name_of(state)
         self._state = asdict(state)
-        return self.add(self._write, self._state, capture(replica))
+        self._written = self.add(self._write, self._state, capture(replica))
+        return self._written
+
+    def finish_model(self, model: dict[str, Any], finish: Callable[[], str]) -> None:
+        """Complete a saved model and its digest, before any checkpoint that names it."""
+
+        def run() -> None:
+            self._digests[model["name"]] = model["digest"] = finish()
+
+        self.add(run)
 
     def amend(self, state: State) -> None:
         """Add to the last checkpoint the scores and models that have come in since."""
@@ -113,8 +125,11 @@ class Saver(Background):
                 numpy.savez(stream, **arrays)
         elif not (self._folder / f"{state['checkpoint']}.npz").exists():
             return  # Writing it has failed, and the loop is about to hear that.
+        models = [state[role] for role in ("best", "last") if state[role]]
+        for model in models:
+            model["digest"] = model["digest"] or self._digests[model["name"]]
         if self._folder.is_local:
-            for name in {state[role]["name"] for role in ("best", "last") if state[role]}:
+            for name in {model["name"] for model in models}:
                 _flush(self._folder / name)
         (self._folder / f"{state['checkpoint']}.json").write_json(state)
         self._announce()

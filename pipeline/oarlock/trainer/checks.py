@@ -2,19 +2,20 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
 import numpy
 import orjson
-from spacy.training import Example
 
 from oarlock.collective.interface import Collective
 from oarlock.compat import internals
-from oarlock.compat.corrections import unseen_classes
+from oarlock.compat.tensors import Tensor, component_of, scalers_of
 from oarlock.errors import NotAdditive, OarlockError
-from oarlock.model.device import beside, module_of, on_host
-from oarlock.model.tensors import checksums, component_of, scalers_of
+from oarlock.model.device import beside, module_of, on_host, reduced
+from oarlock.trainer.probes import shaken
 from oarlock.trainer.state import State
 from oarlock.trainer.step import Replica
 
@@ -22,7 +23,6 @@ FEWEST_STEPS = 20
 """Before this many, a component may well have learnt nothing yet."""
 MOST_STEPS = 1000
 """A component gets an epoch to show that it learns, or this many steps if that is sooner."""
-PROBE_TOKENS = 500
 _KEPT = "The last good checkpoint is kept."
 _NOT_FINITE = f"{_KEPT} Lower the learning rate, or look for a bad value in the data or the code."
 
@@ -50,8 +50,10 @@ class Health:
 
     def check_weights(self, step: int) -> None:
         """Before anything is saved."""
-        for name, tensor in self._replica.tensors.items():
-            if not module_of(tensor.weights).isfinite(tensor.weights).all():
+        tensors = self._replica.tensors
+        finite = reduced(_weights(tensors), lambda one: module_of(one).isfinite(one).all())
+        for name, is_finite in zip(tensors, finite, strict=True):
+            if not is_finite:
                 cause = f"The weights of {component_of(name)} are not finite at step {step}."
                 raise OarlockError(f"{cause} {_NOT_FINITE}")
         if self._collective.size > 1:
@@ -73,6 +75,8 @@ class Health:
         now = checksums(self._replica.tensors)
         # A shared layer is starved by its listeners, so they are named first.
         for name in reversed(self._initial):
+            if getattr(self._replica.pipes[name], "frozen", False) is True:
+                continue  # spacy-curated-transformers has this switch of its own.
             if name not in state.with_gradient:
                 raise OarlockError(
                     f"{name} has had no gradient in {state.step} steps, so it cannot learn. "
@@ -86,18 +90,22 @@ class Health:
                 )
 
 
-def check_additive(replica: Replica) -> None:
+def check_additive(replica: Replica, is_in_bf16: bool) -> None:
     """Compare the gradient of a batch with the sum over its halves, on this rank alone."""
-    examples = _sample(replica.examples.scan(replica.nlp))
+    examples = replica.sample
     halves = [examples[: len(examples) // 2], examples[len(examples) // 2 :]]
-    with _shaken(replica):
-        whole, again = _gradient(replica, [examples]), _gradient(replica, [examples])
-        split = _gradient(replica, halves)
+    with shaken(replica.tensors):
+        whole, again, split = (
+            defaultdict[str, Any](
+                float, {n: on_host(v) for n, v in replica.gradients_of(parts).items()}
+            )
+            for parts in ([examples], [examples], halves)
+        )
     scalers = scalers_of(replica.tensors)
     for scaler in scalers:
         internals.set_overflowed(scaler, False)
-    rounding = 5e-2 if scalers else 1e-3
-    for name in reversed(whole):
+    rounding = 5e-2 if scalers or is_in_bf16 else 1e-3
+    for name in reversed(replica.tensors):
         scale = float(numpy.linalg.norm(whole[name]))
         # Dropout that cannot be turned off shows as a difference between two whole batches.
         noise = float(numpy.linalg.norm(whole[name] - again[name]))
@@ -111,35 +119,6 @@ def check_additive(replica: Replica) -> None:
             )
 
 
-@contextmanager
-def _shaken(replica: Replica) -> Iterator[None]:
-    """Output layers start at zero, which would hide every layer beneath them."""
-    zeros = [tensor.weights for tensor in replica.tensors.values() if not tensor.weights.any()]
-    noise = numpy.random.default_rng(0)
-    for weights in zeros:
-        weights[...] = beside(weights, noise.normal(0, 0.05, weights.shape).astype("float32"))
-    try:
-        yield
-    finally:
-        for weights in zeros:
-            weights[...] = 0
-
-
-def _gradient(replica: Replica, parts: list[list[Example]]) -> dict[str, numpy.ndarray]:
-    """Leaves the model as it was."""
-    found = {name: numpy.zeros(t.weights.shape, "float32") for name, t in replica.tensors.items()}
-    for part in parts:
-        unseen = {name: set(unseen_classes(parser)) for name, parser in replica.parsers.items()}
-        replica.updater.update(part, 0.0, (0,), 1.0)
-        for name, parser in replica.parsers.items():
-            unseen_classes(parser).update(unseen[name])
-        for name, tensor in replica.tensors.items():
-            if (gradient := tensor.gradient()) is not None:
-                found[name] += on_host(gradient)
-                tensor.clear_gradient()
-    return found
-
-
 def start_alike(replica: Replica, collective: Collective) -> None:
     """Initialisation is seeded, but its rounding differs between kinds of processor."""
     if collective.size == 1:
@@ -151,16 +130,29 @@ def start_alike(replica: Replica, collective: Collective) -> None:
             "The ranks have built different models from one config. Check that all workers have "
             "the same package versions, and that custom readers and components are repeatable."
         )
-    for tensor in replica.tensors.values():
-        weights = tensor.weights
+    own = [_checksum(on_host(weights)) for weights in _weights(replica.tensors)]
+    everyone = zip(*map(orjson.loads, collective.allgather(orjson.dumps(own))), strict=True)
+    for weights, sums in zip(_weights(replica.tensors), everyone, strict=True):
+        if len(set(sums)) == 1:
+            continue
         data = collective.broadcast(on_host(weights).tobytes() if collective.rank == 0 else b"")
         weights[...] = beside(weights, numpy.frombuffer(data, weights.dtype).reshape(weights.shape))
 
 
-def _sample(examples: Iterable[Example]) -> list[Example]:
-    sample: list[Example] = []
-    for example in examples:
-        sample.append(example)
-        if len(sample) >= 4 and sum(map(len, sample)) > PROBE_TOKENS:
-            break
-    return sample
+def checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
+    """Of each component's weights, which stay where they are."""
+    sums: dict[str, int] = {}
+    for name, own in zip(tensors, reduced(_weights(tensors), _checksum), strict=True):
+        component = component_of(name)
+        sums[component] = zlib.crc32(int(own).to_bytes(8), sums.get(component, 0))
+    return sums
+
+
+def _checksum(weights: Any) -> Any:
+    if isinstance(weights, numpy.ndarray):
+        return zlib.crc32(numpy.ascontiguousarray(weights).data)
+    return weights.ravel().view("uint32").sum(dtype="uint64")
+
+
+def _weights(tensors: dict[str, Tensor]) -> Iterator[Any]:
+    return (tensor.weights for tensor in tensors.values())

@@ -34,6 +34,8 @@ TOKENS_PER_SHARE = 50
 """A smaller share saves less time than its allreduce costs."""
 TOKENS_PER_BAG_SHARE = 1000
 """The same for a bag of words, which has many weights and computes little for a token."""
+STEPS_TO_GROW = 50
+"""After memory has run out, the limit doubles each time that about this many steps have fitted."""
 
 
 class Stub:
@@ -53,24 +55,46 @@ def seed_python(*parts: object) -> None:
     random.seed(" ".join(map(str, parts)))
 
 
+class LeftOut:
+    """Is told how many examples an epoch had, and how many the batcher kept. It warns once."""
+
+    def __init__(self, batcher: dict[str, Any]) -> None:
+        self.is_expected = bool(batcher.get("discard_oversize"))
+        self._has_warned = False
+
+    def __call__(self, given: int, kept: int) -> None:
+        if kept < given and not self._has_warned:
+            self._has_warned = True
+            setting = "Set training.batcher.discard_oversize to false"
+            log.warning(
+                f"The config's batcher leaves out {given - kept:,} of an epoch's {given:,} "
+                f"training examples ({1 - kept / given:.0%}), as it does in spaCy. "
+                f"{setting if self.is_expected else 'Change training.batcher'} to train on all."
+            )
+
+
 def batches(
     epoch_items: Callable[[], Iterable[Item]],
     batcher: Callable[[Iterable[Item]], Iterable[list[Item]]],
     max_epochs: int,
     seed: int,
+    counted: Callable[[int, int], None] = lambda given, kept: None,
 ) -> Iterator[tuple[int, list[Item]]]:
     """(epoch, batch) for each step. Whatever is random in it depends on seed and step alone."""
 
     def unseeded() -> Iterator[tuple[int, list[Item]]]:
         for epoch in range(max_epochs) if max_epochs > 0 else itertools.count():
-            batch = None
-            for batch in batcher(epoch_items()):
-                yield epoch, list(batch)
-            if batch is None:
+            given, kept = itertools.count(), 0
+            items = (item for item, _ in zip(epoch_items(), given, strict=False))
+            for batch in map(list, batcher(items)):
+                kept += len(batch)
+                yield epoch, batch
+            if not kept:
                 raise InputError(
                     "The training data gives no batch. Check the corpus, its max_length, and the "
                     "batcher's size with discard_oversize."
                 )
+            counted(next(given), kept)
 
     stream = unseeded()
     for step in itertools.count():
@@ -127,12 +151,14 @@ class MicroBatch:
 class MicroBatcher:
     """Decides which examples of a share go through the model together.
 
-    They are the config's pieces or, with `merge`, as many as the GPU's memory is found to hold.
+    They are the config's pieces or, with `most_tokens`, up to that many if memory holds them.
     """
 
-    def __init__(self, merge: bool) -> None:
-        self._merge = merge
-        self._most_tokens = math.inf
+    def __init__(self, most_tokens: float | None) -> None:
+        self._merge = most_tokens is not None
+        self._most_tokens = self._ceiling = most_tokens or math.inf
+        self._patience = STEPS_TO_GROW
+        self._good_steps = 0
 
     def parts(self, share: list[list[Sized]], pieces: list[list[Sized]]) -> list[MicroBatch]:
         """`share` holds a share's items of each of the batch's pieces."""
@@ -142,18 +168,25 @@ class MicroBatcher:
                 MicroBatch(mine, n, len(mine) / len(piece)) for n, (mine, piece) in placed if mine
             ]
         groups: list[list[tuple[Sized, float]]] = []
-        room = -1.0
+        tokens = sum(len(item) for mine in share for item in mine)
+        even, size = tokens / max(math.ceil(tokens / self._most_tokens), 1), 0
         for _, (mine, piece) in placed:
             for item in mine:
-                if len(item) > room:
+                if not groups or size >= even or size + len(item) > self._most_tokens:
                     groups.append([])
-                    room = self._most_tokens
+                    size = 0
                 groups[-1].append((item, 1 / len(piece)))
-                room -= len(item)
+                size += len(item)
         return [
             MicroBatch([item for item, _ in group], number, sum(weight for _, weight in group))
             for number, group in enumerate(groups)
         ]
+
+    def note_step(self) -> None:
+        """One long document, or another program, must not slow the rest of the training."""
+        self._good_steps += 1
+        if self._good_steps % self._patience == 0:
+            self._most_tokens = min(2 * self._most_tokens, self._ceiling)
 
     def shrink(self, failed: MicroBatch) -> None:
         """After running out of memory on a part. Raises if nothing smaller can be tried."""
@@ -168,6 +201,9 @@ class MicroBatcher:
                 f"{failed.tokens:,} tokens. {remedy}, or use a smaller model."
             )
         self._most_tokens = failed.tokens // 2
+        # If growing has led straight back here, it is tried half as often.
+        self._patience *= 2 if self._patience <= self._good_steps < 2 * self._patience else 1
+        self._good_steps = 0
         log.info(
             f"The GPU ran out of memory on {failed.tokens:,} tokens. The share is repeated, "
             f"{self._most_tokens:,} tokens at a time, which makes the same update."

@@ -1,11 +1,11 @@
 """Dev scores and saving the model, on the ranks or on spare workers while the ranks go on."""
 
-import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import srsly
@@ -14,6 +14,7 @@ from spacy.training.loop import create_before_to_disk_callback, update_meta
 from thinc.api import set_dropout_rate
 
 from oarlock.accel.alignment import AlignedExample
+from oarlock.accel.transformer.saving import left_out
 from oarlock.collective.connections import CollectiveError
 from oarlock.collective.interface import Collective
 from oarlock.errors import InputError
@@ -119,8 +120,16 @@ def weighted_score(scores: Mapping[str, Any], weights: Mapping[str, float | None
 class Evaluator:
     """Scores the dev set and saves the model. Ranks and spare workers do that alike."""
 
-    def __init__(self, work: Assignment, replica: Replica, activity: Activity, leads: bool) -> None:
-        """Only one that `leads` writes."""
+    def __init__(
+        self,
+        work: Assignment,
+        replica: Replica,
+        activity: Activity,
+        leads: bool,
+        saver: checkpoints.Saver | None = None,
+    ) -> None:
+        """Only one that `leads` writes. With a `saver`, a transformer is written by that."""
+        self._saver = saver if replica.saved_later else None
         self._work = work
         self._replica = replica
         self._settings = replica.settings
@@ -142,34 +151,55 @@ class Evaluator:
         return {"scores": scores, "score": score, "performance": performance, "model": model}
 
     def save(self, step: int, score: float | None, performance: dict[str, Any]) -> dict[str, Any]:
-        name = f"model-{step:08}-{self._work.tag}"
-        self._replica.nlp.meta["performance"] = performance
+        name, nlp = f"model-{step:08}-{self._work.tag}", self._replica.nlp
+        model = {"name": name, "digest": "", "step": step, "score": score}
+        nlp.meta["performance"] = performance
+        if self._work.options.precision != "fp32":
+            nlp.meta["oarlock"] = {"precision": self._work.options.precision}
         with self._activity.doing("saving the model", self._bytes, "bytes"):
-            digest = self._write(self._work.folder / name) if self._leads else ""
-        return {"name": name, "digest": digest, "step": step, "score": score}
+            if self._leads and self._saver:
+                self._saver.check(wait=True)
+                self._saver.finish_model(model, self._write(self._work.folder / name))
+            elif self._leads:
+                model["digest"] = self._write(self._work.folder / name)()
+        return model
 
-    def _write(self, target: Location) -> str:
-        if target.is_local:
-            target.parent.path.mkdir(parents=True, exist_ok=True)
-            draft = target.parent / f".{target.name}"
-            digest = self._to_disk(draft)
-            draft.move(target)
+    def _write(self, target: Location) -> Callable[[], str]:
+        """Do what needs the pipeline. Returns the rest of the work, which gives the digest."""
+        with ExitStack() as stack:
+            if target.is_local:
+                target.parent.path.mkdir(parents=True, exist_ok=True)
+                draft = target.parent / f".{target.name}"
+            else:
+                draft = Location.of(stack.enter_context(TemporaryDirectory(prefix="oarlock-")))
+            complete = self._to_disk(draft)
+            scratch = stack.pop_all()
+
+        def finish() -> str:
+            with scratch:
+                complete(draft.path)
+                self._bytes, digest = sum(draft.files().values()), folder_fingerprint(draft)
+                if target.is_local:
+                    draft.move(target)
+                elif self._saver:
+                    copy_folder(draft, target)
+                else:
+                    copy_folder(draft, target, self._activity.reach)
             return digest
-        with tempfile.TemporaryDirectory(prefix="oarlock-") as scratch:
-            digest = self._to_disk(Location.of(scratch))
-            copy_folder(Location.of(scratch), target, self._activity.reach)
-        return digest
 
-    def _to_disk(self, folder: Location) -> str:
+        return finish
+
+    def _to_disk(self, folder: Location) -> Callable[[Path], None]:
         nlp = self._replica.nlp
         for tensor in self._replica.detached:
             tensor.write_back()
         prepare = create_before_to_disk_callback(self._settings["before_to_disk"])
         watching = every(0.5, lambda: self._watch(folder))
         with watching, nlp.use_params(self._replica.optimizer.averages):
-            prepare(nlp).to_disk(Path(folder.path))
-        self._bytes = sum(folder.files().values())
-        return folder_fingerprint(folder)
+            prepared = prepare(nlp)
+            with left_out(self._replica.saved_later if self._saver else []) as put_in:
+                prepared.to_disk(folder.path)
+        return put_in
 
     def _watch(self, folder: Location) -> None:
         """spaCy saves without a word, so the folder's growth stands for its progress."""

@@ -1,19 +1,21 @@
 """One flat buffer that sums every share's gradients, and what ranks must agree on besides."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy
 
-from oarlock.collective.interface import Collective
+from oarlock.collective.interface import Collective, OverlappingReducer
 from oarlock.compat import internals
 from oarlock.compat.corrections import unseen_classes
+from oarlock.compat.tensors import Tensor, scalers_of
 from oarlock.errors import InputError
 from oarlock.model.device import beside, module_of, on_host
-from oarlock.model.tensors import Tensor, scalers_of
+from oarlock.trainer.buckets import Buckets
 
-SIGNALS = ("save", "stop", "scored")
+SIGNALS = ("save", "stop", "scored", "spoilt")
 
 
 class Gradients:
@@ -40,6 +42,7 @@ class Gradients:
         self._has_gradient, *self._met, self._overflowed, self._signals = (
             self._flags[a:b] for a, b in pairwise(flag_bounds)
         )
+        self._is_alone = collective.size == 1
         self._reducer: Any = collective.reducer(self._bounds[-1] + len(self._flags), shares)
         self._views: dict[int, list[Any]] = {}
         self._xp = module_of(next(iter(self._reducer.rows.values())))
@@ -50,6 +53,14 @@ class Gradients:
             for index, tensor in enumerate(self._tensors)
             if tensor.scaler or module_of(tensor.weights) is not self._xp
         }
+        self._buckets: Buckets | None = None
+        if isinstance(self._reducer, OverlappingReducer):
+            parameters = {
+                index: tensor.parameter
+                for index, tensor in enumerate(self._tensors)
+                if hasattr(tensor, "parameter") and index not in self._apart
+            }
+            self._buckets = Buckets(self._reducer, parameters, self._bounds)
         self.drain: Any = None
         """Set where no one changes the sum, to add it up in the ranks' common memory."""
         self.live: set[int] = set()
@@ -59,7 +70,7 @@ class Gradients:
     def shares(self) -> list[int]:
         return list(self._reducer.rows)
 
-    def collect(self, share: int, backprops: Iterable[Callable[[], None]]) -> None:
+    def collect(self, share: int, backprops: list[Callable[[], None]]) -> None:
         """Run a share's backprops so that their gradients land in its row. May be repeated."""
         row = self._reducer.rows[share]
         if not self.drain:
@@ -70,8 +81,13 @@ class Gradients:
                 tensor.bind_gradient(views[index])
             else:
                 tensor.clear_gradient()
+        # Several shares' rows must be added up first, so only a lone one is summed early.
+        buckets = self._buckets if len(self._reducer.rows) == 1 else None
+        if buckets:
+            buckets.note_restart()
         for backprop in backprops:
-            self._run(backprop)
+            with buckets.sending(bound) if buckets and backprop is backprops[-1] else nullcontext():
+                self._run(backprop)
             for index in self._apart:
                 if (gradient := self._tensors[index].gradient()) is not None:
                     views[index] += beside(row, gradient)
@@ -79,7 +95,7 @@ class Gradients:
                     self.live.add(index)
         for index, tensor in enumerate(self._tensors):
             if (gradient := tensor.gradient()) is not None:
-                if not self._xp.may_share_memory(gradient, views[index]):
+                if gradient is not views[index]:
                     views[index][...] = gradient
                 self.live.add(index)
 
@@ -87,12 +103,9 @@ class Gradients:
         """Leave the sum as every tensor's gradient. Returns the signals that any rank raised."""
         self._has_gradient[list(self.live)] = 1
         self._overflowed[:] = [scaler.found_inf for scaler in self._scalers]
+        signals = signals | ({"spoilt"} if self._buckets and self._buckets.is_spoilt else set())
         self._signals[:] = [signal in signals for signal in SIGNALS]
-        first = next(iter(self._reducer.rows.values()))
-        first[self._bounds[-1] :] = beside(first, self._flags)
-        total = self._reducer.drain(self.drain) if self.drain else self._reducer.allreduce()
-        self._flags[:] = on_host(total[self._bounds[-1] :])
-        views = self._split(total)
+        views = self._split(self._sum())
         self.live.update(numpy.flatnonzero(self._has_gradient).tolist())
         for index in self.live:
             tensor, view = self._tensors[index], views[index]
@@ -104,6 +117,16 @@ class Gradients:
         raised = {signal for signal, count in zip(SIGNALS, self._signals, strict=True) if count}
         self._flags.fill(0)
         return raised
+
+    def _sum(self) -> Any:
+        """A rank that is alone keeps its flags on the host, and so need not wait for a GPU."""
+        first, flags = next(iter(self._reducer.rows.values())), slice(self._bounds[-1], None)
+        if not self._is_alone:
+            first[flags] = beside(first, self._flags)
+        total = self._reducer.drain(self.drain) if self.drain else self._reducer.allreduce()
+        if not self._is_alone:
+            self._flags[:] = on_host(total[flags])
+        return self._reducer.allreduce() if self._signals[SIGNALS.index("spoilt")] else total
 
     def _run(self, backprop: Callable[[], None]) -> None:
         """Classes that it meets count from the next step on, so that no share sees another's."""

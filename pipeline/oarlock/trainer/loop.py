@@ -53,6 +53,8 @@ def train(
         log.info(
             f"Accelerated in training: {', '.join(replica.predictor.accelerated) or 'nothing'}."
         )
+        if work.options.precision == "bf16":
+            log.info("Training in bfloat16. That is a change of recipe.")
     if work.options.dry_run:
         return {}
     return Trainer(work, replica, dev, collective, rank, link).run()
@@ -81,8 +83,8 @@ class Trainer:
         self._link = link
         self._asked = Background()
         self._health = Health(replica, collective)
-        self._evaluator = Evaluator(work, replica, rank.activity, self._leads)
         self._saver = checkpoints.Saver(work.folder, work.tag, lambda: rank.send({"kind": "saved"}))
+        self._evaluator = Evaluator(work, replica, rank.activity, self._leads, self._saver)
         self._saved_at = self._counted_at = time.monotonic()
         self._steps = self._words = 0
         self._communicating = 0.0
@@ -129,7 +131,8 @@ class Trainer:
         self._health.check_losses(state.step)
         raised["save"] = time.monotonic() - self._saved_at > self._work.options.checkpoint_every
         raised["scored"] = self._asked.has_result
-        replica.device.synchronize()
+        if self._collective.size > 1:
+            replica.device.synchronize()
         began = time.perf_counter()
         signals = replica.gradients.allreduce({name for name in raised if raised[name]})
         self._communicating += time.perf_counter() - began
@@ -172,6 +175,9 @@ class Trainer:
 
     def _record(self, result: dict[str, Any]) -> None:
         info = self._state.record(result)
+        if self._logger.opens_models:
+            with self._activity.doing("saving the model"):
+                self._saver.check(wait=True)
         self._logger.evaluation(info, self._work.folder / result["model"]["name"])
 
     def _settle(self, most: int) -> None:
@@ -257,7 +263,7 @@ class _Logger:
         nlp = replica.nlp
         self._log: Callable[[dict[str, Any] | None], None] = lambda info: None
         name = nlp.config["training"]["logger"].get("@loggers", "")
-        self._opens_models = leads and "ConsoleLogger" not in name
+        self.opens_models = leads and "ConsoleLogger" not in name
         if leads:
             with nlp.select_pipes(disable=replica.settings["frozen_components"]):
                 self._log, finalize = replica.settings["logger"](nlp, _Lines(), sys.stderr)
@@ -267,7 +273,7 @@ class _Logger:
         self._log(None)
 
     def evaluation(self, info: dict[str, Any], model: Location) -> None:
-        if not self._opens_models:
+        if not self.opens_models:
             self._log({**info, "output_path": str(model)})
             return
         with on_local_disk(model) as path:

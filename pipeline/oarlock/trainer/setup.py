@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
+from copy import copy
+from functools import partial
 
 from spacy import util
 from spacy.language import Language
@@ -9,18 +11,19 @@ from spacy.training import Example
 from spacy.training.initialize import init_nlp
 from thinc.api import Config
 
+from oarlock import log
 from oarlock.accel.alignment import ALIGNMENT, AlignedExample
 from oarlock.collective.interface import Collective
+from oarlock.compat.tensors import scalers_of
 from oarlock.corpus.reader import create_reader
 from oarlock.errors import InputError
-from oarlock.model.config import blamed_on, parse_config
+from oarlock.model.config import blamed_on, parse_config, training_settings
 from oarlock.model.device import Device
 from oarlock.model.loading import TokenizerSpec
 from oarlock.model.recipe import corpus_block, has_custom_components, needs_only_lengths
-from oarlock.model.tensors import scalers_of
 from oarlock.runtime.rank import Activity
 from oarlock.trainer.checks import check_additive, start_alike
-from oarlock.trainer.data import Examples, ReaderExamples, TableExamples, staged
+from oarlock.trainer.data import Examples, ReaderExamples, TableExamples, batches, staged
 from oarlock.trainer.state import Assignment
 from oarlock.trainer.step import Replica
 
@@ -40,7 +43,7 @@ def set_up(
         examples = _train_examples(config, work, name, kind, collective, activity.tick)
     with activity.doing("initialising the pipeline", manner="loads"), blamed_on("The config"):
         nlp = _initialised(config, examples, device)
-        replica = Replica(nlp, examples, work, device, accelerators)
+        replica = Replica(nlp, examples, work, device, collective)
     if scalers_of(replica.tensors) and not device.has_mixed_precision:
         if not work.options.dry_run:
             raise InputError("The config has mixed_precision on. Turn it off, or use --gpus.")
@@ -48,9 +51,35 @@ def set_up(
         with activity.doing("comparing the ranks"):
             start_alike(replica, collective)
             if work.shares > 1 and has_custom_components(nlp.config):
-                check_additive(replica)
+                check_additive(replica, work.options.precision == "bf16")
             replica.join(collective)
+            device.seed_rank(work.seed, collective.rank, work.state.step)
+    if trains:
+        with activity.doing("counting the examples"), blamed_on("The config"):
+            _count_left_out(replica, work)
     return replica
+
+
+def _count_left_out(replica: Replica, work: Assignment) -> None:
+    """Ahead of the training, which may end before an epoch does."""
+    nlp, corpus, epochs = replica.nlp, work.corpora.get("train"), replica.settings["max_epochs"]
+    if replica.left_out.is_expected and (corpus or epochs >= 0):
+        epoch = partial(copy(replica.examples).epoch, nlp, shuffle=epochs >= 0)
+        for _ in batches(epoch, training_settings(nlp)["batcher"], 1, work.seed, replica.left_out):
+            pass
+    reading = corpus_block(nlp.config, "train")
+    if (
+        corpus
+        and reading.get("max_length")
+        and not (reading.get("limit") or reading.get("augmenter"))
+    ):
+        kept = sum(len(example.y) for example in replica.examples.scan(nlp))
+        if kept < corpus.tokens:
+            log.warning(
+                f"The reader leaves out {corpus.tokens - kept:,} of the {corpus.tokens:,} training "
+                "tokens, in sentences or documents that reach its max_length. Set "
+                "corpora.train.max_length to 0, or split them with --max-tokens."
+            )
 
 
 def reader_of(

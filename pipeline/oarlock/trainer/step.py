@@ -1,25 +1,29 @@
 """One rank's copy of the model, and the step that keeps all copies the same."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Sized
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
 from spacy.language import Language
+from spacy.training import Example
 
-from oarlock.accel import Accelerator, Target, Training, accelerate
+from oarlock.accel import Target, Training
 from oarlock.collective.interface import Collective
 from oarlock.compat import corrections
+from oarlock.compat.clipping import Clipping
+from oarlock.compat.tensors import named_tensors, trained_pipes
 from oarlock.model.config import training_settings
 from oarlock.model.device import Device
 from oarlock.model.predictor import Predictor
 from oarlock.model.recipe import has_custom_components
-from oarlock.model.tensors import named_tensors, trained_pipes
 from oarlock.runtime.rank import Activity
+from oarlock.trainer import probes
 from oarlock.trainer.data import (
     Examples,
+    LeftOut,
     MicroBatch,
     MicroBatcher,
     TableExamples,
@@ -42,7 +46,7 @@ class Replica:
         examples: Examples,
         work: Assignment,
         device: Device,
-        accelerators: Iterable[Accelerator],
+        collective: Collective,
     ) -> None:
         """`nlp` is initialised. It is corrected and accelerated here."""
         self.nlp = nlp
@@ -64,24 +68,30 @@ class Replica:
         parts = Training(
             self.pipes, self.tensors, self.optimizer, dict(self.parsers), scan, has_custom_code
         )
-        target = Target(nlp, parts)
-        self.predictor = Predictor(target, device, accelerate(target, accelerators))
-        self.detached, self._stepper = parts.detached, parts.stepper
+        self._target = Target(nlp, parts)
+        self.updater = corrections.Updater(
+            nlp, frozen, settings["annotating_components"], parts.updates
+        )
+        self.predictor = Predictor(self._target, device)
+        self.predictor.accelerate(work.options, self._probe, collective.allgather)
+        self.detached, self.saved_later = parts.detached, parts.saved_later
+        self._stepper = parts.stepper
         for parser in parts.parsers.values():
             corrections.correct_parser(parser)
 
-        self.updater = corrections.Updater(nlp, frozen, settings["annotating_components"])
         self.losses: Counter[str] = Counter()
         """Of this rank's shares, since they were last gathered."""
+        self.left_out = LeftOut(nlp.config.interpolate()["training"]["batcher"])
         epoch = partial(examples.epoch, nlp, shuffle=epochs >= 0)
-        self.batches = batches(epoch, settings["batcher"], epochs, work.seed)
+        self.batches = batches(epoch, settings["batcher"], epochs, work.seed, self.left_out)
         self._passed = 0
         self._shares = work.shares
         self._seed = work.seed
         self._forgets_words = corrections.is_builtin(nlp)
         # With several shares, custom components have been shown to add up.
         adds_up = work.shares > 1 or not is_custom
-        self._micro_batcher = MicroBatcher(merge=device.prefers_large_batches and adds_up)
+        merges = device.prefers_large_batches or parts.merges_pieces
+        self._micro_batcher = MicroBatcher(device.update_tokens if merges and adds_up else None)
         self._running: MicroBatch | None = None
 
     def join(self, collective: Collective) -> None:
@@ -129,17 +139,34 @@ class Replica:
                 self.device.free_memory()
                 assert self._running
                 self._micro_batcher.shrink(self._running)
+        self._micro_batcher.note_step()
 
     def optimize(self) -> None:
         if self._stepper:
             self._stepper.step()
         else:
+            optimizer = Clipping(self.optimizer)
             for pipe in self.pipes.values():
-                pipe.finish_update(self.optimizer)
+                pipe.finish_update(optimizer)
             for tensor in self.detached:
                 if tensor.gradient() is not None:
-                    tensor.keep_in(self.optimizer(tensor.key, tensor.weights, tensor.gradient())[0])
+                    tensor.keep_in(optimizer(tensor.key, tensor.weights, tensor.gradient())[0])
         self.optimizer.step_schedules()
+
+    @cached_property
+    def sample(self) -> list[Example]:
+        return probes.sample_of(self.examples.scan(self.nlp))
+
+    def gradients_of(self, parts: list[list[Example]]) -> dict[str, Any]:
+        """Leaves the model as it was."""
+        return probes.gradients_of(parts, self.tensors, self.parsers.values(), self.updater)
+
+    def _probe(self) -> dict[str, Any]:
+        parsers = self.parsers.values()
+        with probes.shaken(self.tensors), probes.comparable_parsers(self._target, parsers):
+            found = self.gradients_of([self.sample])
+            gradients = {f"the gradient of {name}": values for name, values in found.items()}
+            return {**gradients, **self.predictor.probe([example.x for example in self.sample])}
 
     def _fits(self, share: int, step: int, update: Callable, mine: Any, pieces: Any) -> bool:
         """Backprop a share. False, with nothing kept, if the device runs out of memory."""

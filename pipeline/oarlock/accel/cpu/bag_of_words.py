@@ -14,9 +14,8 @@ from spacy.util import minibatch
 from thinc.api import Model, Optimizer
 from thinc.layers import sparselinear
 
-from oarlock.accel import Accelerator, Target
-from oarlock.accel.cpu import nodes
-from oarlock.accel.cpu.nodes import floats, is_chain_of, kind_of, weights_of
+from oarlock.accel import Accelerator, Target, nodes
+from oarlock.accel.nodes import floats, is_chain_of, kind_of, weights_of
 from oarlock.compat import internals
 from oarlock.errors import OarlockError
 

@@ -8,7 +8,7 @@ from thinc.api import Model
 from thinc.layers import dropout
 
 from oarlock.accel.cpu.kernels import FLOAT, INTEGER, inlined, kernel, writes
-from oarlock.accel.cpu.nodes import kind_of, layer
+from oarlock.accel.nodes import kind_of, layer
 
 _U = numpy.uint32
 
@@ -21,8 +21,13 @@ def draw_mask(shape: tuple[int, ...], rate: float) -> numpy.ndarray:
     if not 0 < rate < 1:
         return numpy.full(shape, rate <= 0, "float32")
     mask = numpy.empty(shape, "float32")
-    fill_mask(mask.ravel(), int(numpy.random.random() * 2**53), int(rate * 2**32), 1 / (1 - rate))
+    fill_mask(mask.ravel(), *draw_lot(rate))
     return mask
+
+
+def draw_lot(rate: float) -> tuple[int, int, float]:
+    """A mask's seed, the hash below which a place is dropped, and the value of the others."""
+    return int(numpy.random.random() * 2**53), int(rate * 2**32), 1 / (1 - rate)
 
 
 def forward(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:

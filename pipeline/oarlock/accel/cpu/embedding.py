@@ -8,7 +8,15 @@ from thinc.api import Model
 from thinc.layers.chain import forward as run_chain
 
 from oarlock.accel.cpu.kernels import Array, kernel, reads, writes
-from oarlock.accel.cpu.nodes import floats, gradient_of, is_chain_of, kind_of, layer, weights_of
+from oarlock.accel.nodes import (
+    floats,
+    gradient_of,
+    is_chain_of,
+    kind_of,
+    layer,
+    split_rows,
+    weights_of,
+)
 
 
 def is_table(node: Model) -> bool:
@@ -68,8 +76,7 @@ def embed_each_type_once(model: Model, docs: Any, is_train: bool) -> tuple[Any, 
         backprop_tables(backprop_mixer(d_vectors))
         return []
 
-    ends = numpy.cumsum([len(rows) for rows in by_doc]).tolist()
-    return [output[end - len(rows) : end] for rows, end in zip(by_doc, ends, strict=True)], backprop
+    return split_rows(output, list(map(len, by_doc))), backprop
 
 
 @kernel(reads(2, "uint64"), writes(1, "int32"), writes(1, "int32"))

@@ -42,7 +42,7 @@ def _take_over(target: Target, named: tuple[str, Any]) -> None:
     target.runners[named[0]] = partial(parse, named[1])
 
 
-PREDICTIONS = Accelerator("parser and NER predictions", _parsers, _take_over)
+PREDICTIONS = Accelerator("parser and NER predictions", _parsers, _take_over, on_device=True)
 
 
 def parse(parser: Any, docs: list[Doc]) -> None:

@@ -8,7 +8,7 @@ from thinc.api import Model
 
 from oarlock.accel.cpu import strips
 from oarlock.accel.cpu.kernels import Array, inlined, kernel, reads, writes
-from oarlock.accel.cpu.nodes import floats, gradient_of, is_chain_of, layer, weights_of
+from oarlock.accel.nodes import floats, gradient_of, is_chain_of, layer, weights_of
 
 
 def fits(node: Model) -> bool:

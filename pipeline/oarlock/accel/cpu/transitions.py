@@ -1,6 +1,7 @@
 """The steps of the parser and the NER, with one backprop for all of an update's transitions.
 
-Missing features and unseen classes are treated as `compat/corrections.py` corrects them.
+Missing features and unseen classes are treated as `compat/corrections.py` corrects them. On a GPU,
+the tokens' features come to the host once, and their gradient goes back once.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,16 +16,20 @@ from thinc.api import Model, NumpyOps
 from oarlock.accel import Accelerator, Target
 from oarlock.accel.cpu.dropout import draw_mask
 from oarlock.accel.cpu.kernels import Array, kernel, reads, writes
-from oarlock.accel.cpu.nodes import floats, gradient_of, kind_of, weights_of
+from oarlock.accel.nodes import floats, is_on_gpu, kind_of, weights_of
 from oarlock.compat import internals
+
+_HOST = NumpyOps(use_blis=False)
 
 
 def fits(model: Model) -> bool:
+    if kind_of(model) != "tb_framework":
+        return False
+    _, lower, upper = model.layers
     return (
-        kind_of(model) == "tb_framework"
-        and [kind_of(layer) for layer in model.layers[1:]] == ["_precomputable_affine", "linear"]
-        and isinstance(model.layers[1].ops, NumpyOps)
-        and 2 <= model.layers[1].get_dim("nP") < 256
+        kind_of(lower) == "_precomputable_affine"
+        and 2 <= lower.get_dim("nP") < 256
+        and (not model.attrs["has_upper"] or (kind_of(upper) == "linear" and not is_on_gpu(upper)))
     )
 
 
@@ -45,22 +50,25 @@ def _take_over(target: Target, name: str) -> None:
     internals.set_forward(target.training.parsers.pop(name).model, forward)
 
 
-UPDATES = Accelerator("parser and NER updates", _parsers, _take_over)
+UPDATES = Accelerator("parser and NER updates", _parsers, _take_over, on_device=True)
 
 
 class Scorer:
     def __init__(self, model: Model, docs: Any, is_train: bool) -> None:
-        tok2vec, self._lower, self._upper = model.layers
+        layers: list[Any] = model.layers
+        tok2vec, self._lower, upper = layers
+        self._upper = upper if model.attrs["has_upper"] else None
         self._tokens, self._backprop_tokens = tok2vec(docs, is_train)
-        self.slots, self.width, _, _ = weights_of(self._lower, "W").shape
+        self.slots, self.width, _, _ = self._lower.get_param("W").shape
         features, _ = self._lower(self._tokens, is_train)
-        self._seen = numpy.ones(self._upper.get_dim("nO"), bool)
+        to_host: Callable = self._lower.ops.to_numpy
+        self._seen = numpy.ones((self._upper or self._lower).get_dim("nO"), bool)
         self._seen[list(model.attrs["unseen_classes"])] = False
         self.weights = (
-            floats(features).reshape(len(features), self.slots, -1),
-            weights_of(self._lower, "b").ravel(),
-            weights_of(self._upper, "W"),
-            weights_of(self._upper, "b"),
+            floats(to_host(features)).reshape(len(features), self.slots, -1),
+            floats(to_host(self._lower.get_param("b"))).ravel(),
+            weights_of(upper, "W") if self._upper else numpy.empty((0, 0), "float32"),
+            weights_of(upper, "b") if self._upper else numpy.empty(0, "float32"),
             self._seen,
         )
         self._reader = SimpleNamespace(state2vec=SimpleNamespace(nF=self.slots))
@@ -92,29 +100,35 @@ class _Steps(Scorer):
     def begin_update(self, states: Sequence[Any]) -> tuple[numpy.ndarray, Callable]:
         if len(self._masks) < len(states):
             shape = max(len(states), len(self._tokens)), self.width
-            self._masks = draw_mask(shape, self.attrs["dropout_rate"])
+            self._masks = draw_mask(shape, self.attrs["dropout_rate"] if self._upper else 0)
         scores, *kept = self.score(states, self._masks)
         mask, self._masks = self._masks[: len(scores)], self._masks[len(scores) :]
         return scores, lambda d_scores: self._taken.append((*kept, mask, d_scores))
 
     def finish(self, _: Any) -> None:
-        gemm: Callable = self._lower.ops.gemm
-        features, _, upper, *_ = self.weights
-        d_features = numpy.zeros_like(features)
+        ops: Any = self._lower.ops
+        features, bias, upper, *_ = self.weights
+        # One array, so that it takes one copy: the bias's gradient, and then the features'.
+        gradients = numpy.zeros(bias.size + features.size, "float32")
         if self._taken:
             ids, hidden, which, mask, d_scores = map(
                 numpy.concatenate, zip(*self._taken, strict=True)
             )
-            d_scores = floats(d_scores) * self._seen
-            self._upper.inc_grad("b", d_scores.sum(axis=0))
-            self._upper.inc_grad("W", gemm(d_scores, hidden, trans1=True))
-            d_bias = gradient_of(self._lower, "b").ravel()
-            _scatter(gemm(d_scores, upper) * mask, which, ids, d_features, d_bias)
-        lower = weights_of(self._lower, "W")
-        d_rows = d_features[1:].reshape(len(self._tokens), -1)
+            d_hidden = d_scores = floats(d_scores) * self._seen
+            if self._upper:
+                gemm: Callable = _HOST.gemm if is_on_gpu(self._lower) else ops.gemm
+                self._upper.inc_grad("b", d_scores.sum(axis=0))
+                self._upper.inc_grad("W", gemm(d_scores, hidden, trans1=True))
+                d_hidden = gemm(d_scores, upper) * mask
+            d_features = gradients[bias.size :].reshape(features.shape)
+            _scatter(d_hidden, which, ids, d_features, gradients[: bias.size])
+        lower, gradients = self._lower.get_param("W"), ops.asarray(gradients)
+        d_features = gradients[bias.size :].reshape(len(features), -1)
+        d_rows = d_features[1:]
+        self._lower.inc_grad("b", gradients[: bias.size].reshape(lower.shape[1:3]))
         self._lower.inc_grad("pad", d_features[0].reshape(1, *lower.shape[:3]))
-        self._lower.inc_grad("W", gemm(d_rows, self._tokens, trans1=True).reshape(lower.shape))
-        self._backprop_tokens(gemm(d_rows, lower.reshape(-1, lower.shape[3])))
+        self._lower.inc_grad("W", ops.gemm(d_rows, self._tokens, trans1=True).reshape(lower.shape))
+        self._backprop_tokens(ops.gemm(d_rows, lower.reshape(-1, lower.shape[3])))
 
     def clear_memory(self) -> None:
         self._taken.clear()
@@ -144,7 +158,10 @@ def score_states(
     which: Array,
     scores: Array,
 ) -> None:
-    """Row 0 of `features` stands for a missing token, whose id is -1."""
+    """Row 0 of `features` stands for a missing token, whose id is -1.
+
+    Without an upper layer, `weights` is empty and the hidden units are the scores.
+    """
     width = hidden.shape[1]
     pieces = len(bias) // width
     summed = numpy.empty(len(bias), numpy.float32)
@@ -165,10 +182,13 @@ def score_states(
             which[state, unit] = chosen
         lowest = numpy.float32(numpy.inf)
         for move in range(len(seen)):
-            total = numpy.float32(0)
-            for unit in range(width):
-                total += hidden[state, unit] * weights[move, unit]
-            scores[state, move] = total + class_bias[move]
+            if len(weights):
+                total = numpy.float32(0)
+                for unit in range(width):
+                    total += hidden[state, unit] * weights[move, unit]
+                scores[state, move] = total + class_bias[move]
+            else:
+                scores[state, move] = hidden[state, move]
             if seen[move]:
                 lowest = min(lowest, scores[state, move])
         for move in range(len(seen)):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy
 
-from cupy import cuda as _cuda
+from cupy.cuda import stream as _stream
 
 available = True
 NCCL_FLOAT32, NCCL_SUM = 7, 0
@@ -38,13 +38,20 @@ class NcclCommunicator:
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
         assert (datatype, op) == (NCCL_FLOAT32, NCCL_SUM)
 
+        queue = _stream._all[stream]
+        before = queue._work
+        assert queue._waited, "a sum was begun that need not wait for what fills its vector"
+        queue._waited = False
+
         def kernel():
+            if before:
+                before.join()
             if parts := self._gather(ctypes.string_at(sendbuf, 4 * count)):
                 total = sum(numpy.frombuffer(part, "float32") for part in parts)
                 ctypes.memmove(recvbuf, total.ctypes.data, 4 * count)
 
-        work = _cuda.Stream._all[stream]._work = threading.Thread(target=kernel, daemon=True)
-        work.start()
+        queue._work = threading.Thread(target=kernel, daemon=True)
+        queue._work.start()
 
     def check_async_error(self):
         assert not self._aborted

@@ -18,3 +18,7 @@ def driverGetVersion():
 def getDeviceProperties(device):
     assert device < getDeviceCount()
     return {"name": b"Stand-in", "totalGlobalMem": 16_000_000_000}
+
+
+def runtimeGetVersion():
+    return 12080

@@ -1,9 +1,11 @@
 """What the faster layers ask of Thinc's. Only the function that runs a layer is exchanged."""
 
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy
+from spacy.language import Language
 from thinc.api import Model, NumpyOps
 
 from oarlock.accel import Accelerator, Target
@@ -11,19 +13,36 @@ from oarlock.compat import internals
 from oarlock.compat.internals import Forward
 
 
-def layer(name: str, fits: Callable[[Model], bool], forward: Forward) -> Accelerator:
-    """An accelerator that gives another forward function to each layer on the host that fits."""
+def layer(
+    name: str,
+    fits: Callable[[Model], bool],
+    forward: Forward,
+    on_gpu: bool = False,
+    check: Callable[[], None] | None = None,
+) -> Accelerator:
+    """An accelerator that gives another forward function to each layer of a device that fits."""
 
     def find(target: Target) -> list[Model]:
-        models = [getattr(pipe, "model", None) for _, pipe in target.nlp.pipeline]
-        nodes = {node.id: node for one in models if isinstance(one, Model) for node in one.walk()}
         return [
             node
-            for node in nodes.values()
-            if fits(node) and all(isinstance(inner.ops, NumpyOps) for inner in node.walk())
+            for node in nodes_of(target.nlp)
+            if fits(node) and all(is_on_gpu(inner) == on_gpu for inner in node.walk())
         ]
 
-    return Accelerator(name, find, lambda _, node: internals.set_forward(node, forward))
+    def apply(_: Target, node: Model) -> None:
+        internals.set_forward(node, forward)
+
+    return Accelerator(name, find, apply, on_gpu, check)
+
+
+def nodes_of(nlp: Language) -> list[Model]:
+    models = [getattr(pipe, "model", None) for _, pipe in nlp.pipeline]
+    found = {node.id: node for one in models if isinstance(one, Model) for node in one.walk()}
+    return list(found.values())
+
+
+def is_on_gpu(node: Model) -> bool:
+    return not isinstance(node.ops, NumpyOps)
 
 
 def kind_of(node: Model) -> str | None:
@@ -49,3 +68,7 @@ def gradient_of(node: Model, name: str) -> Any:
 
 def floats(array: Any) -> Any:
     return numpy.ascontiguousarray(array, "float32")
+
+
+def split_rows(array: Any, lengths: list[int]) -> list[Any]:
+    return [array[start:stop] for start, stop in pairwise([0, *accumulate(lengths)])]

@@ -1,6 +1,5 @@
 """The weights that training changes, under names that are the same in every process."""
 
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,7 +10,6 @@ from thinc.api import Model, PyTorchShim, torch2xp, xp2torch
 
 from oarlock.compat import internals
 from oarlock.errors import InputError
-from oarlock.model.device import module_of, on_host
 
 
 class Tensor(Protocol):
@@ -66,24 +64,38 @@ class _ThincTensor:
         internals.drop_gradient(self.node, self.name)
 
 
-@dataclass(frozen=True)
 class _TorchTensor:
-    key: tuple[int, str]
-    parameter: Any
-    scaler: Any
+    """Arrays and tensors that share their memory are paired once, and not at each step."""
+
+    def __init__(self, key: tuple[int, str], parameter: Any, scaler: Any) -> None:
+        self.key = key
+        self.parameter = parameter
+        self.scaler = scaler
+        self._weights: tuple[int, Any] = 0, None
+        self._tensors: dict[int, Any] = {}
+        self._arrays: dict[int, Any] = {}
 
     @property
     def weights(self) -> Any:
-        return torch2xp(self.parameter.data)
+        if self._weights[0] != self.parameter.data_ptr() or self._weights[1] is None:
+            self._weights = self.parameter.data_ptr(), torch2xp(self.parameter.data)
+        return self._weights[1]
 
     def keep_in(self, array: Any) -> None:
         self.parameter.data = xp2torch(array, device=self.parameter.device)
+        self._weights = self.parameter.data_ptr(), array
 
     def gradient(self) -> Any:
-        return None if self.parameter.grad is None else torch2xp(self.parameter.grad)
+        if (tensor := self.parameter.grad) is None:
+            return None
+        return self._arrays[id(tensor)] if id(tensor) in self._arrays else torch2xp(tensor)
 
     def bind_gradient(self, array: Any) -> None:
-        self.parameter.grad = xp2torch(array, device=self.parameter.device)
+        """Both are kept for good, so `array` must be one of a few."""
+        if id(array) not in self._tensors:
+            tensor = self._tensors[id(array)] = xp2torch(array, device=self.parameter.device)
+            self._arrays[id(tensor)] = array
+        self.parameter.grad = self._tensors[id(array)]
 
     def clear_gradient(self) -> None:
         self.parameter.grad = None
@@ -107,16 +119,16 @@ def named_tensors(pipes: dict[str, Any]) -> dict[str, Tensor]:
         for position, node in enumerate(pipe.model.walk()):
             if node.id not in seen:
                 seen.add(node.id)
-                for name, tensor in _tensors_of(component, node):
+                for name, tensor in layer_tensors(component, node):
                     tensors[f"{component}/{position}.{node.name[:40]}/{name}"] = tensor
     return tensors
 
 
-def _tensors_of(component: str, node: Model) -> Iterable[tuple[str, Tensor]]:
+def layer_tensors(component: str, node: Model) -> Iterable[tuple[str, Tensor]]:
     for name in filter(node.has_param, node.param_names):
         # Weights that were loaded from disk can be read-only views of the file's bytes.
         weights: Any = node.get_param(name)
-        if module_of(weights) is numpy:
+        if isinstance(weights, numpy.ndarray):
             weights = numpy.require(weights, requirements=["C", "W"])
         node.set_param(name, weights)
         yield name, _ThincTensor(node, name)
@@ -138,14 +150,3 @@ def scalers_of(tensors: dict[str, Tensor]) -> list[Any]:
 
 def component_of(name: str) -> str:
     return name.partition("/")[0]
-
-
-def checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
-    """Of each component's weights."""
-    sums: dict[str, int] = {}
-    for name, tensor in tensors.items():
-        component = component_of(name)
-        sums[component] = zlib.crc32(
-            numpy.ascontiguousarray(on_host(tensor.weights)).data, sums.get(component, 0)
-        )
-    return sums

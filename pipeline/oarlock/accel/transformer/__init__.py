@@ -1,0 +1,62 @@
+"""spacy-transformers' layers without their padding and their work for each document.
+
+The code is the same on both devices. It is imported only for a pipeline that has a transformer.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from oarlock.accel import Accelerator, Target
+from oarlock.accel.nodes import nodes_of
+from oarlock.compat import internals
+from oarlock.compat.corrections import is_builtin
+
+_KNOWN = ("thinc.", "spacy.", "spacy_legacy.", "spacy_transformers.", "oarlock.")
+
+
+def _transformers(target: Target) -> list[Any]:
+    """None if anything may read `doc._.trf_data` but spaCy's own pooling, or save it."""
+    if "spacy_transformers" not in sys.modules or not is_builtin(target.nlp):
+        return []
+    from spacy.pipeline import EntityLinker
+    from spacy_transformers.annotation_setters import null_annotation_setter as nothing
+    from spacy_transformers.layers import TransformerModel
+
+    pipes, nodes = [pipe for _, pipe in target.nlp.pipeline], nodes_of(target.nlp)
+    modules = (getattr(internals.forward_of(node), "__module__", None) or "" for node in nodes)
+    if (
+        any(getattr(pipe, "set_extra_annotations", nothing) is not nothing for pipe in pipes)
+        or any(isinstance(pipe, EntityLinker) for pipe in pipes)
+        or not all(module.startswith(_KNOWN) for module in modules)
+    ):
+        return []
+    return [node for node in nodes if type(node) is TransformerModel and _is_plain(node.tokenizer)]
+
+
+def _is_plain(tokenizer: Any) -> bool:
+    return (
+        getattr(tokenizer, "is_fast", False)
+        and tokenizer.padding_side == "right"
+        and not any(tokenizer("a", return_token_type_ids=True)["token_type_ids"])
+    )
+
+
+def _take_over(target: Target, node: Any) -> None:
+    from oarlock.accel.transformer.layers import take_over
+
+    take_over(target, node)
+
+
+def _saved_in_training(target: Target) -> Iterator[Any]:
+    for node in _transformers(target) if target.training else ():
+        yield node.layers[0].shims[0]
+
+
+def _save_later(target: Target, shim: Any) -> None:
+    assert target.training
+    target.training.saved_later.append(shim)
+
+
+TRANSFORMER = Accelerator("transformer", _transformers, _take_over, on_device=True)
+SAVING = Accelerator("saving in the background", _saved_in_training, _save_later)

@@ -1,0 +1,213 @@
+"""Spans of wordpieces through a Hugging Face model, with little or no padding.
+
+For BERT and its close kin, all spans lie end to end, and only attention takes them apart. Any
+other model is called once for each group of spans of similar length.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from oarlock.accel.cpu.dropout import draw_mask
+from oarlock.accel.transformer.products import Products
+
+GPU_PADDING, CPU_PADDING = 1024, 48
+"""A further group of spans costs about as much time as this many padded wordpieces."""
+
+_BERT_LAYER = (
+    *(f"attention.self.{name}" for name in ("query", "key", "value", "dropout")),
+    *(f"attention.output.{name}" for name in ("dense", "dropout", "LayerNorm")),
+    *(f"intermediate.{name}" for name in ("dense", "intermediate_act_fn")),
+    *(f"output.{name}" for name in ("dense", "dropout", "LayerNorm")),
+)
+_DISTILBERT_LAYER = (
+    *(f"attention.{name}" for name in ("q_lin", "k_lin", "v_lin", "dropout", "out_lin")),
+    *(None, "sa_layer_norm", "ffn.lin1", "ffn.activation", "ffn.lin2", "ffn.dropout"),
+    "output_layer_norm",
+)
+_BERTS = ("BertModel", "ElectraModel", "DistilBertModel")
+_ROBERTAS = ("RobertaModel", "XLMRobertaModel", "CamembertModel")
+"""These number their positions from after the id of padding."""
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """The model's own modules, in the order in which they run."""
+
+    query: Any
+    key: Any
+    value: Any
+    attention_dropout: Any
+    mix: Any
+    mix_dropout: Any
+    mix_norm: Any
+    widen: Any
+    activation: Any
+    narrow: Any
+    dropout: Any
+    norm: Any
+
+
+def _layers_of(module: Any) -> list[_Layer]:
+    """None unless the model is known to consist of these and its embeddings."""
+    kind, config = type(module), module.config
+    if (
+        not kind.__module__.startswith("transformers.models.")
+        or kind.__name__ not in _BERTS + _ROBERTAS
+        or getattr(config, "is_decoder", False)
+        or getattr(config, "position_embedding_type", "absolute") != "absolute"
+    ):
+        return []
+    if kind.__name__ == "DistilBertModel":
+        layers, parts = module.transformer.layer, _DISTILBERT_LAYER
+    else:
+        layers, parts = module.encoder.layer, _BERT_LAYER
+    return [_Layer(*(part and attrgetter(part)(layer) for part in parts)) for layer in layers]
+
+
+def groups_of(lengths: list[int], padding: int) -> list[tuple[int, int]]:
+    """How many spans each group takes, and their padded length. `lengths` are in falling order."""
+    groups: list[tuple[int, int]] = []
+    room = 0
+    for length in lengths:
+        if not groups or groups[-1][1] - length > room:
+            groups.append((0, length))
+            room = padding
+        count, longest = groups[-1]
+        groups[-1], room = (count + 1, longest), room - (longest - length)
+    return groups
+
+
+class _Layout:
+    """Spans end to end, the longest first, and the way to their padded groups and back."""
+
+    def __init__(self, spans: list[numpy.ndarray], padding: int, device: Any) -> None:
+        given = numpy.array([len(span) for span in spans])
+        order = numpy.argsort(-given, kind="stable")
+        lengths = given[order]
+        self.groups = groups_of(lengths.tolist(), padding)
+        widths = numpy.repeat([width for _, width in self.groups], [n for n, _ in self.groups])
+        starts, positions = lengths.cumsum() - lengths, _counting_to(widths)
+        is_real = positions < lengths.repeat(widths)
+        self._is_padded = not is_real.all()
+        ids = numpy.concatenate([spans[index] for index in order])
+        columns = (
+            ids,
+            positions[is_real],
+            starts[order.argsort()].repeat(given) + _counting_to(given),
+            starts.repeat(widths) + positions * is_real,
+            numpy.flatnonzero(is_real),
+            is_real,
+        )
+        # One copy to the device, for which the host does not wait.
+        table = torch.from_numpy(numpy.concatenate(columns)).to(device, non_blocking=True)
+        parts = table.split([len(column) for column in columns])
+        self.ids, self.positions, self._as_given, self._padded, self._real, is_real = parts
+        self.masks = self._split(is_real.bool()) if self._is_padded else [None] * len(self.groups)
+
+    def apart(self, rows: Tensor) -> list[Tensor]:
+        """For each group, an array of (spans, places, ...). Padding repeats a real row."""
+        return self._split(rows.index_select(0, self._padded) if self._is_padded else rows)
+
+    def together(self, groups: list[Tensor]) -> Tensor:
+        flat = [group.flatten(0, 1) for group in groups]
+        rows = torch.cat(flat) if len(flat) > 1 else flat[0]
+        return rows.index_select(0, self._real) if self._is_padded else rows
+
+    def as_given(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self._as_given)
+
+    def _split(self, rows: Tensor) -> list[Any]:
+        parts = rows.split([count * width for count, width in self.groups])
+        return [part.unflatten(0, shape) for part, shape in zip(parts, self.groups, strict=True)]
+
+
+def _counting_to(ends: numpy.ndarray) -> numpy.ndarray:
+    return numpy.arange(ends.sum()) - (ends.cumsum() - ends).repeat(ends)
+
+
+class Encoder:
+    def __init__(self, module: Any, products: Products, on_gpu: bool) -> None:
+        self._linear = products
+        self._module = module
+        self._on_gpu = on_gpu
+        self._layers = _layers_of(module)
+        self._device = module.device
+
+    def __call__(self, spans: list[numpy.ndarray]) -> Tensor:
+        """The last hidden state of each wordpiece, in the order given."""
+        padding = GPU_PADDING if self._on_gpu else CPU_PADDING
+        if self._layers and not (self._on_gpu or self._module.training):
+            padding = 0
+        layout = _Layout(spans, padding, self._device)
+        return layout.as_given(self._packed(layout) if self._layers else self._grouped(layout))
+
+    def _grouped(self, layout: _Layout) -> Tensor:
+        states = []
+        for ids, mask in zip(layout.apart(layout.ids), layout.masks, strict=True):
+            is_real = torch.ones_like(ids) if mask is None else mask.long()
+            states.append(self._module(input_ids=ids, attention_mask=is_real).last_hidden_state)
+        return layout.together(states)
+
+    def _packed(self, layout: _Layout) -> Tensor:
+        hidden, heads = self._embedded(layout), self._module.config.num_attention_heads
+        for layer in self._layers:
+            three = layer.query, layer.key, layer.value
+            projected = self._linear(hidden, three).unflatten(1, (3, heads, -1))
+            attended = [
+                self._attend(group, mask, layer.attention_dropout.p * self._module.training)
+                for group, mask in zip(layout.apart(projected), layout.masks, strict=True)
+            ]
+            mixed = self._linear(layout.together(attended).flatten(1), [layer.mix])
+            hidden = layer.mix_norm(self._dropped(mixed, layer.mix_dropout) + hidden)
+            widened = self._linear(hidden, [layer.widen], layer.activation)
+            narrowed = self._linear(widened, [layer.narrow])
+            hidden = layer.norm(self._dropped(narrowed, layer.dropout) + hidden)
+        return hidden
+
+    def _embedded(self, layout: _Layout) -> Tensor:
+        tables, positions = self._module.embeddings, layout.positions
+        words = tables.word_embeddings
+        if type(self._module).__name__ in _ROBERTAS:
+            # A text may hold the padding's own token, which is not counted.
+            counts = layout.ids != words.padding_idx
+            counted = counts.cumsum(0)
+            first = torch.arange(len(counts), device=self._device) - positions
+            positions = (counted - (counted - counts.long())[first]) * counts + words.padding_idx
+        # A sparse gradient is added to the rows that it touches, with no new table of zeros.
+        is_sparse = not self._on_gpu and words.weight.grad is not None
+        hidden = functional.embedding(layout.ids, words.weight, words.padding_idx, sparse=is_sparse)
+        if hasattr(tables, "token_type_embeddings"):
+            hidden = hidden + tables.token_type_embeddings.weight[0]
+        hidden = tables.LayerNorm(hidden + tables.position_embeddings(positions))
+        project: Callable = getattr(self._module, "embeddings_project", lambda rows: rows)
+        return project(self._dropped(hidden, tables.dropout))
+
+    def _attend(self, group: Tensor, mask: Tensor | None, rate: float) -> Tensor:
+        """From (spans, places, 3, heads, width) to (spans, places, heads, width)."""
+        query, key, value = group.permute(2, 0, 3, 1, 4).unbind()
+        seen = None if mask is None else mask[:, None, None]
+        if self._on_gpu or not rate:
+            attended = functional.scaled_dot_product_attention(query, key, value, seen, rate)
+            return attended.transpose(1, 2)
+        scores = (query * query.shape[3] ** -0.5 @ key.transpose(2, 3)).float()
+        weights = (scores if seen is None else scores.masked_fill(~seen, -torch.inf)).softmax(3)
+        return ((weights * _mask_for(weights, rate)) @ value).transpose(1, 2)
+
+    def _dropped(self, rows: Tensor, dropout: Any) -> Tensor:
+        if not (dropout and dropout.p and self._module.training):
+            return rows
+        if self._on_gpu:
+            return functional.dropout(rows, dropout.p)
+        return rows * _mask_for(rows, dropout.p)
+
+
+def _mask_for(values: Tensor, rate: float) -> Tensor:
+    """On a CPU, PyTorch draws one in twenty times the time."""
+    return torch.from_numpy(draw_mask(tuple(values.shape), rate))

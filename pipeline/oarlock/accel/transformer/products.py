@@ -1,0 +1,67 @@
+"""A transformer's linear layers, each by the library that is fastest for it.
+
+PyTorch's own products on a CPU are Intel MKL's, which lose up to a third on other makers' cores.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_ONEDNN: Any = torch.ops.mkldnn
+_HAS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and all(
+    hasattr(_ONEDNN, name) for name in ("_linear_pointwise", "_reorder_linear_weight")
+)
+"""With AVX-512, it is faster than the BLAS on weights that it has arranged ahead."""
+
+
+class Products:
+    def __init__(self, gemm: Callable | None) -> None:
+        """`gemm` is Thinc's on a CPU, and None on a GPU."""
+        self._gemm = gemm
+        self._arranged: dict[Any, tuple[Tensor, Tensor]] = {}
+
+    def forget_weights(self) -> None:
+        self._arranged.clear()
+
+    def __call__(self, rows: Tensor, layers: Sequence[Any], activation: Any = None) -> Tensor:
+        """The outputs of several `torch.nn.Linear`, side by side."""
+        if self._gemm is None or torch.is_autocast_enabled("cpu"):
+            output = functional.linear(rows, *_joined(layers))
+        elif torch.is_grad_enabled() or not _HAS_ONEDNN:
+            output = _Product.apply(rows, *_joined(layers), self._gemm)
+        else:
+            if layers[0] not in self._arranged:
+                weights, bias = _joined(layers)
+                self._arranged[layers[0]] = _ONEDNN._reorder_linear_weight(weights, 1024), bias
+            given = rows, *self._arranged[layers[0]]
+            if getattr(activation, "act", None) is functional.gelu:
+                return _ONEDNN._linear_pointwise(*given, "gelu", [], "none")
+            output = _ONEDNN._linear_pointwise(*given, "none", [], "")
+        return activation(output) if activation else output
+
+
+def _joined(layers: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    if len(layers) == 1:
+        return layers[0].weight, layers[0].bias
+    return torch.cat([one.weight for one in layers]), torch.cat([one.bias for one in layers])
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(saved: Any, rows: Tensor, weights: Tensor, bias: Tensor, gemm: Callable) -> Tensor:
+        saved.gemm = gemm
+        saved.save_for_backward(rows, weights)
+        return torch.from_numpy(gemm(_array(rows), _array(weights), trans2=True)).add_(bias)
+
+    @staticmethod
+    def backward(saved: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        d_output, rows, weights = map(_array, (*gradients, *saved.saved_tensors))
+        d_rows, d_weights = saved.gemm(d_output, weights), saved.gemm(d_output, rows, trans1=True)
+        return torch.from_numpy(d_rows), torch.from_numpy(d_weights), gradients[0].sum(0), None
+
+
+def _array(tensor: Tensor) -> Any:
+    return tensor.detach().contiguous().numpy()
