@@ -128,7 +128,7 @@ def real(tmp_path_factory):
         "cupy-cuda12x>=14",
         *packages,
     )
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": str(folder), "LD_LIBRARY_PATH": str(folder / "nvidia/cuda_nvrtc/lib")}
 
 
 @pytest.mark.slow

@@ -12,7 +12,6 @@ from oarlock.storage.location import Location
 from oarlock.trainer.state import Assignment
 from support import stepping_rank
 from support.devices import needs_compiler, stand_in
-from support.marks import slow
 from support.steps import (
     answer,
     assert_equals_spacy,
@@ -59,7 +58,7 @@ def assert_right(histories, config):
 
 @pytest.mark.parametrize(
     "pipeline",
-    [["tagger", "ner", "textcat"], slow(["morphologizer", "parser", "spancat"]), slow(["textcat"])],
+    [["tagger", "ner", "textcat"], ["morphologizer", "parser", "spancat"], ["textcat"]],
     ids=" ".join,
 )
 def test_pieces_are_merged_and_the_update_is_spacys(ranks, data, pipeline):

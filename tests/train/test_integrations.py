@@ -161,7 +161,7 @@ def test_a_curated_transformer_trains_on_two_ranks(
     for name in ("tagger", "ner"):
         config["components"][name]["model"]["tok2vec"] = listener
     (tmp_path / "vocab").write_text(
-        "\n".join(["[BOS]", "[EOS]", "[UNK]", *map(chr, range(33, 127))])
+        "\n".join(["[CLS]", "[SEP]", "[UNK]", *map(chr, range(33, 127))])
     )
     loader = {
         "@model_loaders": "spacy-curated-transformers.CharEncoderLoader.v1",

@@ -17,7 +17,7 @@ for _name in (
 for _name in (
     *("all", "any", "arange", "argmax", "argsort", "concatenate", "copyto", "cumsum", "dot"),
     *("fill_diagonal", "full", "hstack", "max", "mean", "nonzero", "ones", "ones_like", "prod"),
-    *("stack", "sum", "var", "vstack", "zeros", "zeros_like"),
+    *("outer", "stack", "sum", "tile", "unique", "var", "vstack", "zeros", "zeros_like"),
 ):
     globals()[_name] = _array.calling(getattr(_numpy, _name))
 for _name in ("expand_dims", "may_share_memory", "squeeze"):
@@ -28,8 +28,8 @@ def empty(shape, dtype=float):
     return ndarray(shape, dtype)
 
 
-def empty_like(a):
-    return ndarray(a.shape, a.dtype)
+def empty_like(prototype):
+    return ndarray(prototype.shape, prototype.dtype)
 
 
 def array(obj, dtype=None, copy=True):
