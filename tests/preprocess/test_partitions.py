@@ -14,6 +14,7 @@ from spacy.tokens import DocBin
 import oarlock
 from oarlock.formats.record import ReadOptions
 from oarlock.formats.sources import find_sources
+from oarlock.model.device import Device, Gpu
 from oarlock.model.loading import TokenizerSpec
 from oarlock.preprocess import pieces
 from oarlock.preprocess.convert import Converter
@@ -183,3 +184,13 @@ def test_a_record_that_kills_its_process_is_found_and_the_rest_are_kept(
     got = read_path(tmp_path, tmp_path / "in.jsonl", client=client, **fragile)
     assert got.column("line") == [1, 2, 3, 5, 6, 7]
     assert (4, "crash", "rejected") in got.kinds and got.result.rejected == 1
+
+
+def test_on_a_gpu_a_model_is_given_rows_for_batches_of_its_size(in_process, tmp_path, monkeypatch):
+    (tmp_path / "texts.txt").write_text("\n".join(f"Ada sails to Oslo {n}." for n in range(1400)))
+    sizes = []
+    monkeypatch.setattr(Converter, "finish", lambda _, rows: sizes.append(len(rows)) or rows)
+    oarlock.preprocess(tmp_path / "texts.txt", tmp_path / "on a cpu")
+    monkeypatch.setattr(Device, "current", Gpu)
+    oarlock.preprocess(tmp_path / "texts.txt", tmp_path / "on a gpu")
+    assert max(sizes[:-1]) < 1000 and sizes[-1] == 1400

@@ -134,10 +134,8 @@ def test_for_gpus_a_transformer_is_generated_and_a_folder_keeps_its_recipe(
 ):
     monkeypatch.setattr(Gpus, "of", lambda options: Gpus())  # The recipe is then trained on a CPU.
 
-    def generated(**options):
-        overrides = {"training.max_steps": 1}
-        if options.pop("with_encoder", False):
-            overrides["components.transformer.model.name"] = encoder
+    def generated(more=None, **options):
+        overrides = {"training.max_steps": 1, **(more or {})}
         data = {"train": tmp_path / "train.jsonl", "dev": tmp_path / "train.jsonl"}
         oarlock.run(**data, output=tmp_path / "out", overrides=overrides, **options)
         config = spacy.util.load_config(tmp_path / "out/config.cfg")
@@ -147,7 +145,10 @@ def test_for_gpus_a_transformer_is_generated_and_a_folder_keeps_its_recipe(
     record = {"text": "Ada sails", "spans": [{"start": 0, "end": 3, "label": "PER"}]}
     (tmp_path / "train.jsonl").write_text(json.dumps(record))
     assert generated() == generated(gpus=1) == ["tok2vec", "ner"]
-    assert "With --restart, GPUs get a transformer" in capsys.readouterr().err
-    assert generated(gpus=1, restart=True, with_encoder=True) == ["transformer", "ner"]
-    assert generated(with_encoder=True) == ["transformer", "ner"]
+    assert "Use --restart to train a transformer" in capsys.readouterr().err
+    narrow = {"components.tok2vec.model.encode.width": 16}
+    assert generated(narrow, gpus=1, restart=True) == ["tok2vec", "ner"]
+    named = {"components.transformer.model.name": encoder}
+    assert generated(named, gpus=1, restart=True) == ["transformer", "ner"]
+    assert generated(named) == ["transformer", "ner"]
     assert "the training is finished" in capsys.readouterr().err

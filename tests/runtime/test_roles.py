@@ -139,10 +139,16 @@ def test_a_base_model_predicts_on_the_gpus(mixed, model, tmp_path):
 
 @pytest.mark.slow
 @needs_compiler
-def test_local_gpus_get_workers_of_their_own(ner_config, tmp_path):
+def test_local_gpus_get_workers_of_their_own(ner_config, annotated, tmp_path):
     train = ["train", ner_config, "-o", tmp_path / "out", "--workers", 1]
     said = commands.oarlock(*train, "--gpus", 2, "--ranks", 1, env=environment(tmp_path)).stderr
     assert "1 spare worker evaluates. GPUs: 1 x Stand-in" in said
+    evaluate = ["evaluate", tmp_path / "out/model-best", annotated["paths.dev"], "--json"]
+    on_gpus, on_cpus = (
+        json.loads(commands.oarlock(*evaluate, "--gpus", count, env=environment(tmp_path)).stdout)
+        for count in (2, 0)
+    )
+    assert on_gpus["counts"] == on_cpus["counts"] != {}
 
 
 @pytest.mark.slow

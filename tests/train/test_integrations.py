@@ -152,7 +152,7 @@ def test_a_curated_transformer_trains_on_two_ranks(
         "width": 16,
         "pooling": {"@layers": "reduce_mean.v1"},
     }
-    config = configs.tiny(["tagger", "ner"], annotated)
+    config = configs.tiny(["tagger", "ner"], annotated, {"training.max_steps": 200})
     config["components"]["tok2vec"] = {
         "factory": "curated_transformer",
         "model": model,

@@ -37,7 +37,7 @@ def layer(
 
 def nodes_of(nlp: Language) -> list[Model]:
     models = [getattr(pipe, "model", None) for _, pipe in nlp.pipeline]
-    found = {node.id: node for one in models if isinstance(one, Model) for node in one.walk()}
+    found = {id(node): node for one in models if isinstance(one, Model) for node in one.walk()}
     return list(found.values())
 
 

@@ -1,6 +1,7 @@
 """Corrections that make spaCy's gradients add up over the shares of a batch. They are always on."""
 
 import random
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -130,6 +131,9 @@ class Updater:
             if isinstance(pipe, EntityLinker):
                 # It skips a batch without candidates, which must not depend on how that is split.
                 pipe.batch_has_learnable_example = _has_entities  # type: ignore[method-assign]
+            if type(pipe).__name__ == "CuratedTransformer":
+                # It calls `float` on an array of one loss, which NumPy refuses from 2.4 on.
+                vars(sys.modules[type(pipe).__module__])["float"] = lambda loss: loss.item()
 
     def update(
         self, examples: list[Example], drop: float, draw: tuple[int, ...], weight: float

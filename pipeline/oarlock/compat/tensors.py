@@ -117,8 +117,9 @@ def named_tensors(pipes: dict[str, Any]) -> dict[str, Tensor]:
     seen = set()
     for component, pipe in pipes.items():
         for position, node in enumerate(pipe.model.walk()):
-            if node.id not in seen:
-                seen.add(node.id)
+            # Not Thinc's own id, which a copy of a transformer keeps.
+            if id(node) not in seen:
+                seen.add(id(node))
                 for name, tensor in layer_tensors(component, node):
                     tensors[f"{component}/{position}.{node.name[:40]}/{name}"] = tensor
     return tensors

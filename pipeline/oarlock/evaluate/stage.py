@@ -1,6 +1,7 @@
 """Scores a model on a corpus."""
 
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy
@@ -37,9 +38,9 @@ def evaluate(options: spec.Evaluate, cluster: Cluster) -> EvaluateResult:
         owned.check_replaceable(target)
     converter, beside = Converter(model, no_accel=options.no_accel), metrics or page
     reading = temporary_corpus(options.data, converter, cluster, beside or model.shared_place)
-    is_long = needs_all_workers(model, options.data, cluster)
+    loads_early = _has_own_gpus(cluster) or needs_all_workers(model, options.data, cluster)
     with ExitStack() as stack:
-        with preparing_workers(LoadTask(model), cluster) if is_long else nullcontext():
+        with preparing_workers(LoadTask(model), cluster) if loads_early else nullcontext():
             corpus = stack.enter_context(reading)
         found = score(model, corpus, cluster, mistakes="sampled" if page else "unwanted")
     announce(found)
@@ -79,7 +80,9 @@ def score(
     run_task(task, [Chunk(corpus.root, 0, task.blocks)], cluster, _PREDICTING, collect)
     found: dict[str, Any] = {}
     work = [Chunk(Shard(total.tally, total.grouped), 0, 1)]
-    run_task(ScoreTask(**vars(task)), work, cluster, _SCORING, found.update)
+    # A GPU's process has the model loaded already, and on this machine no other job waits for it.
+    scoring = replace(_SCORING, predicts=_has_own_gpus(cluster))
+    run_task(ScoreTask(**vars(task)), work, cluster, scoring, found.update)
     scores, estimates = found["scores"], {}
     for name, estimate in {**total.grouped.estimates(), **found["estimates"]}.items():
         table, separator, label = name.partition(SEPARATOR)
@@ -131,6 +134,10 @@ def write_json(value: Any, output: Location) -> None:
     with owned.replacing(output) as stream:
         stream.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
     log.info(f"Wrote {output}")
+
+
+def _has_own_gpus(cluster: Cluster) -> bool:
+    return cluster.has_gpus and not cluster.is_given
 
 
 def _device(cluster: Cluster) -> Device:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
@@ -20,7 +21,7 @@ from oarlock.model.code import LOADING, Code
 from oarlock.model.config import parse_config
 from oarlock.model.generate import components_for, fine_tuning, generate_config
 from oarlock.model.loading import ModelSpec, TokenizerSpec
-from oarlock.model.recipe import Recipe, load_recipe
+from oarlock.model.recipe import Recipe, leaves, load_recipe
 from oarlock.preprocess.derived import Filling, derive, hold_out
 from oarlock.preprocess.stage import Reading, as_corpus, check_inputs
 from oarlock.results import RunResult
@@ -156,8 +157,8 @@ class Run:
         is_kept = self._folder.trainings and file.exists() and not self.job.restart
         before = parse_config(file.read().decode()) if is_kept else None
         if self._base is None:
-            components, transformer = components_for(corpus), self._wants_transformer(before)
-            config = generate_config(self.job.data.lang or "en", components, corpus, transformer)
+            components = components_for(corpus)
+            config = self._config_for(components, before)
             model = config["components"].get("transformer", {}).get("model")
             shared = f", on the transformer {model['name']}" if model else ""
             log.info(f"Wrote {file} for {', '.join(components)}{shared}.")
@@ -173,20 +174,29 @@ class Run:
             stream.write(config.to_str().encode())
         return replace(self._load(file.url), unscored=self._unscored)
 
-    def _wants_transformer(self, before: Config | None) -> bool:
+    def _config_for(self, components: list[str], before: Config | None) -> Config:
         """`before` is the folder's generated config, whose recipe it keeps."""
-        if before:
-            had_one = "transformer" in before["components"]
-            if self.job.asks_for_gpus and not had_one and find_spec("spacy_transformers"):
-                log.info("This folder keeps its recipe. With --restart, GPUs get a transformer.")
-            return had_one
-        if self.job.asks_for_gpus and not find_spec("spacy_transformers"):
-            log.warning(
-                "Without a transformer, a GPU has little to do. "
-                "Install Oarlock's extra `transformers` to train one."
-            )
-            return False
-        return self.job.asks_for_gpus
+        job = self.job
+        generate = partial(
+            generate_config, job.data.lang or "en", components, self._corpora["train"]
+        )
+        if before and "transformer" in before["components"]:
+            return generate(transformer=True)
+        small = generate()
+        if not job.asks_for_gpus:
+            return small
+        if not find_spec("spacy_transformers"):
+            remedy = "Install Oarlock's extra `transformers`"
+        elif before:
+            remedy = "This folder keeps its recipe. Use --restart"
+        else:
+            large = generate(transformer=True)
+            only_small = dict(leaves(small)).keys() - dict(leaves(large)).keys()
+            if not (named := only_small & set(job.overrides or ())):
+                return large
+            remedy = f"Leave out the override of {min(named)}"
+        log.info(f"This model is small for a GPU. {remedy} to train a transformer.")
+        return small
 
     def _filled(self, role: str, alone: bool) -> Corpus:
         """A set with the entities that the base finds of the labels that the data lacks."""

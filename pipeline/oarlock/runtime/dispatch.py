@@ -5,7 +5,6 @@ import queue
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import wait
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -80,14 +79,28 @@ def run_task(
 
 @contextmanager
 def preparing_workers(task: Task, cluster: Cluster) -> Iterator[None]:
-    """Run a task in each local process: in all but one during the block, and then in that."""
-    one = Chunk(None, 0, 1)
-    with closing(LocalExecutor(task, cluster.size())) as executor:
-        started = [executor.submit([one]) for _ in range(cluster.size() - 1)]
+    """Run a task on each local GPU, or else each core, beside a block that keeps one core busy."""
+    gpu, one = cluster.has_gpus, [Chunk(None, 0, 1)]
+    executor: DaskExecutor | LocalExecutor = (
+        DaskExecutor(task, "preparing", cluster, gpu)
+        if gpu
+        else LocalExecutor(task, cluster.size())
+    )
+    with closing(executor):
+        started = [executor.submit(one) for _ in range(cluster.size(gpu) - (not gpu))]
         yield
+        started += [] if gpu else [executor.submit(one)]
         with log.phase("Starting the workers"):
-            wait([*started, executor.submit([one])])
-    cluster.has_children = True
+            for future in started:
+                _pass_on(executor.results(future), cluster)
+    cluster.has_children = not gpu
+
+
+def _pass_on(results: Results, cluster: Cluster) -> None:
+    for printed in results.printed:
+        if printed.line not in cluster.said:
+            cluster.said.add(printed.line)
+            log.write(printed.level, printed.line)
 
 
 class _Run:
@@ -188,10 +201,7 @@ class _Run:
         return partition
 
     def _deliver(self, results: Results) -> None:
-        for printed in results.printed:
-            if printed.line not in self._cluster.said:
-                self._cluster.said.add(printed.line)
-                log.write(printed.level, printed.line)
+        _pass_on(results, self._cluster)
         for outcome in results.outcomes:
             self._collect(outcome.value)
         if results.error:

@@ -84,8 +84,10 @@ def batches(
 
     def unseeded() -> Iterator[tuple[int, list[Item]]]:
         for epoch in range(max_epochs) if max_epochs > 0 else itertools.count():
-            given, kept = itertools.count(), 0
-            items = (item for item, _ in zip(epoch_items(), given, strict=False))
+            items, streamed, kept = epoch_items(), itertools.count(), 0
+            # A custom batcher may count on being given spaCy's list.
+            if not isinstance(items, list):
+                items = (item for item, _ in zip(items, streamed, strict=False))
             for batch in map(list, batcher(items)):
                 kept += len(batch)
                 yield epoch, batch
@@ -94,7 +96,7 @@ def batches(
                     "The training data gives no batch. Check the corpus, its max_length, and the "
                     "batcher's size with discard_oversize."
                 )
-            counted(next(given), kept)
+            counted(len(items) if isinstance(items, list) else next(streamed), kept)
 
     stream = unseeded()
     for step in itertools.count():

@@ -20,11 +20,11 @@ TOKENS = 500
 
 
 def sample_of(examples: Iterable[Example]) -> list[Example]:
-    """Of the first hundred, at least four. Long ones are left out, which might not fit a GPU."""
+    """A few of the first hundred. Long ones, which might not fit a GPU together, come last."""
     sample: list[Example] = []
-    for example in sorted(islice(examples, 100), key=lambda example: len(example) > TOKENS):
+    for example in sorted(islice(examples, 100), key=lambda example: max(len(example), TOKENS)):
         sample.append(example)
-        if len(sample) >= 4 and sum(map(len, sample)) > TOKENS:
+        if len(sample) >= (2 if len(example) > TOKENS else 4) and sum(map(len, sample)) > TOKENS:
             break
     return sample
 

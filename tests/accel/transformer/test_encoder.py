@@ -31,7 +31,8 @@ def tiny(kind, rate=0.0, **more):
 
 
 def encoder_of(module, on_gpu=False):
-    return Encoder(module, Products(None if on_gpu else NumpyOps().gemm), on_gpu)
+    ops = NumpyOps(use_blis=module.config.model_type == "roberta")
+    return Encoder(module, Products(None if on_gpu else ops.gemm), on_gpu)
 
 
 def each_alone(module, spans=SPANS):

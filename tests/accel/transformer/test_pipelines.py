@@ -176,6 +176,14 @@ def test_the_transformer_learns_from_a_share_whose_last_listener_has_no_gold(
     assert all(listener._outputs is None for listener in pipe.listeners)
 
 
+def test_each_copy_of_a_transformer_has_tensors_of_its_own(data, encoder):
+    nlp = init_nlp(transformer_config(encoder, data))
+    for name in ("ner", "tagger"):
+        nlp.replace_listeners("transformer", name, ["model.tok2vec"])
+    tables = [name for name in weights_of(nlp) if "word_embeddings" in name]
+    assert [name.partition("/")[0] for name in tables] == nlp.pipe_names
+
+
 @Language.component("reads_wordpieces")
 def reads_wordpieces(doc):
     doc.user_data["wordpieces"] = doc._.trf_data.wordpieces.strings

@@ -151,6 +151,6 @@ def _maxout(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
 
 
 EMBEDDING = layer("hash embeddings", embedding.is_of_word_types, _embed, on_gpu=True)
-PADDING = layer("padding", _is_padded, _padded, on_gpu=True)
+PADDING = layer("gaps between documents", _is_padded, _padded, on_gpu=True)
 MAXOUT = layer("maxout with layer norm", maxout.fits, _maxout, on_gpu=True)
 DROPOUT = layer("dropout", cpu_dropout.fits, _dropout, on_gpu=True, check=_check_dropout)

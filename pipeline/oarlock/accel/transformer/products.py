@@ -54,14 +54,20 @@ class _Product(torch.autograd.Function):
     def forward(saved: Any, rows: Tensor, weights: Tensor, bias: Tensor, gemm: Callable) -> Tensor:
         saved.gemm = gemm
         saved.save_for_backward(rows, weights)
-        return torch.from_numpy(gemm(_array(rows), _array(weights), trans2=True)).add_(bias)
+        return _product(gemm, rows, weights, trans2=True).add_(bias)
 
     @staticmethod
     def backward(saved: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        d_output, rows, weights = map(_array, (*gradients, *saved.saved_tensors))
-        d_rows, d_weights = saved.gemm(d_output, weights), saved.gemm(d_output, rows, trans1=True)
-        return torch.from_numpy(d_rows), torch.from_numpy(d_weights), gradients[0].sum(0), None
+        (d_output,), (rows, weights) = gradients, saved.saved_tensors
+        d_weights = _product(saved.gemm, d_output, rows, trans1=True)
+        return _product(saved.gemm, d_output, weights), d_weights, d_output.sum(0), None
 
 
-def _array(tensor: Tensor) -> Any:
-    return tensor.detach().contiguous().numpy()
+def _product(
+    gemm: Callable, left: Tensor, right: Tensor, trans1: bool = False, trans2: bool = False
+) -> Tensor:
+    """Into PyTorch's memory, which is always aligned alike. MKL's rounding may depend on that."""
+    output = torch.empty(left.shape[trans1], right.shape[not trans2])
+    arrays = (one.detach().contiguous().numpy() for one in (left, right))
+    gemm(*arrays, out=output.numpy(), trans1=trans1, trans2=trans2)
+    return output
