@@ -1,4 +1,4 @@
-"""NCCL on real GPUs. This file needs only CuPy, NumPy and pytest:
+"""NCCL on real GPUs. This file needs only CuPy, NumPy, psutil and pytest:
 
 pytest --noconftest -m gpu tests/gpu/test_real_nccl.py
 """

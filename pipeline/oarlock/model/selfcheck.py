@@ -25,18 +25,8 @@ TEXTS = (
     "No",
 )
 TOLERANCE = 5e-3
-"""Of an array's norm. Rounding decides tied maxima, which moves a gradient by more than itself."""
-_ANNOTATION: Any = [
-    "TAG",
-    "POS",
-    "MORPH",
-    "LEMMA",
-    "HEAD",
-    "DEP",
-    "SENT_START",
-    "ENT_IOB",
-    "ENT_TYPE",
-]
+"""Of an array's norm. It is wide because rounding decides which of two tied maxima is chosen."""
+_ANNOTATION: Any = "TAG POS MORPH LEMMA HEAD DEP SENT_START ENT_IOB ENT_TYPE".split()  # noqa: SIM905
 
 
 def predictions(

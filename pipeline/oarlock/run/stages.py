@@ -168,8 +168,8 @@ class Run:
             fresh = f" ({', '.join(plan.fresh)} from scratch)" if plan.fresh else ""
             trained = ", ".join(plan.trained)
             log.info(f"Wrote {file}, which trains {trained}{fresh} and freezes the rest.")
-        if before and before["training"]["batcher"].get("discard_oversize"):
-            config["training"]["batcher"] = before["training"]["batcher"]
+            if before and before["training"]["batcher"].get("discard_oversize"):
+                config["training"]["batcher"] = before["training"]["batcher"]
         with owned.replacing(file) as stream:
             stream.write(config.to_str().encode())
         return replace(self._load(file.url), unscored=self._unscored)
@@ -180,7 +180,7 @@ class Run:
         generate = partial(
             generate_config, job.data.lang or "en", components, self._corpora["train"]
         )
-        if before and "transformer" in before["components"]:
+        if before and "factory" in before["components"].get("transformer", ()):
             return generate(transformer=True)
         small = generate()
         if not job.asks_for_gpus:

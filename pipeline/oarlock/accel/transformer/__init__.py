@@ -31,14 +31,21 @@ def _transformers(target: Target) -> list[Any]:
         or not all(module.startswith(_KNOWN) for module in modules)
     ):
         return []
-    return [node for node in nodes if type(node) is TransformerModel and _is_plain(node.tokenizer)]
+    return [node for node in nodes if type(node) is TransformerModel and _is_plain(node)]
 
 
-def _is_plain(tokenizer: Any) -> bool:
+def _is_plain(node: Any) -> bool:
+    tokenizer = node.tokenizer
+    if not getattr(tokenizer, "is_fast", False):
+        return False
+    backend = tokenizer.backend_tokenizer
+    # A step that is written in Python has the name of its base class, and cannot be copied.
+    steps = {type(step).__name__ for step in (backend.normalizer, backend.pre_tokenizer)}
     return (
-        getattr(tokenizer, "is_fast", False)
+        steps.isdisjoint({"Normalizer", "PreTokenizer"})
         and tokenizer.padding_side == "right"
         and not any(tokenizer("a", return_token_type_ids=True)["token_type_ids"])
+        and str(node.transformer.dtype) == "torch.float32"
     )
 
 

@@ -60,6 +60,7 @@ def _layers_of(module: Any) -> list[_Layer]:
     if (
         not kind.__module__.startswith("transformers.models.")
         or kind.__name__ not in _BERTS + _ROBERTAS
+        or module.is_gradient_checkpointing
         or getattr(config, "is_decoder", False)
         or getattr(config, "position_embedding_type", "absolute") != "absolute"
     ):
@@ -149,9 +150,11 @@ class Encoder:
         return layout.as_given(self._packed(layout) if self._layers else self._grouped(layout))
 
     def _grouped(self, layout: _Layout) -> Tensor:
-        states = []
+        states, padding = [], getattr(self._module.config, "pad_token_id", None)
         for ids, mask in zip(layout.apart(layout.ids), layout.masks, strict=True):
             is_real = torch.ones_like(ids) if mask is None else mask.long()
+            if mask is not None and padding is not None:
+                ids = ids.masked_fill(~mask, padding)
             states.append(self._module(input_ids=ids, attention_mask=is_real).last_hidden_state)
         return layout.together(states)
 
