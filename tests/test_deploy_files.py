@@ -1,6 +1,5 @@
 """The files in deploy/ and the example project, each checked by the program that reads it."""
 
-import inspect
 import json
 import os
 import re
@@ -14,7 +13,7 @@ import yaml
 
 from oarlock.run.job import read_job
 from oarlock.runtime import managed
-from oarlock.runtime.local import make_keys
+from oarlock.runtime.keys import make_keys
 from oarlock.spec import Cluster
 from support.commands import EXAMPLE, run
 
@@ -42,6 +41,21 @@ def test_the_job_files_are_valid(kubernetes_job):
     assert read_job(str(DEPLOY / "slurm/job.toml")).cluster.gpu_options["queue"] == "gpu"
 
 
+@pytest.mark.parametrize(
+    ("directive", "asks"),
+    [
+        ("--partition=gpu", False),
+        ("--constraint=gpu80", False),
+        ("--gres=nvme:1", False),
+        ("--gres=nvme:1,gpu:a100:1", True),
+        ("--gpus-per-task=1", True),
+        ("-G 1", True),
+    ],
+)
+def test_only_a_request_for_a_gpu_is_taken_for_one(directive, asks):
+    assert bool(managed._ASKS_FOR_GPU.search(directive)) == asks
+
+
 def test_a_slurm_job_asks_for_a_gpu_only_in_the_gpu_role(tmp_path):
     options = {"interface": "lo", "cores": 4, "queue": "cpu"}
     cluster, scale = managed.start_cluster(
@@ -67,51 +81,6 @@ def test_the_kubernetes_files_fit_the_schemas():
         validator.validate(manifest, validator.latest_version(), strict=True)
     with pytest.raises(validator.ValidationError):
         validator.validate({**manifest, "specc": {}}, validator.latest_version(), strict=True)
-
-
-@pytest.mark.slow
-def test_kubecluster_takes_the_calls_and_its_specs_fit_the_operators_schemas(kubernetes_job):
-    operator = pytest.importorskip("dask_kubernetes.operator")
-    jsonschema = pytest.importorskip("jsonschema")
-    made = mock.create_autospec(operator.KubeCluster)
-    cluster, scale = managed._kubernetes(made, kubernetes_job.cluster)
-    for counts in ((4, 0), (0, 2), (0, 2)):
-        scale(*counts)
-    assert cluster.scale.mock_calls[:2] == [mock.call(4), mock.call(0)]
-    assert cluster.scale.mock_calls[-1] == mock.call(2, worker_group="gpu")
-    assert set(made.call_args.kwargs) <= set(inspect.signature(operator.KubeCluster).parameters)
-
-    def built(maker, arguments):
-        return maker(
-            **{k: v for k, v in arguments.items() if k in inspect.signature(maker).parameters}
-        )
-
-    (group,) = cluster.add_worker_group.call_args_list
-    specs = {
-        "daskcluster": built(operator.make_cluster_spec, made.call_args.kwargs),
-        "daskworkergroup": {
-            "spec": {
-                "cluster": "x",
-                "worker": built(
-                    operator.make_worker_spec, {**made.call_args.kwargs, **group.kwargs}
-                ),
-            }
-        },
-    }
-    for name, spec in specs.items():
-        (file,) = Path(operator.__file__).parent.glob(f"deployment/**/crds/{name}.yaml")
-        (version,) = yaml.safe_load(file.read_text())["spec"]["versions"]
-        jsonschema.validate(without_nulls(spec), version["schema"]["openAPIV3Schema"])
-    assert "nvidia.com/gpu" in json.dumps(specs["daskworkergroup"]) and "GPU=1" in json.dumps(
-        specs["daskworkergroup"]
-    )
-
-
-def without_nulls(value):
-    """As Kubernetes prunes them."""
-    if isinstance(value, dict):
-        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 @pytest.mark.slow

@@ -10,9 +10,9 @@ import pytest
 import oarlock
 from oarlock import InputError, spec
 from oarlock.run.job import make_job
+from oarlock.spec import NOT_PARAMETERS
 from oarlock_flows import flows, stages
 from oarlock_flows.arguments import is_positional, options_of, parse
-from oarlock_flows.parameters import NOT_PARAMETERS
 
 ROOT = Path(__file__).parents[1]
 TYPED = {

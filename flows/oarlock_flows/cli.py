@@ -1,6 +1,7 @@
 """The `oarlock` command: what each command does, exit codes, and errors without tracebacks."""
 
 import json
+import logging
 import os
 import signal
 import sys
@@ -11,12 +12,16 @@ from typing import Any, NoReturn
 
 from oarlock import api, log, spec
 from oarlock.compat.imports import hide_torch, may_need_torch
-from oarlock.errors import Interrupted, OarlockError
+from oarlock.errors import Interrupted, OarlockError, machine_fault
 from oarlock.runtime.signals import on_stop_signals
 from oarlock_flows.arguments import parse
 
 
 def main() -> NoReturn:
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:  # Closed: the next file to be opened would get its number.
+            log.discard(descriptor)
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
     # Anything that a library or the user's code prints must not end up in the summary.
     stdout = sys.stdout
     on_stop_signals(signal.default_int_handler)
@@ -31,16 +36,25 @@ def main() -> NoReturn:
             reporter.debug = options.debug
             result = _execute(options)
             code = OarlockError.exit_code if getattr(result, "faults", 0) else 0
+        except SystemExit as ending:
+            if ending.code:
+                raise
         except (Exception, KeyboardInterrupt) as error:
             for message in log.account_of(error):
                 log.write(*message)
             code, result = _ending(error, reporter.debug), getattr(error, "result", None)
-    if as_json and is_dataclass(result):
-        print(json.dumps(asdict(result), default=str), file=stdout)  # type: ignore[arg-type]
     if children := sys.modules.get("oarlock.runtime.child"):
         children.close_children()
-    stdout.flush()
-    sys.stderr.flush()
+    try:
+        with suppress(BrokenPipeError):  # As after `| head`.
+            if as_json and is_dataclass(result):
+                print(json.dumps(asdict(result), default=str), file=stdout)  # type: ignore[arg-type]
+            stdout.flush()
+    except OSError as error:
+        log.write(logging.ERROR, f"The result could not be printed: {error.strerror}.")
+        code = code or OarlockError.exit_code
+    with suppress(OSError):
+        sys.stderr.flush()
     # Everything is closed by now. Unloading spaCy, Dask and Prefect would take another second.
     os._exit(code)
 
@@ -49,8 +63,9 @@ def _ending(error: BaseException, debug: bool) -> int:
     """The exit code. For an error that has no remedy of its own, say what to do."""
     if isinstance(error, OarlockError | KeyboardInterrupt):
         return getattr(error, "exit_code", Interrupted.exit_code)
-    advice = "" if debug else " --debug shows where this happened."
-    log.info(f"What was finished is kept, and the same command resumes.{advice}")
+    if not machine_fault(error):
+        advice = "" if debug else " --debug shows where this happened."
+        log.info(f"What was finished is kept, and the same command resumes.{advice}")
     return OarlockError.exit_code
 
 

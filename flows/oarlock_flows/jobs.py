@@ -2,22 +2,27 @@
 
 import os
 import shlex
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from oarlock import log, spec
-from oarlock.errors import InputError
+from oarlock.errors import InputError, describe
 from oarlock.formats.sources import find_sources
 from oarlock.results import RunResult
 from oarlock.run.job import read_job
-from oarlock_flows.server import PrefectServer, without_collections
+from oarlock.spec import NOT_PARAMETERS
+from oarlock.storage.location import Location
+from oarlock.threads import every
+from oarlock_flows.server import PrefectServer, bypass_proxies, without_collections
+
+PATIENCE_SECONDS = 20.0
+"""How long a finished run waits for a server that is out."""
+WATCH_SECONDS = 5.0
 
 
 def run_job(job: spec.Job) -> RunResult:
     for inputs in job.data.inputs().values():
         find_sources(inputs)
-    _quieten_prefect()
     with PrefectServer() as server:
         with log.phase("Checking the job"):
             with without_collections():
@@ -28,20 +33,18 @@ def run_job(job: spec.Job) -> RunResult:
             server.configure()
 
             with without_collections():
-                from prefect.logging.handlers import APILogHandler
+                from oarlock_flows.flow_run import FlowRun
+                from oarlock_flows.outbox import Outbox
 
-                from oarlock_flows.flows import opened_run, pipeline
-
-            server.wait()
-            opened_run.set(run)
-            # Prefect reads a run's name as a template.
-            name = job.name and job.name.replace("{", "{{").replace("}", "}}")
-            try:
-                named = pipeline.with_options(flow_run_name=name)
-                return RunResult(**named(**_parameters(pipeline, job.table())))
-            finally:
-                with suppress(Exception):
-                    APILogHandler().flush()
+            if not server.url:
+                _check_answers()
+            given = {
+                name: value for name, value in job.table().items() if name not in NOT_PARAMETERS
+            }
+            named = {"name": job.name} if job.name else {}
+            with Outbox(PATIENCE_SECONDS, server) as outbox:
+                current = FlowRun.begin(outbox, "oarlock", parameters=given, **named)
+                return RunResult(**current.call(lambda: current.execute(run)))
 
 
 def serve_job(options: spec.Serve) -> None:
@@ -49,7 +52,9 @@ def serve_job(options: spec.Serve) -> None:
     job = replace(job, debug=job.debug or options.debug)
     if job.gpu_id is not None:
         raise InputError("A served job takes gpus, not gpu_id. CUDA_VISIBLE_DEVICES chooses them.")
-    _quieten_prefect()
+    # Progress is on stderr already, and Prefect's log would repeat it there.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    bypass_proxies()
     with PrefectServer(standing=True) as server:
         with log.phase("Checking the job"):
             from oarlock.run.stages import Run
@@ -59,7 +64,7 @@ def serve_job(options: spec.Serve) -> None:
 
         from prefect import serve
 
-        from oarlock_flows import flows, stages
+        from oarlock_flows import engine, flows, stages
 
         try:
             deployments = [_deployment(flows.pipeline, job, {}, options.cron)]
@@ -69,20 +74,65 @@ def serve_job(options: spec.Serve) -> None:
             ) from None
         for name, own in _stage_parameters(job).items():
             deployments.append(_deployment(getattr(stages, name), job, own))
-        server.wait()
+        server.wait() if server.url else _check_answers()
         prefix = f"PREFECT_API_URL={server.url} " if server.url else ""
         if server.url:
             log.info(f"Prefect's UI is at {server.url.removesuffix('/api')}")
+            if server.password:
+                prefix += 'PREFECT_API_AUTH_STRING="$PREFECT_SERVER_API_AUTH_STRING" '
+            else:
+                log.warning(
+                    "the Prefect server has no password, so any user of this machine can run code "
+                    "as you. Set PREFECT_SERVER_API_AUTH_STRING to NAME:PASSWORD."
+                )
         log.info(
             f"Serving until Ctrl-C. Start a run with:\n"
             f"  {prefix}prefect deployment run {shlex.quote(f'oarlock/{job.name}')} --watch"
         )
-        serve(*deployments, print_starting_message=False)
+        engine.keep_polling()
+        with every(WATCH_SECONDS, _Watch()):
+            serve(*deployments, print_starting_message=False)
 
 
-def _quieten_prefect() -> None:
-    """Progress is on stderr already, and Prefect's log would repeat it there."""
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+def _fault() -> str | None:
+    """Why the server cannot be used, if it cannot."""
+    from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+
+    from oarlock_flows.outbox import connected
+
+    with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}), connected() as client:
+        where = f"The Prefect server at {Location(str(client.api_url))}"
+        try:
+            client.request("POST", "/flows/count", json={})
+        except Exception as error:
+            if getattr(getattr(error, "response", None), "status_code", 0) == 401:
+                return f"{where} wants a password. Set PREFECT_API_AUTH_STRING to it."
+            return f"{where} does not answer ({describe(error).splitlines()[0]})."
+    return None
+
+
+def _check_answers() -> None:
+    with log.phase("Connecting to Prefect"):
+        if fault := _fault():
+            raise InputError(f"{fault} Without PREFECT_API_URL, an embedded server is used.")
+
+
+class _Watch:
+    """Says when the server is out, and gives it what runs could not tell it in that time."""
+
+    is_out = False
+
+    def __call__(self) -> None:
+        from oarlock_flows.outbox import Outbox, unsent
+
+        if (fault := _fault()) and not self.is_out:
+            log.warning(f"{fault} Runs that have begun go on, and others wait for it.")
+        elif self.is_out and not fault:
+            log.info("Prefect's server answers again.")
+        self.is_out = bool(fault)
+        if not fault and unsent(None):
+            with Outbox(PATIENCE_SECONDS):
+                pass
 
 
 def _parameters(flow: Any, table: dict[str, Any]) -> dict[str, Any]:

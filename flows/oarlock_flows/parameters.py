@@ -10,9 +10,6 @@ from prefect import Flow, flow
 
 from oarlock import spec
 
-NOT_PARAMETERS = ("client", "dry_run", "gpu_id", "name", "workers")
-"""A deployment has its own name, and has its workers in `cluster`."""
-
 
 def flow_with(
     name: str, options: Iterable[Field], order: str
@@ -21,7 +18,7 @@ def flow_with(
 
     `order` names those that callers may give by position. A new option needs no entry there.
     """
-    named = {one.name: one for one in options if one.name not in NOT_PARAMETERS}
+    named = {one.name: one for one in options if one.name not in spec.NOT_PARAMETERS}
     ordered = [named[name] for name in dict.fromkeys([*order.split(), *named])]
     signature = inspect.Signature(list(map(_parameter, ordered)))
     described = "".join(f"\n    {one.name}: {one.metadata['description']}" for one in ordered)

@@ -4,10 +4,11 @@ from dataclasses import Field, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from oarlock import api, log, spec
+from oarlock import api, spec
 from oarlock.errors import InputError
 from oarlock.storage.location import Location
-from oarlock_flows.artifacts import progress_bar, publish, reported
+from oarlock_flows.engine import check_lasting, reported
+from oarlock_flows.flow_run import FlowRun
 from oarlock_flows.parameters import flow_with
 
 _RETRIES = [one for one in fields(spec.Job) if one.name == "retries"]
@@ -29,20 +30,20 @@ def _options(kind: Any, reading: Any = None) -> list[Field]:
 
 
 def _execute(kind: Any, retries: int, reading: Any = None, **given: Any) -> dict[str, Any]:
-    def work() -> dict[str, Any]:
+    def work(current: FlowRun) -> dict[str, Any]:
         options = spec.checked(kind, {**given, **(reading.table() if reading else {})})
         try:
             spec.refuse_credentials(options.table())
         except ValueError as error:
             raise InputError(f"The flow's parameters: {error}.") from None
-        with progress_bar(Location.of(options.output or Path.cwd() / "scores").name):
+        check_lasting(options.output, given.get("report"))
+        with current.progress_bar(Location.of(options.output or Path.cwd() / "scores").name):
             result = api.execute(options, retries)
         if kind is spec.Evaluate:
-            publish(Location.of(options.model).name, result.scores, result.intervals)
+            current.publish(Location.of(options.model).name, result.scores, result.intervals)
         return asdict(result)
 
-    with log.Reporter(given["debug"]):
-        return reported(work)
+    return reported(work, given["debug"])
 
 
 @flow_with(

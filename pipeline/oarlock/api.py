@@ -10,6 +10,7 @@ from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from oarlock import log, spec
+from oarlock.errors import OarlockError
 from oarlock.results import (
     CompareResult,
     CorpusResult,
@@ -36,8 +37,13 @@ def execute(options: spec.Command, retries: int = 0) -> Any:
     """Do the stage that these are the options of."""
     from oarlock.runtime.cluster import Cluster
 
-    with Cluster.of(options) as cluster:
-        return cluster.retrying(partial(_STAGES[type(options)], options, cluster), retries)
+    advised = log.reporter().advised = partial(spec.advised, command=type(options))
+    try:
+        with Cluster.of(options) as cluster:
+            return cluster.retrying(partial(_STAGES[type(options)], options, cluster), retries)
+    except OarlockError as error:
+        error.args = (advised(str(error)),)
+        raise
 
 
 def _stage(

@@ -1,5 +1,6 @@
 """The few kinds of failure. Each decides the exit code and whether a retry makes sense."""
 
+import errno
 from typing import Any
 
 
@@ -37,6 +38,31 @@ class Interrupted(OarlockError):
     """Stopped on request. The same command resumes."""
 
     exit_code = 75
+
+
+_SHORTAGES = {
+    errno.ENOSPC: "The disk is full{}. Free some space, also in TMPDIR",
+    errno.EDQUOT: "The disk quota is used up{}. Free some space, also in TMPDIR",
+    errno.ENOMEM: "The machine is out of memory{}. Free some, or use fewer workers",
+    errno.EMFILE: "Too many files are open{}. Raise the limit (ulimit -n)",
+    errno.ENFILE: "Too many files are open on this machine{}. Close some",
+    errno.EIO: "The storage failed{}. Check it",
+}
+
+
+def machine_fault(error: BaseException | None) -> OarlockError | None:
+    """The account of an error that the machine is to blame for, even if a library wrapped it."""
+    while error is not None and not isinstance(error, OarlockError):
+        is_memory = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+        number = errno.ENOMEM if is_memory else getattr(error, "errno", None)
+        if number in _SHORTAGES:
+            file = getattr(error, "filename", None)
+            cause = _SHORTAGES[number].format(f" (at {file})" if file else "")
+            return OarlockError(f"{cause}. The same command then resumes.")
+        if isinstance(error, ConnectionError | TimeoutError) and number != errno.EPIPE:
+            return ClusterError(f"A connection failed ({type(error).__name__}: {error}).")
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def describe(error: BaseException) -> str:

@@ -5,6 +5,7 @@ log file. It travels in a context variable, so that two runs can share a process
 """
 
 import logging
+import os
 import re
 import sys
 import threading
@@ -19,7 +20,7 @@ from functools import partial
 from shutil import get_terminal_size
 from typing import Any, Self
 
-from oarlock.errors import GateFailed, InputError, Interrupted, describe
+from oarlock.errors import GateFailed, InputError, Interrupted, describe, machine_fault
 from oarlock.threads import every
 
 TERMINAL_SECONDS = 0.25
@@ -44,6 +45,8 @@ class Reporter:
 
     def __init__(self, debug: bool = False) -> None:
         self.debug = debug
+        self.advised: Callable[[str], str] = str
+        """Fits a message's advice to the command."""
         self.handlers: list[logging.Handler] = []
         self.phases: list[Phase] = []
         """Those that are under way, the outermost first."""
@@ -71,7 +74,10 @@ def reporter() -> Reporter:
 
 
 def write(level: int, message: str, is_progress: bool = False) -> None:
-    record, own = record_of(level, message, is_progress), reporter()
+    own = reporter()
+    record = record_of(
+        level, own.advised(message) if level < logging.ERROR else message, is_progress
+    )
     own.records.append(record)
     for handler in list(own.handlers):
         handler.handle(record)
@@ -101,7 +107,7 @@ def account_of(error: BaseException) -> list[tuple[int, str]]:
         return [(logging.INFO, str(error))]
     is_plain = isinstance(error, InputError) and not reporter().debug
     traced = [] if is_plain else [(logging.DEBUG, traceback_of(error))]
-    return [*traced, (logging.ERROR, describe(error))]
+    return [*traced, (logging.ERROR, describe(machine_fault(error) or error))]
 
 
 def traceback_of(error: BaseException) -> str:
@@ -147,8 +153,22 @@ class _Console(logging.Handler):
 
 
 def _show(text: str) -> None:
-    with suppress(OSError, ValueError):  # Work goes on when nobody reads any more.
-        print(text, end="", file=sys.stderr, flush=True)
+    """Work goes on when nobody reads any more."""
+    with suppress(OSError, ValueError, AttributeError):
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except BrokenPipeError:
+            discard(sys.stderr.fileno())
+
+
+def discard(descriptor: int) -> None:
+    """From now on, what this process and its children write there goes nowhere, and cannot fail."""
+    if (nowhere := os.open(os.devnull, os.O_RDWR)) == descriptor:
+        os.set_inheritable(nowhere, True)
+    else:
+        os.dup2(nowhere, descriptor)
+        os.close(nowhere)
 
 
 _logger.addHandler(_Console())
@@ -249,7 +269,7 @@ class Phase:
 def phase(name: str, total: int | None = None, unit: str = "", done: int = 0) -> Iterator[Phase]:
     """Show a phase until the block ends. One that is over within a second leaves no line."""
     state, phases = Phase(name, total, unit, done), reporter().phases
-    terminal, next_line = sys.stderr.isatty(), 1.0
+    terminal, next_line = bool(sys.stderr and sys.stderr.isatty()), 1.0
 
     def tick() -> None:
         nonlocal next_line

@@ -33,7 +33,7 @@ def option(default: Any, metavar: str, description: str, **more: Any) -> Any:
 
     - `flag`: its flag, if that is not its name, or None for no flag; `short`: a second flag;
     - `parse`: makes its value from a flag's text; `repeat`: the flag may be given again;
-    - `per_call`: it has no place in a job file;
+    - `per_call`: it has no place in a job file; `edits`: it changes the documents that are read;
     - `changes_weights`: unless it is at its default, it is part of a training's identity.
     """
     metadata = {"metavar": metavar, "description": description, **more}
@@ -143,15 +143,19 @@ class Annotations(Texts):
         parse=lambda text: text.split(","),
     )
     rename: Mapping[str, str] | None = option(
-        None, "OLD=NEW", "Give labels new names.", parse=_renaming, repeat=True
+        None, "OLD=NEW", "Give labels new names.", parse=_renaming, repeat=True, edits=True
     )
     drop_labels: Sequence[str] = option(
-        (), "LABEL", "Remove these labels.", flag="--drop-label", repeat=True
+        (), "LABEL", "Remove these labels.", flag="--drop-label", repeat=True, edits=True
     )
-    drop_unlabelled: bool = switch("Leave out records that have no labels.")
-    dedupe: bool = switch("Keep one copy of each text: the one with the most labels.")
+    drop_unlabelled: bool = switch("Leave out records that have no labels.", edits=True)
+    dedupe: bool = switch("Keep one copy of each text: the one with the most labels.", edits=True)
     max_tokens: int | None = option(
-        None, "N", "Split documents that have more than N tokens, never inside a span.", ge=1
+        None,
+        "N",
+        "Split documents that have more than N tokens, never inside a span.",
+        ge=1,
+        edits=True,
     )
 
 
@@ -435,10 +439,24 @@ COMMANDS: dict[str, type[Command]] = {
     **{kind.__name__.lower(): kind for kind in (Preprocess, Export, Train, Evaluate, Compare)},
     **{kind.__name__.lower(): kind for kind in (Annotate, Serve, Worker, Doctor)},
 }
+NOT_PARAMETERS = ("client", "dry_run", "gpu_id", "name", "workers")
+"""Of a flow. A deployment has its own name, and has its workers in `cluster`."""
 
 
 def flag_of(one: Field) -> str | None:
     return one.metadata.get("flag", f"--{one.name.replace('_', '-')}")
+
+
+def advised(message: str, command: type) -> str:
+    """The message, with where to give any option for reading that it names and a command lacks."""
+    own = {one.name for one in fields(command)}
+    flags = [str(flag_of(one)) for one in fields(Annotations) if one.name not in own]
+    if named := [flag for flag in flags if re.search(rf"(?<!preprocess ){flag}\b", message)]:
+        return (
+            f"{message} Give {' or '.join(named)} to `oarlock preprocess`, with the model's config "
+            "if there is one, and use the corpus that it makes here."
+        )
+    return message
 
 
 def section_of(one: Field) -> Any:

@@ -126,3 +126,38 @@ def test_export_does_not_replace_someone_elses_file(corpus, tmp_path):
         oarlock.export(corpus.folder, tmp_path / "in.spacy")
     with pytest.raises(oarlock.InputError, match="must end in"):
         oarlock.export(corpus.folder, tmp_path / "out.csv")
+
+
+LABELS = st.from_regex(r"[A|=\\#_-]([p|=\\ -]|SpaceAfter=No|name=)*[A|\\]", fullmatch=True)
+
+
+@st.composite
+def labelled(draw):
+    words = draw(st.lists(st.text("aé#_|=\\-1🌊", min_size=1, max_size=3), min_size=2, max_size=6))
+    tags = []
+    for _ in words:
+        more = [f"I-{tags[-1][2:]}"] if tags and tags[-1] not in ("O", None) else []
+        tags.append(draw(st.sampled_from(["O", None, *more]) | LABELS.map("B-{}".format)))
+    spaces = [*(draw(st.booleans()) for _ in words[1:]), False]
+    return Doc(
+        VOCAB,
+        words,
+        spaces,
+        ents=[*tags[:-1], tags[-1] or "O"],
+        tags=[draw(LABELS) for _ in words],
+        deps=["ROOT", *(draw(LABELS) for _ in words[1:])],
+        heads=[draw(st.integers(0, max(index - 1, 0))) for index in range(len(words))],
+    )
+
+
+@pytest.mark.parametrize("ending", ["conllu", "jsonl", "spacy"])
+@settings(max_examples=10, phases=[Phase.generate])
+@given(st.lists(labelled(), min_size=8, max_size=12))
+def test_every_export_reads_back_with_any_labels(in_process, tmp_path_factory, ending, given_docs):
+    folder = tmp_path_factory.mktemp("round")
+    before = read_path(folder, documents.save(given_docs, folder / "in.spacy"))
+    oarlock.export(before.folder, folder / f"out.{ending}")
+    after = read_path(folder, folder / f"out.{ending}")
+    for name in ("text", "words", "ents", "tags", "heads", "deps"):
+        assert after.column(name) == before.column(name)
+    assert not after.problems

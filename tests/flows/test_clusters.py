@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+from distributed import Client, LocalCluster
 
 import oarlock
 from oarlock import ClusterError, InputError, spec
@@ -112,3 +113,11 @@ def test_after_a_kill_of_the_flow_and_of_the_scheduler_the_result_is_the_same(
         wait_until(lambda: not workers.family(), 30)
     assert again.output.count("Resuming from step") == 2 and "Traceback" not in again.output
     assert outcome(tmp_path / "out") == undisturbed
+
+
+def test_an_adaptive_cluster_without_workers_is_made_to_grow(ner_config, annotated, tmp_path):
+    quiet = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=0, threads_per_worker=1, **quiet) as cluster:
+        cluster.adapt(minimum=0, maximum=2)
+        with Client(cluster, set_as_default=False) as client:
+            assert oarlock.train(ner_config, tmp_path / "out", client=client).best_score > 0.7

@@ -5,71 +5,20 @@ import os
 import shutil
 import signal
 import sqlite3
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import pytest
-import s3fs
 import spacy
 
+from oarlock import InputError
+from oarlock.storage.location import Location
 from support import clusters, commands
-from support.commands import OARLOCK, background, free_port, wait_until
+from support.commands import OARLOCK, background, wait_until
 from support.jobs import write_job
+from support.store import KEY, SECRET, Store
 from support.training import FAULTS, outcome
 
 pytestmark = pytest.mark.slow
-KEY, SECRET = "OARLOCKTESTKEY", "the-secret-of-the-test"
-
-
-class Store:
-    def __init__(self, folder, stack):
-        self._folder, self._stack = folder, stack
-        self._ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
-        self._grpc = {name: free_port() for name in self._ports}
-        url = f"http://127.0.0.1:{self._ports['s3']}"
-        self.env = {
-            "AWS_ENDPOINT_URL": url,
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
-        self.system = s3fs.S3FileSystem(
-            key=KEY, secret=SECRET, endpoint_url=url, use_listings_cache=False
-        )
-        user = {
-            "name": "test",
-            "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
-            "actions": ["Admin"],
-        }
-        (folder / "users.json").write_text(json.dumps({"identities": [user]}))
-
-    def start(self):
-        command = [
-            "weed",
-            "server",
-            f"-dir={self._folder}",
-            "-ip=127.0.0.1",
-            "-ip.bind=127.0.0.1",
-            "-s3",
-        ]
-        command += [
-            f"-s3.config={self._folder}/users.json",
-            "-master.volumeSizeLimitMB=64",
-            "-volume.max=30",
-        ]
-        command += ["-master.telemetry=false", "-s3.port.iceberg=0", "-volume.preStopSeconds=0"]
-        for name, port in self._ports.items():
-            command += [f"-{name}.port={port}", f"-{name}.port.grpc={self._grpc[name]}"]
-        self.server = self._stack.enter_context(
-            background(*command, log=self._folder / "log", cwd=self._folder)
-        )
-        wait_until(self._is_up)
-
-    def _is_up(self):
-        assert self.server.process.poll() is None, self.server.output
-        with suppress(Exception):
-            self.system.makedirs("bucket", exist_ok=True)
-            self.system.pipe("bucket/ready", b"yes" * 1000)
-            return True
 
 
 @pytest.fixture
@@ -149,3 +98,17 @@ def test_a_job_runs_on_s3_alone_and_survives_a_restart_of_the_server(
         seen = [running.output, refused.stderr, *database.iterdump()]
     seen += [file.read_text("latin-1") for file in (tmp_path / "copy").rglob("*") if file.is_file()]
     assert not [text for text in seen if SECRET in text or KEY in text]
+
+
+def test_names_are_not_patterns_and_a_replaced_file_is_no_outage(store, monkeypatch):
+    for name, value in store.env.items():
+        monkeypatch.setenv(name, value)
+    folder = Location("s3://bucket/names")
+    for name in ("a*", "[ab]1/file", "a1", "b1/file"):
+        (folder / name).write(b"x" * 100)
+    for name in ("a*", "[ab]1"):
+        (folder / name).remove()
+    assert list(folder.files()) == ["a1", "b1/file"]
+    with (folder / "a1").open() as stream, pytest.raises(InputError, match="was replaced"):
+        (folder / "a1").write(b"y" * 100)
+        stream.read()

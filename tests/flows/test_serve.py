@@ -192,6 +192,8 @@ def test_the_standard_way_deploys_the_pipeline_and_each_stage(
             inputs=[data["dev"]],
             output=out / "new",
         )
+        start(server, "oarlock/default", "--watch", code=1, output="out", data=data)
+        assert "worker's temporary folder" in server.runs("default")[-1]["state"]["message"]
         start(
             server,
             "oarlock/default",
@@ -217,6 +219,7 @@ def test_with_no_server_configured_serve_starts_one_with_a_ui(ner_config, annota
         *OARLOCK, "serve", job, "--cron", "0 3 * * *", log=tmp_path / "log", env=home
     ) as serving:
         serving.wait_for("deployment run")
+        assert "has no password" in serving.output
         api = re.search(r"PREFECT_API_URL=(\S+)", serving.output)[1]
         wait_until(lambda: answers(f"{api}/deployments/name/oarlock-evaluate/tiny"))
         deployment = httpx.get(f"{api}/deployments/name/oarlock/tiny").json()

@@ -32,6 +32,7 @@ def answers(url):
 
 class Server:
     def __init__(self, port):
+        self.port = port
         self.api = f"http://127.0.0.1:{port}/api"
         self.env = {
             "PREFECT_API_URL": self.api,
@@ -56,10 +57,10 @@ class Server:
 
 
 @contextmanager
-def prefect_server(log):
-    server = Server(port := free_port())
+def prefect_server(log, port=None):
+    server = Server(port := port or free_port())
     start = [*PREFECT, "server", "start", "--host", "127.0.0.1", "--port", port]
     own = {"PREFECT_UI_API_URL": server.api, "PREFECT_HOME": f"{log}-home"}
-    with background(*start, log=log, env={**server.env, **own}):
+    with background(*start, log=log, env={**server.env, **own}) as server.started:
         wait_until(lambda: answers(f"{server.api}/health"))
         yield server

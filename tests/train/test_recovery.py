@@ -41,10 +41,10 @@ def command(config, output, *more):
 @pytest.mark.parametrize(
     ("kind", "rank", "report"),
     [
-        ("kill", 0, ["Rank 0 on tcp://", "killed by signal 9"]),
-        slow("kill", 1, ["Rank 1 on tcp://", "killed by signal 9"]),
-        slow("stop", 1, ["Rank 1 on tcp://", "has not moved", "while training", "Python stack"]),
-        slow("hang", 0, ["Rank 0 on tcp://", "at step 25", "in hang_in_custom_code"]),
+        ("kill", 0, ["Rank 0 on tls://", "killed by signal 9"]),
+        slow("kill", 1, ["Rank 1 on tls://", "killed by signal 9"]),
+        slow("stop", 1, ["Rank 1 on tls://", "has not moved", "while training", "Python stack"]),
+        slow("hang", 0, ["Rank 0 on tls://", "at step 25", "in hang_in_custom_code"]),
     ],
 )
 def test_a_lost_rank_is_reported_and_replaced(

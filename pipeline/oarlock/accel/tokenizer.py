@@ -16,6 +16,7 @@ from oarlock.corpus.schema import joined
 REMEMBERED = 150_000
 """Runs in each of two generations. One that is in neither is cut again."""
 LONGEST_REMEMBERED = 100
+_AFFIX_REACH = 24
 
 Tokens = tuple[list[str], list[bool]]
 Pairs = tuple[Any, ...]
@@ -176,6 +177,17 @@ class Affixes:
                 before.append(rest[:head])
                 rest = rest[head:]
         return (*before, *(cases.get(rest) or self._inside(rest)), *reversed(after))
+
+    def marks_at_ends(self, run: str, most: int) -> int:
+        """About how many prefixes and suffixes `cut` would take off, found in linear time."""
+        start, stop, marks = 0, len(run), 0
+        while start < stop and marks <= most:
+            head = self._head(run[start : min(start + _AFFIX_REACH, stop)])
+            tail = self._tail(run[max(stop - _AFFIX_REACH, start + head) : stop])
+            if not head and not tail:
+                break
+            start, stop, marks = start + head, stop - tail, marks + 1
+        return marks
 
     def _head(self, text: str) -> int:
         found: Any = self._prefix(text)

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from oarlock.corpus.schema import ANNOTATIONS, DOC_COLUMNS, Row
-from oarlock.errors import InputError
+from oarlock.corpus.schema import ANNOTATIONS, DOC_COLUMNS, SCHEMA, Row, completed
+from oarlock.errors import InputError, machine_fault
 from oarlock.storage import commits
 from oarlock.storage.commits import CORPUS
-from oarlock.storage.location import Location
+from oarlock.storage.location import Location, version_of
 
 MANIFEST_FILE = "_manifest.json"
 PROBLEMS_FILE = "_problems.jsonl"
@@ -74,11 +74,26 @@ class Corpus:
     ) -> Iterator[pa.Table]:
         try:
             with (self.root / name).open() as stream:
-                yield from row_range(pq.ParquetFile(stream), start, stop, columns)
-        except (FileNotFoundError, pa.ArrowInvalid):
-            raise InputError(
-                f"{self.root / name} is missing or damaged. Run `oarlock preprocess` again."
+                file = pq.ParquetFile(stream, page_checksum_verification=True)
+                for table in row_range(file, start, stop, columns):
+                    yield completed(table, columns)
+        except (OSError, pa.ArrowException) as error:
+            raise machine_fault(error) or InputError(
+                f"{self.root / name} is missing or damaged. Delete it, and run the command that "
+                "made this corpus again, such as `oarlock preprocess`."
             ) from None
+
+    def is_whole(self) -> bool:
+        """A part that may have changed since it was written is read through."""
+        try:
+            for part, file in zip(self.manifest["parts"], self.parts, strict=True):
+                if (version_of(file.info()) or "") != part.get("version"):
+                    tables = self._groups(part["name"], SCHEMA.names, 0, part["docs"])
+                    if sum(map(len, tables)) != part["docs"]:
+                        return False
+        except (FileNotFoundError, InputError):
+            return False
+        return True
 
 
 def row_range(
@@ -111,6 +126,8 @@ class Counts:
     """For each kind of annotation, the documents that have it."""
     labels: Counter[tuple[str, str]] = field(default_factory=Counter)
     parsed_tokens: int = 0
+    pieces: int = 0
+    """Documents that were split off longer ones."""
     not_exclusive: int = 0
     """Documents with categories, of which not exactly one applies."""
 
@@ -134,6 +151,7 @@ class Counts:
             },
             "labels": labels,
             "parsed_tokens": self.parsed_tokens,
+            "pieces": self.pieces,
             "exclusive_cats": bool(self.annotated["cats"]) and not self.not_exclusive,
         }
 
@@ -148,6 +166,7 @@ def count(table: pa.Table) -> Counts:
             elif label.startswith("B-") and label[2:]:
                 counts.labels[kind, label[2:]] = number
     counts.parsed_tokens = pc.count(pc.list_flatten(table["deps"])).as_py()
+    counts.pieces = len(table) - table["document_hash"].null_count
 
     groups = pc.list_flatten(table["spans"])
     for name, _ in _tally(pc.struct_field(groups, "name")):

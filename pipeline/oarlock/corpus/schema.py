@@ -1,5 +1,6 @@
 """The columns of a corpus. A null, of a whole column or of one token, means "not annotated"."""
 
+from collections.abc import Sequence
 from hashlib import blake2b
 from itertools import accumulate, repeat
 from operator import add
@@ -46,8 +47,11 @@ SCHEMA = pa.schema(
         ("file", pa.string()),
         ("line", pa.int64()),
         ("text_hash", pa.uint64()),
+        ("document_hash", pa.uint64()),
     ]
 )
+FIRST_COLUMNS = SCHEMA.names[: SCHEMA.names.index("text_hash") + 1]
+"""Those that every corpus has. Where a later one is missing, it is null throughout."""
 
 TOKEN_COLUMNS = SCHEMA.names[1 : SCHEMA.names.index("spans")]
 DOC_COLUMNS = SCHEMA.names[: SCHEMA.names.index("id")]
@@ -101,3 +105,11 @@ def to_batch(rows: list[Row], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:
         for field in schema
     ]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def completed(table: pa.Table, columns: Sequence[str]) -> pa.Table:
+    for name in columns:
+        if name not in table.column_names:
+            field = SCHEMA.field(name)
+            table = table.append_column(field, pa.nulls(len(table), field.type))
+    return table.select(columns)

@@ -1,7 +1,7 @@
 """Scores over shards that equal spaCy's scorer on all the predictions at once."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -15,6 +15,7 @@ from spacy.training import Example
 
 from oarlock import log
 from oarlock.corpus.docs import to_doc, to_row
+from oarlock.corpus.schema import ANNOTATIONS
 from oarlock.errors import describe
 from oarlock.evaluate.counts import RESAMPLES, Counts, Estimate, Tally, Tree, add_into
 
@@ -23,6 +24,18 @@ _SUMS = {
     *("senter_score", "spancat_score", "span_finder_score", "attribute_ruler_score"),
 }
 _CATEGORIES = {"textcat_score", "textcat_multilabel_score"}
+_GROUNDS = {
+    "ents_": ("ents",),
+    "spans_": ("spans",),
+    "cats_": ("cats",),
+    "tag_": ("tags",),
+    "pos_": ("pos",),
+    "morph_": ("morphs",),
+    "lemma_": ("lemmas",),
+    "dep_": ("deps",),
+    "sents_": ("sent_starts", "deps"),
+}
+"""The annotation that each score needs. Without it, spaCy may still report 0 or 100."""
 TOKENIZER = ""
 _lock = threading.Lock()
 RUNS = 100
@@ -31,9 +44,18 @@ MOST_DOCS = 64
 
 
 class Scoring:
-    def __init__(self, nlp: Language, fully_parsed: bool, unscored: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        nlp: Language,
+        fully_parsed: bool,
+        unscored: Iterable[str] = (),
+        annotated: Collection[str] = ANNOTATIONS,
+    ) -> None:
         """`fully_parsed`: all gold tokens have heads, or none. `unscored`: labels to ignore."""
         self.nlp = nlp
+        self._groundless = tuple(
+            prefix for prefix, kinds in _GROUNDS.items() if not set(kinds) & set(annotated)
+        )
         self._unscored = set(unscored)
         self._scorers: dict[str, Callable[[Sequence[Example]], Any]] = {}
         kinds = {}
@@ -97,9 +119,10 @@ class Scoring:
         scores: dict[str, Any] = {}
         for name, score in self._scorers.items():
             central = name in self._central
-            scores.update(
-                _plain(score(examples)) if central else resolve(total.counts.get(name, {}))
-            )
+            found = _plain(score(examples)) if central else resolve(total.counts.get(name, {}))
+            scores.update(found)
+            if score not in self.opaque:
+                scores.update({key: None for key in found if key.startswith(self._groundless)})
         scores["speed"] = total.words / max(total.seconds, 1e-9)
         return scores
 

@@ -90,9 +90,7 @@ def score(
             ((scores.get(table) or {}).get(label) or {}).get("f") if separator else scores.get(name)
         )
         # On partly parsed data spaCy's score is not quite the sum over documents. It stands.
-        if value is not None and (
-            not name.startswith("cats_") or "cats" in corpus.manifest["annotated"]
-        ):
+        if value is not None:
             estimates[name] = estimate.at(value)
     docs = corpus.docs - len(skipped)
     return Evaluation(

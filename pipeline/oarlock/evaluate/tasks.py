@@ -98,7 +98,9 @@ class PredictTask:
         from oarlock.evaluate.scoring import Scoring
 
         fully_parsed = self.corpus.manifest["parsed_tokens"] in (0, self.corpus.tokens)
-        return Scoring(predictor.nlp, fully_parsed, self.unscored)
+        return Scoring(
+            predictor.nlp, fully_parsed, self.unscored, self.corpus.manifest["annotated"]
+        )
 
     def run(self, partition: Partition) -> Shard:
         predictor = Predictor.of(self.model)

@@ -24,6 +24,7 @@ from oarlock.formats.values import EVERYWHERE
 from oarlock.formats.view import View
 
 ENTRY = Entry.START
+OPTIONS = ("encoding",)
 
 _ENTITY = re.compile(r"T\S*\s+(\S+) (\d{1,9} \d{1,9}(?:;\d{1,9} \d{1,9})*)(?:[\t ](.*))?")
 

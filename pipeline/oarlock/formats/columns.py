@@ -13,6 +13,7 @@ from oarlock.formats.tags import is_tag, scheme_of, to_iob2
 from oarlock.formats.view import OVERSIZE, View, blocks
 
 ENTRY = Entry.BLOCK
+OPTIONS = ("encoding", "delimiter", "text_column", "label_columns")
 
 SAMPLE_LINES = 20_000
 _SPACES = re.compile("[ \t]+")
@@ -70,6 +71,8 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
     chunks = [c for c in candidates[:-1] if labels[c] and labels[c] <= _CHUNKS]
     candidates = [c for c in candidates if c not in chunks]
     candidates = [c for c in candidates if labels[c]] or candidates[-1:]
+    if len(options.label_columns) > 1:
+        raise InputError(f"{source}: a token has one entity tag. Give --label-column once.")
     if options.label_columns:
         tag = _number(source, options.label_columns[0], width)
     elif len(candidates) == 1:

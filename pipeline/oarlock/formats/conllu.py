@@ -13,12 +13,16 @@ from oarlock.formats.trees import clean
 from oarlock.formats.view import OVERSIZE, View, blocks
 
 ENTRY = Entry.BLOCK
+OPTIONS = ("encoding",)
 
 _EMPTY = frozenset(("_", ""))
 _HEADS = {str(index + 1): index for index in range(1000)}
 """The usual heads, which are quicker to look up than to parse."""
 _ID = re.compile(r"[0-9]{1,9}(?:([-.])([0-9]{1,9}))?")
 _ENTITY = re.compile(r"(?:^|[|\t])(?:name|NE|NER|ner)=([^|\t]+)")
+_ESCAPED = {r"\\": "\\", r"\p": "|", r"\t": "\t", r"\n": "\n", r"\r": "\r", r"\s": " "}
+_ESCAPE = re.compile("|".join(map(re.escape, _ESCAPED)))
+_NO_SPACE = re.compile(r"(?:^|\|)\s*SpaceAfter=No")
 _SENTENCE_ID = re.compile(r"#\s*sent_id\s*=\s*(.*\S)")
 
 
@@ -54,7 +58,13 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
 
 def _entity(line: str) -> str | None:
     match = _ENTITY.search(line.rstrip().rpartition("\t")[2])
-    return match[1] if match else None
+    return _ESCAPE.sub(lambda found: _ESCAPED[found[0]], match[1]) if match else None
+
+
+def escaped(value: str) -> str:
+    """For MISC, with the escapes that Universal Dependencies has for `SpacesAfter`."""
+    codes = {plain: code for code, plain in _ESCAPED.items()}
+    return re.sub(r"[\\|\t\n\r]| \Z", lambda found: codes[found[0]], value)
 
 
 def scan(view: View) -> Iterator[tuple[int, list[str]]]:
@@ -128,11 +138,11 @@ def _head(field: str, index: int) -> int | None:
 def _spaces(
     words: list[str], misc: list[str], ranges: list[tuple[int, int, list[str]]]
 ) -> list[bool]:
-    spaces = ["SpaceAfter=No" not in value for value in misc]
+    spaces = [value == "_" or not _NO_SPACE.search(value) for value in misc]
     for start, stop, fields in ranges:
         if start < stop <= len(words):
             # "don't" can stay as it was written; "al" for "a el" cannot.
             apart = "".join(words[start:stop]) != fields[1]
-            spaces[start:stop] = [apart] * (stop - start - 1) + ["SpaceAfter=No" not in fields[9]]
+            spaces[start:stop] = [apart] * (stop - start - 1) + [not _NO_SPACE.search(fields[9])]
     spaces[-1] = False
     return spaces

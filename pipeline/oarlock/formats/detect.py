@@ -1,10 +1,12 @@
 """Which reader a file needs, from its content."""
 
 import re
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import fields, replace
 from itertools import islice
 from types import ModuleType
 
+from oarlock import spec
 from oarlock.errors import InputError
 from oarlock.formats import (
     brat,
@@ -21,7 +23,7 @@ from oarlock.formats import (
 from oarlock.formats.encoding import settle_encoding
 from oarlock.formats.objects import LABEL_KEYS
 from oarlock.formats.record import Layout, NotAnnotations, ReadOptions
-from oarlock.formats.sources import Source
+from oarlock.formats.sources import Source, find_sources
 from oarlock.formats.view import OVERSIZE, View
 
 READERS: dict[str, ModuleType] = {
@@ -47,6 +49,7 @@ _BY_EXTENSION = {
     ".spacy": "spacy",
     ".parquet": "parquet",
 }
+_USUAL = ("utf-8", "utf8", "UTF-8", "UTF8", ",", "text")
 _HEAD_BYTES = 1 << 16
 _HEAD_LINES = 300
 _LONE_RETURN = re.compile(rb"\r[^\n]")
@@ -61,20 +64,45 @@ def format_named(name: str) -> str:
 
 
 def detect(source: Source, options: ReadOptions) -> Layout:
+    layout = _unsettled(source, options)
+    return READERS[layout.format].settle(source, layout, options)
+
+
+def check_options(inputs: list[str], options: ReadOptions) -> None:
+    """Refuse an option that has an effect on none of the files, unless it says what is usual."""
+    given = {one: getattr(options, one.name, None) for one in fields(spec.Annotations)}
+    idle = [one for one, value in given.items() if value and value not in _USUAL]
+    idle, kinds = [one for one in idle if one.name != "format"], set()
+    sources = find_sources(inputs) if idle else []
+    for source in sources:
+        if not idle:
+            return
+        with suppress(NotAnnotations):
+            name = _unsettled(source, options).format
+            is_part = name == "parquet" and parquet.is_corpus_part(source)
+            kinds.add("a corpus" if is_part else f"the format {name}")
+            idle = [one for one in idle if is_part or one.name not in READERS[name].OPTIONS]
+    if idle and kinds:
+        raise InputError(
+            f"{spec.flag_of(idle[0])} has no effect on {' or '.join(sorted(kinds))}, "
+            f"as in {sources[0]}. Leave it out."
+        )
+
+
+def _unsettled(source: Source, options: ReadOptions) -> Layout:
     if source.is_documentation:
         raise NotAnnotations(f"{source} looks like documentation. Name it to have it read.")
     with source.open() as stream:
         head = stream.read(_HEAD_BYTES)
     name = format_named(options.format) if options.format else _binary_format(source, head)
     if name in ("spacy", "parquet"):
-        return READERS[name].settle(source, Layout(name), options)
+        return Layout(name)
     encoding = settle_encoding(source, head, options.encoding)
     seekable = bool(_ASCII_BASED.fullmatch(encoding)) and not source.compression()
     layout = Layout("", encoding, seekable and not _LONE_RETURN.search(head))
     if encoding == "cp1252" and not options.encoding:
         layout.notes.append("not UTF-8, so read as Windows-1252. --encoding names another")
-    name = name or _text_format(source, layout, options)
-    return READERS[name].settle(source, replace(layout, format=name), options)
+    return replace(layout, format=name or _text_format(source, layout, options))
 
 
 def _binary_format(source: Source, head: bytes) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from oarlock.errors import InputError, describe
+from oarlock.errors import InputError, describe, machine_fault
 from oarlock.formats.record import Entry, Layout, ReadOptions, Record
 from oarlock.formats.sources import Source
 from oarlock.formats.view import View
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from spacy.vocab import Vocab
 
 ENTRY = Entry.ROW
+OPTIONS = ()
 MAGIC = b"\x78\x9c"
 
 
@@ -52,7 +53,7 @@ def scan(view: View) -> Iterator[tuple[int, dict[str, Any]]]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(
+        raise machine_fault(error) or InputError(
             f"{view.source} is not a whole .spacy file ({describe(error)[:200]}). Save it again."
         ) from None
 

@@ -7,6 +7,7 @@ from oarlock.formats.record import MAX_RECORD_BYTES, Entry
 from oarlock.formats.view import OVERSIZE, View
 
 ENTRY = Entry.START
+OPTIONS = text.OPTIONS
 
 settle = text.settle
 parse = text.parse

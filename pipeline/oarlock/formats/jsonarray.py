@@ -21,6 +21,7 @@ from oarlock.formats.sources import Source
 from oarlock.formats.view import View
 
 ENTRY = Entry.START
+OPTIONS = ("encoding", *objects.OPTIONS)
 
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
 _OPENING = re.compile(r'\s*(\[\s*([\[{\]]|"[^"]*"\s*[,\]])|\{\s*["}])')

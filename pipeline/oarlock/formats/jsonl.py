@@ -12,6 +12,7 @@ from oarlock.formats.sources import Source
 from oarlock.formats.view import BLANK, OVERSIZE, View
 
 ENTRY = Entry.LINE
+OPTIONS = ("encoding", *objects.OPTIONS)
 
 
 def load(line: str) -> Any:

@@ -29,6 +29,7 @@ LABEL_KEYS = (
     "target",
 )
 SPAN_KEYS = ("spans", "entities", "ents")
+OPTIONS = ("text_column", "label_columns", "label_names")
 SAMPLE = 1000
 
 

@@ -11,14 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from oarlock.corpus.manifest import row_range, to_rows
-from oarlock.corpus.schema import SCHEMA
-from oarlock.errors import InputError
+from oarlock.corpus.schema import FIRST_COLUMNS
+from oarlock.errors import InputError, machine_fault
 from oarlock.formats import objects
 from oarlock.formats.record import Entry, Layout, ReadOptions, Record
 from oarlock.formats.sources import Source
 from oarlock.formats.view import View
 
 ENTRY = Entry.ROW
+OPTIONS = objects.OPTIONS
 MAGIC = b"PAR1"
 
 
@@ -28,16 +29,21 @@ def _opened(source: Source) -> Iterator[pq.ParquetFile]:
         with source.open() as stream:
             yield pq.ParquetFile(stream if stream.seekable() else io.BytesIO(stream.read()))
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(
+        raise machine_fault(error) or InputError(
             f"{source} is not a whole Parquet file ({error}). Copy it again."
         ) from None
 
 
+def is_corpus_part(source: Source) -> bool:
+    with _opened(source) as file:
+        return file.schema_arrow.names[: len(FIRST_COLUMNS)] == FIRST_COLUMNS
+
+
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    if is_corpus_part(source):
+        return replace(layout, details={"corpus": True})
     with _opened(source) as file:
         schema = file.schema_arrow
-    if schema.names == SCHEMA.names:
-        return replace(layout, details={"corpus": True})
     chosen = [name.lower() for name in options.label_columns]
     names = _class_names(schema, chosen or ["ner_tags", "ner", "tags", *objects.LABEL_KEYS])
     layout = replace(layout, details={"names": names})

@@ -70,6 +70,8 @@ class Record:
     only_positive: bool = False
     """`cats` lists the labels that apply, so every other label of the corpus does not."""
     problems: list[Problem] = field(default_factory=list)
+    edited: frozenset[str] = frozenset()
+    """Its labels that an option has renamed or dropped."""
 
 
 class Rejected(Exception):

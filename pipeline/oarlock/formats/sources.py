@@ -15,10 +15,9 @@ import pyarrow as pa
 from oarlock.corpus.manifest import Corpus, is_corpus
 from oarlock.errors import InputError
 from oarlock.storage.commits import STATE
-from oarlock.storage.location import Location
+from oarlock.storage.location import Location, version_of
 
 _COMPRESSION = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f": "zstd"}
-_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "updated", "created")
 _NOT_DATA = re.compile(
     r"(readme|license|licence|changelog|citation)(\.\w+)?|.*\.(md|conf|cfg|toml|ya?ml|py|ini)", re.I
 )
@@ -146,13 +145,9 @@ def _walk(folder: Location, skip: Location | None) -> Iterator[Source]:
 
 
 def _source(location: Location, info: dict[str, Any] | None = None) -> Source:
-    if info is None:
-        real = os.path.realpath if location.is_local else str
-        info = location.ask(lambda system, path: system.info(real(path)))
-    stamps = [str(info[name]) for name in _VERSION_FIELDS if name in info]
+    info = info or location.info()
     # A store that gives no version cannot vouch that a file is unchanged.
-    version = " ".join([str(info["size"]), *stamps]) if stamps else os.urandom(8).hex()
-    return Source(location, info["size"] or 0, version)
+    return Source(location, info["size"] or 0, version_of(info) or os.urandom(8).hex())
 
 
 def _pair_brat(found: dict[Location, Source]) -> list[Source]:

@@ -25,6 +25,7 @@ from oarlock.formats.sources import Source
 from oarlock.formats.view import OVERSIZE, View
 
 ENTRY = Entry.START
+OPTIONS = ("encoding", "delimiter", *objects.OPTIONS)
 
 _DELIMITERS = ("\t", ",", ";", "|")
 _LISTS = {*tokens.WORD_KEYS, *objects.SPAN_KEYS, *objects.LABEL_KEYS, "ner_tags", "tags", "cats"}

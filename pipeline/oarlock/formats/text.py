@@ -7,6 +7,7 @@ from oarlock.formats.sources import Source
 from oarlock.formats.view import OVERSIZE, View
 
 ENTRY = Entry.LINE
+OPTIONS = ("encoding",)
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:

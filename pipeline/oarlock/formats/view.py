@@ -12,6 +12,7 @@ from oarlock.formats.sources import Source
 OVERSIZE = "\0oversize"
 """Stands for a line over the size limit, which is never held in memory."""
 BLANK = " \t\r\n\ufeff"
+MOST_BLANK = 1_000_000
 _CONTEXT = 1 << 12
 
 
@@ -49,10 +50,12 @@ class View:
     def _decoded(self, by_line: bool) -> Iterator[tuple[int, str]]:
         with self.source.open() as stream:
             text = io.TextIOWrapper(stream, self.layout.encoding, "surrogateescape", newline="")
-            number = 0
+            number = blank = 0
             try:
                 while line := text.readline(MAX_RECORD_BYTES) if by_line else text.read(1 << 18):
                     number += 1
+                    if line.isspace() and (blank := blank + 1) > MOST_BLANK:
+                        self._check_filled(number, blank)
                     if len(line) == MAX_RECORD_BYTES and line[-1] not in "\r\n":
                         while (rest := text.readline(1 << 20)) and rest[-1] not in "\r\n":
                             pass
@@ -63,6 +66,14 @@ class View:
                     f"{self.source}, after line {number}: this is not {self.layout.encoding}. "
                     "Name the file's encoding with --encoding."
                 ) from None
+
+    def _check_filled(self, number: int, blank: int) -> None:
+        """A megabyte of gzip can hold a billion line breaks."""
+        if blank > 0.99 * number:
+            raise InputError(
+                f"{self.source}, line {number}: over {MOST_BLANK:,} lines, and 99% of all so far, "
+                "are empty. Remove them."
+            )
 
     def _ranged(self, stop: int) -> Iterator[tuple[int, str]]:
         with self.source.open() as raw_stream:

@@ -10,7 +10,7 @@ from importlib.util import decode_source
 from types import ModuleType
 
 from oarlock.compat.imports import WITHOUT_TORCH, may_need_torch
-from oarlock.errors import InputError, describe
+from oarlock.errors import InputError, describe, machine_fault
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
 
@@ -54,7 +54,7 @@ class Code:
         except Exception as error:
             del sys.modules[name]
             line = getattr(error, "lineno", None) if isinstance(error, SyntaxError) else None
-            raise InputError(
+            raise machine_fault(error) or InputError(
                 f"{self.path}, line {line or self.line_of(error)}: {describe(error)}. Fix the code."
             ) from None
 

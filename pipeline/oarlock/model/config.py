@@ -10,13 +10,13 @@ from spacy.language import Language
 from spacy.schemas import ConfigSchemaTraining
 from thinc.api import Config
 
-from oarlock.errors import InputError, OarlockError
+from oarlock.errors import InputError, OarlockError, machine_fault
 from oarlock.storage.location import Location
 
 
 @contextmanager
 def blamed_on(source: object) -> Iterator[None]:
-    """spaCy raises many types for a bad config. All are the user's to fix."""
+    """spaCy raises many types for a bad config. All but the machine's are the user's to fix."""
     try:
         yield
     except OarlockError:
@@ -25,7 +25,7 @@ def blamed_on(source: object) -> Iterator[None]:
         lines = [line.rstrip() for line in str(error).splitlines() if line.strip()]
         # spaCy appends whole config sections and registries, which bury the cause.
         cause = "\n  ".join(line[:400] for line in lines[:8] if not line.startswith("{"))
-        raise InputError(
+        raise machine_fault(error) or InputError(
             f"{source} is not a usable spaCy config:\n  {cause or type(error).__name__}\n"
             "Fix it (`python -m spacy debug config` checks one), or give its functions with --code."
         ) from None

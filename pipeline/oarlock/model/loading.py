@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from oarlock import spec
-from oarlock.errors import InputError, OarlockError, describe
+from oarlock.errors import InputError, OarlockError, describe, machine_fault
 from oarlock.model.code import Code
 from oarlock.model.device import Device
 from oarlock.storage.fingerprint import fingerprint, folder_fingerprint
@@ -85,7 +85,7 @@ class ModelSpec:
             raise
         except Exception as error:
             cause = describe(error).split("\n\n")[0]
-            raise InputError(
+            raise machine_fault(error) or InputError(
                 f"{self} does not load: {cause}\nIf it has custom components, give --code."
             ) from None
 

@@ -1,7 +1,7 @@
 """The user's config, checked and tied to its data before any rank starts."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy
@@ -82,6 +82,16 @@ def _is_trusted(name: str) -> bool:
 
 
 @dataclass(frozen=True)
+class OwnReading:
+    """What a run adds to the config, for readers of the user's own."""
+
+    files: Mapping[str, list[str]] = field(default_factory=dict)
+    """For a role that has several: the reader is called with each as `paths.ROLE`."""
+    held_out: Corpus | None = None
+    """Documents that the training reader yields, and that must not be trained on."""
+
+
+@dataclass(frozen=True)
 class Recipe:
     config: Config
     nlp: Language
@@ -89,6 +99,7 @@ class Recipe:
     code: Code
     unscored: tuple[str, ...] = ()
     """Entity labels that the dev set's scores leave out."""
+    own: OwnReading = OwnReading()
 
     @property
     def tokenizer(self) -> TokenizerSpec:
@@ -151,6 +162,32 @@ def load_recipe(
         for role in ROLES:
             corpus_block(filled, role)
     return Recipe(filled, nlp, code)
+
+
+def with_path(config: Config, role: str, path: str) -> Config:
+    changed = config.copy()
+    changed["paths"][role] = path
+    return changed
+
+
+def with_files(recipe: Recipe, data: spec.Data) -> Recipe:
+    """Tie a run's files to the config's custom readers, and refuse what could not reach them."""
+    config, inputs, files = recipe.config, data.inputs(), {}
+    streams = config.interpolate()["training"]["max_epochs"] < 0
+    for role in sorted(set(ROLES) & set(inputs) - set(recipe.roles_read_by_oarlock)):
+        own = f"The config's own reader reads the {role} data"
+        for one in fields(data):
+            if one.metadata.get("edits") and getattr(data, one.name):
+                raise InputError(f"{own}, so {spec.flag_of(one)} has no effect. Leave it out.")
+        if role == "train" and streams and "dev" not in inputs:
+            raise InputError(f"{own} as a stream, so none can be held out. Give --dev.")
+        if corpus_block(with_path(config, role, "other"), role) == corpus_block(config, role):
+            log.warning(f"{own}, and not from --{role}: it does not refer to ${{paths.{role}}}.")
+        elif len(inputs[role]) > 1:
+            if role == "train" and streams:
+                raise InputError(f"{own} as a stream, which may never end. Give it one path.")
+            files[role] = inputs[role]
+    return replace(recipe, own=OwnReading(files))
 
 
 def needs_only_lengths(batcher: Mapping[str, Any]) -> bool:

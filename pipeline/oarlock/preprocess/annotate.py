@@ -5,11 +5,12 @@ from typing import Any
 
 from oarlock import spec
 from oarlock.corpus.schema import Row
+from oarlock.formats.detect import check_options
 from oarlock.formats.record import ReadOptions, Record
 from oarlock.formats.sources import find_sources
 from oarlock.model.loading import ModelSpec, loaded
 from oarlock.model.predictor import Predictor
-from oarlock.preprocess.convert import text_of
+from oarlock.preprocess.convert import check_runs, text_of
 from oarlock.preprocess.stage import Reading, make_corpus
 from oarlock.results import CorpusResult
 from oarlock.runtime.cluster import Cluster
@@ -24,6 +25,7 @@ def annotate(options: spec.Annotate, cluster: Cluster) -> CorpusResult:
     reading = Reading(
         Annotator(model), replace(how, text_only=True), strict=options.strict, predicts=True
     )
+    check_options(spec.as_list(options.inputs), reading.options)
     cluster.check_visible(model.locations)
     cluster.has_children |= needs_all_workers(model, options.inputs, cluster)
     return make_corpus(spec.as_list(options.inputs), Location.of(options.output), reading, cluster)
@@ -63,6 +65,8 @@ class Annotator:
         row["text"] = text_of(record, loaded(self.model).nlp.max_length)
         if "words" in record.row and "spaces" not in record.row:
             row["words"] = record.row["words"]
+        else:
+            check_runs(row["text"], self.model)
         return [row]
 
     def finish(self, rows: list[Row]) -> list[Row]:

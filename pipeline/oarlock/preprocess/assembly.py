@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from oarlock import log
-from oarlock.corpus.manifest import MANIFEST_FILE, PROBLEMS_FILE, Counts, count
-from oarlock.corpus.schema import SCHEMA
+from oarlock.corpus.manifest import MANIFEST_FILE, PROBLEMS_FILE, Corpus, Counts, count
+from oarlock.corpus.schema import SCHEMA, completed
 from oarlock.errors import OarlockError
 from oarlock.preprocess import findings
 from oarlock.preprocess.pieces import PieceReader, keep_pandas_unloaded
@@ -21,7 +21,7 @@ from oarlock.results import CorpusResult
 from oarlock.runtime.partitions import Chunk, Partition
 from oarlock.storage import commits, parts
 from oarlock.storage.commits import CORPUS
-from oarlock.storage.location import Location, unique_name
+from oarlock.storage.location import Location, unique_name, version_of
 
 GROUP_BYTES = 2 << 20
 
@@ -71,7 +71,9 @@ def write_part(staging: Location, position: int, tables: Iterator[pa.Table]) -> 
     name, counts = unique_name(), Counts()
     with (
         (staging / name).writing() as stream,
-        pq.ParquetWriter(stream, SCHEMA, compression="zstd", write_statistics=False) as writer,
+        pq.ParquetWriter(
+            stream, SCHEMA, compression="zstd", write_statistics=False, write_page_checksum=True
+        ) as writer,
     ):
         for table in filter(len, tables):
             counts += count(table)
@@ -108,9 +110,9 @@ class AssemblyTask:
             if run.keep is not None:
                 table = table.filter(run.keep[chunk.start : chunk.stop])
             if len(table):
-                yield self._completed(table).select(SCHEMA.names)
+                yield completed(self._with_zeros(table), SCHEMA.names)
 
-    def _completed(self, table: pa.Table) -> pa.Table:
+    def _with_zeros(self, table: pa.Table) -> pa.Table:
         """Where a file lists only the labels that apply, write the zeros of all others."""
         closed = table["only_positive"].fill_null(False).to_numpy()
         if not closed.any():
@@ -139,7 +141,15 @@ def is_current(writer: commits.Writer, wanted: str) -> bool:
     manifest = writer.state
     if manifest is None or manifest["inputs"] != wanted:
         return False
-    return {part["name"] for part in manifest["parts"]} <= set(writer.root.names())
+    pieces = writer.root / commits.STATE / "pieces"
+    if manifest.get("problems_file") and not (pieces / manifest["problems_file"]).exists():
+        return False
+    with log.phase(f"Checking {writer.root}"):
+        is_whole = Corpus(writer.root, manifest).is_whole()
+    if not is_whole:
+        log.warning(f"{writer.root} is damaged, so it is made again.")
+        pieces.remove()
+    return is_whole
 
 
 def reveal_parts(writer: commits.Writer, written: list[Part]) -> dict[str, Any]:
@@ -151,7 +161,10 @@ def reveal_parts(writer: commits.Writer, written: list[Part]) -> dict[str, Any]:
     counts = Counts()
     for part in written:
         counts += part.counts
-    listed = [{"name": name, "docs": part.counts.docs} for part, name in named]
+    listed = [
+        {"name": name, "docs": part.counts.docs, "version": version_of((writer.root / name).info())}
+        for part, name in named
+    ]
     return {**counts.as_manifest(), "parts": listed}
 
 

@@ -7,9 +7,9 @@ from operator import add, gt
 from typing import Any
 
 from oarlock import log
-from oarlock.accel.tokenizer import Splitter, Tokens
+from oarlock.accel.tokenizer import Affixes, Splitter, Tokens
 from oarlock.corpus.schema import SPANS_KEY, TOKEN_COLUMNS, Row, joined
-from oarlock.formats.record import Record, Rejected
+from oarlock.formats.record import Record, Rejected, shown
 from oarlock.model.loading import ModelSpec, TokenizerSpec, loaded
 from oarlock.preprocess.align import Aligner, TokenSpan
 from oarlock.preprocess.edits import Edits, split_row
@@ -17,6 +17,8 @@ from oarlock.storage.fingerprint import fingerprint
 
 MAX_CHARACTERS = 1_000_000
 """spaCy's own limit on a text."""
+SAFE_RUN = 2000
+"""Characters without white space. The tokenizer's time grows with the square of such a run."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Converter:
 
     @property
     def digest(self) -> str:
-        return fingerprint(self.tokenizer.digest, self.edits, *["--no-accel"] * self.no_accel)
+        marks = ["--no-accel"] * self.no_accel + ["document_hash"] * bool(self.edits.max_tokens)
+        return fingerprint(self.tokenizer.digest, self.edits, *marks)
 
     def describe(self) -> dict[str, Any]:
         return {"tokenizer": {"name": self.tokenizer.name, "digest": self.tokenizer.digest}}
@@ -45,6 +48,8 @@ class Converter:
         self.edits.apply_to_record(record)
         text = text_of(record, None if self.edits.max_tokens else MAX_CHARACTERS)
         row = record.row
+        if len(text) > SAFE_RUN and ("words" not in row or "spaces" in row):
+            check_runs(text, self.tokenizer)
         row["text"] = text
         if "words" not in row:
             own = record.tokens is not None
@@ -54,7 +59,7 @@ class Converter:
         if record.cats is not None:
             row["cats"] = [{"label": label, "value": value} for label, value in record.cats.items()]
             row["only_positive"] = record.only_positive
-        if not self.edits.apply_to_row(row):
+        if not self.edits.apply_to_row(record):
             return []
         return split_row(row, self.edits.max_tokens) if self.edits.max_tokens else [row]
 
@@ -109,6 +114,22 @@ def text_of(record: Record, limit: int | None) -> str:
             f"character {error.start + 1} is not valid in the file's encoding. Check --encoding",
         ) from None
     return text
+
+
+def check_runs(text: str, spec: TokenizerSpec | ModelSpec) -> None:
+    """spaCy searches the whole run again for each mark at its ends, and its patterns for URLs and
+    for dots do so, twenty times as fast, for each colon and each dot in a row.
+    """
+    for run in text.split():
+        if len(run) > SAFE_RUN and hasattr(tokenizer := loaded(spec).nlp.tokenizer, "url_match"):
+            most = SAFE_RUN**2 // len(run)
+            inner = (run.count(":") + 2 * run.count("..")) // 20
+            if Affixes(tokenizer).marks_at_ends(run, most) + inner > most:
+                raise Rejected(
+                    "too-tangled",
+                    f"{shown(run)} is {len(run):,} characters without white space, with so many "
+                    "marks that spaCy's tokenizer would stall. Remove it, or add spaces",
+                )
 
 
 def _filled(text: str, record: Record) -> Tokens:

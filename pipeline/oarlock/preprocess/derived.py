@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
@@ -73,25 +75,28 @@ def derive(
 
 @dataclass(frozen=True)
 class Side:
-    """Duplicates stay together, and no document changes side when more are added."""
+    """Duplicates stay together, as do a document's pieces. None changes side as more are added."""
 
     dev: bool
+    has_pieces: bool = False
     isolation: str = Code().isolation()
 
     @property
     def digest(self) -> str:
-        return f"dev={self.dev} of {DEV_PERCENT}"
+        return f"dev={self.dev} of {DEV_PERCENT}{' by document' * self.has_pieces}"
 
     def prepare(self) -> None:
         pass
 
     def apply(self, table: pa.Table) -> pa.Table:
-        return table.filter((table["text_hash"].to_numpy() % 100 < DEV_PERCENT) == self.dev)
+        hashes = pc.coalesce(table["document_hash"], table["text_hash"]).to_numpy()
+        return table.filter((hashes % 100 < DEV_PERCENT) == self.dev)
 
 
 def hold_out(whole: Corpus, train: Location, dev: Location, cluster: Cluster) -> None:
-    kept = derive(whole, Side(dev=False), train, cluster, "Splitting off the training set")
-    held = derive(whole, Side(dev=True), dev, cluster, "Splitting off the dev set")
+    side = partial(Side, has_pieces=bool(whole.manifest.get("pieces")))
+    kept = derive(whole, side(dev=False), train, cluster, "Splitting off the training set")
+    held = derive(whole, side(dev=True), dev, cluster, "Splitting off the dev set")
     if not kept.docs or not held.docs:
         raise InputError(
             f"The data has {log.plural(whole.docs, 'document')}, too few to hold {DEV_PERCENT}% "

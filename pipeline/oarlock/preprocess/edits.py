@@ -1,9 +1,9 @@
 """What options change in a record: its labels, whether it stays, and where a long one is split."""
 
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain
 
-from oarlock.corpus.schema import TOKEN_COLUMNS, Row, entities, joined
+from oarlock.corpus.schema import TOKEN_COLUMNS, Row, entities, hash_of, joined
 from oarlock.errors import InputError
 from oarlock.formats.record import Record
 
@@ -22,14 +22,26 @@ class Edits:
         if not all(self.rename.values()):
             raise InputError("--rename needs a new name, as in OLD=NEW. To drop one, --drop-label.")
 
+    @property
+    def labels(self) -> set[str]:
+        return {*self.rename, *self.drop_labels}
+
     def apply_to_record(self, record: Record) -> None:
         """Before alignment, so that a dropped span cannot displace one that overlaps it."""
         if self.drop_labels and record.spans:
+            record.edited |= self.labels & {span.label for span in record.spans}
             record.spans = [span for span in record.spans if span.label not in self.drop_labels]
 
-    def apply_to_row(self, row: Row) -> bool:
-        """Edit the row, and say whether it stays."""
+    def apply_to_row(self, record: Record) -> bool:
+        """Edit the record's row, and say whether it stays."""
+        row = record.row
         if self.rename or self.drop_labels:
+            spans = (span for group in row.get("spans") or () for span in group["spans"])
+            met = {one["label"] for one in chain(spans, row.get("cats") or ())}
+            record.edited |= self.labels & {
+                *met,
+                *(tag[2:] for tag in row.get("ents") or () if tag),
+            }
             self._relabel(row)
         return not self.drop_unlabelled or label_count(row) > 0
 
@@ -70,6 +82,7 @@ def split_row(row: Row, limit: int) -> list[Row]:
     if size <= limit:
         return [row]
     allowed = _allowed_cuts(row)
+    row.setdefault("document_hash", hash_of(row["text"].encode()))
     pieces, start = [], 0
     while start < size:
         end = size if size - start <= limit else _best_cut(row, allowed, start, limit)

@@ -10,6 +10,7 @@ import orjson
 from oarlock import log, spec
 from oarlock.corpus.schema import DOC_COLUMNS, Row, entities, joined, offsets
 from oarlock.errors import InputError
+from oarlock.formats.conllu import escaped
 from oarlock.model.code import Code
 from oarlock.model.loading import TokenizerSpec
 from oarlock.preprocess.convert import Converter
@@ -20,6 +21,7 @@ from oarlock.storage import owned
 from oarlock.storage.location import Location
 
 _WHITE = re.compile(r"[\t\n\r]")
+_LOST_WHITE = re.compile(r"[\t\n\r]|  |^ ")
 
 
 def export(options: spec.Export, cluster: Cluster) -> ExportResult:
@@ -34,6 +36,8 @@ def export(options: spec.Export, cluster: Cluster) -> ExportResult:
     def rows() -> Iterator[Row]:
         for row in corpus.rows([*DOC_COLUMNS, "id", "meta"]):
             met.update(filter(row.get, lacks))
+            if write is _conllu and _LOST_WHITE.search(row["text"]):
+                met.add("line breaks, tabs or repeated spaces")
             shown.done += 1
             yield row
 
@@ -137,7 +141,7 @@ def _word(row: Row, index: int, numbers: dict[int, int], space: bool) -> str:
     head = 0 if value("heads") == index else numbers.get(value("heads"))
     dep = "root" if value("deps") == "ROOT" else value("deps")
     misc = [] if space else ["SpaceAfter=No"]
-    misc += [f"name={value('ents') or '_'}"] if row.get("ents") else []
+    misc += [f"name={escaped(value('ents') or '_')}"] if row.get("ents") else []
     fields = [numbers[index], *map(value, ("words", "lemmas", "pos", "tags", "morphs"))]
     fields += [head, dep, None, "|".join(misc)]
     return "\t".join(
@@ -147,7 +151,7 @@ def _word(row: Row, index: int, numbers: dict[int, int], space: bool) -> str:
 
 _WRITERS = {
     ".spacy": (_spacy, ("id", "meta")),
-    ".jsonl": (_jsonl, ("ent_ids", "user_data")),
-    ".conllu": (_conllu, ("cats", "spans", "ent_kb_ids", "ent_ids", "user_data", "meta")),
+    ".jsonl": (_jsonl, ("ent_ids", "norms", "user_data")),
+    ".conllu": (_conllu, ("cats", "spans", "ent_kb_ids", "ent_ids", "norms", "user_data", "meta")),
 }
 """Each ending's writer, and the columns that its format has no place for."""

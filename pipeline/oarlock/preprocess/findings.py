@@ -99,6 +99,14 @@ def unlabelled_runs(sequence: Sequence) -> list[str]:
     return warnings
 
 
+def absent_labels(sequence: Sequence, named: set[str]) -> list[str]:
+    for placed in sequence.placed:
+        named = named - set(placed.segment.facts.get("edited", named))
+    listed = _listed(sorted(map(repr, named)))
+    warning = f"No entity, span or category here is labelled {listed}, to be renamed or dropped."
+    return [warning] * bool(named)
+
+
 def file_notes(sequence: Sequence) -> list[str]:
     files: dict[str, dict[str, None]] = {}
     for placed in sequence.placed:

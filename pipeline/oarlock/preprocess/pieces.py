@@ -13,6 +13,7 @@ import pyarrow as pa
 from oarlock.corpus.schema import ANNOTATIONS, SCHEMA, Row, hash_of, to_batch
 from oarlock.formats.record import Rejected
 from oarlock.preprocess.edits import label_count
+from oarlock.runtime.journal import damage_in
 from oarlock.storage.location import Location, unique_name
 
 PIECE_SCHEMA = SCHEMA.append(pa.field("only_positive", pa.bool_()))
@@ -22,19 +23,29 @@ CONVERTED_CHARACTERS = 20_000
 WRITTEN_BYTES = 4 << 20
 """They are written in large ones, because compressing a column has a fixed cost."""
 _HASHED = ("words", "spaces", "heads", "ent_kb_ids", "only_positive", *ANNOTATIONS)
+_HASHED_IF_PRESENT = ("user_data", "norms", "ent_ids")
+"""Most corpora have none of these, and keep the fingerprint that the first release gave them."""
+LABEL_BITS = 32
+"""The high half of a key's `annotation` is of the labels alone, which tells conflicts."""
 OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def key_of(row: Row) -> tuple[int, int, int]:
     """Hashes of the text and of the annotation. Whatever Arrow could not store fails here."""
     try:
-        annotation = orjson.dumps(list(map(row.get, _HASHED)), default=bytes.hex)
+        annotation = _hash(row, _HASHED)
+        if any(map(row.get, _HASHED_IF_PRESENT)):
+            annotation ^= _hash(row, _HASHED_IF_PRESENT) >> LABEL_BITS
         text = hash_of(row["text"].encode())
         (row.get("id") or "").encode()
     except (TypeError, UnicodeError):
         detail = "a label or id is not valid in the file's encoding. Check --encoding"
         raise Rejected("bad-encoding", detail) from None
-    return text, hash_of(annotation), label_count(row)
+    return text, annotation, label_count(row)
+
+
+def _hash(row: Row, columns: tuple[str, ...]) -> int:
+    return hash_of(orjson.dumps(list(map(row.get, columns)), default=bytes.hex))
 
 
 class PieceWriter:
@@ -109,7 +120,8 @@ class PieceReader:
     def _read(self, piece: str, kind: str, decode: Any) -> Any:
         if self._last.get(kind, ("",))[0] != piece:
             self._last.pop(kind, None)
-            self._last[kind] = (piece, decode((self._folder / f"{piece}.{kind}").read()))
+            with damage_in(self._folder):
+                self._last[kind] = (piece, decode((self._folder / f"{piece}.{kind}").read()))
         return self._last[kind][1]
 
 

@@ -111,6 +111,7 @@ class ReadTask:
             )
             if view.entry in (Entry.LINE, Entry.BLOCK):
                 facts["lines"] = view.line_breaks()
+        facts["edited"] = sorted(tally.edited)
         facts.update(tally.counts, problems=[tally.first_problem, len(piece.problems)])
         rows = len(piece.keys) - tally.first_row
         return Segment(item.key, chunk.start, chunk.stop, piece.name, tally.first_row, rows, facts)
@@ -151,6 +152,7 @@ class _Tally:
     file: str
     counts: Counter[str] = field(default_factory=Counter)
     categories: set[str] = field(default_factory=set)
+    edited: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.first_row = len(self.piece.keys)
@@ -166,6 +168,7 @@ class _Tally:
         except Rejected as rejection:
             self.reject(line, rejection.problem)
             return
+        self.edited |= record.edited
         if not rows:
             self.counts.update(("records", "dropped"))
             self._note(line, "dropped", Problem("unlabelled", "the record has no labels"))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy
 
-from oarlock.preprocess.pieces import PieceReader
+from oarlock.preprocess.pieces import LABEL_BITS, PieceReader
 from oarlock.preprocess.survey import Item
 from oarlock.runtime.journal import Journal, Segment
 
@@ -85,7 +85,8 @@ def find_duplicates(sequence: Sequence) -> Duplicates:
         keys, rows = keys[order], rows[order]
         repeats = numpy.flatnonzero(keys["text"][1:] == keys["text"][:-1]) + 1
         surplus.append(rows[repeats])
-        differing = repeats[keys["annotation"][repeats] != keys["annotation"][repeats - 1]]
+        labels = keys["annotation"] >> LABEL_BITS
+        differing = repeats[labels[repeats] != labels[repeats - 1]]
         if len(differing):
             found.conflicts += len(numpy.unique(keys["text"][differing]))
             first = int(rows[differing].min())

@@ -1,4 +1,4 @@
-"""Runs the passes that make a corpus, and commits it. A corpus as input is taken as it is."""
+"""Runs the passes that make a corpus, and commits it."""
 
 import hashlib
 import tempfile
@@ -16,7 +16,7 @@ import orjson
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus, is_corpus
 from oarlock.errors import InputError
-from oarlock.formats.detect import READERS, detect, format_named
+from oarlock.formats.detect import READERS, check_options, detect, format_named
 from oarlock.formats.record import NotAnnotations, ReadOptions, Rejected
 from oarlock.formats.sources import Source, find_sources
 from oarlock.formats.view import View
@@ -62,6 +62,10 @@ class Reading:
         converter = Converter(tokenizer, options.part(Edits), no_accel)
         return cls(converter, options.part(ReadOptions), options.dedupe, options.strict)
 
+    @property
+    def edits(self) -> Edits:
+        return getattr(self.conversion, "edits", Edits())
+
     def __post_init__(self) -> None:
         if self.options.format:
             format_named(self.options.format)
@@ -72,6 +76,7 @@ class Reading:
 def preprocess(options: spec.Preprocess, cluster: Cluster) -> CorpusResult:
     tokenizer = TokenizerSpec.of(options.config, options.lang, Code.read(options.code))
     reading = Reading.of(options, tokenizer, options.no_accel)
+    check_options(spec.as_list(options.inputs), reading.options)
     return make_corpus(spec.as_list(options.inputs), Location.of(options.output), reading, cluster)
 
 
@@ -126,6 +131,7 @@ def _build(
     warnings = []
     if not reading.predicts:
         warnings += findings.file_notes(sequence) + findings.rare_labels(manifest["labels"])
+        warnings += findings.absent_labels(sequence, reading.edits.labels)
         warnings += findings.look_alike_labels(manifest["labels"])
         warnings += findings.duplicate_texts(duplicates, sequence, reading.dedupe)
         warnings += findings.unlabelled_runs(sequence)
@@ -220,7 +226,9 @@ def _content_fingerprint(sequence: Sequence, keep: numpy.ndarray) -> str:
 
 
 def as_corpus(inputs: list[str], output: Location, reading: Reading, cluster: Cluster) -> Corpus:
-    if len(inputs) == 1 and is_corpus(root := Location.of(inputs[0])):
+    """A corpus is taken as it is, unless an option changes its documents."""
+    is_plain = reading.edits == Edits() and not reading.dedupe and not reading.options.format
+    if len(inputs) == 1 and is_plain and is_corpus(root := Location.of(inputs[0])):
         return Corpus.open(root)
     make_corpus(inputs, output, reading, cluster)
     return Corpus.open(output)

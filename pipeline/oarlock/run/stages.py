@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import chain
 from typing import Any
 
 from thinc.api import Config
@@ -17,11 +18,12 @@ from oarlock.evaluate.evaluation import Evaluation
 from oarlock.evaluate.report import Report, write_report
 from oarlock.evaluate.report.charts import history_of
 from oarlock.evaluate.stage import announce, metrics_of, score, write_json
+from oarlock.formats.detect import check_options
 from oarlock.model.code import LOADING, Code
 from oarlock.model.config import parse_config
-from oarlock.model.generate import components_for, fine_tuning, generate_config
+from oarlock.model.generate import components_for, fine_tuning, generate_config, with_vectors
 from oarlock.model.loading import ModelSpec, TokenizerSpec
-from oarlock.model.recipe import Recipe, leaves, load_recipe
+from oarlock.model.recipe import ROLES, Recipe, leaves, load_recipe, with_files
 from oarlock.preprocess.derived import Filling, derive, hold_out
 from oarlock.preprocess.stage import Reading, as_corpus, check_inputs
 from oarlock.results import RunResult
@@ -59,6 +61,8 @@ class Run:
             self._reading = Reading.of(job.data, self._tokenizer(), job.no_accel)
         for inputs in job.data.inputs().values():
             check_inputs(inputs, self._reading)
+        check_options(list(chain(*job.data.inputs().values())), self._reading.options)
+        self._check_overrides()
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -109,6 +113,8 @@ class Run:
             check_names(self.job.gate, recipe, corpora)
         if self._unscored:
             corpora["train"] = self._filled("train", alone=False)
+        if self.job.data.dev is None and "train" not in recipe.roles_read_by_oarlock:
+            recipe = replace(recipe, own=replace(recipe.own, held_out=corpora["dev"]))
         # A retry resumes the training that --restart has begun.
         begun = [training.name for training in self._folder.trainings[-1:]] != self._last_training
         options = replace(self.job.part(spec.Training), restart=self.job.restart and not begun)
@@ -146,11 +152,25 @@ class Run:
         (tokenizer := TokenizerSpec.of(None, lang, self._code)).build()
         return tokenizer
 
+    def _check_overrides(self) -> None:
+        overrides, inputs = self.job.overrides or {}, self.job.data.inputs()
+        for role in ROLES:
+            given = overrides.get(f"paths.{role}")
+            if given and [Location.of(str(given)).url] != inputs.get(role):
+                raise InputError(f"A run takes its data from --{role}. Leave out paths.{role}.")
+        if self._base and self._has_vectors:
+            raise InputError("A base model keeps the vectors that it has. Leave out paths.vectors.")
+
+    @property
+    def _has_vectors(self) -> bool:
+        return any(map((self.job.overrides or {}).get, ("paths.vectors", "initialize.vectors")))
+
     def _load(self, config: spec.File) -> Recipe:
         # A reader of the user's own gets the files themselves, and the model records them.
-        paths = {role: given[0] for role, given in self.job.data.inputs().items()}
+        inputs = self.job.data.inputs()
+        paths = {role: given[0] for role, given in inputs.items()}
         paths.setdefault("dev", (self._root / "corpus" / "dev").url)
-        return load_recipe(config, self.job, self._code, paths)
+        return with_files(load_recipe(config, self.job, self._code, paths), self.job.data)
 
     def _generated(self) -> Recipe:
         corpus, file = self._corpora["train"], self._root / "config.cfg"
@@ -165,6 +185,8 @@ class Run:
         else:
             plan = fine_tuning(self._base, corpus)
             config, self._unscored = plan.config, plan.absent_labels
+            if self.job.data.lang not in (None, lang := config["nlp"]["lang"]):
+                raise InputError(f"{self._base} is for {lang!r}. Leave out the language.")
             fresh = f" ({', '.join(plan.fresh)} from scratch)" if plan.fresh else ""
             trained = ", ".join(plan.trained)
             log.info(f"Wrote {file}, which trains {trained}{fresh} and freezes the rest.")
@@ -180,6 +202,8 @@ class Run:
         generate = partial(
             generate_config, job.data.lang or "en", components, self._corpora["train"]
         )
+        if self._has_vectors:
+            return with_vectors(generate(), job.data.lang or "en", components)
         if before and "factory" in before["components"].get("transformer", ()):
             return generate(transformer=True)
         small = generate()

@@ -4,6 +4,7 @@ Parent and child are one installation run by one user, and talk in pickles over 
 standard input and output. Whatever the child prints or logs arrives as `Printed` lines.
 """
 
+import ctypes
 import importlib
 import logging
 import os
@@ -33,6 +34,7 @@ ONE_THREAD = {
     "RAYON_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,10 @@ class Child:
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     def send(self, message: Any) -> None:
         assert self._process.stdin
@@ -183,7 +189,14 @@ class Parent:
         os._exit(1)
 
 
+def wake_when_orphaned() -> None:
+    """A process that a signal has stopped cannot notice that its parent is gone. Linux can."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
+
+
 def serve() -> None:
+    wake_when_orphaned()
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_SETMASK, set())  # Local workers pass on a mask.
     parent = Parent()

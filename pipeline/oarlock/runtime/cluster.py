@@ -15,6 +15,7 @@ from oarlock.runtime.child import usable_cores
 from oarlock.runtime.workers import (
     WORKER_SECONDS,
     Gpus,
+    asking_for,
     check_visible,
     connect,
     slots_of,
@@ -118,7 +119,8 @@ class Cluster:
         """How many tasks of a role can run at once."""
         if self._given is None or self._scale:
             return self.limit(gpu)
-        return min(sum(slots_of(self.client(gpu), gpu).values()), self.limit(gpu))
+        present = sum(slots_of(self.client(gpu), gpu).values())
+        return min(present or 1, self.limit(gpu))  # One that has none may grow.
 
     def limit(self, gpu: bool = False) -> int:
         """The most workers of a role to use, even if more join later."""
@@ -176,7 +178,7 @@ def _wait_for_gpus(client: "Client", gpus: Gpus, seconds: float) -> None:
         raise InputError("On a cluster, each worker chooses its device. Use --gpus 1.")
     remedy = f"Start more with `oarlock worker {client.scheduler.address} --gpu`, or ask for fewer."
     name = f"Waiting up to {seconds:.0f} s for {log.plural(gpus.count, 'GPU worker')}"
-    with log.phase(name) as wait:
+    with asking_for(client, gpu=True), log.phase(name) as wait:
         while (found := sum(slots_of(client, gpu=True).values())) < gpus.count:
             lack = f"--gpus is {gpus.count}, and the cluster's workers offer {found}."
             if wait.elapsed > seconds:

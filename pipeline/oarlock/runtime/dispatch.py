@@ -158,8 +158,9 @@ class _Run:
                     slots, counted = executor.count(), time.monotonic()
                     had_workers = counted if slots else had_workers
                     self._explain_waits(slots, had_workers, flying.values())
-                while self._waiting and len(flying) < slots:
-                    partition = self._next(slots)
+                # Even with no workers, because an adaptive cluster grows only for a task.
+                while self._waiting and len(flying) < max(slots, 1):
+                    partition = self._next(max(slots, 1))
                     future = executor.submit(partition)
                     flying[future] = (partition, time.monotonic())
                     future.add_done_callback(finished.put)

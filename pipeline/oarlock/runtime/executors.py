@@ -18,7 +18,7 @@ from typing import Any
 
 import cloudpickle
 
-from oarlock.errors import ClusterError, Interrupted, OarlockError, describe
+from oarlock.errors import ClusterError, Interrupted, OarlockError, describe, machine_fault
 from oarlock.runtime.child import Child, Exited, Parent, Printed, environment_for, for_the_client
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.partitions import Measured, Partition, Task, divide, measured, units_of
@@ -178,7 +178,8 @@ def main(parent: Parent) -> None:
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{place.filename}, line {place.lineno}"
-            parent.send(for_the_client(error, f"{describe(error)} (raised in {where})"))
+            message = machine_fault(error) or f"{describe(error)} (raised in {where})"
+            parent.send(for_the_client(error, str(message)))
 
 
 class LocalExecutor:

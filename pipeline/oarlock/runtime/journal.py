@@ -1,13 +1,15 @@
 """The ranges that are finished, so that a rerun does only what is missing or changed."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 import orjson
 
+from oarlock.errors import InputError, machine_fault
 from oarlock.runtime.partitions import Chunk
 from oarlock.storage.commits import STATE
 from oarlock.storage.location import Location
@@ -27,6 +29,17 @@ class Segment:
     facts: dict[str, Any]
 
 
+@contextmanager
+def damage_in(folder: Location) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise machine_fault(error) or InputError(
+            f"A file in {folder} is missing or damaged. Delete that folder, which only saves "
+            "work, and run the command again."
+        ) from None
+
+
 class Journal:
     """Pieces are files that workers write. Each counts once the client has noted its segments."""
 
@@ -38,7 +51,8 @@ class Journal:
         for name in sorted(names):
             piece, _, ending = name.partition(".")
             if ending == "done" and f"{piece}.rows" in names:
-                self._remember(Segment(**entry) for entry in (self.folder / name).read_json())
+                with damage_in(self.folder):
+                    self._remember(Segment(**entry) for entry in (self.folder / name).read_json())
 
     def note(self, segments: list[Segment]) -> None:
         if self._durable:

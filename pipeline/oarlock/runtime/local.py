@@ -1,4 +1,4 @@
-"""Starting Dask here: a local cluster, workers for a scheduler elsewhere, and their TLS keys."""
+"""Starting Dask here: a local cluster, and workers for a scheduler elsewhere."""
 
 import asyncio
 import logging
@@ -12,7 +12,6 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from multiprocessing import resource_tracker
-from pathlib import Path
 from typing import Any
 
 import dask
@@ -22,8 +21,9 @@ from distributed.utils import get_ip, get_ip_interface
 
 from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError, describe
-from oarlock.runtime.child import ONE_THREAD, close_children, usable_cores
+from oarlock.runtime.child import ONE_THREAD, close_children, usable_cores, wake_when_orphaned
 from oarlock.runtime.cuda import usable_devices
+from oarlock.runtime.keys import make_keys
 from oarlock.runtime.workers import gpu_worker
 
 LOOPBACK = "127.0.0.1"
@@ -44,14 +44,18 @@ def local_cluster(
     host: str = LOOPBACK,
     security: Security | None = None,
 ) -> Iterator[Client]:
-    """Enter this on a thread of its own, which is left deaf to signals."""
+    """Enter this on a thread of its own, which is left deaf to signals.
+
+    Loopback is open to the machine's other users, so even there a connection needs the key.
+    """
     with (
         spawning_workers(),
         LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
             host=host,
-            security=security,
+            security=security or make_keys(),
+            preload=[__name__],
             dashboard_address=NO_DASHBOARD,
             worker_dashboard_address=NO_DASHBOARD,
             scheduler_kwargs={"dashboard": False},
@@ -75,6 +79,11 @@ def local_cluster(
                 client.run(close_children, on_error="ignore", callback_timeout=3)
 
 
+def dask_setup(worker: object) -> None:
+    """Dask calls this in each worker that preloads this module."""
+    wake_when_orphaned()
+
+
 @contextmanager
 def spawning_workers() -> Iterator[None]:
     """The settings for workers that are started from this thread."""
@@ -85,6 +94,8 @@ def spawning_workers() -> Iterator[None]:
             spawn_with = {**ONE_THREAD, "MALLOC_TRIM_THRESHOLD_": None}
             settings = {
                 "distributed.nanny.pre-spawn-environ": spawn_with,
+                # These pages would show the tasks and the logs to anyone, with no key.
+                "distributed.scheduler.http.routes": [],
                 # Sampling stacks a hundred times a second takes the GIL from the task.
                 "distributed.worker.profile.enabled": False,
                 "distributed.admin.tick.interval": "200ms",
@@ -206,6 +217,7 @@ async def _serve(
             memory_limit=0,
             security=security,
             death_timeout=JOIN_SECONDS,
+            preload=[__name__],
             dashboard=False,
             dashboard_address=NO_DASHBOARD,
             silence_logs=logging.CRITICAL,
@@ -219,21 +231,3 @@ async def _serve(
         ended = asyncio.gather(*(nanny.finished() for nanny in nannies))
         while not ended.done() and not stop.is_set():
             await asyncio.wait([ended], timeout=0.2)
-
-
-def make_keys(folder: Path) -> Security:
-    """A key and a certificate for one cluster, in a folder that only this user can read."""
-    made = Security.temporary()
-    for name, text in (("cert.pem", made.tls_ca_file), ("key.pem", made.tls_client_key)):
-        handle = os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        with open(handle, "w") as file:
-            file.write(text)
-    return keys_in(folder)
-
-
-def keys_in(folder: Path) -> Security:
-    roles = "client", "scheduler", "worker"
-    files = {
-        f"tls_{r}_{part}": str(folder / f"{part}.pem") for r in roles for part in ("cert", "key")
-    }
-    return Security(require_encryption=True, tls_ca_file=str(folder / "cert.pem"), **files)

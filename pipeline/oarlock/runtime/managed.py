@@ -1,21 +1,26 @@
 """A cluster that is started for one job, with only the workers that the stage at hand needs."""
 
+import asyncio
 import importlib
 import inspect
 import math
+import re
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import yaml
 from distributed import Client, LocalCluster, Security
 
 from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError, OarlockError, describe
-from oarlock.runtime.local import NO_DASHBOARD, make_keys
+from oarlock.runtime.keys import make_keys
+from oarlock.runtime.local import NO_DASHBOARD
 from oarlock.runtime.workers import RESOURCE, Gpus, slots_of
 from oarlock.storage.location import unique_name
 from oarlock.threads import every
@@ -29,6 +34,11 @@ _NAMED = {
 }
 _QUIET_WORKER = ["--no-dashboard", "--dashboard-address", NO_DASHBOARD]
 _WITH_GPU = ["--resources", f"{RESOURCE}=1"]
+_ASKS_FOR_GPU = re.compile(r"(?:^|\s)(?:--gpus|-G|--(?:gres|tres-per-task)[=\s]+\S*gpu)")
+_GRES = re.compile(r"\s*--gres[=\s]+(\S+)\s*")
+_FORMER_COMMANDS = {"dask-scheduler": ["dask", "scheduler"], "dask-worker": ["dask", "worker"]}
+"""dask-kubernetes and its examples still name these, which Dask no longer installs."""
+START_SECONDS = 600.0
 STRAGGLER_SECONDS = 30.0
 """After the first worker, the rest are awaited this long. They can still join later."""
 REPLACE_SECONDS = 10.0
@@ -76,8 +86,13 @@ def _job_queue(
     changed["worker_extra_args"] = [*changed["worker_extra_args"], *_WITH_GPU]
     if made.__name__ == "SLURMCluster":
         directives = changed.get("job_extra_directives", [])
-        if not any("gpu" in directive for directive in directives):
-            changed["job_extra_directives"] = [*directives, "--gres=gpu:1"]
+        if not any(map(_ASKS_FOR_GPU.search, directives)):
+            # Of two directives for --gres, only the last would count.
+            others = [found[1] for found in map(_GRES.fullmatch, directives) if found]
+            changed["job_extra_directives"] = [
+                *directives,
+                f"--gres={','.join([*others, 'gpu:1'])}",
+            ]
 
     def scale(cpus: int | None, gpus: int) -> None:
         jobs = math.ceil((cpus or 0) / options["cores"])
@@ -96,7 +111,9 @@ def _kubernetes(made: Any, settings: spec.Cluster) -> tuple[Any, Scale]:
         raise InputError("cluster.options.image is missing. Build one from deploy/Dockerfile.")
     command = ["dask", "worker", "--nthreads", "1", "--memory-limit", "0"]
     defaults = {"name": f"oarlock-{unique_name()[:8]}", "worker_command": command, "quiet": True}
-    cluster = made(**{**defaults, **settings.options, "n_workers": 0})
+    options = {**defaults, **settings.options, "n_workers": 0}
+    seconds = min(settings.wait, START_SECONDS)
+    cluster = _with_deadline(made, seconds)(**{**options, "custom_cluster_spec": _pods(options)})
     gpu_group = {
         "resources": {"limits": {"nvidia.com/gpu": "1"}},
         "worker_command": [*command, *_WITH_GPU],
@@ -116,15 +133,55 @@ def _kubernetes(made: Any, settings: spec.Cluster) -> tuple[Any, Scale]:
     return cluster, scale
 
 
+def _pods(options: dict[str, Any]) -> dict[str, Any]:
+    """The DaskCluster resource that dask-kubernetes would send, with commands that exist."""
+    from dask_kubernetes.operator import make_cluster_spec
+
+    if (resource := deepcopy(options.get("custom_cluster_spec"))) is None:
+        taken = inspect.signature(make_cluster_spec).parameters
+        resource = make_cluster_spec(**{name: options[name] for name in options.keys() & taken})
+    elif isinstance(resource, str):
+        resource = yaml.safe_load(Path(resource).read_bytes())
+    for role in ("scheduler", "worker"):
+        for container in resource["spec"][role]["spec"]["containers"]:
+            for first in filter(None, map(container.get, ("command", "args"))):
+                first[:1] = _FORMER_COMMANDS.get(first[0], first[:1])
+    return resource
+
+
+def _with_deadline(made: Any, seconds: float) -> Any:
+    """KubeCluster waits for ever for a pod that cannot be placed, or whose image is missing."""
+
+    class KubeCluster(made):
+        async def _start(self) -> None:
+            try:
+                async with asyncio.timeout(seconds) as deadline:
+                    await super()._start()
+            except TimeoutError:
+                with suppress(Exception):
+                    await asyncio.wait_for(self._close(), STRAGGLER_SECONDS)
+                if not deadline.expired():
+                    raise
+                raise ClusterError(
+                    f"The scheduler's pod was not ready after {log.duration(seconds)}. Check "
+                    "cluster.options.image, the Dask operator, and `kubectl get events`."
+                ) from None
+
+    return KubeCluster
+
+
 def _other(made: type, settings: spec.Cluster, keys: Callable[[], Security]) -> tuple[Any, Scale]:
     """All its workers are of one kind. For GPUs, the options must give them the resource."""
-    options, stays_here = dict(settings.options), False
+    if settings.gpu_options:
+        raise InputError(f"{settings.kind} has one kind of worker. Leave out cluster.gpu_options.")
+    options = dict(settings.options)
     if issubclass(made, LocalCluster):
         quiet = {"dashboard_address": NO_DASHBOARD, "worker_dashboard_address": NO_DASHBOARD}
         options = {"n_workers": 0, "threads_per_worker": 1, **quiet, **options}
-        stays_here = not options.keys() & {"host", "ip", "interface"}
-    if "security" in inspect.signature(made).parameters and not stays_here:
-        options.setdefault("security", keys())
+        keys = make_keys
+    is_decided = options.keys() & {"security", "protocol"}
+    if "security" in inspect.signature(made).parameters and not is_decided:
+        options["security"] = keys()
     cluster = made(**options)
 
     def scale(cpus: int | None, gpus: int) -> None:

@@ -47,7 +47,8 @@ class SlurmTask:
 
     def serve(self, gpus: bool) -> None:
         """For every task but the first: until that one has finished."""
-        from oarlock.runtime.local import keys_in, serve_workers
+        from oarlock.runtime.keys import keys_in
+        from oarlock.runtime.local import serve_workers
 
         # SLURM warns every task. The first has the ranks save, for which it needs these workers.
         on_stop_signals(lambda *_: None)
@@ -66,7 +67,8 @@ class SlurmTask:
 
     @contextmanager
     def lead(self, gpus: bool) -> Iterator["Client"]:
-        from oarlock.runtime.local import local_cluster, make_keys
+        from oarlock.runtime.keys import make_keys
+        from oarlock.runtime.local import local_cluster
 
         devices = _devices() if gpus else []
         with ExitStack() as stack:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError
 from oarlock.runtime.cuda import VISIBLE, device_name, usable_devices
-from oarlock.storage.location import Location
+from oarlock.storage.location import Location, unique_name
+from oarlock.threads import every
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -22,6 +23,7 @@ ANSWER_SECONDS = 60
 _HAS_DEVICE = "OARLOCK_HAS_DEVICE"
 CONNECT_SECONDS = 4
 RECONNECT_SECONDS = 60
+WATCH_SECONDS = 10
 WORKER_SECONDS = 600
 
 
@@ -136,16 +138,38 @@ def connect(address: str, again: bool) -> Iterator["Client"]:
             f"No Dask scheduler answered at {address} {cause}. Check the address "
             "(tcp://HOST:PORT) and that the scheduler runs, or leave it out to use local workers."
         ) from None
-    with client:
+
+    def watch() -> None:
+        """Most of Dask's calls would wait for ever for a scheduler that hangs."""
+        try:
+            _workers(client)
+        except ClusterError:
+            with suppress(Exception):
+                client.close(timeout=1)
+
+    with client, every(WATCH_SECONDS, watch):
         yield client
+
+
+@contextmanager
+def asking_for(client: "Client", gpu: bool) -> Iterator[None]:
+    """An adaptive cluster grows only for a task that waits."""
+    waiting = client.submit(int, key=f"oarlock-wants-{unique_name()}", **placement(gpu, []))
+    try:
+        yield
+    finally:
+        waiting.release()
 
 
 def wait_for_workers(
     client: "Client", gpu: bool = False, check: Callable[[], None] = lambda: None
 ) -> None:
     """Until there is one of a role. `check` may raise."""
+    if slots_of(client, gpu):
+        return
     kind = "GPU worker" if gpu else "worker"
-    with log.phase(f"Waiting up to {WORKER_SECONDS} s for a {kind} to join") as wait:
+    name = f"Waiting up to {WORKER_SECONDS} s for a {kind} to join"
+    with asking_for(client, gpu), log.phase(name) as wait:
         while not slots_of(client, gpu):
             if wait.elapsed > WORKER_SECONDS:
                 raise ClusterError(f"The cluster has no {kind}s. Start some and run again.")

@@ -18,7 +18,7 @@ import orjson
 import psutil
 
 from oarlock import log
-from oarlock.errors import ClusterError, InputError, OarlockError
+from oarlock.errors import ClusterError, InputError, OarlockError, machine_fault
 from oarlock.storage.location import Location
 from oarlock.threads import every
 
@@ -117,7 +117,7 @@ def writing(root: Location, stored: Format) -> Iterator[Writer]:
     try:
         generation = _claim(root)
     except OSError as error:
-        raise InputError(
+        raise machine_fault(error) or InputError(
             f"{root} cannot be written: {error.strerror or error}. Choose another output."
         ) from None
     writer = Writer(root, stored, generation)

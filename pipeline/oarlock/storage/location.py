@@ -1,5 +1,6 @@
 """A file or folder on any fsspec file system, and copying whole folders such as models."""
 
+import glob
 import io
 import os
 import posixpath
@@ -21,6 +22,7 @@ from oarlock.storage.outages import PatientReader, patiently
 T = TypeVar("T")
 
 _OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://")
+_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "updated", "created")
 KEYSTONES = ("config.cfg", "meta.json")
 """spaCy loads no model without these. They are copied last and deleted first."""
 
@@ -82,6 +84,8 @@ class Location:
         if self.is_local:
             return fsspec.filesystem("file"), self.url
         try:
+            if self.url.startswith(("s3://", "s3a://")):
+                return _s3(self.url)
             return fsspec.url_to_fs(self.url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
             raise InputError(f"{self} cannot be opened: {error}") from None
@@ -95,6 +99,10 @@ class Location:
 
     def exists(self) -> bool:
         return self.ask(lambda system, path: system.exists(path))
+
+    def info(self) -> dict[str, Any]:
+        real = os.path.realpath if self.is_local else str
+        return self.ask(lambda system, path: system.info(real(path)))
 
     def names(self) -> list[str]:
         """The sorted entries of a folder; none if it does not exist."""
@@ -131,6 +139,8 @@ class Location:
             yield stream
 
     def read(self) -> bytes:
+        if self.url.startswith(_OBJECT_STORES):  # At one go, as a lease is replaced all the time.
+            return self.ask(lambda system, path: system.cat_file(path))
         with self.open() as stream:
             return stream.read()
 
@@ -205,12 +215,35 @@ class Location:
         """Delete a file, or a folder with all that it holds."""
         with suppress(FileNotFoundError):
             if not self.is_local:
-                self.ask(lambda system, path: system.rm(path, recursive=True))
+                self.ask(_remove_remote)
             elif self.path.is_dir():
                 # Not through fsspec, which would read `[1]` in a path as a pattern.
                 shutil.rmtree(self.path)
             else:
                 self.path.unlink()
+
+
+def _s3(url: str) -> tuple[Any, str]:
+    """s3fs and botocore each try five times, in silence: six minutes, if the server hangs."""
+    theirs = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+    once = {"retries": {"total_max_attempts": 1}, **theirs}
+    system, path = fsspec.url_to_fs(url, use_listings_cache=False, config_kwargs=once)
+    system.retries = 2
+    return system, path
+
+
+def _remove_remote(system: Any, path: str) -> None:
+    if not glob.has_magic(path):
+        system.rm(path, recursive=True)
+        return
+    for name in system.find(path):  # `rm` would read the path as a pattern.
+        system.rm_file(name)
+
+
+def version_of(info: dict[str, Any]) -> str | None:
+    """From a file system's facts about a file, a text that changes with it, if they give one."""
+    stamps = [str(info[name]) for name in _VERSION_FIELDS if name in info]
+    return " ".join([str(info["size"]), *stamps]) if stamps else None
 
 
 def unseen(urls: list[str]) -> list[str]:

@@ -35,6 +35,10 @@ def patiently(address: object, act: Callable[[], T]) -> T:
                     f"Access to {address} was refused ({kind}). Give the client and every worker "
                     "the credentials, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
                 ) from None
+            if "FileExpired" in kinds:
+                raise InputError(
+                    f"{address} was replaced while it was being read. Run the command again."
+                ) from None
             if not kinds & _OUTAGES and getattr(error, "errno", None) not in _SERVER_FAULTS:
                 raise
         if first_failure is None:

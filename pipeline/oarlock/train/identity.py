@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from oarlock import spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
+from oarlock.formats.sources import find_sources
 from oarlock.model.config import training_settings
 from oarlock.model.recipe import Recipe, leaves
-from oarlock.storage.fingerprint import fingerprint
+from oarlock.storage.fingerprint import digest, fingerprint
+from oarlock.storage.location import version_of
 from oarlock.trainer.state import State
 
 _LIMITS = ("training.max_steps", "training.max_epochs", "training.patience")
@@ -34,9 +37,15 @@ def identity(
         ):
             continue
         found[name] = fingerprint(value)
-        may_be_path = name.endswith(_PATH_KEYS) or name.startswith("corpora.")
-        if may_be_path and isinstance(value, str) and os.path.exists(value):
-            found[f"the files of {name}"] = _stamp(Path(value))
+        if name.endswith(_PATH_KEYS) or name.startswith("corpora."):
+            is_read = name.startswith("corpora.") and ".@" not in name
+            is_path = name.endswith(_PATH_KEYS) or value in whole["paths"].values()
+            if stamp := _stamp(value, is_read, is_path):
+                found[f"the files of {name}"] = stamp
+    for role, files in recipe.own.files.items():
+        found[f"the {role} files"] = _stamp(files, is_read=True, is_path=True)
+    if recipe.own.held_out:
+        found["the held-out documents"] = recipe.own.held_out.fingerprint
     found["training.max_epochs = -1"] = whole["training"]["max_epochs"] < 0
     return {**found, **options.changes()}
 
@@ -49,11 +58,24 @@ def limits(recipe: Recipe) -> dict[str, Any]:
     return {n: v for n, v in leaves(dict(recipe.config.interpolate())) if is_limit(n, v)}
 
 
-def _stamp(path: Path) -> str:
-    files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
-    return fingerprint(
-        [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    )
+def _stamp(value: Any, is_read: bool, is_path: bool) -> str | None:
+    """Of the files that a setting names. One that a reader takes may be a glob or a URL."""
+    if isinstance(value, list):
+        stamps = [_stamp(one, is_read, is_path) for one in value]
+        return fingerprint(stamps) if any(stamps) else None
+    if not isinstance(value, str):
+        return None
+    if os.path.exists(value):
+        path = Path(value)
+        files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+        return fingerprint([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files])
+    if is_read and value and (is_path or "/" in value):
+        with suppress(InputError):  # The reader may know what to do with it.
+            places = [source.location for source in find_sources([value])]
+            return fingerprint(
+                [(str(one), version_of(one.info()) or digest(one)) for one in places]
+            )
+    return None
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -142,6 +142,7 @@ def _train(
         blas=training.blas,
         state=training.state,
         unscored=recipe.unscored,
+        own=recipe.own,
         directory=os.getcwd(),
         options=options,
     )

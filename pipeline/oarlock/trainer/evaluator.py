@@ -17,6 +17,7 @@ from oarlock.accel.alignment import AlignedExample
 from oarlock.accel.transformer.saving import left_out
 from oarlock.collective.connections import CollectiveError
 from oarlock.collective.interface import Collective
+from oarlock.corpus.schema import ANNOTATIONS
 from oarlock.errors import InputError
 from oarlock.evaluate.counts import Tally
 from oarlock.evaluate.scoring import Scoring
@@ -50,7 +51,9 @@ class DevSet:
             replica.device.seed(work.seed, 0, 0)
             reader = reader_of(parse_config(work.config), "dev", work)
             fully_parsed = self._read(ReaderExamples(reader, activity.tick).scan(replica.nlp))
-            self._scoring = Scoring(replica.nlp, fully_parsed, work.unscored)
+            dev = work.corpora.get("dev")
+            annotated = dev.manifest["annotated"] if dev else ANNOTATIONS
+            self._scoring = Scoring(replica.nlp, fully_parsed, work.unscored, annotated)
 
     def _read(self, examples: Iterable[Example]) -> bool:
         """Keep this rank's batches. Says whether all gold tokens have heads, or none."""

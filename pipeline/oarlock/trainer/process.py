@@ -11,7 +11,7 @@ from typing import Any
 
 from oarlock.collective.connections import Connections
 from oarlock.collective.tcp import TcpCollective
-from oarlock.errors import describe
+from oarlock.errors import describe, machine_fault
 from oarlock.model.device import Device, faster_blas
 from oarlock.runtime.child import Parent
 from oarlock.runtime.rank import LINK, PEERS, SupervisedRank
@@ -63,6 +63,7 @@ def _explain(rank: SupervisedRank, work: Assignment, error: Exception) -> str:
             f"The disk was full while {activity.name} in {work.folder}. "
             "The last checkpoint is whole. Free some space and run the same command."
         )
+    message = str(machine_fault(error) or message)
     place, line = traceback.extract_tb(error.__traceback__)[-1], work.code.line_of(error)
     where = f"{work.code.path}, line {line}" if line else f"{place.filename}, line {place.lineno}"
     step = "" if activity.step is None else f" at step {activity.step}"

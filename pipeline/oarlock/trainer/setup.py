@@ -1,9 +1,10 @@
 """From an assignment to an initialised pipeline and its data, alike on every rank."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from functools import partial
+from itertools import chain
 
 from spacy import util
 from spacy.language import Language
@@ -20,7 +21,13 @@ from oarlock.errors import InputError
 from oarlock.model.config import blamed_on, parse_config, training_settings
 from oarlock.model.device import Device
 from oarlock.model.loading import TokenizerSpec
-from oarlock.model.recipe import corpus_block, has_custom_components, needs_only_lengths
+from oarlock.model.recipe import (
+    OwnReading,
+    corpus_block,
+    has_custom_components,
+    needs_only_lengths,
+    with_path,
+)
 from oarlock.runtime.rank import Activity
 from oarlock.trainer.checks import check_additive, start_alike
 from oarlock.trainer.data import Examples, ReaderExamples, TableExamples, batches, staged
@@ -87,12 +94,38 @@ def reader_of(
 ) -> Callable[[Language], Iterable[Example]]:
     block = corpus_block(config, role)
     if role not in work.corpora:
-        whole = config.interpolate()
-        return util.resolve_dot_names(whole, [whole["training"][f"{role}_corpus"]])[0]
+        return _own_reader(config, role, work.own)
     rules = {name: block[name] for name in ("gold_preproc", "max_length", "limit") if name in block}
     made = block.get("augmenter")
     augmenter = util.registry.resolve({"made": made})["made"] if made else None
     return create_reader(work.corpora[role].root.url, augmenter=augmenter, **rules)
+
+
+def _own_reader(
+    config: Config, role: str, own: OwnReading
+) -> Callable[[Language], Iterable[Example]]:
+    configs = [with_path(config, role, file) for file in own.files.get(role, ())] or [config]
+    readers = [
+        util.resolve_dot_names(whole, [whole["training"][f"{role}_corpus"]])[0]
+        for whole in map(Config.interpolate, configs)
+    ]
+    held_out = own.held_out.rows(["text"]) if role == "train" and own.held_out else ()
+    held = {"".join(row["text"].split()) for row in held_out}
+
+    def read(nlp: Language) -> Iterator[Example]:
+        unmet = set(held)
+        for example in chain.from_iterable(reader(nlp) for reader in readers):
+            if held and (text := "".join(example.reference.text.split())) in held:
+                unmet.discard(text)
+            else:
+                yield example
+        if unmet:
+            raise InputError(
+                f"The config's own reader changes or leaves out {len(unmet):,} of the documents "
+                "that were held out, so they cannot be kept from the training. Give --dev."
+            )
+
+    return read
 
 
 def _train_examples(

@@ -7,6 +7,7 @@ from typing import Any
 from oarlock import spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.model.code import Code
+from oarlock.model.recipe import OwnReading
 from oarlock.storage.location import Location
 
 
@@ -74,6 +75,7 @@ class Assignment:
     blas: str | None = None
     state: State = field(default_factory=State)
     unscored: tuple[str, ...] = ()
+    own: OwnReading = field(default_factory=OwnReading)
     directory: str = "."
     tag: str = "alone"
     """Marks the files that this group writes."""

@@ -1,0 +1,184 @@
+"""What a flow run shows in Prefect: its state, its log, its subflows and its artifacts."""
+
+import logging
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from prefect.settings import get_current_settings
+
+from oarlock import log
+from oarlock.errors import GateFailed, describe, machine_fault
+from oarlock.run.stages import Run, Stage
+from oarlock.storage.location import Location
+from oarlock.threads import every
+from oarlock_flows.outbox import LOGS, Outbox
+
+T = TypeVar("T")
+
+UPDATE_SECONDS = 5.0
+MOST_ROWS = 300
+MOST_CHARACTERS = 100_000
+_PERCENT = {"preprocess": (0, 5), "train": (5, 95), "evaluate": (95, 100)}
+
+
+class FlowRun:
+    """All that it shows goes through an outbox. Prefect's engine would wait for each answer."""
+
+    def __init__(self, outbox: Outbox, id: str) -> None:
+        self._outbox = outbox
+        self._id = id
+
+    @classmethod
+    def begin(cls, outbox: Outbox, flow: str, **fields: Any) -> "FlowRun":
+        fields.update(flow_id=outbox.add("/flows/", {"name": flow}), idempotency_key=_unique())
+        return cls(outbox, outbox.add("/flow_runs/", {**fields, "state": {"type": "PENDING"}}))
+
+    def set_state(self, kind: str, message: str | None = None) -> None:
+        state = {"type": kind, "message": message}
+        self._outbox.add(f"/flow_runs/{self._id}/set_state", {"state": state, "force": True})
+
+    def end(self, error: BaseException | None) -> None:
+        if error is None:
+            self.set_state("COMPLETED")
+        elif isinstance(error, Exception):
+            self.set_state("FAILED", log.printable(describe(machine_fault(error) or error)))
+        else:
+            self.set_state("CRASHED", "The run was interrupted.")
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Do the work as this run."""
+        self.set_state("RUNNING")
+        try:
+            with self.logging():
+                result = work()
+        except BaseException as error:
+            self.end(error)
+            raise
+        self.end(None)
+        return result
+
+    @contextmanager
+    def logging(self) -> Iterator[None]:
+        reporter, is_wanted = log.reporter(), get_current_settings().logging.to_api.enabled
+
+        def send(record: logging.LogRecord) -> None:
+            if is_wanted and (record.levelno > logging.DEBUG or reporter.debug):
+                entry = {
+                    "name": "prefect.flow_runs",
+                    "level": max(record.levelno, logging.INFO),
+                    "message": log.line_of(record)[:MOST_CHARACTERS]
+                    .encode(errors="replace")
+                    .decode(),
+                    "timestamp": datetime.fromtimestamp(record.created, UTC).isoformat(),
+                }
+                self._outbox.add(LOGS, {**entry, "flow_run_id": self._id})
+
+        handler = logging.Handler()
+        handler.emit = send  # type: ignore[method-assign]
+        with reporter.handled_by(handler):
+            try:
+                yield
+            except Exception as error:
+                send(log.record_of(logging.DEBUG, log.traceback_of(error)))
+                raise
+
+    def subflow(self, name: str) -> "FlowRun":
+        flow = f"oarlock-{name}"
+        task = {"name": flow, "task_key": flow, "dynamic_key": _unique(), "flow_run_id": self._id}
+        parent = self._outbox.add("/task_runs/", {**task, "state": {"type": "PENDING"}})
+        return self.begin(self._outbox, flow, name=name, parent_task_run_id=parent)
+
+    def execute(self, run: Run) -> dict[str, Any]:
+        """A job, with a subflow for each stage."""
+        name = run.job.name or Location.of(run.job.output).name
+
+        def as_subflow(stage: Stage) -> Stage:
+            def subflow() -> dict[str, Any]:
+                part[:] = _PERCENT[stage.__name__]
+                return self.subflow(stage.__name__).call(stage)
+
+            return subflow
+
+        failure = None
+        with self.progress_bar(name) as part:
+            try:
+                result = run.execute(as_subflow)
+            except GateFailed as error:
+                failure, result = error, error.result
+        if result.scores:
+            self.publish(name, result.scores, result.scores["intervals"], result.gate)
+        if failure:
+            raise failure
+        return asdict(result)
+
+    @contextmanager
+    def progress_bar(self, name: str) -> Iterator[list[float]]:
+        """An artifact that follows the current phase, between two percentages that may move."""
+        part, reached = [0.0, 100.0], 0.0
+        bar = self._artifact(name, "progress", "progress", 0.0, None)
+
+        def update(percent: float, text: str) -> None:
+            nonlocal reached
+            reached = max(reached, percent)
+            shown = {"data": round(reached, 1), "description": plain(text)}
+            self._outbox.add(f"/artifacts/{bar}", shown, "PATCH")
+
+        def follow() -> None:
+            for phase in log.reporter().phases[:1] if self._outbox.is_empty else ():
+                share = min(phase.done / phase.total, 1) if phase.total else 0
+                update(part[0] + (part[1] - part[0]) * share, phase.line())
+
+        ending = 0.0, "Stopped"
+        try:
+            with every(UPDATE_SECONDS, follow):
+                yield part
+            ending = 100.0, "Done"
+        finally:
+            update(*ending)
+
+    def publish(
+        self, name: str, scores: dict[str, Any], intervals: dict[str, Any], verdict: Any = None
+    ) -> None:
+        overall, labels = [], []
+        for key, interval in intervals.items():
+            if isinstance(interval, dict):
+                labels += [
+                    (f"{key}: {label}", scores[key][label]["f"], one)
+                    for label, one in interval.items()
+                ]
+            elif not key.startswith("token_"):
+                overall.append((key, scores[key], interval))
+        rows = [
+            f"| {plain(key)} | {value:.4f} | {low:.4f} to {high:.4f} |"
+            for key, value, (low, high) in [*overall, *labels][:MOST_ROWS]
+        ]
+        # Not a table artifact, whose cells one Prefect UI reads as Markdown and the other as text.
+        table = "\n".join(["| Score | Value | 95% interval |", "|---|---|---|", *rows])
+        self._artifact(name, "scores", "markdown", table, "Scores")
+        if verdict:
+            title = "Passed the gate" if verdict["passed"] else "Did not pass the gate"
+            lines = [
+                f"- {'✓' if c['passed'] else '✗'} {plain(c['text'])}" for c in verdict["checks"]
+            ]
+            self._artifact(name, "gate", "markdown", "\n".join(lines), title)
+
+    def _artifact(self, name: str, topic: str, kind: str, data: Any, title: str | None) -> str:
+        """Prefect keeps the history of each key."""
+        key = "-".join(["oarlock", *re.findall(r"[a-z0-9]+", name.lower()), topic])
+        fields = {"key": key, "type": kind, "data": data, "description": title}
+        return self._outbox.add("/artifacts/", {**fields, "flow_run_id": self._id})
+
+
+def plain(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    return re.sub(r"[\\`*_\[\]<>|~&#!@]|:(?=/)|(?<=www)\.", r"\\\g<0>", " ".join(text.split()))
+
+
+def _unique() -> str:
+    """A request that is sent twice, because its answer was lost, then creates one thing."""
+    return uuid.uuid4().hex

@@ -1,0 +1,176 @@
+"""Requests to Prefect's API, which a thread sends in order. The work never waits for the server.
+
+What the server has not taken when the run ends is kept in Prefect's home, for the next to send.
+"""
+
+import json
+import re
+import threading
+import time
+import uuid
+from collections import deque
+from contextlib import suppress
+from contextvars import copy_context
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
+
+from oarlock import log
+from oarlock.errors import describe
+from oarlock.storage.fingerprint import fingerprint
+from oarlock.storage.location import Location
+from oarlock_flows.server import PrefectServer, bypass_proxies
+
+FORMAT_VERSION = 1
+REQUEST_SECONDS = 10.0
+PAUSE_SECONDS = 0.5
+MOST_TRIES = 4
+"""Of a request that fails in the server. It may be the request's fault, and others are waiting."""
+LOGS = "/logs/"
+_OUTAGES = (408, 429, 502, 503, 504)
+_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+class Request(NamedTuple):
+    alias: str
+    """Stands, in later requests, for the id of what this one creates."""
+    method: str
+    path: str
+    body: Any
+
+
+def connected() -> SyncPrefectClient:
+    bypass_proxies()
+    return get_client({"timeout": REQUEST_SECONDS}, sync_client=True)
+
+
+class Outbox:
+    def __init__(self, patience: float, server: PrefectServer | None = None) -> None:
+        """At its end, it waits for as long as the server has not been out for `patience` s."""
+        self._patience = patience
+        self._server = server
+        self._waiting: deque[Request] = deque()
+        self._ids: dict[str, str] = {}
+        self._answered = time.monotonic()
+        self._is_out = self._has_lost = self._is_closed = False
+        self._added = threading.Event()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._waiting
+
+    def add(self, path: str, body: Any, method: str = "POST") -> str:
+        self._waiting.append(request := Request(str(uuid.uuid4()), method, path, body))
+        self._added.set()
+        return request.alias
+
+    def __enter__(self) -> Self:
+        for file in unsent(self._server):
+            with suppress(OSError, ValueError):
+                if (stored := json.loads(file.read_bytes()))["version"] <= FORMAT_VERSION:
+                    file.unlink()  # Of two runs that start together, it fails for one.
+                    self._ids.update(stored["ids"])
+                    self._waiting.extend(Request(*request) for request in stored["requests"])
+        threading.Thread(target=copy_context().run, args=[self._work], daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.flush()
+        finally:
+            self._is_closed = True
+            if self._waiting:
+                self._store()
+
+    def flush(self) -> bool:
+        """Says whether all has been sent."""
+        began = time.monotonic()
+        with log.phase("Reporting to Prefect"):
+            while self._waiting and time.monotonic() - max(began, self._answered) < self._patience:
+                time.sleep(0.02)
+        if self._waiting:
+            self._patience = 0
+        return not self._waiting
+
+    def _store(self) -> None:
+        requests = list(self._waiting.copy())
+        stored = {"version": FORMAT_VERSION, "ids": self._ids.copy(), "requests": requests}
+        file = Location.of(_folder(self._server) / f"{time.time_ns()}.json")
+        try:
+            file.write(json.dumps(stored).encode())
+            log.warning("Prefect has not heard how this run ended. The next run will tell it.")
+        except OSError as error:
+            log.warning(f"Prefect has not heard how this run ended ({error.strerror}).")
+
+    def _work(self) -> None:
+        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
+            while not self._is_closed:
+                if self._server and self._server.is_starting:
+                    self._answered = time.monotonic()
+                    time.sleep(0.05)
+                    continue
+                try:
+                    with connected() as client:
+                        self._send_all(client)
+                except Exception as error:
+                    if not self._is_out and not self._is_closed:
+                        log.warning(
+                            f"Prefect's server does not answer ({type(error).__name__}). "
+                            "The work goes on, and is reported when the server is back."
+                        )
+                    self._is_out = True
+                    time.sleep(PAUSE_SECONDS)
+
+    def _send_all(self, client: SyncPrefectClient) -> None:
+        while not self._is_closed:
+            self._added.clear()
+            if not self._waiting:
+                self._added.wait(PAUSE_SECONDS)
+                continue
+            first = self._waiting[0]
+            logs = list(takewhile(lambda one: one.path == LOGS, islice(self._waiting.copy(), 200)))
+            self._send(client, first._replace(body=[one.body for one in logs]) if logs else first)
+            for _ in range(len(logs) or 1):
+                self._waiting.popleft()
+            self._answered = time.monotonic()
+            if self._is_out:
+                self._is_out = False
+                log.info("Prefect's server answers again.")
+
+    def _send(self, client: SyncPrefectClient, request: Request) -> None:
+        """Raises if the server is out."""
+        text = _ID.sub(lambda found: self._ids.get(found[0], found[0]), json.dumps(request[1:]))
+        method, path, body = json.loads(text)
+        for tries in range(1, MOST_TRIES + 1):
+            try:
+                response = client.request(method, path, json=body)
+                break
+            except httpx.HTTPStatusError as error:
+                if (status := error.response.status_code) in _OUTAGES:
+                    raise
+                # 403 is also the answer to a CSRF token from before a restart.
+                if (status >= 500 or status == 403) and tries < MOST_TRIES:
+                    time.sleep(PAUSE_SECONDS)
+                    continue
+                if not self._has_lost:
+                    self._has_lost = True
+                    cause = describe(error).splitlines()[0]
+                    log.warning(f"Prefect's record of this run is not whole ({cause}).")
+                return
+        with suppress(ValueError, LookupError, TypeError):
+            self._ids[request.alias] = response.json()["id"]
+
+
+def unsent(server: PrefectServer | None) -> list[Path]:
+    return sorted(_folder(server).glob("*.json"))
+
+
+def _folder(server: PrefectServer | None) -> Path:
+    """Embedded servers have one database, whatever their port."""
+    settings = get_current_settings()
+    name = "embedded" if server and server.url else fingerprint(settings.api.url)
+    return Path(settings.home) / "oarlock-unsent" / name
