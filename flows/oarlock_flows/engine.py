@@ -1,6 +1,7 @@
 """Work inside Prefect's engine, as a deployment's run is, which has to outlive the server."""
 
 import importlib
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +20,10 @@ from oarlock_flows.outbox import Outbox
 
 PATIENCE_SECONDS = 120.0
 LEASE = "prefect.flow_engine", "maintain_concurrency_lease"
-POLLING = "prefect.runner._scheduled_run_poller", "critical_service_loop"
+POLLING = [
+    (f"prefect.{module}", "critical_service_loop")
+    for module in ("runner._scheduled_run_poller", "_internal._observation_delivery")
+]
 
 
 def reported(work: Callable[[FlowRun], dict[str, Any]], debug: bool) -> Any:
@@ -57,7 +61,8 @@ def _adjust(place: tuple[str, str], settings: Callable[[], dict[str, Any]]) -> N
 
 def keep_polling() -> None:
     """`serve` would end, and cancel its runs, after the third poll in a row that fails."""
-    _adjust(POLLING, lambda: {"consecutive": 100_000})
+    for place in POLLING:
+        _adjust(place, lambda: {"consecutive": 100_000})
 
 
 def _lease_settings() -> dict[str, Any]:
@@ -68,3 +73,5 @@ def _lease_settings() -> dict[str, Any]:
 
 
 _adjust(LEASE, _lease_settings)
+if "PREFECT__FLOW_RUN_ID" in os.environ:  # This process was started for a deployment's run.
+    keep_polling()

@@ -56,6 +56,7 @@ class Outbox:
         self._waiting: deque[Request] = deque()
         self._ids: dict[str, str] = {}
         self._answered = time.monotonic()
+        self._failures = 0
         self._is_out = self._has_lost = self._is_closed = False
         self._added = threading.Event()
 
@@ -117,12 +118,14 @@ class Outbox:
                     with connected() as client:
                         self._send_all(client)
                 except Exception as error:
-                    if not self._is_out and not self._is_closed:
+                    self._failures += 1
+                    is_lasting = isinstance(error, httpx.TimeoutException) or self._failures > 5
+                    if is_lasting and not self._is_out and not self._is_closed:
+                        self._is_out = True
                         log.warning(
                             f"Prefect's server does not answer ({type(error).__name__}). "
                             "The work goes on, and is reported when the server is back."
                         )
-                    self._is_out = True
                     time.sleep(PAUSE_SECONDS)
 
     def _send_all(self, client: SyncPrefectClient) -> None:
@@ -136,7 +139,7 @@ class Outbox:
             self._send(client, first._replace(body=[one.body for one in logs]) if logs else first)
             for _ in range(len(logs) or 1):
                 self._waiting.popleft()
-            self._answered = time.monotonic()
+            self._answered, self._failures = time.monotonic(), 0
             if self._is_out:
                 self._is_out = False
                 log.info("Prefect's server answers again.")

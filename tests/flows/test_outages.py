@@ -44,8 +44,8 @@ def test_what_is_adjusted_in_prefect_is_still_there():
         return inspect.signature(getattr(importlib.import_module(module), name)).parameters
 
     assert "raise_on_lease_renewal_failure" in takes("prefect.concurrency._leases", engine.LEASE[1])
-    assert "consecutive" in takes("prefect.utilities.services", engine.POLLING[1])
-    for module, name in (engine.LEASE, engine.POLLING):
+    assert "consecutive" in takes("prefect.utilities.services", engine.POLLING[0][1])
+    for module, name in (engine.LEASE, *engine.POLLING):
         assert inspect.getsource(importlib.import_module(module)).count(name) > 1
 
 
