@@ -106,8 +106,9 @@ class Texts(Options):
     format: str | None = option(
         None,
         "NAME",
-        "The files' format: spacy, conllu, columns, jsonl, json, brat, csv, parquet, text or "
-        "document. By default it is detected.",
+        "The files' format: spacy, conllu, columns, word-tag, jsonl, json, python, csv, xlsx, "
+        "parquet, brat, webanno, pubtator, fasttext, folders, text or document. By default it is "
+        "detected.",
     )
     encoding: str | None = option(
         None, "NAME", "The files' encoding, such as cp1251. By default it is detected."

@@ -300,7 +300,8 @@ def test_plain_text_is_a_document_on_each_line_or_one_for_the_file(tmp_path):
         ("a.gz", b"\x1f\x8b\x08junkjunkjunk", "damaged or cut short"),
         ("a.ann", b"T1\tX 0 1\ta", "no .txt file beside it"),
         ("a.xml", b"<a>b</a>", "--format"),
-        ("a.txt", "Привет, большой мир\n".encode("cp1251"), "--encoding"),
+        ("a.txt", b"a\0b\n", "--encoding"),
+        ("a.zip", b"PK\x03\x04junk", "cannot be unpacked"),
     ],
 )
 def test_files_that_cannot_be_read_name_the_cause(tmp_path, name, content, message):

@@ -1,32 +1,16 @@
 """The real corpora and the awkward cases in ../shared, each read with no options."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from oarlock import InputError
 from support.corpora import read_path
 
-CASES = [
-    "brat-crlf-offsets",
-    "brat-span-over-line-break",
-    "conll-biluo-tags",
-    "conll-bom-crlf-blank-separator",
-    "conll-hash-tokens",
-    "conllu-entities-in-misc",
-    "conllu-multiword-and-empty-nodes",
-    "conllu-spaces-for-tabs",
-    "csv-bom-semicolon",
-    "doccano-only-positive-labels",
-    "doccano-utf16-offsets",
-    "jsonl-cats-out-of-range",
-    "jsonl-end-offset-one-short",
-    "jsonl-nested-spans",
-    "labelstudio-skipped-and-unlabelled",
-    "prodigy-reject-and-ignore",
-    "tsv-unbalanced-quote",
-]
-"""Those in formats that Oarlock reads."""
+CASES = sorted(
+    file.parent.name for file in Path(__file__).parents[3].glob("shared/cases/*/expected.json")
+)
 LOST = ("span-inside-token", "span-not-found", "overlap")
 
 

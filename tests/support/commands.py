@@ -46,9 +46,16 @@ def wait_until(condition, seconds=120):
     return value
 
 
+_ports = set()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """The system may offer one again that has been chosen and is not in use yet."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            if (port := server.getsockname()[1]) not in _ports:
+                _ports.add(port)
+                return port
 
 
 class Background:

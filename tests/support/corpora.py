@@ -1,7 +1,11 @@
 """Reading small inputs into corpora, and looking at the result."""
 
+import io
 import json
+import zipfile
 from pathlib import Path
+
+import openpyxl
 
 import oarlock
 from oarlock.corpus.manifest import Corpus
@@ -60,3 +64,20 @@ def read(folder, name, content, **options):
 
 def read_path(folder, inputs, **options):
     return Read(oarlock.preprocess(inputs, folder / f".corpus-{unique_name()}", **options))
+
+
+def zipped(files):
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return data.getvalue()
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(data := io.BytesIO())
+    return data.getvalue()

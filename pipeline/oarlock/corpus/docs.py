@@ -86,9 +86,12 @@ def to_row(doc: Doc) -> Row:
     else:
         row.update(text=doc.text, spaces=[bool(space) for space in keys["SPACY"]])
     for column, attribute in {**_STRING_ATTRIBUTES, "morphs": "MORPH"}.items():
-        if any(keys[attribute]):
+        if attribute == "NORM":  # Early spaCy 3 saved these without their strings.
+            norms = zip(keys[attribute], words, strict=True)
+            row[column] = [(strings[k] if k in strings else w.lower()) or None for k, w in norms]
+        elif any(keys[attribute]):
             row[column] = [strings[key] if key else None for key in keys[attribute]]
-    if row.get("norms") == [word.lower() for word in words]:
+    if not any(row["norms"]) or row["norms"] == [word.lower() for word in words]:
         del row["norms"]
     if "morphs" in row:
         row["morphs"] = ["" if morph == "_" else morph for morph in row["morphs"]]

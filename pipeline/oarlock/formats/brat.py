@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from oarlock.errors import InputError
-from oarlock.formats.encoding import settle_encoding
+from oarlock.formats.encoding import notes_on, settle_encoding
 from oarlock.formats.record import (
     MAX_RECORD_BYTES,
     TOO_LARGE,
@@ -36,10 +36,9 @@ def _text_file(source: Source) -> Source:
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
-    text = _text_file(source)
-    with text.open() as stream:
-        encoding = settle_encoding(text, stream.read(4096), options.encoding)
-    return replace(layout, details={"text_encoding": encoding})
+    encoding = settle_encoding(_text_file(source), options.encoding)
+    notes = dict.fromkeys([*layout.notes, *notes_on(encoding, options.encoding)])
+    return replace(layout, details={"text_encoding": encoding}, notes=list(notes))
 
 
 def scan(view: View) -> Iterator[tuple[int, tuple[str | None, list[str]]]]:

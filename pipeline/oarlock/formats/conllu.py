@@ -19,7 +19,11 @@ _EMPTY = frozenset(("_", ""))
 _HEADS = {str(index + 1): index for index in range(1000)}
 """The usual heads, which are quicker to look up than to parse."""
 _ID = re.compile(r"[0-9]{1,9}(?:([-.])([0-9]{1,9}))?")
-_ENTITY = re.compile(r"(?:^|[|\t])(?:name|NE|NER|ner)=([^|\t]+)")
+_ENTITY = re.compile(
+    r"(?:^|\|)(?:(?:name|(?i:ne|ner|ner_?tag))=([^|]+)"
+    r"|(?:(?i:tag|label|entity|bio|iob)=)?(O|[BIMLUES][-_][^|=]+)(?=\||$))"
+)
+"""After a key that may mean something else, or alone, it has to look like an entity tag."""
 _ESCAPED = {r"\\": "\\", r"\p": "|", r"\t": "\t", r"\n": "\n", r"\r": "\r", r"\s": " "}
 _ESCAPE = re.compile("|".join(map(re.escape, _ESCAPED)))
 _NO_SPACE = re.compile(r"(?:^|\|)\s*SpaceAfter=No")
@@ -58,7 +62,7 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
 
 def _entity(line: str) -> str | None:
     match = _ENTITY.search(line.rstrip().rpartition("\t")[2])
-    return _ESCAPE.sub(lambda found: _ESCAPED[found[0]], match[1]) if match else None
+    return _ESCAPE.sub(lambda found: _ESCAPED[found[0]], match[1] or match[2]) if match else None
 
 
 def escaped(value: str) -> str:

@@ -3,48 +3,65 @@
 import re
 from contextlib import suppress
 from dataclasses import fields, replace
-from itertools import islice
-from types import ModuleType
+from typing import Any
 
 from oarlock import spec
 from oarlock.errors import InputError
 from oarlock.formats import (
+    archive,
     brat,
     columns,
     conllu,
     docbin,
     document,
+    excel,
+    fasttext,
+    folders,
     jsonarray,
     jsonl,
     parquet,
+    pubtator,
+    python,
+    rows,
     table,
     text,
+    webanno,
+    wordtag,
 )
-from oarlock.formats.encoding import settle_encoding
-from oarlock.formats.objects import LABEL_KEYS
+from oarlock.formats.encoding import notes_on, settle_encoding
+from oarlock.formats.keys import LABEL_KEYS
 from oarlock.formats.record import Layout, NotAnnotations, ReadOptions
 from oarlock.formats.sources import Source, find_sources
+from oarlock.formats.tokens import TAG_KEYS
 from oarlock.formats.view import OVERSIZE, View
 
-READERS: dict[str, ModuleType] = {
+READERS: dict[str, Any] = {
     "spacy": docbin,
     "conllu": conllu,
     "columns": columns,
-    "jsonl": jsonl,
-    "json": jsonarray,
+    "word-tag": wordtag,
+    "jsonl": rows.Reader(jsonl),
+    "json": rows.Reader(jsonarray),
+    "python": rows.Reader(python),
+    "csv": rows.Reader(table),
+    "xlsx": rows.Reader(excel),
+    "parquet": rows.Reader(parquet),
     "brat": brat,
-    "csv": table,
-    "parquet": parquet,
+    "webanno": webanno,
+    "pubtator": pubtator,
+    "fasttext": fasttext,
+    "folders": folders,
     "text": text,
     "document": document,
 }
 ALIASES = {"conll": "columns", "iob": "columns", "tsv": "csv", "labelstudio": "json"}
 _BY_EXTENSION = {
-    **dict.fromkeys((".conll", ".iob", ".iob2", ".bio"), "columns"),
+    **dict.fromkeys((".conll", ".iob", ".iob2", ".bio", ".bmes"), "columns"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     **dict.fromkeys((".txt", ".text", ".md", ""), "text"),
     ".json": "json",
+    ".py": "python",
     ".conllu": "conllu",
     ".spacy": "spacy",
     ".parquet": "parquet",
@@ -95,13 +112,12 @@ def _unsettled(source: Source, options: ReadOptions) -> Layout:
     with source.open() as stream:
         head = stream.read(_HEAD_BYTES)
     name = format_named(options.format) if options.format else _binary_format(source, head)
-    if name in ("spacy", "parquet"):
+    if name in ("spacy", "parquet", "xlsx"):
         return Layout(name)
-    encoding = settle_encoding(source, head, options.encoding)
+    encoding = settle_encoding(source, options.encoding)
     seekable = bool(_ASCII_BASED.fullmatch(encoding)) and not source.compression()
     layout = Layout("", encoding, seekable and not _LONE_RETURN.search(head))
-    if encoding == "cp1252" and not options.encoding:
-        layout.notes.append("not UTF-8, so read as Windows-1252. --encoding names another")
+    layout.notes.extend(notes_on(encoding, options.encoding))
     return replace(layout, format=name or _text_format(source, layout, options))
 
 
@@ -110,16 +126,13 @@ def _binary_format(source: Source, head: bytes) -> str | None:
         return "brat"
     if head.startswith(parquet.MAGIC) and (b"\0" in head or source.extension == ".parquet"):
         return "parquet"
+    if head.startswith(archive.MAGIC):
+        return "xlsx"
     return "spacy" if head.startswith(docbin.MAGIC) or source.extension == ".spacy" else None
 
 
 def _text_format(source: Source, layout: Layout, options: ReadOptions) -> str:
-    lines, size = [], 0
-    for _, line in islice(View(source, layout).lines(), _HEAD_LINES):
-        lines.append(line.rstrip("\r\n"))
-        size += len(line)
-        if size > _HEAD_BYTES and len(lines) > 2:
-            break
+    lines = View(source, layout).head(_HEAD_LINES)
     by_name = _BY_EXTENSION.get(source.extension)
     if not any(line.strip() for line in lines):
         return "text"
@@ -129,14 +142,21 @@ def _text_format(source: Source, layout: Layout, options: ReadOptions) -> str:
             return "jsonl"
     elif jsonl.matches(lines):
         return "jsonl"
+    if python.matches(lines):
+        return "python"
     if jsonarray.matches(lines):
         return "jsonl" if by_name == "jsonl" and lines[0].rstrip().endswith("}") else "json"
-    if conllu.matches(lines):
-        return "conllu"
-    if columns.matches(lines):
+    for name in ("webanno", "pubtator", "conllu", "fasttext", "word-tag"):
+        if READERS[name].matches(lines):
+            return name
+    number, delimiter, names = table.find_columns(lines, options) or (0, "", [])
+    names = [name.strip().lower() for name in names]
+    # Token columns with a header are a table too, but one in which quotes are only characters.
+    has_ids = len(names) > 2 and any(map(rows.SENTENCE_KEY.fullmatch, set(names) - {"id"}))
+    is_table = number and _is_labelled(names, ReadOptions()) and (has_ids or delimiter != "\t")
+    if columns.matches(lines) and not (is_table and len(names) > 1):
         return "columns"
-    header = table.find_header(lines, options)
-    if header and len(header[2]) > 1 and (by_name != "text" or _is_labelled(header[2], options)):
+    if len(names) > 1 and (by_name != "text" or _is_labelled(names, options)):
         return "csv"
     if by_name is None:
         raise NotAnnotations(
@@ -148,4 +168,4 @@ def _text_format(source: Source, layout: Layout, options: ReadOptions) -> str:
 
 def _is_labelled(names: list[str], options: ReadOptions) -> bool:
     """Prose can hold the word "text" between commas, so a .txt file needs more to be a table."""
-    return bool(options.text_column or {"id", *LABEL_KEYS} & {name.lower() for name in names})
+    return bool(options.text_column or {"id", *TAG_KEYS, *LABEL_KEYS} & set(names))

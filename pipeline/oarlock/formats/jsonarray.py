@@ -7,7 +7,6 @@ from itertools import islice
 from typing import Any
 
 from oarlock.errors import InputError
-from oarlock.formats import objects
 from oarlock.formats.jsonl import unwrapped
 from oarlock.formats.record import (
     MAX_RECORD_BYTES,
@@ -16,12 +15,14 @@ from oarlock.formats.record import (
     Layout,
     NotAnnotations,
     ReadOptions,
+    Rejected,
 )
+from oarlock.formats.shapes import is_record, paragraphs_of
 from oarlock.formats.sources import Source
 from oarlock.formats.view import View
 
 ENTRY = Entry.START
-OPTIONS = ("encoding", *objects.OPTIONS)
+OPTIONS = ("encoding",)
 
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
 _OPENING = re.compile(r'\s*(\[\s*([\[{\]]|"[^"]*"\s*[,\]])|\{\s*["}])')
@@ -33,10 +34,10 @@ def matches(lines: list[str]) -> bool:
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
-    opening = [raw for _, raw in islice(scan(View(source, layout)), 20)]
-    if opening and not any(map(objects.is_record, opening)):
+    opening = list(islice(filter(None, (raw for _, raw in scan(View(source, layout)))), 20))
+    if opening and not any(map(is_record, opening)):
         raise NotAnnotations(f"{source} is JSON, but not a list of records with a text each.")
-    return objects.settle(source, layout, options, (raw for _, raw in scan(View(source, layout))))
+    return layout
 
 
 def scan(view: View) -> Iterator[tuple[int, Any]]:
@@ -50,12 +51,16 @@ def scan(view: View) -> Iterator[tuple[int, Any]]:
         line, value = reader.line, reader.value()
         inner = None if depth else unwrapped(value)
         for record in [value] if inner is None else inner:
-            yield line, record
+            for paragraph in paragraphs_of(record):
+                yield line, paragraph
     if depth:
         raise reader.error("the file ends inside its array. Copy it again")
 
 
-parse = objects.parse
+def load(raw: Any, layout: Layout) -> Any:
+    if raw is None:
+        raise Rejected("not-accepted", "the record is null, as a skipped text is")
+    return raw
 
 
 class _Reader:

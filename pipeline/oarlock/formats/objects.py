@@ -1,133 +1,95 @@
 """A record from a JSON object or a table's row: Prodigy, doccano, spaCy, Hugging Face."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import orjson
 
-from oarlock.errors import InputError
-from oarlock.formats import labelstudio, tokens
-from oarlock.formats.record import Layout, NotAnnotations, ReadOptions, Record, Rejected, shown
+from oarlock.formats import keys, labelstudio, shapes, tokens
+from oarlock.formats.record import Layout, ReadOptions, Record, Rejected, shown
 from oarlock.formats.sources import Source
-from oarlock.formats.tags import scheme_of
-from oarlock.formats.values import folded, is_span, label_of, read_cats, read_spans, whole
+from oarlock.formats.tags import are_tag_names, join_tagged_spans, spelling_of
+from oarlock.formats.values import EVERYWHERE, folded, is_span, label_of, read_cats, read_spans
 
-TEXT_KEYS = (
-    *("text", "sentence", "content", "document", "utterance", "review", "tweet", "message"),
-    *("body", "comment", "query", "question", "data"),
-)
-LABEL_KEYS = (
-    "label",
-    "labels",
-    "category",
-    "categories",
-    "class",
-    "intent",
-    "sentiment",
-    "topic",
-    "target",
-)
-SPAN_KEYS = ("spans", "entities", "ents")
 OPTIONS = ("text_column", "label_columns", "label_names")
 SAMPLE = 1000
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions, raws: Iterable[Any]) -> Layout:
     """Find which keys hold text and labels, and what an empty list of labels means."""
-    records = (_as_object(raw) for raw in raws)
-    sample = [next(records, None) for _ in range(SAMPLE)]
-    objects = [folded(raw) for raw in sample if raw is not None]
-    keys = list(dict.fromkeys(key for fields in objects for key in fields))
-    strings = {key for fields in objects for key, value in fields.items() if isinstance(value, str)}
-    wanted = (options.text_column or "").strip().lower()
-    labels = [name.strip().lower() for name in options.label_columns]
-    studio = any(map(labelstudio.is_task, objects))
-    for name in [] if studio else filter(None, [wanted, *labels]):
-        if name not in keys:
-            raise InputError(
-                f"{source} has no {name!r}, only {_listed(keys)}. Choose one of these."
-            )
-    text = wanted or next((key for key in TEXT_KEYS if key in strings), None)
-    text = text or ("text" if "text" in keys else None)
-    if objects and not (text or studio or set(keys) & set(tokens.WORD_KEYS)):
-        raise NotAnnotations(
-            f"{source}: none of {_listed(keys)} is known to hold the text. "
-            "Name the one that does with --text-column."
-        )
-    if options.text_only:
-        text = wanted if studio else text
-        return replace(layout, details={**layout.details, "text": text, "text_only": True})
-    details = {
-        **layout.details,
-        "text": wanted if studio else text,
-        "labels": labels or [key for key in LABEL_KEYS if key in keys][:1],
-        "label_columns": list(options.label_columns),
-        "names": list(options.label_names) or layout.details.get("names", []),
-        "tags": tokens.tag_key(objects, labels),
-    }
-    if details["tags"]:
-        details["labels"] = [key for key in details["labels"] if key != details["tags"]]
-        tags = [fields[details["tags"]] for fields in objects if details["tags"] in fields]
-        tags = [value for value in tags if isinstance(value, list)]
-        if not details["names"] and any(whole(tag) is not None for value in tags for tag in value):
-            raise InputError(
-                f"{source}: {details['tags']} holds numbers, and the file does not name them. "
-                "Give their names in order, as in --label-names O,B-PER,I-PER."
-            )
-        details["scheme"] = "iob2" if details["names"] else scheme_of(tags)
+    given = filter(None, map(shapes.as_object, raws))
+    sample = list(islice(given, SAMPLE))
+    objects = list(map(folded, sample))
+    if shape := shapes.shape_of(objects):
+        originals, objects = objects, []
+        for fields in originals:
+            with suppress(Rejected):
+                objects.append(shapes.reshaped(fields, shape))
+    details = keys.settle(source, objects, options, {**layout.details, "shape": shape})
     layout = replace(layout, details=details)
-    kinds = {kind for raw in sample if raw is not None for kind in _kinds(raw, layout)}
-    if not kinds and (studio or details["labels"]):
-        kinds = next(filter(None, (_kinds(raw, layout) for raw in records if raw)), kinds)
-    details["kinds"] = sorted(kinds)
-    known = {text, "id", "meta", *SPAN_KEYS, *tokens.WORD_KEYS}
-    if not (kinds or studio or details["tags"]) and (unused := [k for k in keys if k not in known]):
-        hint = f"no labels were found. If one of {_listed(unused)} holds them, use --label-column"
+    if options.text_only:
+        return layout
+    records = [_tried(raw, layout) for raw in sample]
+    if not any(map(_kinds, records)) and (details.get("studio") or details["labels"]):
+        records += islice(filter(_kinds, (_tried(raw, layout) for raw in given)), 1)
+    details["kinds"] = sorted(set().union(*map(_kinds, records)))
+    labels = {span.label for record in records for span in record.spans or ()}
+    if are_tag_names(labels):
+        details["span_spelling"] = spelling_of(labels)
+    known = {details["text"], "id", "meta", *keys.SPAN_KEYS, *tokens.WORD_KEYS}
+    unused = [key for key in keys.keys_of(objects) if key not in known]
+    has_labels = details["kinds"] or details.get("studio") or details.get("tags") or shape
+    if unused and not has_labels and "unit" not in details:
+        hint = (
+            f"no labels were found. If one of {keys.listed(unused)} holds them, use --label-column"
+        )
         return replace(layout, notes=[*layout.notes, hint])
     return layout
 
 
-def _listed(keys: list[str]) -> str:
-    return ", ".join(map(shown, keys[:12]))
-
-
-def _kinds(raw: Any, layout: Layout) -> set[str]:
+def _tried(raw: Any, layout: Layout) -> Record:
     try:
-        record = parse(raw, layout)
+        return parse(raw, layout)
     except Rejected:
-        return set()
+        return Record()
+
+
+def _kinds(record: Record) -> set[str]:
     return {kind for kind in ("spans", "cats") if getattr(record, kind)}
 
 
-def _as_object(raw: Any) -> dict[str, Any] | None:
-    """spaCy's `[text, {annotations}]` is read as one object."""
-    if isinstance(raw, list) and list(map(type, raw[:3])) == [str, dict]:
-        return {**raw[1], "text": raw[0]}
-    return raw if isinstance(raw, dict) else None
-
-
-def is_record(raw: Any) -> bool:
-    return _as_object(raw) is not None
-
-
 def parse(raw: Any, layout: Layout) -> Record:
-    whole_object = _as_object(raw)
+    whole_object = shapes.as_object(raw)
     if whole_object is None:
         raise Rejected("bad-record", f"{shown(raw)} is not an object with a text")
     details = layout.details
     fields = folded(whole_object)
-    labelled = not details.get("text_only")
-    if labelstudio.is_task(fields):
-        record, others = labelstudio.read_data(fields, details["text"], TEXT_KEYS)
+    if details["shape"]:
+        fields = dict(whole_object := shapes.reshaped(fields, details["shape"]))
+    labelled = not details["text_only"]
+    if is_task := labelstudio.is_task(fields):
+        record, others = labelstudio.read_data(fields, details["text"], keys.TEXT_KEYS)
         if submitted := labelled:
-            labelstudio.read_annotation(fields, record)
+            labelstudio.read_annotation(fields, record, details.get("controls", ()))
     else:
+        keys.unpacked(fields, details.get("literals", ()))
+        if (key := details.get("words")) in fields:
+            is_text = key == details["text"] and isinstance(fields[key], str)
+            fields["tokens"] = tokens.listed(fields[key] if is_text else fields.pop(key))
         record = Record(text=_text(fields.pop(details["text"], None)))
         if labelled or record.text is None:
             tokens.read(fields, details, record)
         submitted = labelled and _read_labels(fields, details, record)
+        if details.get("flat") and details["spans"] and fields.get("annotation_id"):
+            submitted = True
         others = _unread(whole_object, fields) if fields else {}
+    if is_task or details.get("flat"):
+        labelstudio.check_text(record, details["is_named"])
+    if record.spans and "span_spelling" in details:
+        join_tagged_spans(record, details["span_spelling"])
     kinds = details.get("kinds", ())
     if submitted and record.spans is None and "spans" in kinds and "ents" not in record.row:
         record.spans = []
@@ -155,16 +117,21 @@ def _read_labels(fields: dict[str, Any], details: dict[str, Any], record: Record
     answer = (
         fields.pop("answer") if fields.get("answer") in ("accept", "reject", "ignore") else None
     )
-    for key in SPAN_KEYS:
-        value = fields.pop(key, None)
-        if isinstance(value, dict):
+    for key in (*keys.SPAN_KEYS, *details["spans"]):
+        value = _strings_as_list(fields.pop(key, None), record)
+        if isinstance(value, dict) and (key == "spans" or any(value.values())):
             record.groups = {str(name): read_spans(group, record) for name, group in value.items()}
+        elif isinstance(value, dict):
+            record.spans = record.spans or []
         elif value is not None:
             record.spans = (record.spans or []) + read_spans(value, record)
     # In Prodigy's yes-or-no tasks, "reject" is the negative class.
     binary = answer and isinstance(fields.get("label"), str) and not record.spans
     if answer == "ignore" or (answer == "reject" and not binary):
         raise Rejected("not-accepted", f"the annotator answered {answer!r}")
+    if answer and record.spans and _asks_about_a_span(fields):
+        record.unknown.append(EVERYWHERE)
+        record.groups = record.groups or {}  # A group of spans would claim to be complete.
     if binary and not fields.get("accept") and (name := label_of(fields.pop("label"))):
         record.cats = {name: float(answer == "accept")}
         return False
@@ -183,11 +150,37 @@ def _read_labels(fields: dict[str, Any], details: dict[str, Any], record: Record
     submitted = answer == "accept"
     for key in ("cats", *details["labels"]):
         if key in fields:
-            submitted |= _read_label(fields.pop(key), details["names"], record)
+            submitted |= _read_label(fields.pop(key), details, record)
     return submitted
 
 
-def _read_label(value: Any, names: list[str], record: Record) -> bool:
+def _asks_about_a_span(fields: dict[str, Any]) -> bool:
+    """Prodigy's yes-or-no views of spans, as in `ner.teach`, say nothing of the other tokens."""
+    meta = fields.get("meta")
+    is_scored = isinstance(meta, dict) and "score" in meta and "_task_hash" in fields
+    view = fields.get("_view_id", "ner" if is_scored else None)
+    return view in ("ner", "spans") and not fields.get("no_missing")
+
+
+def _strings_as_list(value: Any, record: Record) -> Any:
+    """Entities as `{label: [string]}`, `{label: string}` or `{string: label}` become pairs."""
+    if not isinstance(value, dict):
+        return value
+    lists = {key: one if isinstance(one, list) else [one] for key, one in value.items()}
+    pairs = [(one, key) for key, ones in lists.items() for one in ones if one is not None]
+    if not pairs or not all(isinstance(one, str) for one, _ in pairs):
+        return value
+    text = record.text or ""
+    is_reversed = sum(str(key) in text for _, key in pairs) > sum(one in text for one, _ in pairs)
+    return [pair[::-1] for pair in pairs] if is_reversed else pairs
+
+
+def _read_label(value: Any, details: dict[str, Any], record: Record) -> bool:
+    names = details["names"]
+    if not isinstance(value, str) and (choices := labelstudio.choices_of(value)) is not None:
+        value = choices
+    elif details.get("joined") and isinstance(value, str) and all(value.split("#")):
+        value = value.split("#")
     if isinstance(value, dict):
         record.cats = {**(record.cats or {}), **read_cats(value)}
     elif isinstance(value, list) and any(map(is_span, value)):

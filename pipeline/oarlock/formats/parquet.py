@@ -13,13 +13,13 @@ import pyarrow.parquet as pq
 from oarlock.corpus.manifest import row_range, to_rows
 from oarlock.corpus.schema import FIRST_COLUMNS
 from oarlock.errors import InputError, machine_fault
-from oarlock.formats import objects
+from oarlock.formats.keys import LABEL_KEYS
 from oarlock.formats.record import Entry, Layout, ReadOptions, Record
 from oarlock.formats.sources import Source
 from oarlock.formats.view import View
 
 ENTRY = Entry.ROW
-OPTIONS = objects.OPTIONS
+OPTIONS = ()
 MAGIC = b"PAR1"
 
 
@@ -45,9 +45,8 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
     with _opened(source) as file:
         schema = file.schema_arrow
     chosen = [name.lower() for name in options.label_columns]
-    names = _class_names(schema, chosen or ["ner_tags", "ner", "tags", *objects.LABEL_KEYS])
-    layout = replace(layout, details={"names": names})
-    return objects.settle(source, layout, options, (row for _, row in scan(View(source, layout))))
+    names = _class_names(schema, chosen or ["ner_tags", "ner", "tags", *LABEL_KEYS])
+    return replace(layout, details={"names": names})
 
 
 def _class_names(schema: pa.Schema, columns: list[str]) -> list[str]:
@@ -74,7 +73,7 @@ def scan(view: View) -> Iterator[tuple[int, dict[str, Any]]]:
                     yield number, row
 
 
-def parse(raw: dict[str, Any], layout: Layout) -> Record:
+def load(raw: dict[str, Any], layout: Layout) -> Any:
     if layout.details.get("corpus"):
         return Record(text=raw["text"], row={k: v for k, v in raw.items() if v is not None})
-    return objects.parse(raw, layout)
+    return raw

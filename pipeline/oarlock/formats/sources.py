@@ -14,12 +14,14 @@ import pyarrow as pa
 
 from oarlock.corpus.manifest import Corpus, is_corpus
 from oarlock.errors import InputError
+from oarlock.formats import archive
 from oarlock.storage.commits import STATE
 from oarlock.storage.location import Location, version_of
 
 _COMPRESSION = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f": "zstd"}
 _NOT_DATA = re.compile(
-    r"(readme|license|licence|changelog|citation)(\.\w+)?|.*\.(md|conf|cfg|toml|ya?ml|py|ini)", re.I
+    r"~\$.*|(readme|license|licence|changelog|citation)(\.\w+)?|.*\.(md|conf|cfg|toml|ya?ml|py|ini)",
+    re.I,
 )
 
 
@@ -33,9 +35,17 @@ class Source:
     """Given by the user, rather than found in a folder."""
     companion: Location | None = None
     """The text that a brat annotation file points into."""
+    within: "Source | None" = None
+    """The archive that it is in. Its location is then below the archive's, as if in a folder."""
+    beside_folders: bool = False
 
     def __str__(self) -> str:
         return str(self.location)
+
+    @property
+    def file(self) -> Location:
+        """What is really opened."""
+        return (self.within or self).location
 
     @property
     def extension(self) -> str:
@@ -48,7 +58,7 @@ class Source:
 
     def compression(self) -> str | None:
         with self._raw() as stream:
-            return _COMPRESSION.get(stream.read(3))
+            return "zip" if self.within else _COMPRESSION.get(stream.read(3))
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -68,6 +78,11 @@ class Source:
 
     @contextmanager
     def _raw(self) -> Iterator[IO[bytes]]:
+        if outer := self.within:
+            name = self.location.url[len(outer.location.url) + 1 :]
+            member = archive.Member(archive.opened(outer.location, outer.version), name, self)
+            yield io.BufferedReader(member, 1 << 16)
+            return
         with ExitStack() as stack:
             try:
                 stream = stack.enter_context(self.location.open())
@@ -83,7 +98,7 @@ def find_sources(
     found: dict[Location, Source] = {}
     for given in inputs:
         try:
-            sources = list(_expand(Location.of(given), skip))
+            sources = [one for file in _expand(Location.of(given), skip) for one in _unzipped(file)]
         except OSError as error:
             raise InputError(
                 f"{_shown(given)} cannot be read: {error.strerror or error}."
@@ -118,6 +133,28 @@ def _expand(location: Location, skip: Location | None) -> Iterator[Source]:
             yield from _expand(_beside(location, path, match), skip)
 
 
+def _unzipped(source: Source) -> list[Source]:
+    if not source.location.name.lower().endswith(".zip"):
+        return [source]
+    sizes = {
+        member.filename: member.file_size
+        for member in archive.opened(source.location, source.version).infolist()
+        if not member.filename.endswith("/") and not re.search(r"(^|/)(\.[^/]|__)", member.filename)
+    }
+    with_folders = {posixpath.dirname(posixpath.dirname(name)) for name in sizes if "/" in name}
+    return [
+        Source(
+            source.location / name,
+            size,
+            source.version,
+            named=False,
+            within=source,
+            beside_folders=posixpath.dirname(name) in with_folders,
+        )
+        for name, size in sorted(sizes.items())
+    ]
+
+
 def _beside(location: Location, path: str, other: str) -> Location:
     """Another path on a location's file system, with the same scheme, host and credentials."""
     if location.is_local:
@@ -132,6 +169,8 @@ def _walk(folder: Location, skip: Location | None) -> Iterator[Source]:
     if STATE in entries and is_corpus(folder):
         yield from map(_source, Corpus.open(folder).parts)
         return
+    folders = [name for name, entry in entries.items() if entry["type"] == "directory"]
+    has_folders = any(not name.startswith((".", "_")) for name in folders)
     for name, entry in sorted(entries.items()):
         child = folder / name
         if name.startswith((".", "__")) or name == STATE or child == skip:
@@ -139,7 +178,7 @@ def _walk(folder: Location, skip: Location | None) -> Iterator[Source]:
         if entry.get("islink"):
             entry = folder.resolve()[0].info(os.path.realpath(entry["name"]))
         if entry["type"] != "directory":
-            yield replace(_source(child, entry), named=False)
+            yield replace(_source(child, entry), named=False, beside_folders=has_folders)
         elif entry["name"].rstrip("/") != path and not (child / STATE).exists():
             yield from _walk(child, skip)
 
@@ -160,8 +199,7 @@ def _pair_brat(found: dict[Location, Source]) -> list[Source]:
             if all(file in found or (source.named and file.exists()) for file in both):
                 notes, text = (found.get(file) or _source(file) for file in both)
                 version = f"{notes.version} {text.version}"
-                source = Source(
-                    notes.location, notes.size + text.size, version, True, text.location
-                )
+                size = notes.size + text.size
+                source = Source(notes.location, size, version, True, text.location, notes.within)
         paired.setdefault(source.location, source)
     return list(paired.values())

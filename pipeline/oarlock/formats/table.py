@@ -1,92 +1,72 @@
-"""CSV and TSV with a header, as spreadsheets and data frames save them."""
+"""CSV and TSV, as spreadsheets and data frames save them."""
 
-import ast
 import csv
-import json
-import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from oarlock.errors import InputError
-from oarlock.formats import objects, tokens
+from oarlock.formats import header
 from oarlock.formats.record import (
     MAX_RECORD_BYTES,
     TOO_LARGE,
     Entry,
     Layout,
     ReadOptions,
-    Record,
     Rejected,
-    shown,
 )
 from oarlock.formats.sources import Source
 from oarlock.formats.view import OVERSIZE, View
 
 ENTRY = Entry.START
-OPTIONS = ("encoding", "delimiter", *objects.OPTIONS)
+OPTIONS = ("encoding", "delimiter")
 
 _DELIMITERS = ("\t", ",", ";", "|")
-_LISTS = {*tokens.WORD_KEYS, *objects.SPAN_KEYS, *objects.LABEL_KEYS, "ner_tags", "tags", "cats"}
-_HEADER_LINES = 30
-# NumPy prints an array with spaces, and Python would join its strings into one.
-_NUMPY_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+""")
-_NUMPY_ARRAY = re.compile(rf"\[\s*(?:(?:{_NUMPY_ITEM.pattern})\s+)+(?:{_NUMPY_ITEM.pattern})\s*\]")
 
 
-def find_header(lines: list[str], options: ReadOptions) -> tuple[int, str, list[str]] | None:
-    """The header's line number, the delimiter and the names. Title rows may come before it."""
-    wanted = {options.text_column.strip().lower()} if options.text_column else None
-    wanted = wanted or {*objects.TEXT_KEYS, *tokens.WORD_KEYS}
-    found = []
-    for number, line in enumerate(lines[:_HEADER_LINES], 1):
-        for delimiter in [options.delimiter] if options.delimiter else _DELIMITERS:
-            try:
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            except csv.Error:
-                continue
-            names = [cell.strip() for cell in cells]
-            if wanted & {name.lower() for name in names}:
-                found.append((number, delimiter, names))
-    # A title can be a lone word such as "Data", and the header then follows it.
-    several = [one for one in found if sum(map(bool, one[2])) > 1]
-    if found and several and several[0][0] <= found[0][0] + 3:
-        return several[0]
-    return found[0] if found else None
+def _cells(line: str, delimiter: str, padded: bool = True) -> list[str]:
+    quoting: Any = (
+        csv.QUOTE_NONE if delimiter == "\t" and line.count('"') % 2 else csv.QUOTE_MINIMAL
+    )
+    try:
+        return next(
+            csv.reader([line], delimiter=delimiter, skipinitialspace=padded, quoting=quoting), []
+        )
+    except csv.Error:
+        return []
+
+
+def find_columns(lines: list[str], options: ReadOptions) -> tuple[int, str, list[str]] | None:
+    """The header's line number, or 0 if there is none; the delimiter; and the columns' names."""
+    delimiters = [options.delimiter] if options.delimiter else _DELIMITERS
+    for delimiter in delimiters:
+        rows = [_cells(line, delimiter, padded=False) for line in lines if line.strip()]
+        # In prose, a space follows a comma or a semicolon.
+        is_prose = delimiter != "\t" and any(row[-1].startswith(" ") for row in rows[:1] if row)
+        if not is_prose and (names := header.without_header(rows, options)):
+            return 0, delimiter, names
+    numbered = enumerate(lines[: header.HEADER_LINES], 1)
+    tried = [(number, mark, _cells(line, mark)) for number, line in numbered for mark in delimiters]
+    at = header.find_header([(number, cells) for number, _, cells in tried], options)
+    return None if at is None else tried[at]
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
     csv.field_size_limit(MAX_RECORD_BYTES)
-    lines = [line.rstrip("\r\n") for _, line in islice(View(source, layout).lines(), _HEADER_LINES)]
-    header = find_header(lines, options)
-    if header is None:
+    lines = View(source, layout).head(header.SAMPLE_LINES)
+    if (found := find_columns(lines, options)) is None:
         number, opening = next(((n, line) for n, line in enumerate(lines, 1) if line), (1, ""))
-        raise InputError(
-            f"{source}, line {number}: no column of {shown(opening)} is known to hold the text. "
-            "Name the one that does with --text-column, or add a header such as text,label."
-        )
-    number, delimiter, names = header
-    filled = [name.lower() for name in names if name]
-    if twice := next((name for name in filled if filled.count(name) > 1), None):
-        raise InputError(f"{source}, line {number}: two columns are called {twice!r}. Rename one.")
+        raise header.missing(source, number, opening)
+    number, delimiter, cells = found
+    names, line = header.checked(source, number, cells), lines[number - 1] if number else ""
     details = {"header": number, "delimiter": delimiter, "columns": names, "quoted": True}
     # Spaces after delimiters are padding if the header has them, and else part of the cells.
-    details["padded"] = (
-        0 < lines[number - 1].count(delimiter) == lines[number - 1].count(f"{delimiter} ")
-    )
+    details["padded"] = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+    if not number:
+        details["numbered"] = True
     layout = replace(layout, details=details)
     details["quoted"] = _is_quoted(View(source, layout))
-    rows = (cells for _, cells in scan(View(source, layout)))
-    return objects.settle(source, layout, options, _readable(rows, layout))
-
-
-def _readable(rows: Iterator[list[str]], layout: Layout) -> Iterator[dict[str, Any]]:
-    for cells in rows:
-        try:
-            yield _as_object(cells, layout)
-        except Rejected:
-            continue
+    return layout
 
 
 def _is_quoted(view: View) -> bool:
@@ -94,8 +74,7 @@ def _is_quoted(view: View) -> bool:
     details = view.layout.details
     body = (line for number, line in view.lines() if number >= details["header"] and line.strip())
     delimiters = next(body).count(details["delimiter"])
-    whole_rows = [line.count(details["delimiter"]) == delimiters for line in body]
-    if not all(whole_rows):
+    if not all(line.count(details["delimiter"]) == delimiters for line in body):
         return True
     try:
         merged = any("\n" in cell for _, cells in scan(view) for cell in cells)
@@ -127,7 +106,7 @@ def scan(view: View) -> Iterator[tuple[int, list[str]]]:
         ) from None
 
 
-def _as_object(cells: list[str], layout: Layout) -> dict[str, Any]:
+def load(cells: list[str], layout: Layout) -> dict[str, Any]:
     if cells == [OVERSIZE]:
         raise Rejected("too-large", TOO_LARGE)
     names = layout.details["columns"]
@@ -138,28 +117,7 @@ def _as_object(cells: list[str], layout: Layout) -> dict[str, Any]:
             f"the row has {len(cells)} cells and the header {len(names)}. "
             f"Put quotes around cells that hold {layout.details['delimiter']!r}",
         )
-    text = layout.details.get("text")
+    cells_by_name = enumerate(zip(names, cells, strict=False), 1)
     return {
-        name or f"column {index}": _list(cell) if name.lower() in _LISTS - {text} else cell
-        for index, (name, cell) in enumerate(zip(names, cells, strict=False), 1)
-        if name or cell
+        name or f"column {index}": cell for index, (name, cell) in cells_by_name if name or cell
     }
-
-
-def _list(cell: str) -> Any:
-    """A cell that spells a list or a mapping in JSON, Python or NumPy; any other stays text."""
-    text = cell.strip()
-    if not text.startswith(("[", "{")):
-        return cell or None
-    if _NUMPY_ARRAY.fullmatch(text):
-        text = f"[{','.join(_NUMPY_ITEM.findall(text))}]"
-    for read in (json.loads, ast.literal_eval):
-        try:
-            return read(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return cell
-
-
-def parse(raw: list[str], layout: Layout) -> Record:
-    return objects.parse(_as_object(raw, layout), layout)

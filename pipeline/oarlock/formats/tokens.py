@@ -1,29 +1,57 @@
 """Tokens that a JSON object or a table's row brings along, and what is annotated on them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from oarlock.formats.record import Problem, Record, Rejected, shown
-from oarlock.formats.tags import is_tag, to_iob2
+from oarlock.formats.tags import are_tags, to_iob2
 from oarlock.formats.trees import clean
 from oarlock.formats.values import label_of, whole
 
 WORD_KEYS = ("tokens", "words")
-_TAG_KEYS = ("ner_tags", "ner", "tags", "labels", "entities")
+TAG_KEYS = ("ner_tags", "ner", "tags", "labels", "entities", "tag", "label")
 # Keys of a token in `Doc.to_json`, and of a list in `Example.from_dict`, which are our columns too.
 _ATTRIBUTES = {"tag": "tags", "pos": "pos", "morph": "morphs", "lemma": "lemmas", "dep": "deps"}
 
 
-def tag_key(objects: list[dict[str, Any]], chosen: list[str]) -> str | None:
-    """The key that holds one entity tag for each token."""
-    for key in chosen or _TAG_KEYS:
-        for fields in objects:
-            words = next((fields[name] for name in WORD_KEYS if name in fields), None)
-            tags = fields.get(key)
-            if not (isinstance(words, list) and isinstance(tags, list)):
-                continue
-            if len(tags) == len(words) > 0 and all(is_tag(t) or type(t) is int for t in tags):
-                return key
-    return None
+def words_key(objects: list[dict[str, Any]], text: str | None) -> str | None:
+    """The key that holds a list of tokens, or else the one whose string may be split into them."""
+    for key in (*WORD_KEYS, text, "tokenized_text"):
+        if any(isinstance(fields.get(key), list) for fields in objects):  # type: ignore[arg-type]
+            return key
+    spaced = (key for key in WORD_KEYS for fields in objects if " " in str(fields.get(key, "")))
+    return next(spaced, text)
+
+
+def listed(value: Any, tags: bool = False) -> list[Any] | None:
+    """A list as it is, and a string cut at spaces. Tags may have commas between them instead."""
+    if isinstance(value, str):
+        return (value.replace(",", " ") if tags else value).split()
+    return value if isinstance(value, list) else None
+
+
+def tag_keys(objects: list[dict[str, Any]], words: str | None, named: Sequence[str]) -> list[str]:
+    """Those that hold an entity tag for each token: the first of `named`, or else all others."""
+    keys = dict.fromkeys(key for fields in objects for key in fields)
+    for key in named:
+        if key in keys and _holds_tags(objects, words, key, is_named=True):
+            return [key]
+    others = (key for key in keys if key != words and "chunk" not in key and key not in named)
+    return [key for key in others if _holds_tags(objects, words, key, is_named=False)]
+
+
+def _holds_tags(objects: list[dict[str, Any]], words: Any, key: str, is_named: bool) -> bool:
+    pairs = [(listed(f.get(words)), listed(f[key], tags=True)) for f in objects if key in f]
+    fitting = [tags for tokens, tags in pairs if tokens and tags and len(tokens) == len(tags)]
+    has_lists = any(
+        isinstance(f.get(words), list) and isinstance(f.get(key), list) for f in objects
+    )
+    is_usual = has_lists and key in TAG_KEYS
+    if not is_usual and (len(fitting) < 0.8 * len(pairs) or max(map(len, fitting), default=0) < 2):
+        return False
+    values = [tag for tags in fitting for tag in tags]
+    are_numbers = bool(values) and all(whole(tag) is not None for tag in values)
+    return (is_named and are_numbers) or are_tags(values, bare=is_named)
 
 
 def read(fields: dict[str, Any], details: dict[str, Any], record: Record) -> None:
@@ -92,6 +120,7 @@ def _read_words(
         return fields.pop(key) if isinstance(values, list) and len(values) == len(words) else None
 
     if details.get("tags") in fields:
+        fields[details["tags"]] = listed(fields[details["tags"]], tags=True)
         tags = parallel(details["tags"])
         if tags is None:
             raise Rejected("bad-tokens", f"{details['tags']} does not have one tag for each token")
@@ -102,6 +131,10 @@ def _read_words(
         named = isinstance(strings, list) and any(isinstance(value, str) for value in strings)
         if named and (values := parallel(column)):
             record.row[column] = [_attribute(value, column) for value in values]
+    if starts := parallel("sent_starts"):
+        record.row["sent_starts"] = [
+            None if start is None else start in (1, "1") for start in starts
+        ]
     if heads := parallel("heads"):
         record.row["heads"] = [whole(head) for head in heads]
     if record.text is not None and (offsets := _locate(words, record.text)):

@@ -1,7 +1,12 @@
 """Labels, spans and categories, from the values that annotation tools write for them."""
 
+import ast
+import json
 import math
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from oarlock.formats.record import CharSpan, Problem, Record, Rejected, shown
@@ -9,9 +14,16 @@ from oarlock.formats.record import CharSpan, Problem, Record, Rejected, shown
 EVERYWHERE = (0, 1 << 31)
 _SEQUENCES = (list, tuple)
 _NESTED = (dict, list, tuple)
-_STARTS = ("start", "start_offset", "startoffset", "start_char", "begin")
-_ENDS = ("end", "end_offset", "endoffset", "end_char")
-_LABELS = ("label", "labels", "type", "entity", "entity_group", "tag")
+STARTS = ("start", "start_offset", "startoffset", "start_char", "begin", "start_idx", "start_index")
+ENDS = ("end", "end_offset", "endoffset", "end_char", "end_idx", "end_index")
+SPAN_LABELS = (
+    *("label", "labels", "type", "entity_type", "entity_label"),
+    *("entity", "entity_group", "tag", "category"),
+)
+QUOTES = ("text", "entity_text", "mention", "span", "word", "value", "name", "entity")
+# NumPy prints an array with spaces, and Python would join its strings into one.
+_NUMPY_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+""")
+_NUMPY_ARRAY = re.compile(rf"\[\s*(?:(?:{_NUMPY_ITEM.pattern})\s+)+(?:{_NUMPY_ITEM.pattern})\s*\]")
 
 
 def folded(mapping: Mapping[Any, Any]) -> dict[str, Any]:
@@ -29,8 +41,9 @@ def first(mapping: Mapping[str, Any], keys: Sequence[str]) -> Any:
 def whole(value: Any) -> int | None:
     if type(value) is int:
         return value
-    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 19:
-        return int(value)
+    if isinstance(value, str) and len(value) < 19:
+        digits = value.strip().removesuffix(".0")  # As pandas writes a column that has gaps.
+        return int(digits) if digits.isdecimal() else None
     return int(value) if isinstance(value, float) and value.is_integer() else None
 
 
@@ -55,29 +68,88 @@ def is_span(value: Any) -> bool:
     return isinstance(value, _NESTED)
 
 
+def literal(cell: str) -> Any:
+    """A cell that spells a list or a mapping in JSON, Python or NumPy; any other stays text."""
+    text = cell.strip()
+    if not text.startswith(("[", "{")):
+        return cell or None
+    if _NUMPY_ARRAY.fullmatch(text):
+        text = f"[{','.join(_NUMPY_ITEM.findall(text))}]"
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return read(text)
+    return cell
+
+
+def are_spans(values: Any) -> bool:
+    """Whether a list begins with a start, an end and a label."""
+    match values:
+        case [dict() as one, *_]:
+            fields = folded(one)
+            return all(fields.keys() & keys for keys in (STARTS, ENDS, SPAN_LABELS))
+        case [[int(), int(), str(), *_], *_]:
+            return True
+    return False
+
+
 def read_spans(values: Any, record: Record) -> list[CharSpan]:
-    """Spans as `[start, end, label]` or as objects. One that is neither is reported."""
+    """Spans as `[start, end, label]`, as objects, or as labelled strings. Others are reported."""
     if not isinstance(values, _SEQUENCES):
         raise Rejected("bad-span", f"{shown(values)} is not a list of spans")
-    spans = []
+    spans, quoted = [], []
     for value in values:
         quote = kb_id = start = end = label = None
         if isinstance(value, dict):
             fields = folded(value)
-            start, end, label = first(fields, _STARTS), first(fields, _ENDS), first(fields, _LABELS)
-            quote, kb_id = fields.get("text"), label_of(fields.get("kb_id"))
+            start, end = first(fields, STARTS), first(fields, ENDS)
+            label, quote = first(fields, SPAN_LABELS), fields.get("text")
+            kb_id = label_of(fields.get("kb_id"))
+            if start is None and end is None:
+                named = next((key for key in SPAN_LABELS if key in fields), None)
+                quote = first(fields, [key for key in QUOTES if key != named])
         elif isinstance(value, _SEQUENCES) and len(value) >= 3:
             start, end, label = value[:3]
-        start, end, labels = whole(start), whole(end), _labels(label)
+        elif isinstance(value, _SEQUENCES) and len(value) == 2:
+            quote, label = value
+        quote, labels = quote if isinstance(quote, str) and quote else None, _labels(label)
+        if start is None and end is None and quote and quote.strip() and labels:
+            quoted += [(quote.strip(), name) for name in labels]
+            continue
+        start, end = whole(start), whole(end)
         if start is None or end is None or not labels:
             detail = f"{shown(value)} lacks a start, an end or a label, so it is left out"
             record.problems.append(Problem("bad-span", detail))
             record.unknown.append(EVERYWHERE if start is None or end is None else (start, end))
             continue
-        quote = quote if isinstance(quote, str) and quote else None
         for name in labels:
             spans.append(CharSpan(start, end, name, quote, kb_id))
+    return spans + _located(quoted, record) if quoted else spans
+
+
+def _located(quoted: list[tuple[str, str]], record: Record) -> list[CharSpan]:
+    """A string's place is certain if it occurs as often as it is listed, outside longer ones."""
+    text, spans = record.text or " ".join(record.row.get("words", ())), list[CharSpan]()
+    taken: dict[int, tuple[int, int]] = {}
+    for (quote, label), times in sorted(Counter(quoted).items(), key=lambda one: -len(one[0][0])):
+        places = [found.span() for found in re.finditer(re.escape(quote), text)]
+        places = [place for place in places if _is_whole_words(text, *place)] or places
+        # A place is inside a longer string if that holds its first and its last character.
+        free = [(a, b) for a, b in places if taken.get(a, (a, b)) == (a, b) or b > taken[a][1]]
+        if 0 < len(places := free or places) <= times:
+            spans += [CharSpan(start, end, label) for start, end in places]
+            for place in places:
+                taken.update({at: place for at in range(*place) if at not in taken})
+            continue
+        kind = "span-ambiguous" if places else "span-not-found"
+        found = f"occurs {len(places)} times in" if places else "is not in"
+        detail = f"{shown(quote)} {found} the text, so it is left out. Give its offsets"
+        record.problems.append(Problem(kind, detail))
+        record.unknown += places or [EVERYWHERE]
     return spans
+
+
+def _is_whole_words(text: str, start: int, end: int) -> bool:
+    return not (text[start - 1 : start].isalnum() or text[end : end + 1].isalnum())
 
 
 def _labels(given: Any) -> list[str]:

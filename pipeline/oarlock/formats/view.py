@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import IO
 
 from oarlock.errors import InputError
@@ -13,6 +14,7 @@ OVERSIZE = "\0oversize"
 """Stands for a line over the size limit, which is never held in memory."""
 BLANK = " \t\r\n\ufeff"
 MOST_BLANK = 1_000_000
+_HEAD_CHARACTERS = 1 << 16
 _CONTEXT = 1 << 12
 
 
@@ -28,6 +30,16 @@ class View:
     def lines(self) -> Iterator[tuple[int, str]]:
         """Lines with their endings, numbered from 1 at the line that holds `start`."""
         return self._decoded(by_line=True) if self.stop is None else self._ranged(self.stop)
+
+    def head(self, count: int) -> list[str]:
+        """The first lines without their endings: `count`, or fewer if they are long."""
+        lines, size = [], 0
+        for _, line in islice(self.lines(), count):
+            lines.append(line.rstrip("\r\n"))
+            size += len(line)
+            if size > _HEAD_CHARACTERS and len(lines) > 2:
+                break
+        return lines
 
     def text(self) -> Iterator[str]:
         """The whole file in blocks."""

@@ -39,7 +39,8 @@ def components_for(corpus: Corpus) -> list[str]:
     if not found:
         raise InputError(
             "The training data has no labels to learn from. If they are in a column that was not "
-            "recognised, name it with --label-column."
+            "recognised, name it with --label-column. If each folder is a class, and each file "
+            "a document, use --format folders."
         )
     return found
 

@@ -107,6 +107,14 @@ def absent_labels(sequence: Sequence, named: set[str]) -> list[str]:
     return [warning] * bool(named)
 
 
+def folders(sequence: Sequence, manifest: dict[str, Any]) -> list[str]:
+    texts = (p.file for p in sequence.placed if p.segment.facts.get("format") == "text")
+    is_likely = not manifest["annotated"] and len({file.rpartition("/")[0] for file in texts}) > 1
+    return [
+        "These texts have no labels. If each folder is a class, use --format folders."
+    ] * is_likely
+
+
 def file_notes(sequence: Sequence) -> list[str]:
     files: dict[str, dict[str, None]] = {}
     for placed in sequence.placed:

@@ -169,6 +169,8 @@ class _Tally:
             self.reject(line, rejection.problem)
             return
         self.edited |= record.edited
+        if record.spans:
+            self.counts["spans"] += len(record.spans)
         if not rows:
             self.counts.update(("records", "dropped"))
             self._note(line, "dropped", Problem("unlabelled", "the record has no labels"))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy
 
+from oarlock.corpus.manifest import to_rows
 from oarlock.preprocess.pieces import LABEL_BITS, PieceReader
 from oarlock.preprocess.survey import Item
 from oarlock.runtime.journal import Journal, Segment
@@ -44,10 +45,18 @@ class Sequence:
         segment = placed.segment
         return self._reader.keys(segment.piece)[segment.first_row :][: segment.rows]
 
-    def problems(self) -> Iterator[dict[str, Any]]:
-        return chain.from_iterable(map(self._problems, self.placed))
+    def first_rows(self, placed: list[Placed], count: int) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = []
+        for one in placed:
+            if size := min(one.segment.rows, count - len(rows)):
+                table = self._reader.rows(one.segment.piece).slice(one.segment.first_row, size)
+                rows += [{**row, "line": row["line"] + one.lines_before} for row in to_rows(table)]
+        return rows
 
-    def _problems(self, placed: Placed) -> Iterator[dict[str, Any]]:
+    def problems(self) -> Iterator[dict[str, Any]]:
+        return chain.from_iterable(map(self.problems_in, self.placed))
+
+    def problems_in(self, placed: Placed) -> Iterator[dict[str, Any]]:
         facts = placed.segment.facts
         if "skipped" in facts and not placed.segment.start:
             entry = {"kind": "not-annotations", "action": "skipped", "detail": facts["skipped"]}

@@ -22,7 +22,7 @@ from oarlock.formats.sources import Source, find_sources
 from oarlock.formats.view import View
 from oarlock.model.code import Code
 from oarlock.model.loading import ModelSpec, TokenizerSpec
-from oarlock.preprocess import assembly, findings
+from oarlock.preprocess import assembly, findings, sense
 from oarlock.preprocess.assembly import AssemblyTask, Part, runs_of
 from oarlock.preprocess.convert import Converter, text_of
 from oarlock.preprocess.edits import Edits
@@ -38,9 +38,9 @@ from oarlock.storage.commits import CORPUS
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location, unique_name
 
-RULES = 1
+RULES = 2
 """Raise this when a file would be read differently, so that finished ranges are read again."""
-_PRETOKENIZED = ("columns", "conllu", "spacy")
+_PRETOKENIZED = ("columns", "conllu", "word-tag", "spacy", "webanno")
 MOST_FILES = 20
 
 
@@ -88,13 +88,14 @@ def make_corpus(
     if any(source.location.parent == output for source in sources):
         raise InputError(f"{output} holds the input. Give another folder as the output.")
     parts.check_usable(output)
-    settings = fingerprint(RULES, reading.options, reading.conversion.digest)
-    items = [Item(source, _key(source, settings)) for source in sources]
+    settings = {n: fingerprint(n, reading.options, reading.conversion.digest) for n in (1, RULES)}
+    # A .spacy file is read as ever. Only its norms, in its fingerprint now, would retrain a model.
+    items = [Item(s, _key(s, settings[1 if s.extension == ".spacy" else RULES])) for s in sources]
     wanted = fingerprint([item.key for item in items], reading.dedupe, reading.strict)
     with commits.writing(output, CORPUS) as writer:
         reused = assembly.is_current(writer, wanted)
         if not reused:
-            cluster.check_visible([output, sources[0].location, sources[-1].location])
+            cluster.check_visible([output, sources[0].file, sources[-1].file])
             _build(writer, items, reading, cluster, wanted)
         assert writer.state
         assembly.show_corpus(writer)
@@ -112,6 +113,7 @@ def _build(
     items, traces = _read(items, journal, reading, cluster)
     sequence = Sequence(items, journal)
     _check_every_file_gave_records(sequence)
+    doubts = [] if reading.predicts else sense.check(sequence, reading.options)
     with log.phase("Looking for duplicates"):
         duplicates = find_duplicates(sequence)
     removed = duplicates.surplus if reading.dedupe else duplicates.surplus[:0]
@@ -128,9 +130,9 @@ def _build(
     traces.append(run_task(task, runs_of(sequence, keep), cluster, stage, written.append))
 
     manifest = {**assembly.reveal_parts(writer, written), **reading.conversion.describe()}
-    warnings = []
+    warnings = doubts + findings.file_notes(sequence)
     if not reading.predicts:
-        warnings += findings.file_notes(sequence) + findings.rare_labels(manifest["labels"])
+        warnings += findings.rare_labels(manifest["labels"]) + findings.folders(sequence, manifest)
         warnings += findings.absent_labels(sequence, reading.edits.labels)
         warnings += findings.look_alike_labels(manifest["labels"])
         warnings += findings.duplicate_texts(duplicates, sequence, reading.dedupe)
@@ -257,7 +259,7 @@ def check_inputs(inputs: list[str], reading: Reading) -> None:
                 Cluster(spec.Cluster(workers=1)) as cluster,
                 _scratch_folder(cluster, None) as scratch,
             ):
-                make_corpus([source.location.url], scratch, reading, cluster)
+                make_corpus([source.file.url], scratch, reading, cluster)
 
 
 def _has_a_record(source: Source, reading: Reading) -> bool:

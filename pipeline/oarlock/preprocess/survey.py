@@ -36,12 +36,13 @@ class Item:
 
 
 def is_large(source: Source) -> bool:
-    packed = not source.location.name.lower().endswith(source.extension)
+    name = source.location.name.lower()
+    packed = name.endswith(".xlsx") or not name.endswith(source.extension)
     return source.size > (LARGE_COMPRESSED_BYTES if packed else LARGE_BYTES)
 
 
 def entry_of(layout: Layout) -> Entry:
-    entry = READERS[layout.format].ENTRY
+    entry = Entry.START if "unit" in layout.details else READERS[layout.format].ENTRY
     return entry if entry is Entry.ROW or layout.seekable else Entry.START
 
 

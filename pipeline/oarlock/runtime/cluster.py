@@ -21,6 +21,7 @@ from oarlock.runtime.workers import (
     slots_of,
 )
 from oarlock.storage.location import Location
+from oarlock.storage.outages import given_up
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -88,6 +89,7 @@ class Cluster:
         """Connect if need be, and try again after a fault of the cluster or the storage."""
         number = 0
         while True:
+            given_up.clear()
             try:
                 if number or not self._is_connected:
                     self.connect(again=number > 0)

@@ -56,8 +56,8 @@ class _LogFile(logging.Handler):
     def upload(self) -> None:
         """In one try: an outage is waited for, and reported, by the work itself."""
         if not self._file.is_local:
+            self.is_whole = False
             with suppress(Exception):
-                self.is_whole = False
                 system, path = self._file.resolve()
                 system.pipe_file(path, b"".join(self._lines))
                 self.is_whole = True

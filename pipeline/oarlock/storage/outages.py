@@ -2,6 +2,7 @@
 
 import errno
 import io
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,11 +23,21 @@ _REFUSALS = {"PermissionError", "NoCredentialsError", "PartialCredentialsError"}
 _SERVER_FAULTS = {errno.EBUSY, errno.EIO, getattr(errno, "EREMOTEIO", errno.EIO)}
 
 
+given_up = threading.Event()
+"""Until the store answers again, or the work is retried, clearing up does not wait once more."""
+
+
+class StorageOut(ClusterError):
+    """New ranks would not help."""
+
+
 def patiently(address: object, act: Callable[[], T]) -> T:
     first_failure = None
     while True:
         try:
-            return act()
+            result = act()
+            given_up.clear()
+            return result
         except Exception as error:
             kinds, kind = {kind.__name__ for kind in type(error).__mro__}, type(error).__name__
             # The store's own message is left out, because it may quote a key or a signature.
@@ -41,14 +52,15 @@ def patiently(address: object, act: Callable[[], T]) -> T:
                 ) from None
             if not kinds & _OUTAGES and getattr(error, "errno", None) not in _SERVER_FAULTS:
                 raise
-        if first_failure is None:
+        if first_failure is None and not given_up.is_set():
             first_failure = time.monotonic()
             log.warning(
                 f"the storage of {address} does not answer ({kind}). "
                 f"Trying again for {PATIENCE_SECONDS:.0f} s."
             )
-        elif time.monotonic() - first_failure > PATIENCE_SECONDS:
-            raise ClusterError(
+        elif given_up.is_set() or time.monotonic() - (first_failure or 0) > PATIENCE_SECONDS:
+            given_up.set()
+            raise StorageOut(
                 f"The storage of {address} has not answered for {PATIENCE_SECONDS:.0f} s ({kind}). "
                 "Check the server and its address, such as AWS_ENDPOINT_URL."
             )

@@ -12,6 +12,7 @@ from oarlock.errors import ClusterError, Interrupted
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.group import Group, Program, Reservation
 from oarlock.runtime.signals import stop_requests
+from oarlock.storage.outages import StorageOut
 from oarlock.threads import Background
 from oarlock.train.display import Display, say_pace
 from oarlock.train.folder import RunFolder, Training
@@ -55,6 +56,8 @@ class Driver:
                 reached = training.state.step
                 try:
                     self._generation(reservation, generation)
+                except StorageOut:
+                    raise
                 except ClusterError as error:
                     self._check_not_stopped()
                     failures = 1 if training.state.step > reached else failures + 1

@@ -71,7 +71,7 @@ def _stamp(value: Any, is_read: bool, is_path: bool) -> str | None:
         return fingerprint([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files])
     if is_read and value and (is_path or "/" in value):
         with suppress(InputError):  # The reader may know what to do with it.
-            places = [source.location for source in find_sources([value])]
+            places = dict.fromkeys(source.file for source in find_sources([value]))
             return fingerprint(
                 [(str(one), version_of(one.info()) or digest(one)) for one in places]
             )

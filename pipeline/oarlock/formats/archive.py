@@ -1,0 +1,68 @@
+"""Zip files: archives of other files, and Excel's workbooks."""
+
+import io
+import lzma
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+from oarlock.errors import InputError, describe, machine_fault
+from oarlock.storage.location import Location
+
+MAGIC = b"PK\x03\x04"
+MAX_UNPACKED_BYTES = 1 << 30
+_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, UnicodeError)
+
+
+@contextmanager
+def unpacking(name: object) -> Iterator[None]:
+    try:
+        yield
+    except (*_DAMAGE, RuntimeError, ValueError, OverflowError, KeyError) as error:
+        raise machine_fault(error) or InputError(
+            f"{name} cannot be unpacked ({describe(error)[:200]}). Copy it again or, if it has a "
+            "password, unpack it yourself."
+        ) from None
+
+
+@lru_cache(maxsize=1)
+def opened(file: Location, version: str) -> zipfile.ZipFile:
+    """Kept open, because its table of contents would be read again for each member."""
+    with unpacking(file):
+        archive = zipfile.ZipFile(file.path if file.is_local else io.BytesIO(file.read()))
+    check_size(file, archive, MAX_UNPACKED_BYTES, "Unpack it yourself, and give the folder")
+    return archive
+
+
+def check_size(name: object, archive: zipfile.ZipFile, limit: int, remedy: str) -> None:
+    """Python reads no more of a member than the archive declares."""
+    if (size := sum(member.file_size for member in archive.infolist())) > limit:
+        raise InputError(
+            f"{name} unpacks to {size >> 20:,} MB, and the limit is {limit >> 20:,} MB. {remedy}."
+        )
+
+
+class Member(io.RawIOBase):
+    """One file of an archive, whose damage is told as such wherever it is read."""
+
+    def __init__(self, archive: zipfile.ZipFile, member: str, name: object) -> None:
+        self._name = name
+        with unpacking(name):
+            self._stream = archive.open(member)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        with unpacking(self._name):
+            return self._stream.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        with unpacking(self._name):
+            return self._stream.readinto(buffer)  # type: ignore[attr-defined]
