@@ -73,6 +73,7 @@ def test_one_misread_file_among_good_ones_is_found_in_any_format(tmp_path):
 
 
 HONEST = [
+    ("a.txt", "Take I-95 north, O driver, said-I"),
     ("a.csv", table("text,label", TEXTS, ["O", "A", "B", "AB"] * 5)),
     ("a.csv", table("text,label", TEXTS, ["B-movie", "E-commerce", "drama"] * 7)),
     ("a.csv", table("text,label", TEXTS, ["NUM", "LOC", "HUM", "DESC", "ENTY"] * 4)),

@@ -18,7 +18,9 @@ ENTRY = Entry.BLOCK
 OPTIONS = ("encoding", "delimiter", "text_column", "label_columns")
 
 SAMPLE_LINES = 20_000
+MOST_COLUMNS = 40
 _SPACES = re.compile("[ \t]+")
+_NUMBER = re.compile(r"\d[\d.:_E+-]*")
 _CHUNKS = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP"}
 _HEADINGS = {"token", "tokens", "word", "words", "form", "text"}
 
@@ -66,7 +68,9 @@ def _tag_columns(rows: list[list[str]]) -> list[int]:
 
 
 def matches(lines: list[str]) -> bool:
-    rows = [row for sentence in _sample(lines)[1] for row in sentence]
+    rows = [row for sentence in _sample([line[:2000] for line in lines])[1] for row in sentence]
+    if len(rows) < 2 or len(rows[0]) > MOST_COLUMNS:  # A line of prose may hold "I-95".
+        return False
     filled = sum(bool(line.strip()) and not line.startswith("#") for line in lines)
     return len(rows) * 2 >= filled and bool(_tag_columns(rows))
 
@@ -96,7 +100,9 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
         raise InputError(f"{source}: {cause} entity tags. Choose one with --label-column NUMBER.")
     others = [c for c in range(width) if c != tag and (c not in tagged or not c)]
     ids = [c for c in others[:-1] if _is_sentence_id([row[c] for row in rows])]
-    numbers = [c for c in others if sum(row[c].isdecimal() for row in rows) > 0.8 * len(rows)]
+    numbers = [
+        c for c in others if sum(bool(_NUMBER.fullmatch(row[c])) for row in rows) > 0.8 * len(rows)
+    ]
     word = next((c for c in others if c not in ids and c not in numbers), 0)
     if options.text_column:
         word = _number(source, options.text_column, width)

@@ -10,15 +10,17 @@ from oarlock.errors import InputError
 from oarlock.formats.record import NotAnnotations
 from oarlock.formats.sources import Source
 
-CANDIDATES = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+CANDIDATES = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _BLOCK_BYTES = 1 << 16
 _MOST_BLOCKS = 4096
 
 
 def settle_encoding(source: Source, given: str | None) -> str:
-    name = given or chardet.detect(
-        _sample(source), include_encodings=CANDIDATES, compat_names=False
-    ).get("encoding")
+    sample = b"" if given else _sample(source)
+    name = (
+        given
+        or chardet.detect(sample, include_encodings=CANDIDATES, compat_names=False)["encoding"]
+    )
     if not name:
         raise NotAnnotations(
             f"{source} is not text, Parquet, .xlsx, .zip or .spacy. Save it as CSV or JSONL or, if "
@@ -28,9 +30,9 @@ def settle_encoding(source: Source, given: str | None) -> str:
         b"a".decode(name, "ignore")
     except LookupError:
         raise InputError(f"{given!r} is not an encoding. Try utf-8 or cp1252.") from None
-    return (
-        "utf-8" if name == "ascii" and not given else codecs.lookup(name).name.removesuffix("-sig")
-    )
+    # ASCII is as much UTF-8 as Windows-1252, and needs no warning.
+    is_ascii = not given and name == "cp1252" and sample.isascii()
+    return "utf-8" if is_ascii else codecs.lookup(name).name.removesuffix("-sig")
 
 
 def notes_on(encoding: str, given: str | None) -> list[str]:

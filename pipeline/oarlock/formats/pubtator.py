@@ -45,5 +45,11 @@ def parse(raw: list[str], layout: Layout) -> Record:
             detail = f"{shown(line)} is not five columns with tabs between them, so it is left out"
             record.problems.append(Problem("bad-span", detail))
             record.unknown.append(EVERYWHERE)
-    record.spans = read_spans(mentions, record)
+    record.spans = spans = read_spans(mentions, record)
+    # Offsets count a title's last spaces, unless an editor has added those since.
+    trimmed = " ".join(filter(None, (found[3].rstrip() for found in passages)))
+    record.text = max(
+        (record.text or "", trimmed),
+        key=lambda text: sum(text[s[0] : s[1]] == s.quote for s in spans),
+    )
     return record

@@ -17,7 +17,7 @@ scan = text.scan
 
 
 def _separator(lines: list[str]) -> str | None:
-    tokens = [token for line in lines for token in line.split()]
+    tokens = [token for line in lines for token in line[:2000].split()]
     for mark in "|/":
         tags = [token.rpartition(mark)[2] for token in tokens if mark in token[1:]]
         if len(tags) >= 0.8 * len(tokens) and are_tags(tags):
