@@ -59,7 +59,7 @@ class Scene(ExitStack):
         if victim == "s3":
             (folder / "store").mkdir()
             self.store, self.output = Store(folder / "store", self), "s3://bucket/out"
-            self.env.update(self.store.env)
+            self.env.update(self.store.env, FSSPEC_S3_CONFIG_KWARGS='{"read_timeout": 4}')
         self.parts = self.enter_context(ExitStack())
         self.server = None
 
