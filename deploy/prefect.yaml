@@ -34,6 +34,11 @@ deployments:
     #   gate: {margin: 0.01}
 
   - name: default
+    entrypoint: oarlock_flows.flows.tune
+    work_pool: *pool
+    concurrency_limit: 1
+
+  - name: default
     entrypoint: oarlock_flows.stages.preprocess
     work_pool: *pool
 

@@ -23,6 +23,7 @@ TYPED = {
     "TIME": ("2m", 120),
     "CHAR": ("\\t", "\t"),
     "A,B,...": ("a,b", ["a", "b"]),
+    "KEY=V1,V2": ("a.b=1,x", {"a.b": [1, "x"]}),
     "OLD=NEW": ("a=b", {"a": "b"}),
 }
 FLAGS = [
@@ -48,10 +49,9 @@ def test_each_flag_reaches_its_commands_options(name, one):
     is_switch = one.type is bool
     given = parse([*required(name), spec.flag_of(one), *[text] * (not is_switch)])
     del given["command"]
-    options = make_job(None, given) if name == "run" else spec.checked(spec.COMMANDS[name], given)
-    value = getattr(
-        options.data if name == "run" and one in fields(spec.Data) else options, one.name
-    )
+    is_job = issubclass(kind := spec.COMMANDS[name], spec.Job)
+    options = make_job(None, given, kind) if is_job else spec.checked(kind, given)
+    value = getattr(options.data if is_job and one in fields(spec.Data) else options, one.name)
     value = value.address if one.name == "cluster" else value
     assert value is True if is_switch else value in (expected, [expected])
 
@@ -63,7 +63,7 @@ def test_functions_and_flows_take_every_option_and_the_form_describes_each():
     every = {
         name: getattr(stages, name) for name in ("preprocess", "train", "evaluate", "annotate")
     }
-    for name, flow in {**every, "run": flows.pipeline}.items():
+    for name, flow in {**every, "run": flows.pipeline, "tune": flows.tune}.items():
         sections = flow.parameters.definitions.values()
         form = [flow.parameters.properties, *(section["properties"] for section in sections)]
         wanted = {one.name for one in fields(spec.COMMANDS[name])} - set(NOT_PARAMETERS)

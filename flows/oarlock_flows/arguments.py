@@ -40,7 +40,7 @@ class _Version(argparse.Action):
 def options_of(kind: type[spec.Command]) -> dict[str, list[Field]]:
     """A command's options under the titles of their groups. A job's data has flags too."""
     grouped: dict[str, list[Field]] = {title: [] for title in _GROUPS.values()}
-    every = [*(fields(spec.Data) if kind is spec.Job else ()), *fields(kind)]
+    every = [*(fields(spec.Data) if issubclass(kind, spec.Job) else ()), *fields(kind)]
     for one in sorted(every, key=lambda one: (one in fields(spec.Command), one.kw_only)):
         titles = (title for group, title in _GROUPS.items() if one in fields(group))
         grouped[next(titles, "options")].append(one)
@@ -100,13 +100,13 @@ def _parser() -> argparse.ArgumentParser:
     for name, kind in spec.COMMANDS.items():
         epilog = _OVERRIDES if issubclass(kind, spec.Training) else None
         own = commands.add_parser(name, help=kind.__doc__, description=kind.__doc__, epilog=epilog)
-        if kind is spec.Job:
+        if issubclass(kind, spec.Job):
             about = "A job file. Options replace its settings."
             own.add_argument("job", nargs="?", metavar="JOB.toml", help=about)
         for title, options in options_of(kind).items():
             group = own if title == "options" else own.add_argument_group(title)
             for one in options:
-                _add(group.add_argument, one, kind is spec.Job)
+                _add(group.add_argument, one, issubclass(kind, spec.Job))
         if kind not in (spec.Serve, spec.Worker):
             own.add_argument("--json", action="store_true", help="Print the result as JSON.")
     return parser
@@ -114,13 +114,15 @@ def _parser() -> argparse.ArgumentParser:
 
 def parse(argv: list[str]) -> dict[str, Any]:
     """The options that were given, under the names of the Python functions' arguments."""
-    rest, overrides = _split_overrides(argv) if argv[:1] in (["run"], ["train"]) else (argv, {})
+    rest, overrides = (
+        _split_overrides(argv) if argv[:1] in (["run"], ["tune"], ["train"]) else (argv, {})
+    )
     if argv[:1] == ["train"]:
         # As in spaCy, these win over the command line.
         overrides.update(_split_overrides(shlex.split(os.getenv("SPACY_CONFIG_OVERRIDES", "")))[1])
     options = vars(_parser().parse_args(rest))
-    if "rename" in options:
-        options["rename"] = dict(options["rename"])
+    for name in options.keys() & {"rename", "tries"}:
+        options[name] = dict(options[name])
     return {**options, "overrides": overrides} if overrides else options
 
 

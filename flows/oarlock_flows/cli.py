@@ -70,11 +70,11 @@ def _ending(error: BaseException, debug: bool) -> int:
 
 
 def _checked(command: str, given: dict[str, Any]) -> spec.Command:
-    if command != "run":
-        return spec.checked(spec.COMMANDS[command], given)
+    if not issubclass(kind := spec.COMMANDS[command], spec.Job):
+        return spec.checked(kind, given)
     from oarlock.run.job import make_job
 
-    return make_job(given.pop("job", None), given)
+    return make_job(given.pop("job", None), given, kind)
 
 
 def _execute(options: spec.Command) -> Any:
@@ -107,7 +107,10 @@ def _work(options: spec.Workers) -> Any:
     if isinstance(options, spec.Job | spec.Train) and not getattr(options, "base", None):
         with suppress(OSError, ValueError):  # What is wrong with the config is said later.
             config = Path(options.config).read_text() if options.config else _generated(options)
-            if not may_need_torch(config + json.dumps(options.overrides), options.code):
+            if not may_need_torch(
+                config + json.dumps([options.overrides, getattr(options, "tries", None)]),
+                options.code,
+            ):
                 hide_torch()
     if isinstance(options, spec.Job):
         from oarlock_flows.jobs import run_job
@@ -118,7 +121,11 @@ def _work(options: spec.Workers) -> Any:
 
 def _generated(options: spec.Job | spec.Train) -> str:
     """The config that the output folder keeps, or what a new one would hold that needs PyTorch."""
-    if options.asks_for_gpus or "://" in str(options.output):
+    given = [getattr(options, name, None) for name in ("encoder", "vectors")]
+    is_large = (
+        options.asks_for_gpus or any(given) or "encoder" in (getattr(options, "tries", None) or ())
+    )
+    if is_large or "://" in str(options.output):
         return "transformer"
     file = Path(options.output, "config.cfg")
     return file.read_text() if file.exists() else ""

@@ -151,7 +151,7 @@ class FlowRun:
                     (f"{key}: {label}", scores[key][label]["f"], one)
                     for label, one in interval.items()
                 ]
-            elif not key.startswith("token_"):
+            elif key == "token_f" or not key.startswith("token_"):
                 overall.append((key, scores[key], interval))
         rows = [
             f"| {plain(key)} | {value:.4f} | {low:.4f} to {high:.4f} |"

@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from oarlock import log, spec
+from oarlock.api import run_of
 from oarlock.errors import InputError, describe
 from oarlock.formats.sources import find_sources
-from oarlock.results import RunResult
+from oarlock.results import RunResult, TuneResult
 from oarlock.run.job import read_job
 from oarlock.spec import NOT_PARAMETERS
 from oarlock.storage.location import Location
@@ -26,9 +27,9 @@ def run_job(job: spec.Job) -> RunResult:
     with PrefectServer() as server:
         with log.phase("Checking the job"):
             with without_collections():
-                from oarlock.run.stages import Run
+                import oarlock.tune.stage  # noqa: F401
 
-            run = Run(job)
+            run = run_of(job)
         with run.opened():
             server.configure()
 
@@ -43,8 +44,13 @@ def run_job(job: spec.Job) -> RunResult:
             }
             named = {"name": job.name} if job.name else {}
             with Outbox(PATIENCE_SECONDS, server) as outbox:
-                current = FlowRun.begin(outbox, "oarlock", parameters=given, **named)
-                return RunResult(**current.call(lambda: current.execute(run)))
+                flow, result = (
+                    ("oarlock-tune", TuneResult)
+                    if isinstance(job, spec.Tune)
+                    else ("oarlock", RunResult)
+                )
+                current = FlowRun.begin(outbox, flow, parameters=given, **named)
+                return result(**current.call(lambda: current.execute(run)))
 
 
 def serve_job(options: spec.Serve) -> None:
@@ -72,6 +78,8 @@ def serve_job(options: spec.Serve) -> None:
             raise InputError(
                 f"{options.cron!r} is not a cron expression. '0 3 * * *' is 03:00 UTC daily."
             ) from None
+        tuned = replace(read_job(options.job, spec.Tune), debug=job.debug)
+        deployments.append(_deployment(flows.tune, tuned, {"output": f"{job.output}/stages/tuned"}))
         for name, own in _stage_parameters(job).items():
             deployments.append(_deployment(getattr(stages, name), job, own))
         server.wait() if server.url else _check_answers()

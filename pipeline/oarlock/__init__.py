@@ -6,10 +6,10 @@ What is named here is the public interface. Importing it loads none of spaCy, Da
 from importlib import import_module as _import_module
 
 # A package's first import sets its name here, so that must come before the function of that name.
-for _package in ("evaluate", "preprocess", "run", "train"):
+for _package in ("evaluate", "preprocess", "run", "train", "tune"):
     _import_module(f"{__name__}.{_package}")
 
-from oarlock.api import annotate, compare, evaluate, export, map, preprocess, run, train
+from oarlock.api import annotate, compare, evaluate, export, map, preprocess, run, train, tune
 from oarlock.errors import ClusterError, GateFailed, InputError, Interrupted, OarlockError
 from oarlock.results import (
     CompareResult,
@@ -19,6 +19,7 @@ from oarlock.results import (
     MapResult,
     RunResult,
     TrainResult,
+    TuneResult,
 )
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "OarlockError",
     "RunResult",
     "TrainResult",
+    "TuneResult",
     "annotate",
     "compare",
     "evaluate",
@@ -42,4 +44,5 @@ __all__ = [
     "preprocess",
     "run",
     "train",
+    "tune",
 ]

@@ -19,12 +19,14 @@ from oarlock.results import (
     MapResult,
     RunResult,
     TrainResult,
+    TuneResult,
 )
 
 if TYPE_CHECKING:
     import pyarrow as pa
     from distributed import Client
 
+    from oarlock.run.stages import Run
     from oarlock.runtime.cluster import Cluster
 
 P = ParamSpec("P")
@@ -75,16 +77,35 @@ def run(job: spec.File | None = None, **options: Any) -> RunResult:
     replace: `train`, `dev`, `test`, `output`, `overrides`, `gate`, `workers`, `client` and so on.
     What is finished is reused. Raises `GateFailed` if the job has a gate that the model fails.
     """
+    return _run(job, options, spec.Job)
+
+
+def tune(job: spec.File | None = None, **options: Any) -> TuneResult:
+    """Train several recipes side by side, and leave what `run` leaves for the best on dev.
+
+    It takes `run`'s options, and `tries` (as `{"training.dropout": [0.1, 0.3]}`), `seeds`, `folds`
+    and `budget`. Finished trials are reused.
+    """
+    return _run(job, options, spec.Tune)
+
+
+def _run(job: spec.File | None, options: dict[str, Any], kind: type[spec.Job]) -> Any:
     from oarlock.run.job import make_job
 
-    checked = make_job(job, options)
+    checked = make_job(job, options, kind)
     with log.Reporter(checked.debug):
         with log.phase("Checking the job"):
-            from oarlock.run.stages import Run
-
-            work = Run(checked)
+            work = run_of(checked)
         with work.opened():
             return work.execute()
+
+
+def run_of(job: spec.Job) -> "Run":
+    """The job, checked and ready to be opened."""
+    from oarlock.run.stages import Run
+    from oarlock.tune.stage import Search
+
+    return Search(job) if isinstance(job, spec.Tune) else Run(job)
 
 
 @_stage(spec.Preprocess)

@@ -43,8 +43,10 @@ _terminal = threading.RLock()
 class Reporter:
     """Takes the messages and phases of whatever runs inside its `with`."""
 
-    def __init__(self, debug: bool = False) -> None:
+    def __init__(self, debug: bool = False, is_shown: bool = True) -> None:
+        """Unless it `is_shown`, only its handlers hear of anything."""
         self.debug = debug
+        self.is_shown = is_shown
         self.advised: Callable[[str], str] = str
         """Fits a message's advice to the command."""
         self.handlers: list[logging.Handler] = []
@@ -81,7 +83,7 @@ def write(level: int, message: str, is_progress: bool = False) -> None:
     own.records.append(record)
     for handler in list(own.handlers):
         handler.handle(record)
-    if own.debug or _logger.isEnabledFor(level):
+    if own.is_shown and (own.debug or _logger.isEnabledFor(level)):
         _logger.handle(record)
 
 
@@ -269,7 +271,7 @@ class Phase:
 def phase(name: str, total: int | None = None, unit: str = "", done: int = 0) -> Iterator[Phase]:
     """Show a phase until the block ends. One that is over within a second leaves no line."""
     state, phases = Phase(name, total, unit, done), reporter().phases
-    terminal, next_line = bool(sys.stderr and sys.stderr.isatty()), 1.0
+    terminal, next_line = bool(reporter().is_shown and sys.stderr and sys.stderr.isatty()), 1.0
 
     def tick() -> None:
         nonlocal next_line

@@ -51,12 +51,12 @@ class RunResult(TrainResult):
         return [
             (name, f"{100 * scores[name]:.2f}", "{:.2f} to {:.2f}".format(*(100 * e for e in ends)))
             for name, ends in scores["intervals"].items()
-            if isinstance(ends, list) and not name.startswith("token_")
+            if isinstance(ends, list) and name not in ("token_acc", "token_p", "token_r")
         ]
 
     def __repr__(self) -> str:
         listed = "".join(f", {name}={value}" for name, value, _ in self._rows())
-        return f"RunResult(model_best={self.model_best!r}{listed})"
+        return f"{type(self).__name__}(model_best={self.model_best!r}{listed})"
 
     def _repr_html_(self) -> str:
         from html import escape
@@ -65,6 +65,16 @@ class RunResult(TrainResult):
         cells = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in rows)
         caption = f"<caption>{escape(self.model_best or 'Dry run')}</caption>"
         return f"<table>{caption}{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+
+
+@dataclass(frozen=True, repr=False)
+class TuneResult(RunResult):
+    """What a run gives, for the winner. `output/trials.csv` has every trial."""
+
+    settings: dict[str, Any] | None = None
+    """What the winner changes in the default recipe."""
+    verdict: str = ""
+    """Whether its lead is beyond seed noise, in words."""
 
 
 @dataclass(frozen=True)

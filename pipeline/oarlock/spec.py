@@ -4,9 +4,11 @@ The flags, the job file, Prefect's form, the Python keywords and `docs/reference
 from these classes. `checked` validates an option at the edge, and it then travels in its object.
 """
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, MISSING, Field, dataclass, field, fields, is_dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, get_args
 
@@ -128,7 +130,10 @@ class Annotations(Texts):
     """How to read the files and their labels."""
 
     lang: str | None = option(
-        None, "CODE", "The language, if no config or base model gives it. By default, en."
+        None,
+        "CODE",
+        "The language, if no config or base model gives it. By default, run and tune find it from "
+        "the texts, and preprocess takes en.",
     )
     label_columns: Sequence[str] = option(
         (),
@@ -312,6 +317,12 @@ class Training(Prediction):
     checkpoint_every: float = _time(300.0, "Save a checkpoint this often, and at each evaluation.")
     stall_timeout: float = _time(600.0, "Replace a rank that makes no progress for this long.")
 
+    @property
+    def asks_for_gradients(self) -> bool:
+        """Whether an option would mean nothing to a solver."""
+        named = any(name.startswith("training.") for name in self.overrides or ())
+        return named or self.ranks is not None or self.batch_scale != 1
+
 
 # The commands. What comes before KW_ONLY is given by position.
 
@@ -333,6 +344,12 @@ class Job(Workers, Training):
         None, "CFG", "A spaCy config. By default, one is made for the annotations in the data."
     )
     base: File | None = option(None, "MODEL", "A model to fine-tune, in place of a config.")
+    encoder: str | None = option(
+        None, "NAME", "A Hugging Face model or folder, on which the generated config is built."
+    )
+    vectors: str | None = option(
+        None, "NAME", "A spaCy package, model folder or vectors file, for the generated config."
+    )
     gate: Gate | None = option(
         None, "", "What the model must reach to become model-current.", flag=None
     )
@@ -343,9 +360,46 @@ class Job(Workers, Training):
     def __post_init__(self) -> None:
         if self.config and self.base:
             raise ValueError("give a config or a base, not both")
+        if (
+            len(given := [n for n in ("config", "base", "encoder", "vectors") if getattr(self, n)])
+            > 1
+        ):
+            raise ValueError(f"give {given[0]} or {given[1]}, not both")
         if "://" in str(self.base or "").removeprefix("file://"):
             raise ValueError("base must be a local folder or an installed package")
         refuse_credentials(self.table())
+
+
+def _tried(text: str) -> tuple[str, list[Any]]:
+    key, equals, values = text.partition("=")
+    if not (key and equals and values):
+        raise ValueError(f"{text!r} is not KEY=VALUE,VALUE")
+
+    def parsed(value: str) -> Any:
+        with suppress(ValueError):
+            return json.loads(value)
+        return value
+
+    whole = parsed(f"[{values}]")
+    return key, whole if isinstance(whole, list) else list(map(parsed, values.split(",")))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tune(Job):
+    """Train several recipes side by side, and keep the one that does best on the dev data."""
+
+    tries: Mapping[str, Sequence[Any]] | None = option(
+        None,
+        "KEY=V1,V2",
+        "Try these values of a config's setting, or of encoder or vectors, in every combination. "
+        "By default, a few recipes for the task are tried.",
+        flag="--try",
+        parse=_tried,
+        repeat=True,
+    )
+    seeds: int = option(1, "N", "Train each recipe with N seeds.", ge=1)
+    folds: int | None = option(None, "N", "Cross-validate on N parts of the training data.", ge=2)
+    budget: float | None = _time(None, "End within about this time, and stop weak trials early.")
 
 
 @dataclass(frozen=True)
@@ -437,6 +491,7 @@ class Doctor(Workers):
 
 COMMANDS: dict[str, type[Command]] = {
     "run": Job,
+    "tune": Tune,
     **{kind.__name__.lower(): kind for kind in (Preprocess, Export, Train, Evaluate, Compare)},
     **{kind.__name__.lower(): kind for kind in (Annotate, Serve, Worker, Doctor)},
 }

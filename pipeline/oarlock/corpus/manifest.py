@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from oarlock.corpus.schema import ANNOTATIONS, DOC_COLUMNS, SCHEMA, Row, completed
+from oarlock.corpus.schema import ANNOTATIONS, DOC_COLUMNS, SCHEMA, Row, completed, hash_of
 from oarlock.errors import InputError, machine_fault
 from oarlock.storage import commits
 from oarlock.storage.commits import CORPUS
@@ -128,6 +128,8 @@ class Counts:
     parsed_tokens: int = 0
     pieces: int = 0
     """Documents that were split off longer ones."""
+    source_texts: int = 0
+    """A sum of hashes of the real texts, which the corpus's fingerprint leaves out."""
     not_exclusive: int = 0
     """Documents with categories, of which not exactly one applies."""
 
@@ -152,6 +154,7 @@ class Counts:
             "labels": labels,
             "parsed_tokens": self.parsed_tokens,
             "pieces": self.pieces,
+            "source_texts": self.source_texts % 2**53,
             "exclusive_cats": bool(self.annotated["cats"]) and not self.not_exclusive,
         }
 
@@ -167,6 +170,9 @@ def count(table: pa.Table) -> Counts:
                 counts.labels[kind, label[2:]] = number
     counts.parsed_tokens = pc.count(pc.list_flatten(table["deps"])).as_py()
     counts.pieces = len(table) - table["document_hash"].null_count
+    counts.source_texts = sum(
+        hash_of(t.encode()) for t in table["source_text"].drop_null().to_pylist()
+    )
 
     groups = pc.list_flatten(table["spans"])
     for name, _ in _tally(pc.struct_field(groups, "name")):

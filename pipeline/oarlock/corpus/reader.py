@@ -11,6 +11,7 @@ from spacy.training import Example
 
 from oarlock.corpus.docs import to_doc
 from oarlock.corpus.manifest import Corpus
+from oarlock.corpus.schema import Row
 from oarlock.errors import InputError
 from oarlock.storage.location import Location
 
@@ -34,9 +35,21 @@ def create_reader(
     if path is None:
         raise InputError("The corpus has no path. Set --paths.train and --paths.dev.")
 
+    def rows() -> Iterator[Row]:
+        return Corpus.open(Location.of(path)).rows()
+
+    return reader_of_rows(rows, gold_preproc, max_length, limit, augmenter)
+
+
+def reader_of_rows(
+    rows: Callable[[], Iterable[Row]],
+    gold_preproc: bool = False,
+    max_length: int = 0,
+    limit: int = 0,
+    augmenter: Callable | None = None,
+) -> Callable[[Language], Iterable[Example]]:
     def read(nlp: Language) -> Iterator[Example]:
-        rows = islice(Corpus.open(Location.of(path)).rows(), limit if limit >= 1 else None)
-        docs = (to_doc(nlp.vocab, row) for row in rows)
+        docs = (to_doc(nlp.vocab, row) for row in islice(rows(), limit if limit >= 1 else None))
         for example in examples_of(nlp, docs, gold_preproc, max_length):
             yield from augmenter(nlp, example) if augmenter else [example]
 

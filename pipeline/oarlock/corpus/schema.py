@@ -48,6 +48,8 @@ SCHEMA = pa.schema(
         ("line", pa.int64()),
         ("text_hash", pa.uint64()),
         ("document_hash", pa.uint64()),
+        ("source_text", pa.string()),
+        ("source_starts", pa.list_(pa.int32())),
     ]
 )
 FIRST_COLUMNS = SCHEMA.names[: SCHEMA.names.index("text_hash") + 1]

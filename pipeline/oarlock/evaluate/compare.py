@@ -87,6 +87,10 @@ def _lines(result: CompareResult) -> list[str]:
         f"Of {log.plural(result.docs, 'document')}, B makes fewer mistakes in "
         f"{result.better_docs:,} and more in {result.worse_docs:,}."
     )
+    lines.append(
+        "The intervals are of these two models, not of their recipes: another seed can move a "
+        "score by more. `oarlock tune --seeds 3` compares recipes."
+    )
     for document in result.worst:
         lines.append(
             f"{document.file}, line {document.line} ({log.plural(document.mistakes_a, 'mistake')}, "

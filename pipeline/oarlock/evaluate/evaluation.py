@@ -28,7 +28,11 @@ class Evaluation:
     @property
     def headlines(self) -> dict[str, Estimate]:
         names = dict.fromkeys([*self.weights, *HEADLINES])
-        return {name: self.estimates[name] for name in names if name in self.estimates}
+        found = {name: self.estimates[name] for name in names if name in self.estimates}
+        # What is predicted for tokens or spans of them can be no better than the tokens are.
+        if "token_f" in self.estimates and any(not name.startswith("cats_") for name in found):
+            found["token_f"] = self.estimates["token_f"]
+        return found
 
     @property
     def tables(self) -> dict[str, dict[str, Estimate]]:

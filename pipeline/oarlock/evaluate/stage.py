@@ -9,6 +9,7 @@ import orjson
 
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
+from oarlock.corpus.views import has_lone_sentences
 from oarlock.evaluate.counts import SEPARATOR
 from oarlock.evaluate.evaluation import Evaluation
 from oarlock.evaluate.mistakes import Mistake
@@ -27,6 +28,8 @@ from oarlock.runtime.partitions import Chunk
 from oarlock.storage import owned
 from oarlock.storage.location import Location
 
+SENTENCES = 10
+"""Sentence boundaries are scored on runs of this many, if each document is a lone sentence."""
 _PREDICTING = Stage("Predicting", "batches", first=1, predicts=True, kind="evaluating")
 _SCORING = Stage("Scoring", "steps", first=1, kind="evaluating")
 
@@ -68,8 +71,19 @@ def score(
     """`skipped` are positions in the corpus."""
     cluster.check_visible([corpus.root, *model.locations], cluster.has_gpus)
     task = PredictTask(model, corpus, _device(cluster), unscored, skipped, mistakes != "unwanted")
-    total = Shard()
-    mistake_counts = numpy.zeros(corpus.docs, "int32") if mistakes == "by document" else None
+    found = _scored(task, cluster, mistakes == "by document")
+    if found.scores.get("sents_f") is not None and has_lone_sentences(corpus) and corpus.docs > 1:
+        # A model that never splits would be right about every lone sentence.
+        runs = _scored(replace(task, sentences=SENTENCES, finds_mistakes=False), cluster, False)
+        for own, other in ((found.scores, runs.scores), (found.estimates, runs.estimates)):
+            own.update({name: one for name, one in other.items() if name.startswith("sents_")})
+        found.about["sentences"] = SENTENCES
+    return found
+
+
+def _scored(task: PredictTask, cluster: Cluster, by_document: bool) -> Evaluation:
+    total, corpus = Shard(), task.corpus
+    mistake_counts = numpy.zeros(corpus.docs, "int32") if by_document else None
 
     def collect(shard: Shard) -> None:
         total.add(shard)
@@ -79,7 +93,7 @@ def score(
 
     run_task(task, [Chunk(corpus.root, 0, task.blocks)], cluster, _PREDICTING, collect)
     found: dict[str, Any] = {}
-    work = [Chunk(Shard(total.tally, total.grouped), 0, 1)]
+    work = [Chunk(Shard(total.tally, total.grouped, reach=total.reach), 0, 1)]
     # A GPU's process has the model loaded already, and on this machine no other job waits for it.
     scoring = replace(_SCORING, predicts=_has_own_gpus(cluster))
     run_task(ScoreTask(**vars(task)), work, cluster, scoring, found.update)
@@ -92,7 +106,7 @@ def score(
         # On partly parsed data spaCy's score is not quite the sum over documents. It stands.
         if value is not None:
             estimates[name] = estimate.at(value)
-    docs = corpus.docs - len(skipped)
+    docs = corpus.docs - len(task.skipped)
     return Evaluation(
         docs, scores, found["weights"], estimates, found["about"], total.mistakes, mistake_counts
     )
@@ -119,6 +133,10 @@ def announce(evaluation: Evaluation) -> None:
         f"Scores on {log.plural(evaluation.docs, 'document')}, with 95% intervals: "
         f"{listed or nothing}"
     )
+    if count := evaluation.about.get("sentences"):
+        log.info(f"  Each document is one sentence, so sents_f is of runs of {count}.")
+    for ceiling in evaluation.about["ceilings"]:
+        log.warning(ceiling)
 
 
 def metrics_of(evaluation: Evaluation) -> dict[str, Any]:

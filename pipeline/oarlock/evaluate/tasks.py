@@ -1,6 +1,7 @@
 """Everything that is learnt from predicting some documents. It adds up without spaCy."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from itertools import islice
@@ -10,6 +11,7 @@ import numpy
 
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.schema import DOC_COLUMNS, Row
+from oarlock.corpus.views import SOURCE_COLUMNS, in_real_text, in_runs
 from oarlock.errors import OarlockError
 from oarlock.evaluate.counts import GROUPS, GroupedCounts, Tally
 from oarlock.evaluate.mistakes import Mistake, Mistakes, Outcome, outcomes, pieces_of
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 
     from oarlock.evaluate.scoring import Scoring
 
-_COLUMNS = [*DOC_COLUMNS, "file", "line", "text_hash"]
+_COLUMNS = [*DOC_COLUMNS, "file", "line", "text_hash", *SOURCE_COLUMNS]
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Shard:
     """Only where the job names the documents."""
     mistake_counts: list[tuple[list[int], list[int]]] = field(default_factory=list)
     """Positions, and the number of mistakes at each. Taken out as each shard arrives."""
+    reach: Counter[tuple[str, bool]] = field(default_factory=Counter)
 
     def __str__(self) -> str:
         return "the scorers"
@@ -44,6 +47,7 @@ class Shard:
         self.grouped.add(other.grouped)
         self.mistakes.add(other.mistakes)
         self.by_document.update(other.by_document)
+        self.reach.update(other.reach)
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ class PredictTask:
     finds_mistakes: bool = True
     explained: frozenset[int] = frozenset()
     """Positions of documents whose mistakes are wanted in full."""
+    sentences: int = 1
+    """This many documents in a row are predicted as one."""
 
     @property
     def isolation(self) -> str:
@@ -85,7 +91,8 @@ class PredictTask:
 
     @property
     def block_docs(self) -> int:
-        return max(self.device.batch_tokens * 2 * self.corpus.docs // self.corpus.tokens, 1)
+        docs = self.device.batch_tokens * 2 * self.corpus.docs // self.corpus.tokens
+        return max(docs // self.sentences, 1) * self.sentences
 
     @property
     def blocks(self) -> int:
@@ -109,7 +116,9 @@ class PredictTask:
             start, stop = chunk.start * self.block_docs, chunk.stop * self.block_docs
             rows = enumerate(self.corpus.rows(_COLUMNS, start, stop), start)
             while block := list(islice(rows, self.block_docs)):
-                kept = {at: row for at, row in block if at not in self.skipped}
+                kept = {at: in_real_text(row) for at, row in block if at not in self.skipped}
+                runs = in_runs(kept.values(), [self.sentences])
+                kept = dict(zip(list(kept)[:: self.sentences], runs, strict=True))
                 self._predict(kept, predictor, scoring, shard)
         shard.mistakes.trim()
         return shard
@@ -118,10 +127,12 @@ class PredictTask:
         self, rows: dict[int, Row], predictor: Predictor, scoring: "Scoring", shard: Shard
     ) -> None:
         from oarlock.corpus.docs import blank_of, to_doc
+        from oarlock.model.ceilings import reach
 
         nlp = scoring.nlp
         golds = [to_doc(nlp.vocab, row) for row in rows.values()]
         blanks = [blank_of(nlp, row) for row in rows.values()]
+        shard.reach.update(reach(nlp, zip(blanks, golds, strict=True)))
         began = time.perf_counter()
         predicted = dict(predictor.predict(blanks))
         seconds = time.perf_counter() - began
@@ -194,6 +205,7 @@ class ScoreTask(PredictTask):
 
         from oarlock.evaluate import categories
         from oarlock.evaluate.scoring import opaque_estimates
+        from oarlock.model.ceilings import ceilings, described
 
         total: Shard = partition[0].item
         scoring = self.scoring(Predictor.of(self.model))
@@ -210,7 +222,7 @@ class ScoreTask(PredictTask):
             n: scores[n] for n in {*weights, "nel_score"} if isinstance(scores.get(n), int | float)
         }
         estimates.update(opaque_estimates(scoring.opaque, examples, wanted))
-        about = {
+        about: dict[str, Any] = {
             "config": nlp.config.to_str(),
             "pipeline": list(nlp.pipe_names),
             "language": nlp.lang,
@@ -219,6 +231,7 @@ class ScoreTask(PredictTask):
             "made with spaCy": nlp.meta.get("spacy_version"),
             "versions": {name: version(name) for name in ("oarlock", "spacy", "thinc", "numpy")},
         }
+        about["ceilings"] = [described(*low) for low in ceilings(total.reach).items()]
         return {"scores": scores, "weights": weights, "estimates": estimates, "about": about}
 
     def give_up(self, chunk: Chunk, cause: str) -> None:

@@ -8,7 +8,9 @@ from itertools import groupby, islice
 from operator import eq
 from typing import Any
 
+from oarlock.corpus.views import note_source
 from oarlock.errors import InputError
+from oarlock.formats.conllu import TEXT
 from oarlock.formats.record import TOO_LARGE, Entry, Layout, ReadOptions, Record, Rejected, shown
 from oarlock.formats.sources import Source
 from oarlock.formats.tags import are_tags, is_tag, respelt, scheme_of, to_iob2
@@ -151,7 +153,8 @@ def _is_token(line: str, layout: Layout) -> bool:
     return _is_tag(fields[details["tag"]], details) or details["scheme"] == "io" or line[1:2] != " "
 
 
-def scan(view: View) -> Iterator[tuple[int, list[str]]]:
+def scan(view: View) -> Iterator[tuple[int, tuple[list[str], str | None]]]:
+    """A sentence's lines, and its real text if a comment gives that."""
     details = view.layout.details
 
     def sentence_of(line: str) -> list[list[str]]:
@@ -160,14 +163,17 @@ def scan(view: View) -> Iterator[tuple[int, list[str]]]:
 
     for number, block in blocks(view):
         if lines := [line for line in block if _is_token(line, view.layout)]:
-            number += block.index(lines[0])
+            comments = block[: block.index(lines[0])]
+            number += len(comments)
+            text = next((found[1] for found in map(TEXT.match, comments) if found), None)
             runs = groupby(lines, sentence_of) if "ids" in details else [(None, lines)]
             for _, run in runs:
-                yield number, (sentence := list(run))
+                yield number, (sentence := list(run), text)
                 number += len(sentence)
 
 
-def parse(raw: list[str], layout: Layout) -> Record:
+def parse(given: tuple[list[str], str | None], layout: Layout) -> Record:
+    raw, text = given
     if raw == [OVERSIZE]:
         raise Rejected("too-large", TOO_LARGE)
     details = layout.details
@@ -183,6 +189,8 @@ def parse(raw: list[str], layout: Layout) -> Record:
     record = Record(row={"words": [fields[word] for fields in rows]})
     tags = [fields[tag] for fields in rows]
     record.row["ents"] = to_iob2(tags, details["scheme"], record.problems)
+    if text:
+        note_source(record.row, text, record.row["words"])
     if "pos" in details:
         record.row["tags"] = [fields[details["pos"]] for fields in rows]
     return record

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
 
+from oarlock.corpus.schema import Row
+from oarlock.corpus.views import note_source
 from oarlock.errors import InputError
 from oarlock.formats.record import TOO_LARGE, Entry, Layout, ReadOptions, Record, Rejected, shown
 from oarlock.formats.sources import Source
@@ -27,6 +29,7 @@ _ENTITY = re.compile(
 _ESCAPED = {r"\\": "\\", r"\p": "|", r"\t": "\t", r"\n": "\n", r"\r": "\r", r"\s": " "}
 _ESCAPE = re.compile("|".join(map(re.escape, _ESCAPED)))
 _NO_SPACE = re.compile(r"(?:^|\|)\s*SpaceAfter=No")
+TEXT = re.compile(r"#\s*text\s*=\s*(.*\S)")
 _SENTENCE_ID = re.compile(r"#\s*sent_id\s*=\s*(.*\S)")
 
 
@@ -82,11 +85,13 @@ def parse(raw: list[str], layout: Layout) -> Record:
         raise Rejected("too-large", TOO_LARGE)
     record = Record()
     rows: list[list[str]] = []
-    ranges = []
+    ranges, text = [], None
     for line in raw:
         if line.startswith("#"):
             if name := _SENTENCE_ID.match(line):
                 record.row["id"] = name[1]
+            elif given := TEXT.match(line):
+                text = given[1]
             continue
         fields = line.strip(" \t").split("\t")
         if len(fields) == 10 and fields[1] and fields[0] == str(len(rows) + 1):
@@ -110,6 +115,7 @@ def parse(raw: list[str], layout: Layout) -> Record:
     row = record.row
     row["words"] = words
     row["spaces"] = _spaces(words, misc, ranges)
+    _note_text(row, text, ranges)
     row["pos"] = universal = [None if tag in _EMPTY else tag for tag in pos]
     # As in `spacy convert`, the tagger learns the universal tag where there is no other.
     row["tags"] = [b if a in _EMPTY else a for a, b in zip(tags, universal, strict=True)]
@@ -129,6 +135,24 @@ def parse(raw: list[str], layout: Layout) -> Record:
         row["ents"] = to_iob2(entity_tags, layout.details["scheme"], record.problems)
     clean(row, record.problems)
     return record
+
+
+def _note_text(row: Row, text: str | None, ranges: list[tuple[int, int, list[str]]]) -> None:
+    """Without a comment that fits, the multiword tokens' own forms still tell the real text."""
+    forms, spaces = list(row["words"]), row["spaces"]
+    for start, stop, fields in ranges:
+        if start < stop <= len(forms) and "".join(row["words"][start:stop]) != fields[1]:
+            forms[start:stop] = [fields[1], *[None] * (stop - start - 1)]
+    if text:
+        note_source(row, text, forms)
+    if None in forms and "source_text" not in row:
+        gaps = (
+            " " * (space and after is not None)
+            for space, after in zip(spaces, [*forms[1:], None], strict=True)
+        )
+        note_source(
+            row, "".join(f"{form or ''}{gap}" for form, gap in zip(forms, gaps, strict=True)), forms
+        )
 
 
 def _head(field: str, index: int) -> int | None:

@@ -65,20 +65,6 @@ def generate_config(
     return config
 
 
-def with_vectors(config: Config, lang: str, components: list[str]) -> Config:
-    """An efficiency config, changed so that every component learns from the static vectors."""
-    parts = config["components"]
-    if "tok2vec" not in parts:
-        parts["tok2vec"] = init_config(lang=lang, pipeline=["ner"])["components"]["tok2vec"]
-        config["nlp"]["pipeline"].insert(0, "tok2vec")
-    for name in (name for name in components if name.startswith("textcat")):
-        # A bag of words has no use for vectors.
-        larger = init_config(lang=lang, pipeline=[name], optimize="accuracy")
-        parts[name] = larger["components"][name]
-    parts["tok2vec"]["model"]["embed"]["include_static_vectors"] = True
-    return config
-
-
 @dataclass(frozen=True)
 class FineTuning:
     config: Config

@@ -154,7 +154,8 @@ class TokenizerSpec:
         except ImportError as error:
             raise InputError(
                 f"spaCy cannot tokenize {self.lang!r}: {error}\n"
-                "Give a language code that spaCy has, or xx for its multilingual rules."
+                "Install what it needs, or give --lang a code that spaCy has, or xx for its "
+                "multilingual rules."
             ) from None
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy
+
 from oarlock import log, spec
 from oarlock.accel import Target, accelerate
 from oarlock.errors import OarlockError
-from oarlock.model.device import Device
+from oarlock.model.device import Device, on_host
 from oarlock.model.loading import ModelSpec, loaded
 
 if TYPE_CHECKING:
@@ -90,6 +92,14 @@ class Predictor:
             for doc in predicted:
                 doc.user_data.pop(key, None)
         return predicted
+
+    def mean_vectors(self, docs: list["Doc"]) -> Any:
+        """What the last component, a classifier, makes of the others' work before its own layer."""
+        *before, (_, last) = self.nlp.pipeline
+        for name, pipe in before:
+            docs = self._through(name, pipe, docs)
+        arrays = last.model.get_ref("tok2vec").predict(docs)  # type: ignore[attr-defined]
+        return numpy.stack([on_host(array).sum(axis=0) / max(len(array), 1) for array in arrays])
 
     def _through_pipeline(self, docs: list["Doc"]) -> list["Doc"]:
         predicted = docs

@@ -34,6 +34,12 @@ NEEDS = {
     "span_finder": ("spans",),
 }
 """For each kind of component, the annotations that it can learn from."""
+_SECTION: dict[str, Any] = {
+    **dict.fromkeys(("solver", "encoder", "vectors"), str | None),
+    "real_text": bool,
+    "sentences": int,
+}
+"""The settings of a config's `[oarlock]`, which spaCy passes over."""
 _LENGTH_BATCHERS = (
     "spacy.batch_by_words.v1",
     "spacy.batch_by_padded.v1",
@@ -121,6 +127,10 @@ class Recipe:
         }
 
     @property
+    def solver(self) -> str | None:
+        return self.config.get("oarlock", {}).get("solver")
+
+    @property
     def trains_only_bags(self) -> bool:
         values = dict(leaves(self.nlp.config.interpolate()["components"]))
         return all(
@@ -141,6 +151,8 @@ def load_recipe(
     """`paths` fill in those entries of `[paths]` that the config has."""
     code.load()
     config = load_config(file, options.overrides)
+    if options.asks_for_gradients and config.get("oarlock", {}).pop("solver", None):
+        log.info("Training by gradient steps, and not with the config's solver, as options ask.")
     for name in set(paths or ()) & set(config.get("paths", ())):
         config["paths"][name] = (paths or {})[name]
     with log.phase("Checking the config"), blamed_on(file):
@@ -161,7 +173,30 @@ def load_recipe(
                 raise ValueError(f"training.{name} must be 1 or more.")
         for role in ROLES:
             corpus_block(filled, role)
+        _check_section(nlp)
     return Recipe(filled, nlp, code)
+
+
+def _check_section(nlp: Language) -> None:
+    section = nlp.config.get("oarlock", {})
+    for name, value in section.items():
+        if not isinstance(value, _SECTION.get(name, ())):
+            raise ValueError(
+                f"oarlock.{name} = {value!r} is no setting. See the manual's [oarlock]."
+            )
+    if section.get("sentences", 1) < 1:
+        raise ValueError("oarlock.sentences must be 1 or more.")
+    if solver := section.get("solver"):
+        model = nlp.config["components"][nlp.pipe_names[-1]].get("model", {})
+        pools = [name for name, is_on in model.items() if name.startswith("use_reduce") and is_on]
+        is_bag = model.get("@architectures") == "spacy.TextCatBOW.v3" and len(nlp.pipeline) == 1
+        is_head = pools == ["use_reduce_mean"] and nlp.pipe_names[:-1] == ["transformer"]
+        is_linear = (is_bag and not model["no_output_layer"]) or is_head
+        if solver not in ("svm", "logistic") or not is_linear:
+            raise ValueError(
+                "oarlock.solver is svm or logistic. It fits a lone TextCatBOW.v3, or a "
+                "TextCatReduce.v1 of the mean on a transformer."
+            )
 
 
 def with_path(config: Config, role: str, path: str) -> Config:

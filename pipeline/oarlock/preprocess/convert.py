@@ -9,6 +9,7 @@ from typing import Any
 from oarlock import log
 from oarlock.accel.tokenizer import Affixes, Splitter, Tokens
 from oarlock.corpus.schema import SPANS_KEY, TOKEN_COLUMNS, Row, joined
+from oarlock.corpus.views import note_unspaced
 from oarlock.formats.record import Record, Rejected, shown
 from oarlock.model.loading import ModelSpec, TokenizerSpec, loaded
 from oarlock.preprocess.align import Aligner, TokenSpan
@@ -54,6 +55,8 @@ class Converter:
         if "words" not in row:
             own = record.tokens is not None
             row["words"], row["spaces"] = _filled(text, record) if own else self._tokenize(text)
+        if not (text.isascii() or row.keys() & {"spaces", "source_text"} or record.spans):
+            note_unspaced(row)
         if record.spans is not None or record.groups is not None:
             _add_spans(record, Aligner(row, record.problems))
         if record.cats is not None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+import numpy
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -31,7 +32,7 @@ Tags = list[str | None]
 @dataclass(frozen=True)
 class _DeriveTask:
     source: Corpus
-    derivation: "Side | Filling"
+    derivation: "Side | Fold | Filling"
     staging: Location
 
     @property
@@ -56,9 +57,15 @@ class _DeriveTask:
 
 
 def derive(
-    source: Corpus, derivation: "Side | Filling", output: Location, cluster: Cluster, name: str
+    source: Corpus,
+    derivation: "Side | Fold | Filling",
+    output: Location,
+    cluster: Cluster,
+    name: str,
 ) -> Corpus:
-    wanted = fingerprint(source.fingerprint, derivation.digest)
+    named = fingerprint(source.fingerprint, derivation.digest)
+    real = source.manifest.get("source_texts")
+    wanted = fingerprint(named, real) if real else named
     parts.check_usable(output)
     with commits.writing(output, CORPUS) as writer:
         if not assembly.is_current(writer, wanted):
@@ -68,7 +75,7 @@ def derive(
             stage = Stage(name, "documents", first=500, predicts=isinstance(derivation, Filling))
             run_task(task, work, cluster, stage, written.append)
             manifest = assembly.reveal_parts(writer, written)
-            writer.commit({**manifest, "inputs": wanted, "fingerprint": wanted})
+            writer.commit({**manifest, "inputs": wanted, "fingerprint": named})
         assembly.show_corpus(writer)
     return Corpus.open(output)
 
@@ -89,8 +96,30 @@ class Side:
         pass
 
     def apply(self, table: pa.Table) -> pa.Table:
-        hashes = pc.coalesce(table["document_hash"], table["text_hash"]).to_numpy()
-        return table.filter((hashes % 100 < DEV_PERCENT) == self.dev)
+        return table.filter((_hashes(table) % 100 < DEV_PERCENT) == self.dev)
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Some of `count` equal parts, which are drawn independently of the dev set."""
+
+    count: int
+    kept: tuple[int, ...]
+    isolation: str = Code().isolation()
+
+    @property
+    def digest(self) -> str:
+        return f"parts {self.kept} of {self.count}"
+
+    def prepare(self) -> None:
+        pass
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        return table.filter(numpy.isin(_hashes(table) // 100 % self.count, self.kept))
+
+
+def _hashes(table: pa.Table) -> numpy.ndarray:
+    return pc.coalesce(table["document_hash"], table["text_hash"]).to_numpy()
 
 
 def hold_out(whole: Corpus, train: Location, dev: Location, cluster: Cluster) -> None:

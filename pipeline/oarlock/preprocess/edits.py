@@ -117,6 +117,10 @@ def _best_cut(row: Row, allowed: list[bool], start: int, limit: int) -> int:
 def _piece(row: Row, start: int, end: int) -> Row:
     piece = {**row, **{name: row[name][start:end] for name in TOKEN_COLUMNS if row.get(name)}}
     piece["text"] = joined(piece["words"], piece.get("spaces"))
+    if starts := row.get("source_starts"):
+        stop = next((one for one in starts[end:] if one > starts[end - 1]), None)
+        piece["source_text"] = row["source_text"][starts[start] : stop]
+        piece["source_starts"] = [one - starts[start] for one in starts[start:end]]
     if piece.get("heads"):
         piece["heads"] = [None if head is None else head - start for head in piece["heads"]]
     if row.get("spans"):

@@ -37,7 +37,7 @@ def key_of(row: Row) -> tuple[int, int, int]:
         if any(map(row.get, _HASHED_IF_PRESENT)):
             annotation ^= _hash(row, _HASHED_IF_PRESENT) >> LABEL_BITS
         text = hash_of(row["text"].encode())
-        (row.get("id") or "").encode()
+        ((row.get("id") or "") + (row.get("source_text") or "")).encode()
     except (TypeError, UnicodeError):
         detail = "a label or id is not valid in the file's encoding. Check --encoding"
         raise Rejected("bad-encoding", detail) from None

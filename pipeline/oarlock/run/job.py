@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError
-from oarlock.spec import Data, File, Job, checked
+from oarlock.spec import Data, File, Job, Tune, checked
 from oarlock.storage.location import Location, is_url
 
 
-def make_job(file: File | None, options: Mapping[str, Any]) -> Job:
+def make_job(file: File | None, options: Mapping[str, Any], kind: type[Job] = Job) -> Job:
     """Options replace the file's keys, and those of `[data]` may stand beside the others."""
     given = {name: value for name, value in options.items() if value is not None}
     if file is None and not ("output" in given and given.keys() & {"train", "data"}):
         raise InputError("Give a job file, or --train and --output. See `oarlock run --help`.")
-    table = read_job(file).table() if file is not None else {}
+    table = read_job(file, kind).table() if file is not None else {}
     if "cluster" in given and isinstance(given["cluster"], str):
         given.setdefault("workers", table.get("cluster", {}).get("workers"))
     if given.keys() & {"gpus", "gpu_id"}:
@@ -26,12 +26,13 @@ def make_job(file: File | None, options: Mapping[str, Any]) -> Job:
     data = data.table() if isinstance(data, Data) else data
     if beside := {one.name: given.pop(one.name) for one in fields(Data) if one.name in given}:
         data = {**data, **beside}
-    job = job_of({**table, **given, "data": data})
+    job = job_of({**table, **given, "data": data}, kind=kind)
     overrides = {**table.get("overrides", {}), **(job.overrides or {})}
     return _anchored(replace(job, overrides=overrides), Path.cwd())
 
 
-def read_job(file: File) -> Job:
+def read_job(file: File, kind: type[Job] = Job) -> Job:
+    """Its table `[tune]` is for `tune` alone."""
     try:
         text = Path(file).read_text(encoding="utf-8-sig")
         table = tomllib.loads(text)
@@ -48,13 +49,18 @@ def read_job(file: File) -> Job:
         if one.metadata.get("per_call") and one.name in table:
             remedy = "Put it under [cluster]" if one.name == "workers" else "Give it as an option"
             raise InputError(f"{place(one.name)}: {one.name} is not a setting here. {remedy}.")
+    if not isinstance(own := table.pop("tune", {}), dict):
+        raise InputError(f"{place('tune')}: tune is a table. Write it as [tune].")
+    tuned = job_of({"name": Path(file).stem, **table, **own}, place, Tune if own else kind)
     return _anchored(
-        job_of({"name": Path(file).stem, **table}, place), Path(file).absolute().parent
+        job_of(tuned.part(kind).table(), kind=kind) if own else tuned, Path(file).absolute().parent
     )
 
 
-def job_of(table: Mapping[str, Any], place: Callable[[str], str] | None = None) -> Job:
-    job = checked(Job, table, place)
+def job_of(
+    table: Mapping[str, Any], place: Callable[[str], str] | None = None, kind: type[Job] = Job
+) -> Job:
+    job = checked(kind, table, place)
     return replace(job, overrides=_dotted(job.overrides or {}))
 
 
@@ -65,8 +71,9 @@ def _anchored(job: Job, folder: Path) -> Job:
         return str(path) if is_url(str(path)) else Location.of(folder / Path(path).expanduser()).url
 
     named = {"output": job.output, "config": job.config, "code": job.code}
-    if job.base and (folder / job.base).exists():  # Otherwise it names a package.
-        named["base"] = job.base
+    for name in ("base", "encoder", "vectors"):
+        if (given := getattr(job, name)) and (folder / Path(given).expanduser()).exists():
+            named[name] = given  # Otherwise it names a package, or a model of Hugging Face.
     paths: dict[str, Any] = {name: anchor(path) for name, path in named.items() if path}
     inputs: dict[str, Any] = {r: list(map(anchor, some)) for r, some in job.data.inputs().items()}
     return replace(job, **paths, data=replace(job.data, **inputs))

@@ -1,14 +1,15 @@
 """One run of a job: its checks, its cluster and folder, and its three stages."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import chain
 from typing import Any
 
+from spacy.cli.init_config import init_config
 from thinc.api import Config
 
 from oarlock import log, spec
@@ -19,29 +20,39 @@ from oarlock.evaluate.report import Report, write_report
 from oarlock.evaluate.report.charts import history_of
 from oarlock.evaluate.stage import announce, metrics_of, score, write_json
 from oarlock.formats.detect import check_options
+from oarlock.formats.record import ReadOptions
+from oarlock.model.choices import Wishes, choose, still_fits
 from oarlock.model.code import LOADING, Code
-from oarlock.model.config import parse_config
-from oarlock.model.generate import components_for, fine_tuning, generate_config, with_vectors
+from oarlock.model.config import blamed_on, parse_config
+from oarlock.model.generate import fine_tuning
 from oarlock.model.loading import ModelSpec, TokenizerSpec
 from oarlock.model.recipe import ROLES, Recipe, leaves, load_recipe, with_files
+from oarlock.model.vectors import language_of_vectors, loadable
 from oarlock.preprocess.derived import Filling, derive, hold_out
+from oarlock.preprocess.language import language_of
 from oarlock.preprocess.stage import Reading, as_corpus, check_inputs
-from oarlock.results import RunResult
+from oarlock.results import RunResult, TrainResult
 from oarlock.run.gate import check_names, run_gate
 from oarlock.runtime.cluster import Cluster
-from oarlock.storage import owned
+from oarlock.storage import commits, owned
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
 from oarlock.train.folder import RunFolder, check_output
 from oarlock.train.stage import run_training
 
 OUTPUTS = METRICS, REPORT = "metrics.json", "report.html"
+WEAK = 0.7
+"""A dev score under which a linear classifier may be missing what a network would learn."""
+_SHARED = ("tok2vec", "transformer")
+_OF_MODEL = re.compile(r"components\.|oarlock\.")
 
 Stage = Callable[[], dict[str, Any]]
 """Its name and its docstring describe it to whoever wraps it."""
 
 
 class Run:
+    _result: type[RunResult] = RunResult
+
     def __init__(self, job: spec.Job) -> None:
         """Checks all that can be checked in a second or two, and changes nothing."""
         self.job = job
@@ -53,10 +64,17 @@ class Run:
         self._as_read: dict[str, Corpus] = {}
         """The corpora as they came from the files, with their problems."""
         self._unscored: tuple[str, ...] = ()
+        self._is_chosen = False
+        """The recipe has been generated just now."""
+        self._tuning: Any = None
+        """What the report is to say of a search."""
         check_output(self._root)
         for name in [*OUTPUTS, *["config.cfg"] * (job.config is None)]:
             owned.check_replaceable(self._root / name)
+        if job.encoder and not find_spec("spacy_transformers"):
+            raise InputError("--encoder needs Oarlock's extra `transformers`. Install it.")
         with LOADING:
+            self._before = self._kept_config()
             self._recipe = self._load(job.config) if job.config else None
             self._reading = Reading.of(job.data, self._tokenizer(), job.no_accel)
         for inputs in job.data.inputs().values():
@@ -80,7 +98,7 @@ class Run:
         def attempt() -> RunResult:
             data, trained = wrap(self.preprocess)(), wrap(self.train)()
             scored = {} if self.job.dry_run else wrap(self.evaluate)()
-            return RunResult(output=str(self._root), data=data, **trained, **scored)
+            return self._result(output=str(self._root), data=data, **trained, **scored)
 
         result = self._cluster.retrying(attempt, self.job.retries)
         if result.gate and not result.gate["passed"]:
@@ -108,17 +126,43 @@ class Run:
     def train(self) -> dict[str, Any]:
         """Train on the workers, from the last checkpoint if there is one."""
         with LOADING:
-            recipe, corpora = self._recipe or self._generated(), dict(self._corpora)
+            recipe = self._recipe or self._generated()
+        result = self._trained(recipe)
+        is_weak = result.best_score is not None and result.best_score < WEAK
+        is_free = not self.job.encoder and not any(map(_OF_MODEL.match, self.job.overrides or ()))
+        if self._is_chosen and recipe.solver and is_weak and is_free:
+            result = self._with_network(recipe, result)
+        return asdict(result)
+
+    def _trained(self, recipe: Recipe) -> TrainResult:
+        recipe, corpora = self._with_data(recipe)
+        # A retry resumes the training that --restart has begun.
+        begun = [training.name for training in self._folder.trainings[-1:]] != self._last_training
+        options = replace(self.job.part(spec.Training), restart=self.job.restart and not begun)
+        return run_training(recipe, corpora, self._folder, options, self._cluster)
+
+    def _with_data(self, recipe: Recipe) -> tuple[Recipe, dict[str, Corpus]]:
+        corpora = dict(self._corpora)
         if self.job.gate:
             check_names(self.job.gate, recipe, corpora)
         if self._unscored:
             corpora["train"] = self._filled("train", alone=False)
         if self.job.data.dev is None and "train" not in recipe.roles_read_by_oarlock:
             recipe = replace(recipe, own=replace(recipe.own, held_out=corpora["dev"]))
-        # A retry resumes the training that --restart has begun.
-        begun = [training.name for training in self._folder.trainings[-1:]] != self._last_training
-        options = replace(self.job.part(spec.Training), restart=self.job.restart and not begun)
-        return asdict(run_training(recipe, corpora, self._folder, options, self._cluster))
+        return recipe, corpora
+
+    def _with_network(self, linear: Recipe, result: TrainResult) -> TrainResult:
+        log.info(f"The linear model's dev score is under {WEAK}, so a network is tried too.")
+        config = parse_config((self._root / "config.cfg").read().decode())
+        with LOADING:
+            network = self._generated(network=True)
+        if ((other := self._trained(network)).best_score or 0) > (result.best_score or 0):
+            log.info("The network does better on the dev set, and is kept.")
+            return other
+        log.info("The network does no better on the dev set, so the linear model is kept.")
+        with LOADING:
+            self._written(config)
+        return replace(self._trained(linear), reused=False)
 
     def evaluate(self) -> dict[str, Any]:
         """Score the best model on test, or else on dev; apply the gate; write the report."""
@@ -149,8 +193,28 @@ class Run:
             return own
         if self._base:
             return self._base
-        (tokenizer := TokenizerSpec.of(None, lang, self._code)).build()
+        kept = self._before and self._before["nlp"]["lang"]
+        options = self.job.data.part(ReadOptions)
+        with log.phase("Finding the language"):
+            lang = lang or language_of_vectors(self.job.vectors or self._overridden_vectors)
+            self._lang = lang or kept or language_of(self.job.data.inputs()["train"], options)
+        tokenizer = TokenizerSpec.of(None, self._lang, self._code)
+        if changes := {
+            k: v for k, v in (self.job.overrides or {}).items() if k.startswith("nlp.tokenizer.")
+        }:
+            blank = init_config(lang=self._lang, pipeline=["senter"]).to_str()
+            with blamed_on("The generated config"):
+                tokenizer = TokenizerSpec.from_config(parse_config(blank, changes), self._code)
+        tokenizer.build()
         return tokenizer
+
+    def _kept_config(self) -> Config | None:
+        """The one that an earlier run has generated in this folder, and trained."""
+        file = self._root / "config.cfg"
+        if self.job.config or self.job.restart or not file.exists():
+            return None
+        has_trained = (commits.latest(self._root, commits.RUN) or {}).get("trainings")
+        return parse_config(file.read().decode()) if has_trained else None
 
     def _check_overrides(self) -> None:
         overrides, inputs = self.job.overrides or {}, self.job.data.inputs()
@@ -158,69 +222,90 @@ class Run:
             given = overrides.get(f"paths.{role}")
             if given and [Location.of(str(given)).url] != inputs.get(role):
                 raise InputError(f"A run takes its data from --{role}. Leave out paths.{role}.")
-        if self._base and self._has_vectors:
-            raise InputError("A base model keeps the vectors that it has. Leave out paths.vectors.")
+        if self._overridden_vectors and (self._base or self.job.encoder or self.job.vectors):
+            raise InputError("paths.vectors does not go with --base, --encoder or --vectors.")
 
     @property
-    def _has_vectors(self) -> bool:
-        return any(map((self.job.overrides or {}).get, ("paths.vectors", "initialize.vectors")))
+    def _overridden_vectors(self) -> str | None:
+        given = map((self.job.overrides or {}).get, ("paths.vectors", "initialize.vectors"))
+        return next(map(str, filter(None, given)), None)
 
-    def _load(self, config: spec.File) -> Recipe:
+    def _load(self, config: spec.File, options: spec.Training | None = None) -> Recipe:
         # A reader of the user's own gets the files themselves, and the model records them.
         inputs = self.job.data.inputs()
         paths = {role: given[0] for role, given in inputs.items()}
         paths.setdefault("dev", (self._root / "corpus" / "dev").url)
-        return with_files(load_recipe(config, self.job, self._code, paths), self.job.data)
+        return with_files(
+            load_recipe(config, options or self.job, self._code, paths), self.job.data
+        )
 
-    def _generated(self) -> Recipe:
+    def _generated(self, network: bool = False) -> Recipe:
         corpus, file = self._corpora["train"], self._root / "config.cfg"
-        is_kept = self._folder.trainings and file.exists() and not self.job.restart
-        before = parse_config(file.read().decode()) if is_kept else None
-        if self._base is None:
-            components = components_for(corpus)
-            config = self._config_for(components, before)
+        if self._base:
+            config = self._fine_tuning(self._base)
+        elif self._before and still_fits(self._before, corpus, self._wishes()) and not network:
+            config = self._before
+            is_small = "transformer" not in config["components"]
+            remedy = (
+                "Use --restart to train a transformer"
+                if self.job.asks_for_gpus and is_small
+                else "--restart chooses anew"
+            )
+            log.info(f"This folder keeps its recipe, {file}. {remedy}.")
+        else:
+            config, reasons = self._chosen(replace(self._wishes(), network=network))
+            self._is_chosen = True
             model = config["components"].get("transformer", {}).get("model")
             shared = f", on the transformer {model['name']}" if model else ""
-            log.info(f"Wrote {file} for {', '.join(components)}{shared}.")
-        else:
-            plan = fine_tuning(self._base, corpus)
-            config, self._unscored = plan.config, plan.absent_labels
-            if self.job.data.lang not in (None, lang := config["nlp"]["lang"]):
-                raise InputError(f"{self._base} is for {lang!r}. Leave out the language.")
-            fresh = f" ({', '.join(plan.fresh)} from scratch)" if plan.fresh else ""
-            trained = ", ".join(plan.trained)
-            log.info(f"Wrote {file}, which trains {trained}{fresh} and freezes the rest.")
-            if before and before["training"]["batcher"].get("discard_oversize"):
-                config["training"]["batcher"] = before["training"]["batcher"]
-        with owned.replacing(file) as stream:
+            trained = [name for name in config["nlp"]["pipeline"] if name not in _SHARED]
+            log.info("\n  ".join([f"Wrote {file} for {', '.join(trained)}{shared}.", *reasons]))
+        return self._written(config)
+
+    def _written(self, config: Config) -> Recipe:
+        with owned.replacing(file := self._root / "config.cfg") as stream:
             stream.write(config.to_str().encode())
         return replace(self._load(file.url), unscored=self._unscored)
 
-    def _config_for(self, components: list[str], before: Config | None) -> Config:
-        """`before` is the folder's generated config, whose recipe it keeps."""
+    def _fine_tuning(self, base: ModelSpec) -> Config:
+        plan = fine_tuning(base, self._corpora["train"])
+        config, self._unscored = plan.config, plan.absent_labels
+        if self.job.data.lang not in (None, lang := config["nlp"]["lang"]):
+            raise InputError(f"{base} is for {lang!r}. Leave out the language.")
+        fresh = f" ({', '.join(plan.fresh)} from scratch)" if plan.fresh else ""
+        trained, file = ", ".join(plan.trained), self._root / "config.cfg"
+        log.info(f"Wrote {file}, which trains {trained}{fresh} and freezes the rest.")
+        if self._before and self._before["training"]["batcher"].get("discard_oversize"):
+            config["training"]["batcher"] = self._before["training"]["batcher"]
+        return config
+
+    def _wishes(self) -> Wishes:
         job = self.job
-        generate = partial(
-            generate_config, job.data.lang or "en", components, self._corpora["train"]
+        by_gradient = job.asks_for_gradients or job.asks_for_gpus
+        return Wishes(
+            self._lang,
+            job.encoder,
+            job.vectors or self._overridden_vectors,
+            by_gradient=by_gradient,
         )
-        if self._has_vectors:
-            return with_vectors(generate(), job.data.lang or "en", components)
-        if before and "factory" in before["components"].get("transformer", ()):
-            return generate(transformer=True)
-        small = generate()
-        if not job.asks_for_gpus:
-            return small
-        if not find_spec("spacy_transformers"):
-            remedy = "Install Oarlock's extra `transformers`"
-        elif before:
-            remedy = "This folder keeps its recipe. Use --restart"
-        else:
-            large = generate(transformer=True)
-            only_small = dict(leaves(small)).keys() - dict(leaves(large)).keys()
-            if not (named := only_small & set(job.overrides or ())):
+
+    def _chosen(self, wishes: Wishes) -> tuple[Config, list[str]]:
+        corpus = self._corpora["train"]
+        small, reasons = choose(corpus, wishes)
+        if wishes.vectors and not self._overridden_vectors:
+            small["paths"]["vectors"] = loadable(
+                wishes.vectors, wishes.lang, self._root / "vectors"
+            )
+        if not self.job.asks_for_gpus or wishes.encoder or wishes.vectors or wishes.network:
+            return small, reasons
+        if find_spec("spacy_transformers"):
+            large = choose(corpus, replace(wishes, transformer=True))
+            only_small = dict(leaves(small)).keys() - dict(leaves(large[0])).keys()
+            if not (named := only_small & set(self.job.overrides or ())):
                 return large
             remedy = f"Leave out the override of {min(named)}"
-        log.info(f"This model is small for a GPU. {remedy} to train a transformer.")
-        return small
+        else:
+            remedy = "Install Oarlock's extra `transformers`"
+        return small, [*reasons, f"This model is small for a GPU. {remedy} to train a transformer."]
 
     def _filled(self, role: str, alone: bool) -> Corpus:
         """A set with the entities that the base finds of the labels that the data lacks."""
@@ -236,7 +321,8 @@ class Run:
         best, gate = self._folder.trainings[-1].state.best, self.job.gate
         data = [(one.fingerprint, one.manifest["inputs"]) for one in self._as_read.values()]
         rules = gate and (asdict(gate), self._folder.promoted)
-        return fingerprint(best, data, self._unscored, rules, version("oarlock"))
+        more = [self._tuning] if self._tuning else []
+        return fingerprint(best, data, self._unscored, rules, version("oarlock"), *more)
 
     def _score(self) -> dict[str, Any] | None:
         """Write the scores and the report. Returns the gate's verdict, if there is a gate."""
@@ -263,7 +349,9 @@ class Run:
             )
             verdict = {"passed": decided.passed, "checks": list(map(asdict, decided.checks))}
         title, history = self.job.name or root.name, history_of(root / "model-best")
-        report = Report(title, found, self._as_read, role, history, cluster.timeline, verdict)
+        report = Report(
+            title, found, self._as_read, role, history, cluster.timeline, verdict, self._tuning
+        )
         write_report(report, root / REPORT)
         return verdict
 

@@ -21,7 +21,7 @@ from oarlock.runtime.workers import (
     slots_of,
 )
 from oarlock.storage.location import Location
-from oarlock.storage.outages import given_up
+from oarlock.storage.outages import hope_again
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -47,6 +47,8 @@ class Cluster:
         self.timeline = Timeline()
         self.began = time.monotonic()
         """When the call began, from which `--max-time` counts."""
+        self.halted_by: str | None = None
+        """Set from another thread, to have a training save and stop."""
         self.warm_worker: str | None = None
         """The last to finish a partition. Its process has imported and loaded what that needed."""
         self.has_children = False
@@ -89,7 +91,7 @@ class Cluster:
         """Connect if need be, and try again after a fault of the cluster or the storage."""
         number = 0
         while True:
-            given_up.clear()
+            hope_again()
             try:
                 if number or not self._is_connected:
                     self.connect(again=number > 0)

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 from oarlock import log
 from oarlock.storage.location import Location
+from oarlock.storage.outages import has_given_up
 from oarlock.threads import every
 
 UPLOAD_SECONDS = 30.0
@@ -57,6 +58,8 @@ class _LogFile(logging.Handler):
         """In one try: an outage is waited for, and reported, by the work itself."""
         if not self._file.is_local:
             self.is_whole = False
+            if has_given_up():
+                return
             with suppress(Exception):
                 system, path = self._file.resolve()
                 system.pipe_file(path, b"".join(self._lines))

@@ -2,7 +2,6 @@
 
 import errno
 import io
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,21 +22,28 @@ _REFUSALS = {"PermissionError", "NoCredentialsError", "PartialCredentialsError"}
 _SERVER_FAULTS = {errno.EBUSY, errno.EIO, getattr(errno, "EREMOTEIO", errno.EIO)}
 
 
-given_up = threading.Event()
-"""Until the store answers again, or the work is retried, clearing up does not wait once more."""
+CLEARING_UP_SECONDS = 30.0
+_given_up: list[float] = []
 
 
 class StorageOut(ClusterError):
     """New ranks would not help."""
 
 
+def has_given_up() -> bool:
+    """The work has just ended in an outage. Each step of clearing up must not wait once more."""
+    return any(time.monotonic() - moment < CLEARING_UP_SECONDS for moment in _given_up[-1:])
+
+
+def hope_again() -> None:
+    _given_up.clear()
+
+
 def patiently(address: object, act: Callable[[], T]) -> T:
     first_failure = None
-    while True:
+    while not has_given_up():
         try:
-            result = act()
-            given_up.clear()
-            return result
+            return act()
         except Exception as error:
             kinds, kind = {kind.__name__ for kind in type(error).__mro__}, type(error).__name__
             # The store's own message is left out, because it may quote a key or a signature.
@@ -52,19 +58,21 @@ def patiently(address: object, act: Callable[[], T]) -> T:
                 ) from None
             if not kinds & _OUTAGES and getattr(error, "errno", None) not in _SERVER_FAULTS:
                 raise
-        if first_failure is None and not given_up.is_set():
+        if first_failure is None:
             first_failure = time.monotonic()
             log.warning(
                 f"the storage of {address} does not answer ({kind}). "
                 f"Trying again for {PATIENCE_SECONDS:.0f} s."
             )
-        elif given_up.is_set() or time.monotonic() - (first_failure or 0) > PATIENCE_SECONDS:
-            given_up.set()
-            raise StorageOut(
-                f"The storage of {address} has not answered for {PATIENCE_SECONDS:.0f} s ({kind}). "
-                "Check the server and its address, such as AWS_ENDPOINT_URL."
-            )
+        elif time.monotonic() - first_failure > PATIENCE_SECONDS:
+            break
         time.sleep(1)
+    if first_failure is not None:
+        _given_up.append(time.monotonic())
+    raise StorageOut(
+        f"The storage of {address} has not answered for {PATIENCE_SECONDS:.0f} s. "
+        "Check the server and its address, such as AWS_ENDPOINT_URL."
+    )
 
 
 class PatientReader(io.RawIOBase):

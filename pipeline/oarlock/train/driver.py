@@ -43,7 +43,7 @@ class Driver:
         failures = generation = 0
         workers = self._cluster.limit(self._gpu)
         ranks = min(training.shares, workers)
-        spare = 0 if self._options.dry_run else min(workers - ranks, ranks)
+        spare = 0 if self._options.dry_run or self._work.solves else min(workers - ranks, ranks)
         with (
             stop_requests() as self._signals,
             Reservation(self._client, ranks, self._gpu) as reservation,
@@ -83,7 +83,7 @@ class Driver:
 
     def _stop_cause(self) -> str | None:
         is_late = time.monotonic() - self._cluster.began > (self._options.max_time or math.inf)
-        return "--max-time" if is_late else next(iter(self._signals), None)
+        return "--max-time" if is_late else next(iter(self._signals), self._cluster.halted_by)
 
     def _generation(self, reservation: Reservation, generation: int) -> None:
         training, folder = self._training, self._folder
@@ -159,7 +159,7 @@ class Driver:
         line = f"Training on {log.plural(work.ranks, 'worker')}"
         if work.shares > work.ranks:
             line += f", with each batch split into {work.shares} parts"
-        if work.ranks > 1:
+        if work.ranks > 1 and not work.solves:
             line += f". Gradients are summed over {event['collective']}"
         if work.evaluators:
             line += f". {log.plural(work.evaluators, 'spare worker', 'evaluate')}"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from oarlock import log
@@ -108,6 +108,15 @@ class RunFolder:
         del self.trainings[:-keep]
         self.commit()
         self._show()
+
+    def adopt(self, training: Training, source: Location, keep: int) -> None:
+        """Make another folder's training, which lies in `source`, the current one here."""
+        same = [own for own in self.trainings if own.state.best == training.state.best]
+        if not same:
+            same = [replace(training, name=self.next_name())]
+            with log.phase("Copying the training", sum(source.files().values()), "bytes") as shown:
+                copy_folder(source, self.place_of(same[0]), shown.reach, durable=True)
+        self.make_current(same[0], keep)
 
     def admit_group(self, training: Training) -> None:
         """Give the training a new tag. Whatever earlier ranks write from now on is ignored."""

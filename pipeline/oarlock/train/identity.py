@@ -27,6 +27,8 @@ def identity(
     whole = recipe.config.interpolate()
     ignored = {f"{whole['training'][f'{role}_corpus']}.path" for role in corpora}
     found: dict[str, Any] = {f"the {role} data": c.fingerprint for role, c in corpora.items()}
+    for role, corpus in corpora.items() if whole.get("oarlock", {}).get("real_text") else ():
+        found[f"the real texts of the {role} data"] = corpus.manifest.get("source_texts", 0)
     found["the code"] = recipe.code.digest
     for name, value in leaves(dict(whole)):
         # [paths] matters only where it is referred to, and there it has been filled in.

@@ -8,6 +8,7 @@ from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import NotAdditive
 from oarlock.formats.sources import find_sources
+from oarlock.model.ceilings import check_ceilings
 from oarlock.model.code import LOADING, Code
 from oarlock.model.config import training_settings
 from oarlock.model.recipe import Recipe, check_data, load_recipe, needs_only_lengths, overlaps
@@ -23,6 +24,7 @@ from oarlock.train.folder import RunFolder, Training
 from oarlock.trainer.data import worthwhile_shares
 from oarlock.trainer.state import Assignment
 
+LEARNING_STEPS = 200
 PLANNED_STEPS = 2000
 """Batch sizes often grow. The number of shares is chosen for this many steps at most."""
 
@@ -51,12 +53,12 @@ def run_training(
 ) -> TrainResult:
     """`corpora` may hold a test set too, which is only checked for overlap."""
     used = {role: corpora[role] for role in recipe.roles_read_by_oarlock}
-    for warning in check_data(recipe, used) + overlaps(corpora):
+    for warning in check_data(recipe, used) + overlaps(corpora) + check_ceilings(recipe, used):
         log.warning(warning)
     training = _choose(recipe, used, folder, options, cluster)
     limits = identity.limits(recipe)
     reused = training.state.finished and training.limits == limits and not options.dry_run
-    if not reused:
+    if not reused and not recipe.solver:
         identity.check_can_continue(recipe, training.state)
     if not options.dry_run:
         training.limits, training.state.finished = limits, reused
@@ -105,11 +107,14 @@ def _choose(
 
 def _shares(recipe: Recipe, corpora: dict[str, Corpus], workers: int) -> int:
     section, train = recipe.config.interpolate()["training"], corpora.get("train")
+    if recipe.solver:  # Only a transformer's pass over the texts is worth sharing.
+        return workers if "transformer" in recipe.nlp.pipe_names else 1
     if train is None or not needs_only_lengths(section["batcher"]):
         return workers
     steps = min(section["max_steps"] or PLANNED_STEPS, PLANNED_STEPS)
     batcher = training_settings(recipe.nlp)["batcher"]
-    length = max(train.tokens // train.docs, 1)
+    sentences = recipe.config.get("oarlock", {}).get("sentences", 1)
+    length = max(train.tokens * (sentences + 1) // (2 * train.docs), 1)
     shares = worthwhile_shares(batcher, length, steps, workers, recipe.trains_only_bags)
     if shares < workers:
         log.info(
@@ -143,6 +148,7 @@ def _train(
         state=training.state,
         unscored=recipe.unscored,
         own=recipe.own,
+        solves=bool(recipe.solver),
         directory=os.getcwd(),
         options=options,
     )
@@ -166,6 +172,8 @@ def _result(
         return TrainResult(None, None, None, None, None, training.shares, False)
     assert state.best
     best, last = str(folder.root / "model-best"), str(folder.root / "model-last")
+    if not state.best["score"] and state.step > LEARNING_STEPS:
+        log.warning("the model has learnt nothing that the dev set's score can show.")
     log.info(f"Best dev score {state.best['score']:.4f}, at step {state.best['step']}: {best}")
     return TrainResult(
         best, last, state.best["score"], state.best["step"], state.step - 1, training.shares, reused

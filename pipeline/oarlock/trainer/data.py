@@ -20,9 +20,9 @@ from spacy.training import Example
 from oarlock import log
 from oarlock.collective.interface import Collective
 from oarlock.corpus.docs import to_doc
-from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.reader import examples_of
 from oarlock.corpus.schema import DOC_COLUMNS, SCHEMA
+from oarlock.corpus.views import View
 from oarlock.errors import InputError, OarlockError
 from oarlock.model.loading import NEW_STRINGS
 
@@ -324,7 +324,7 @@ class TableExamples:
 Examples = ReaderExamples | TableExamples
 
 
-def staged(corpus: Corpus, name: str, collective: Collective, tick: Callable[[], None]) -> pa.Table:
+def staged(corpus: View, name: str, collective: Collective, tick: Callable[[], None]) -> pa.Table:
     """`name` is unique to this group, and cannot be guessed by other users of the host."""
     path = os.path.join(tempfile.gettempdir(), f"oarlock-{name}.arrow")
     try:

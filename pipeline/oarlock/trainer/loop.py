@@ -19,7 +19,7 @@ from oarlock.model.device import Device
 from oarlock.runtime.rank import Rank
 from oarlock.storage.location import Location, on_local_disk
 from oarlock.threads import Background
-from oarlock.trainer import checkpoints
+from oarlock.trainer import checkpoints, linear
 from oarlock.trainer.checks import Health
 from oarlock.trainer.evaluator import DevSet, Evaluator, ask_evaluators
 from oarlock.trainer.setup import set_up
@@ -45,6 +45,8 @@ def train(
     collective, rank = collective or SharedCollective(Connections.alone()), rank or Rank()
     work.code.load()
     device = Device.current().activate(work.blas)
+    if work.solves:
+        return linear.train(work, collective, rank, device)
     replica = set_up(work, collective, rank.activity)
     dev = None if work.evaluators else DevSet(work, replica, collective, rank.activity)
     devices = Counter(name.decode() for name in collective.allgather(device.encode()))

@@ -34,7 +34,7 @@ def _work(rank: SupervisedRank, work: Assignment) -> dict[str, Any]:
     with rank.activity.doing("loading spaCy and the kernels", manner="loads"):
         from oarlock.trainer import evaluator, loop
 
-        if not work.options.no_accel:
+        if not work.options.no_accel and not work.solves:
             device.accelerators()
     work.code.load()
 

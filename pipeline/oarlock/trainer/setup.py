@@ -16,7 +16,8 @@ from oarlock import log
 from oarlock.accel.alignment import ALIGNMENT, AlignedExample
 from oarlock.collective.interface import Collective
 from oarlock.compat.tensors import scalers_of
-from oarlock.corpus.reader import create_reader
+from oarlock.corpus.reader import reader_of_rows
+from oarlock.corpus.views import View
 from oarlock.errors import InputError
 from oarlock.model.config import blamed_on, parse_config, training_settings
 from oarlock.model.device import Device
@@ -49,7 +50,7 @@ def set_up(
         kind = AlignedExample if ALIGNMENT in accelerators else Example
         examples = _train_examples(config, work, name, kind, collective, activity.tick)
     with activity.doing("initialising the pipeline", manner="loads"), blamed_on("The config"):
-        nlp = _initialised(config, examples, device)
+        nlp = initialised(config, examples.scan, device)
         replica = Replica(nlp, examples, work, device, collective)
     if scalers_of(replica.tensors) and not device.has_mixed_precision:
         if not work.options.dry_run:
@@ -81,7 +82,7 @@ def _count_left_out(replica: Replica, work: Assignment) -> None:
         and not (reading.get("limit") or reading.get("augmenter"))
     ):
         kept = sum(len(example.y) for example in replica.examples.scan(nlp))
-        if kept < corpus.tokens:
+        if kept < corpus.tokens and not nlp.config.get("oarlock", {}).get("real_text"):
             log.warning(
                 f"The reader leaves out {corpus.tokens - kept:,} of the {corpus.tokens:,} training "
                 "tokens, in sentences or documents that reach its max_length. Set "
@@ -98,7 +99,8 @@ def reader_of(
     rules = {name: block[name] for name in ("gold_preproc", "max_length", "limit") if name in block}
     made = block.get("augmenter")
     augmenter = util.registry.resolve({"made": made})["made"] if made else None
-    return create_reader(work.corpora[role].root.url, augmenter=augmenter, **rules)
+    view = View.of(work.corpora[role], config.get("oarlock", {}))
+    return reader_of_rows(view.rows, augmenter=augmenter, **rules)
 
 
 def _own_reader(
@@ -140,7 +142,9 @@ def _train_examples(
     batcher = config.interpolate()["training"]["batcher"]
     if "train" not in work.corpora or block.get("augmenter") or not needs_only_lengths(batcher):
         return ReaderExamples(reader_of(config, "train", work), tick)
-    table = staged(work.corpora["train"], name, collective, tick)
+    table = staged(
+        View.of(work.corpora["train"], config.get("oarlock", {})), name, collective, tick
+    )
     # Custom components may change the examples that they are shown, or keep their vocabulary.
     if has_custom_components(config):
         return TableExamples(table, block, None, tick)
@@ -149,9 +153,11 @@ def _train_examples(
     )
 
 
-def _initialised(config: Config, examples: Examples, device: Device) -> Language:
+def initialised(
+    config: Config, scan: Callable[[Language], Iterable[Example]], device: Device
+) -> Language:
     """spaCy's own initialisation on our examples. The model's config keeps no trace of that."""
-    util.registry.readers.register(_READER, func=lambda: examples.scan)
+    util.registry.readers.register(_READER, func=lambda: scan)
     ours = config.copy()
     ours["corpora"]["oarlock"] = {"@readers": _READER}
     ours["training"].update(train_corpus="corpora.oarlock", dev_corpus="corpora.oarlock")

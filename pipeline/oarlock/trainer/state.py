@@ -76,6 +76,8 @@ class Assignment:
     state: State = field(default_factory=State)
     unscored: tuple[str, ...] = ()
     own: OwnReading = field(default_factory=OwnReading)
+    solves: bool = False
+    """A solver fits the classifier, and no gradient step is taken."""
     directory: str = "."
     tag: str = "alone"
     """Marks the files that this group writes."""

@@ -20,6 +20,13 @@ from oarlock.compat import internals
 from oarlock.errors import OarlockError
 
 
+def buckets_of(keys: numpy.ndarray, length: int) -> numpy.ndarray:
+    """Each key's two, as Thinc finds them."""
+    packed = [key.to_bytes(8, "little") for key in keys.tolist()]
+    hashes = [[murmurhash.hash(key, seed) for key in packed] for seed in (0, 1)]
+    return numpy.array(hashes, "int64") % 2**32 % length
+
+
 class BagOfWords:
     """The `Tensor` in place of a `SparseLinear`'s weights: a row of classes for each bucket."""
 
@@ -32,7 +39,9 @@ class BagOfWords:
         whole: Any = layer.get_param("W").reshape((-1, self._length))
         self._reached = whole.any(axis=0)
         for batch in minibatch(examples, 256):
-            self._reached[self._buckets(ngrams.predict([eg.x for eg in batch])[0])] = True
+            self._reached[buckets_of(ngrams.predict([eg.x for eg in batch])[0], self._length)] = (
+                True
+            )
         self._rows = (self._reached.cumsum() - 1).clip(0).astype("int32")
         self.weights = floats(whole[:, self._reached].T)
         self._gradient: Any = None
@@ -59,16 +68,10 @@ class BagOfWords:
     def write_back(self) -> None:
         self._layer.set_param("W", self.widened(self.weights))
 
-    def _buckets(self, keys: numpy.ndarray) -> numpy.ndarray:
-        """Each key's two, as Thinc finds them."""
-        packed = [key.to_bytes(8, "little") for key in keys.tolist()]
-        hashes = [[murmurhash.hash(key, seed) for key in packed] for seed in (0, 1)]
-        return numpy.array(hashes, "int64") % 2**32 % self._length
-
     def _forward(self, model: Model, features: Any, is_train: bool) -> tuple[Any, Callable]:
         keys, counts, lengths = features
         ops: Any = model.ops
-        buckets = self._buckets(keys)
+        buckets = buckets_of(keys, self._length)
         rows, reached = self._rows[buckets], self._reached[buckets]
         docs = numpy.arange(len(lengths), dtype="int32").repeat(lengths)
         scores = numpy.tile(weights_of(model, "b"), (len(lengths), 1))

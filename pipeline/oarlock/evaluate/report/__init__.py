@@ -33,6 +33,8 @@ class Report:
     history: History | None
     timeline: Timeline
     gate: dict[str, Any] | None = None
+    search: dict[str, Any] | None = None
+    """Of `tune`: its verdict, recipes, trials' curves and learning curve."""
 
 
 def write_report(report: Report, output: Location) -> None:
@@ -66,7 +68,10 @@ def render(report: Report) -> str:
         script_digest=base64.b64encode(hashlib.sha256(source["js"].encode()).digest()).decode(),
         date=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         name_of=tables.name_of,
-        curves=charts.learning_curves(history, evaluation.weights) if history else [],
+        curves=charts.learning_curves(history, evaluation.weights)
+        if history and history.evaluations[1:]
+        else [],
+        search_curves=charts.search_curves(report.search, history) if report.search else [],
         timeline=charts.timeline_chart(report.timeline),
         label_tables=tables.label_tables(evaluation),
         matrices=tables.matrices(evaluation.mistakes),

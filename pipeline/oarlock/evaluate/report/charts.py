@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from oarlock.evaluate.report.tables import name_of
@@ -50,7 +50,13 @@ class Chart:
     y_ticks: list[tuple[float, str]]
     marked: float
     """Where the step of this model is."""
+    axis: str = "step"
     box: tuple[int, int, int, int] = (LEFT, RIGHT, TOP, BOTTOM)
+
+    @property
+    def names(self) -> list[str]:
+        """Lines of one name have one colour."""
+        return list(dict.fromkeys(name for name, _ in self.lines))
 
 
 def learning_curves(history: History, weights: dict[str, float]) -> list[Chart]:
@@ -68,32 +74,52 @@ def learning_curves(history: History, weights: dict[str, float]) -> list[Chart]:
     }
     charts = (("Dev scores", scores), ("Training loss between evaluations", losses))
     return [
-        _chart(title, lines, history.step)
+        _chart(title, list(lines.items()), history.step)
         for title, series in charts
         if (lines := {name: points for name, points in series.items() if points})
     ]
 
 
-def _chart(title: str, lines: dict[str, list[tuple[int, float]]], step: int) -> Chart:
-    points = [point for line in lines.values() for point in line]
+def search_curves(search: dict[str, Any], history: History | None) -> list[Chart]:
+    trials = [(name, [(x, 100 * y) for x, y in curve]) for name, curve in search["curves"] if curve]
+    found = [_chart("Every trial's dev score", trials, history.step if history else 0, True)]
+    if sizes := [(docs, 100 * score) for docs, score in search["sizes"]]:
+        title = "The winner on part of the data"
+        found.append(
+            replace(_chart(title, [("dev score", sizes)], sizes[-1][0], True), axis="documents")
+        )
+    return found
+
+
+def _chart(
+    title: str, lines: list[tuple[str, list[tuple[int, float]]]], step: int, zoom: bool = False
+) -> Chart:
+    """With `zoom`, the axis starts below the lines' later points, and not at zero."""
+    points = [point for _, line in lines for point in line]
     last = max(step, 1, *(x for x, _ in points))
-    x_step, y_step = max(_round_step(last), 1), _round_step(top := max(y for _, y in points) or 1)
+    top = max(y for _, y in points) or 1
+    low = min(y for _, line in lines for _, y in line[len(line) // 4 :]) if zoom else 0
+    x_step, y_step = max(_round_step(last), 1), _round_step(max(top - low, top / 100))
+    floor = max(math.ceil(low / y_step) - 1, 0) * y_step
     ceiling = math.ceil(top / y_step) * y_step
 
     def x_of(value: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * value / last, 1)
 
     def y_of(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * max(value, 0) / ceiling, 1)
+        return round(BOTTOM - (BOTTOM - TOP) * max(value - floor, 0) / (ceiling - floor), 1)
 
     return Chart(
         title,
         [
             (name, [(x_of(x), y_of(y)) for x, y in line[:: -(-len(line) // MOST_POINTS)]])
-            for name, line in lines.items()
+            for name, line in lines
         ],
         [(x_of(n * x_step), _brief(n * x_step)) for n in range(int(last / x_step) + 1)],
-        [(y_of(n * y_step), _brief(n * y_step)) for n in range(round(ceiling / y_step) + 1)],
+        [
+            (y_of(n * y_step), _brief(n * y_step))
+            for n in range(round(floor / y_step), round(ceiling / y_step) + 1)
+        ],
         x_of(step),
     )
 

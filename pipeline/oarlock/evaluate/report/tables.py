@@ -22,6 +22,7 @@ _NAMES = {
     "dep_las": "Dependencies (LAS)",
     "sents_f": "Sentences, F",
     "spans_sc_f": "Spans, F",
+    "token_f": "Tokens, F",
     "nel_score": "Entity links",
     "ents_per_type": "Entities",
     "cats_f_per_type": "Categories",

@@ -1,0 +1,51 @@
+"""Static vectors that a user names: a spaCy package, a model's folder, or a file."""
+
+from pathlib import Path
+
+import spacy
+from spacy.training.initialize import convert_vectors
+
+from oarlock import log
+from oarlock.errors import InputError, describe, machine_fault
+from oarlock.storage.fingerprint import fingerprint
+from oarlock.storage.location import Location, version_of
+
+
+def language_of_vectors(name: str | None) -> str | None:
+    """spaCy takes a model's vectors only for a pipeline of its language. A file has none."""
+    if not name:
+        return None
+    folder = spacy.util.get_package_path(name) if spacy.util.is_package(name) else Path(name)
+    if not (folder / "meta.json").is_file():
+        return None
+    lang = Location.of(folder / "meta.json").read_json()["lang"]
+    log.info(f"Language {lang!r}, because the vectors {name} are for it.")
+    return lang
+
+
+def loadable(name: str, lang: str, root: Location) -> str:
+    """A name that spaCy loads. A file is converted once, into a folder under `root`."""
+    given = Location.of(name)
+    if spacy.util.is_package(name) or (given.is_local and (given / "meta.json").exists()):
+        return name
+    if not (given.is_local and given.path.is_file()):
+        raise InputError(
+            f"--vectors {name} is no installed package, model folder or local file. For a "
+            f"package, run `python -m spacy download {name}`."
+        )
+    folder = root / fingerprint(given.url, version_of(given.info()), lang)
+    if not folder.path.exists():
+        nlp, draft = spacy.blank(lang), root / ".draft"
+        try:
+            with log.phase(f"Converting {given.name}"):
+                convert_vectors(nlp, given.path, truncate=0, prune=-1, name=given.name)
+        except Exception as error:
+            raise machine_fault(error) or InputError(
+                f"{given} is not a file of vectors ({describe(error)[:200]}). It needs a word and "
+                "its numbers on each line, as word2vec and fastText write them."
+            ) from None
+        draft.remove()
+        root.path.mkdir(parents=True, exist_ok=True)
+        nlp.to_disk(draft.path)
+        draft.move(folder)
+    return folder.url

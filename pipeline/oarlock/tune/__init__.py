@@ -1,0 +1,1 @@
+"""Many trainings of one corpus, side by side, and the choice among them."""
