@@ -53,3 +53,7 @@ deployments:
   - name: default
     entrypoint: oarlock_flows.stages.annotate
     work_pool: *pool
+
+  - name: default
+    entrypoint: oarlock_flows.stages.audit
+    work_pool: *pool

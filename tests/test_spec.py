@@ -19,6 +19,7 @@ TYPED = {
     "N": ("3", 3),
     "ID": ("1", 1),
     "K": ("2.5", 2.5),
+    "TOOL": ("doccano", "doccano"),
     "TYPE": ("bf16", "bf16"),
     "TIME": ("2m", 120),
     "CHAR": ("\\t", "\t"),
@@ -57,11 +58,12 @@ def test_each_flag_reaches_its_commands_options(name, one):
 
 
 def test_functions_and_flows_take_every_option_and_the_form_describes_each():
-    for name in ("preprocess", "export", "train", "evaluate", "compare", "annotate"):
+    for name in ("preprocess", "export", "train", "evaluate", "compare", "annotate", "audit"):
         keywords = set(inspect.signature(getattr(oarlock, name)).parameters)
         assert keywords == {one.name for one in fields(spec.COMMANDS[name])}
     every = {
-        name: getattr(stages, name) for name in ("preprocess", "train", "evaluate", "annotate")
+        name: getattr(stages, name)
+        for name in ("preprocess", "train", "evaluate", "annotate", "audit")
     }
     for name, flow in {**every, "run": flows.pipeline, "tune": flows.tune}.items():
         sections = flow.parameters.definitions.values()

@@ -19,6 +19,7 @@ _GROUPS = {
     spec.Training: "training",
 }
 _OVERRIDES = "spaCy's dotted overrides work too, such as --training.max_steps 200."
+_OVERRIDDEN = {name for name, kind in spec.COMMANDS.items() if hasattr(kind, "overrides")}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -98,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, kind in spec.COMMANDS.items():
-        epilog = _OVERRIDES if issubclass(kind, spec.Training) else None
+        epilog = _OVERRIDES if name in _OVERRIDDEN else None
         own = commands.add_parser(name, help=kind.__doc__, description=kind.__doc__, epilog=epilog)
         if issubclass(kind, spec.Job):
             about = "A job file. Options replace its settings."
@@ -114,9 +115,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def parse(argv: list[str]) -> dict[str, Any]:
     """The options that were given, under the names of the Python functions' arguments."""
-    rest, overrides = (
-        _split_overrides(argv) if argv[:1] in (["run"], ["tune"], ["train"]) else (argv, {})
-    )
+    rest, overrides = _split_overrides(argv) if _OVERRIDDEN & set(argv[:1]) else (argv, {})
     if argv[:1] == ["train"]:
         # As in spaCy, these win over the command line.
         overrides.update(_split_overrides(shlex.split(os.getenv("SPACY_CONFIG_OVERRIDES", "")))[1])

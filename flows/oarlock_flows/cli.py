@@ -104,7 +104,9 @@ def _work(options: spec.Workers) -> Any:
         from oarlock.doctor import doctor
 
         return doctor(options)
-    if isinstance(options, spec.Job | spec.Train) and not getattr(options, "base", None):
+    if isinstance(options, spec.Job | spec.Train | spec.Audit) and not getattr(
+        options, "base", None
+    ):
         with suppress(OSError, ValueError):  # What is wrong with the config is said later.
             config = Path(options.config).read_text() if options.config else _generated(options)
             if not may_need_torch(
@@ -119,7 +121,7 @@ def _work(options: spec.Workers) -> Any:
     return api.execute(options)
 
 
-def _generated(options: spec.Job | spec.Train) -> str:
+def _generated(options: spec.Job | spec.Train | spec.Audit) -> str:
     """The config that the output folder keeps, or what a new one would hold that needs PyTorch."""
     given = [getattr(options, name, None) for name in ("encoder", "vectors")]
     is_large = (

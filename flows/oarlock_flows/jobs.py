@@ -182,4 +182,10 @@ def _stage_parameters(job: spec.Job) -> dict[str, dict[str, Any]]:
             "report": f"{alone}/report.html",
         },
         "annotate": {"model": model, "output": f"{alone}/annotated"},
+        "audit": {
+            "data": inputs["train"],
+            "test": inputs.get("test"),
+            "output": f"{alone}/audit",
+            "reading": job.data.part(spec.Annotations).table(),
+        },
     }

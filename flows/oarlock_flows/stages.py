@@ -84,5 +84,11 @@ def evaluate(**parameters: Any) -> dict[str, Any]:
     "model inputs output code reading gpus cluster retries",
 )
 def annotate(**parameters: Any) -> dict[str, Any]:
-    """Write a model's predictions as a corpus. Only new and changed files are predicted."""
+    """Write a model's predictions. For a corpus, only new and changed files are predicted."""
     return _execute(spec.Annotate, **parameters)
+
+
+@flow_with("oarlock-audit", _options(spec.Audit, spec.Annotations), "data output test")
+def audit(**parameters: Any) -> dict[str, Any]:
+    """List the labels that are most likely wrong, with models that never saw them."""
+    return _execute(spec.Audit, **parameters)

@@ -6,12 +6,24 @@ What is named here is the public interface. Importing it loads none of spaCy, Da
 from importlib import import_module as _import_module
 
 # A package's first import sets its name here, so that must come before the function of that name.
-for _package in ("evaluate", "preprocess", "run", "train", "tune"):
+for _package in ("audit", "evaluate", "preprocess", "run", "train", "tune"):
     _import_module(f"{__name__}.{_package}")
 
-from oarlock.api import annotate, compare, evaluate, export, map, preprocess, run, train, tune
+from oarlock.api import (
+    annotate,
+    audit,
+    compare,
+    evaluate,
+    export,
+    map,
+    preprocess,
+    run,
+    train,
+    tune,
+)
 from oarlock.errors import ClusterError, GateFailed, InputError, Interrupted, OarlockError
 from oarlock.results import (
+    AuditResult,
     CompareResult,
     CorpusResult,
     EvaluateResult,
@@ -23,6 +35,7 @@ from oarlock.results import (
 )
 
 __all__ = [
+    "AuditResult",
     "ClusterError",
     "CompareResult",
     "CorpusResult",
@@ -37,6 +50,7 @@ __all__ = [
     "TrainResult",
     "TuneResult",
     "annotate",
+    "audit",
     "compare",
     "evaluate",
     "export",

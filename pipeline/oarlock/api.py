@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from oarlock import log, spec
 from oarlock.errors import OarlockError
 from oarlock.results import (
+    AuditResult,
     CompareResult,
     CorpusResult,
     EvaluateResult,
@@ -163,6 +164,14 @@ def annotate(options: spec.Annotate, cluster: "Cluster") -> CorpusResult:
     from oarlock.preprocess.annotate import annotate
 
     return annotate(options, cluster)
+
+
+@_stage(spec.Audit)
+def audit(options: spec.Audit, cluster: "Cluster") -> AuditResult:
+    """Rank records by how firmly a model that never saw them disagrees. No data is changed."""
+    from oarlock.audit.stage import audit
+
+    return audit(options, cluster)
 
 
 def map(

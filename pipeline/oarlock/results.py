@@ -7,6 +7,7 @@ from typing import Any
 @dataclass(frozen=True)
 class CorpusResult:
     corpus: str
+    """Its folder, or the file that `annotate` has written."""
     docs: int
     tokens: int
     records: int
@@ -127,6 +128,19 @@ class ExportResult:
     docs: int
     left_out: list[str]
     """Kinds of annotation in the corpus that the format has no place for."""
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    output: str
+    """The folder of `suspects.csv`, `phrases.csv`, `leaks.csv` and `report.html`."""
+    docs: int
+    suspects: int
+    """Records that a model disagrees with."""
+    phrases: int
+    """Phrases that are labelled in more than one way."""
+    leaks: int
+    """Test texts with a near twin in the data."""
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 else:  # What `checked` leaves of them, and what a form can show.
     Client, File, Files = Any, str, str | list[str]
 
+Tool = Literal["prodigy", "label-studio", "doccano"]
+
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _WITH_CREDENTIALS = re.compile(
     r"\b\w+://(?:[^/\s]*:[^/\s]*@|\S*[?&](?:\S*sig\w*|\w*token|\w*key)=)", re.I
@@ -75,6 +77,15 @@ def _data(metavar: str = "DATA") -> Any:
 
 def _model(metavar: str = "MODEL") -> Any:
     return option(MISSING, metavar, "A spaCy model's folder, or an installed package.")
+
+
+def _like(kind: type, name: str) -> Any:
+    (one,) = (one for one in fields(kind) if one.name == name)
+    return field(default=one.default, metadata=one.metadata)
+
+
+def _tool(what: str) -> Any:
+    return option(None, "TOOL", f"Write {what} for prodigy, label-studio or doccano to import.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -414,7 +425,7 @@ class Preprocess(Workers, Pipeline, Annotations):
 
 @dataclass(frozen=True)
 class Export(Command):
-    """Write a corpus as one .spacy, .jsonl or .conllu file."""
+    """Write a corpus as one .spacy, .jsonl, .json, .csv or .conllu file."""
 
     data: Files = _data("CORPUS")
     output: File = _output("FILE", "The file to write. Its ending picks the format.")
@@ -422,6 +433,7 @@ class Export(Command):
     lang: str | None = option(
         None, "CODE", "The language of input that is not tokenized. By default, en."
     )
+    to: Tool | None = _tool("the file")
 
 
 @dataclass(frozen=True)
@@ -456,11 +468,31 @@ class Compare(Workers, Prediction):
 
 @dataclass(frozen=True)
 class Annotate(Workers, Prediction, Texts):
-    """Write a model's predictions as a corpus."""
+    """Write a model's predictions and their scores, as a corpus or a file."""
 
     model: File = _model()
     inputs: Files = _data("INPUT")
-    output: File = _output("CORPUS", "The folder for the corpus.")
+    output: File = _output("OUTPUT", "A .csv, .jsonl or .json file, or the folder for a corpus.")
+    _: KW_ONLY
+    to: Tool | None = _tool("the file")
+    pick: int | None = option(
+        None, "N", "Keep only the N texts that are most worth labelling.", ge=1, le=10_000
+    )
+
+
+@dataclass(frozen=True)
+class Audit(Workers, Prediction, Annotations):
+    """List the labels that are most likely wrong, with models that never saw them."""
+
+    data: Files = _data()
+    output: File = _output("DIR", "The folder for the lists and the report.")
+    _: KW_ONLY
+    test: Files | None = option(None, "DATA", "Test data, in which to look for near twins.")
+    folds: int = option(4, "N", "Train N models, each without one part of the data.", ge=2, le=100)
+    config: File | None = option(None, "CFG", "A spaCy config. By default, one is generated.")
+    encoder: str | None = _like(Job, "encoder")
+    overrides: Mapping[str, Any] | None = _like(Job, "overrides")
+    to: Tool | None = _tool("the suspects")
 
 
 @dataclass(frozen=True)
@@ -493,7 +525,7 @@ COMMANDS: dict[str, type[Command]] = {
     "run": Job,
     "tune": Tune,
     **{kind.__name__.lower(): kind for kind in (Preprocess, Export, Train, Evaluate, Compare)},
-    **{kind.__name__.lower(): kind for kind in (Annotate, Serve, Worker, Doctor)},
+    **{kind.__name__.lower(): kind for kind in (Annotate, Audit, Serve, Worker, Doctor)},
 }
 NOT_PARAMETERS = ("client", "dry_run", "gpu_id", "name", "workers")
 """Of a flow. A deployment has its own name, and has its workers in `cluster`."""
@@ -569,6 +601,7 @@ def checked(
         "missing": f"{name} is missing. Add it",
         "greater_than_equal": f"{name} must be {limit} or more, not {value}",
         "greater_than": f"{name} must be more than {limit}, not {value}",
+        "less_than_equal": f"{name} must be {limit} or less, not {value}",
         "less_than": f"{name} must be less than {limit}, not {value}",
     }.get(fault["type"], f"{name}{': ' * bool(name)}{fault['msg'].removeprefix('Value error, ')}")
     raise InputError(f"{place(keys[-1] if keys else '')}: {cause}." if place else f"{cause}.")

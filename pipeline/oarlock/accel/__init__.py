@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from spacy.tokens import Doc
     from spacy.training import Example
 
+MOVE_CHANCES = "oarlock.move_chances"
+"""In `Doc.user_data`, where the NER's runner leaves the probability of each token's move."""
+
 
 @dataclass
 class Training:

@@ -18,6 +18,8 @@ from oarlock.storage.location import Location, version_of
 
 MANIFEST_FILE = "_manifest.json"
 PROBLEMS_FILE = "_problems.jsonl"
+TRAINED_ON = "trained-on.npy"
+"""Beside a model in a run's folder: the hashes of its training texts."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,16 @@ class Corpus:
     ) -> Iterator[Row]:
         for table in self.tables(columns, start, stop):
             yield from to_rows(table)
+
+    def take(self, positions: numpy.ndarray, columns: Sequence[str]) -> pa.Table:
+        """The rows at some positions, in the order of those."""
+        order, start = positions.argsort(kind="stable"), 0
+        wanted, found = positions[order], []
+        for table in self.tables(columns):
+            first, last = wanted.searchsorted([start, start + len(table)])
+            found.append(table.take(wanted[first:last] - start))
+            start += len(table)
+        return pa.concat_tables(found).take(order.argsort())
 
     def text_hashes(self) -> numpy.ndarray:
         return numpy.concatenate([t["text_hash"].to_numpy() for t in self.tables(["text_hash"])])

@@ -11,17 +11,11 @@ import pyarrow as pa
 Row = dict[str, Any]
 
 _STRINGS = pa.list_(pa.string())
-_SPAN = pa.struct(
-    [
-        ("start", pa.int32()),
-        ("end", pa.int32()),
-        ("label", pa.string()),
-        ("kb_id", pa.string()),
-        ("id", pa.string()),
-    ]
-)
+_PLACE = [("start", pa.int32()), ("end", pa.int32()), ("label", pa.string())]
+_SPAN = pa.struct([*_PLACE, ("kb_id", pa.string()), ("id", pa.string())])
 _GROUP = pa.struct([("name", pa.string()), ("spans", pa.list_(_SPAN)), ("attrs", pa.binary())])
 _CATEGORY = pa.struct([("label", pa.string()), ("value", pa.float64())])
+_PREDICTION = pa.struct([("kind", pa.string()), *_PLACE, ("score", pa.float64())])
 
 SCHEMA = pa.schema(
     [
@@ -50,6 +44,8 @@ SCHEMA = pa.schema(
         ("document_hash", pa.uint64()),
         ("source_text", pa.string()),
         ("source_starts", pa.list_(pa.int32())),
+        ("predictions", pa.list_(_PREDICTION)),
+        ("doubt", pa.float64()),
     ]
 )
 FIRST_COLUMNS = SCHEMA.names[: SCHEMA.names.index("text_hash") + 1]

@@ -41,8 +41,12 @@ class Tally:
     """(position, predicted, gold) for the scorers that are not sums, and only what they need."""
     words: int = 0
     seconds: float = 0.0
+    confidence: dict[str, numpy.ndarray] = field(default_factory=dict)
+    """The histograms of `calibration`."""
 
     def add(self, other: "Tally") -> None:
+        for kind, histogram in other.confidence.items():
+            self.confidence[kind] = self.confidence.get(kind, 0) + histogram
         add_into(self.counts, other.counts)
         self.pairs += other.pairs
         self.words += other.words

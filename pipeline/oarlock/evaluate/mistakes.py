@@ -121,15 +121,20 @@ class Mistakes:
         return [mistake for _, mistake in sorted(turns)[:MOST_KEPT]]
 
 
-def outcomes(example: "Example") -> Iterator[Outcome]:
+def span_outcomes(example: "Example") -> Iterator[Outcome]:
     """Of what both documents have. As in spaCy's scores, missing annotation is not a mistake."""
     predicted, gold = example.x, example.y
     if predicted.has_annotation("ENT_IOB") and gold.has_annotation("ENT_IOB"):
-        scored = [ent for ent in predicted.ents if _is_annotated(example, ent)]
+        scored = [ent for ent in predicted.ents if is_annotated(example, ent)]
         yield from _paired("Entities", gold.ents, scored)
     for key in predicted.spans:
         if key in gold.spans:
             yield from _paired(f"Spans ({key})", gold.spans[key], predicted.spans[key])
+
+
+def outcomes(example: "Example") -> Iterator[Outcome]:
+    yield from span_outcomes(example)
+    predicted, gold = example.x, example.y
     for attribute, task in _TOKEN_TASKS.items():
         if predicted.has_annotation(attribute) and gold.has_annotation(attribute):
             wanted = example.get_aligned(attribute, as_string=True)
@@ -147,7 +152,7 @@ def outcomes(example: "Example") -> Iterator[Outcome]:
                 yield Outcome("Dependencies", label, token.dep_, place, place, token.head.i != head)
 
 
-def _is_annotated(example: "Example", span: "Span") -> bool:
+def is_annotated(example: "Example", span: "Span") -> bool:
     indices = example.alignment.x2y[span.start : span.end]
     return len(indices) > 0 and all(t.ent_iob for t in example.y[indices[0] : indices[-1] + 1])
 

@@ -17,7 +17,9 @@ from oarlock import log
 from oarlock.corpus.docs import to_doc, to_row
 from oarlock.corpus.schema import ANNOTATIONS
 from oarlock.errors import describe
+from oarlock.evaluate import calibration
 from oarlock.evaluate.counts import RESAMPLES, Counts, Estimate, Tally, Tree, add_into
+from oarlock.model.confidence import Rating
 
 _SUMS = {
     *("ner_score", "entity_ruler_score", "tagger_score", "morphologizer_score", "lemmatizer_score"),
@@ -88,12 +90,16 @@ class Scoring:
         positions: Iterable[Any],
         seconds: float,
         each: Callable[[int, Tree], None] | None = None,
+        ratings: Sequence[Rating] = (),
     ) -> Tally:
         """`positions` sort the examples into the corpus's order. `each` gets each one's counts."""
         for example in examples if self._unscored else ():
             kept = [ent for ent in example.x.ents if ent.label_ not in self._unscored]
             example.x.set_ents(kept)
         tally = Tally(words=sum(len(example.x) for example in examples), seconds=seconds)
+        if ratings:
+            marks = (rating.marks for rating in ratings)
+            tally.confidence = calibration.count(examples, marks, self._unscored)
         for name in self._countable:
             score, is_sum = self._scorers[name], name not in self._central
             if each:

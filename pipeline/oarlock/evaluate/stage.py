@@ -12,7 +12,8 @@ from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.views import has_lone_sentences
 from oarlock.evaluate.counts import SEPARATOR
 from oarlock.evaluate.evaluation import Evaluation
-from oarlock.evaluate.mistakes import Mistake
+from oarlock.evaluate.mistakes import Mistake, Mistakes
+from oarlock.evaluate.novelty import Familiar
 from oarlock.evaluate.report import Report, write_report
 from oarlock.evaluate.report.charts import history_of
 from oarlock.evaluate.tasks import LoadTask, PredictTask, ScoreTask, Shard
@@ -67,11 +68,13 @@ def score(
     unscored: tuple[str, ...] = (),
     skipped: frozenset[int] = frozenset(),
     mistakes: Literal["unwanted", "sampled", "by document"] = "unwanted",
+    trained_on: Corpus | None = None,
 ) -> Evaluation:
     """`skipped` are positions in the corpus."""
     cluster.check_visible([corpus.root, *model.locations], cluster.has_gpus)
     task = PredictTask(model, corpus, _device(cluster), unscored, skipped, mistakes != "unwanted")
-    found = _scored(task, cluster, mistakes == "by document")
+    familiar = Familiar.of(corpus, trained_on) if trained_on else None
+    found = _scored(replace(task, familiar=familiar), cluster, mistakes == "by document")
     if found.scores.get("sents_f") is not None and has_lone_sentences(corpus) and corpus.docs > 1:
         # A model that never splits would be right about every lone sentence.
         runs = _scored(replace(task, sentences=SENTENCES, finds_mistakes=False), cluster, False)
@@ -93,7 +96,7 @@ def _scored(task: PredictTask, cluster: Cluster, by_document: bool) -> Evaluatio
 
     run_task(task, [Chunk(corpus.root, 0, task.blocks)], cluster, _PREDICTING, collect)
     found: dict[str, Any] = {}
-    work = [Chunk(Shard(total.tally, total.grouped, reach=total.reach), 0, 1)]
+    work = [Chunk(replace(total, mistakes=Mistakes()), 0, 1)]
     # A GPU's process has the model loaded already, and on this machine no other job waits for it.
     scoring = replace(_SCORING, predicts=_has_own_gpus(cluster))
     run_task(ScoreTask(**vars(task)), work, cluster, scoring, found.update)
@@ -135,6 +138,17 @@ def announce(evaluation: Evaluation) -> None:
     )
     if count := evaluation.about.get("sentences"):
         log.info(f"  Each document is one sentence, so sents_f is of runs of {count}.")
+    novelty = evaluation.about.get("novelty", {})
+    if len(mentions := novelty.get("mentions", {})) == 2:
+        seen, unseen = (100 * one["recall"] for one in mentions.values())
+        log.info(
+            f"  Recall is {seen:.1f} for mentions seen in training, and {unseen:.1f} for others."
+        )
+    if rest := novelty.get("without_twins"):
+        log.info(
+            f"  Without {log.plural(novelty['twins'], 'text')} with a near twin in training: "
+            + ", ".join(f"{name} {100 * value:.2f}" for name, value in rest.items())
+        )
     for ceiling in evaluation.about["ceilings"]:
         log.warning(ceiling)
 

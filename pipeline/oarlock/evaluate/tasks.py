@@ -13,8 +13,11 @@ from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.schema import DOC_COLUMNS, Row
 from oarlock.corpus.views import SOURCE_COLUMNS, in_real_text, in_runs
 from oarlock.errors import OarlockError
+from oarlock.evaluate import calibration
 from oarlock.evaluate.counts import GROUPS, GroupedCounts, Tally
+from oarlock.evaluate.evaluation import HEADLINES
 from oarlock.evaluate.mistakes import Mistake, Mistakes, Outcome, outcomes, pieces_of
+from oarlock.evaluate.novelty import Familiar
 from oarlock.model.device import Device
 from oarlock.model.loading import ModelSpec
 from oarlock.model.predictor import Predictor
@@ -38,6 +41,8 @@ class Shard:
     mistake_counts: list[tuple[list[int], list[int]]] = field(default_factory=list)
     """Positions, and the number of mistakes at each. Taken out as each shard arrives."""
     reach: Counter[tuple[str, bool]] = field(default_factory=Counter)
+    without_twins: Tally = field(default_factory=Tally)
+    recalled: Counter[tuple[bool, bool]] = field(default_factory=Counter)
 
     def __str__(self) -> str:
         return "the scorers"
@@ -48,6 +53,8 @@ class Shard:
         self.mistakes.add(other.mistakes)
         self.by_document.update(other.by_document)
         self.reach.update(other.reach)
+        self.without_twins.add(other.without_twins)
+        self.recalled.update(other.recalled)
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,7 @@ class PredictTask:
     """Positions of documents whose mistakes are wanted in full."""
     sentences: int = 1
     """This many documents in a row are predicted as one."""
+    familiar: Familiar | None = None
 
     @property
     def isolation(self) -> str:
@@ -134,7 +142,10 @@ class PredictTask:
         blanks = [blank_of(nlp, row) for row in rows.values()]
         shard.reach.update(reach(nlp, zip(blanks, golds, strict=True)))
         began = time.perf_counter()
-        predicted = dict(predictor.predict(blanks))
+        predicted: Any
+        predicted, ratings = (
+            predictor.rate(blanks) if self.finds_mistakes else (dict(predictor.predict(blanks)), [])
+        )
         seconds = time.perf_counter() - began
         examples = [predictor.example(predicted[index], gold) for index, gold in enumerate(golds)]
         groups = [row["text_hash"] % GROUPS for row in rows.values()]
@@ -145,8 +156,17 @@ class PredictTask:
                 zip(rows, groups, strict=True),
                 seconds,
                 lambda index, counts: shard.grouped.count_tree(groups[index], counts),
+                ratings,
             )
         )
+        if self.familiar:
+            shard.recalled.update(self.familiar.recalled(examples))
+        if self.familiar and len(self.familiar.twins):
+            positions = list(rows)
+            new = numpy.flatnonzero(~numpy.isin(positions, self.familiar.twins))
+            shard.without_twins.add(
+                scoring.tally([examples[at] for at in new], [positions[at] for at in new], seconds)
+            )
         categorized = [
             _categories(example, group, scoring, shard)
             for example, group in zip(examples, groups, strict=True)
@@ -208,7 +228,7 @@ class ScoreTask(PredictTask):
         from oarlock.model.ceilings import ceilings, described
 
         total: Shard = partition[0].item
-        scoring = self.scoring(Predictor.of(self.model))
+        scoring = self.scoring(predictor := Predictor.of(self.model))
         nlp, examples = scoring.nlp, scoring.examples(total.tally)
         scores = scoring.scores(total.tally, examples)
         stated = nlp.config.interpolate()["training"].get("score_weights", {})
@@ -232,6 +252,18 @@ class ScoreTask(PredictTask):
             "versions": {name: version(name) for name in ("oarlock", "spacy", "thinc", "numpy")},
         }
         about["ceilings"] = [described(*low) for low in ceilings(total.reach).items()]
+        about["confidence"] = {
+            kind: calibration.summary(histogram, kind in predictor.rater.fits)
+            for kind, histogram in sorted(total.tally.confidence.items())
+            if kind in predictor.rater.kinds and histogram[:-1].any()
+        }
+        if self.familiar:
+            rest = scoring.scores(total.without_twins) if total.without_twins.words else {}
+            # Sentence F may be that of runs of documents, which the twins are part of.
+            shown = [
+                n for n in (*weights, *HEADLINES) if rest.get(n) is not None and n != "sents_f"
+            ]
+            about["novelty"] = self.familiar.summary(total.recalled, {n: rest[n] for n in shown})
         return {"scores": scores, "weights": weights, "estimates": estimates, "about": about}
 
     def give_up(self, chunk: Chunk, cause: str) -> None:

@@ -38,7 +38,7 @@ def read_data(
     if key is None:
         raise Rejected("bad-record", "its data has no text. Name the field with --text-column")
     others = {name: value for name, value in task["data"].items() if name.strip().lower() != key}
-    return Record(text=data[key]), {**others, "id": task["id"]} if "id" in task else others
+    return Record(text=data[key]), {"id": task["id"], **others} if "id" in task else others
 
 
 def is_flat(keys: Collection[str]) -> bool:

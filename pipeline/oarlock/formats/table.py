@@ -15,6 +15,7 @@ from oarlock.formats.record import (
     ReadOptions,
     Rejected,
 )
+from oarlock.formats.sheets import is_guarded, unguarded
 from oarlock.formats.sources import Source
 from oarlock.formats.view import OVERSIZE, View
 
@@ -64,6 +65,8 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
     details["padded"] = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
     if not number:
         details["numbered"] = True
+    if is_guarded(names):
+        details["guarded"] = True
     layout = replace(layout, details=details)
     details["quoted"] = _is_quoted(View(source, layout))
     return layout
@@ -117,6 +120,8 @@ def load(cells: list[str], layout: Layout) -> dict[str, Any]:
             f"the row has {len(cells)} cells and the header {len(names)}. "
             f"Put quotes around cells that hold {layout.details['delimiter']!r}",
         )
+    if "guarded" in layout.details:
+        names, cells = (list(map(unguarded, some)) for some in (names, cells))
     cells_by_name = enumerate(zip(names, cells, strict=False), 1)
     return {
         name or f"column {index}": cell for index, (name, cell) in cells_by_name if name or cell

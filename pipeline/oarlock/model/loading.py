@@ -71,6 +71,15 @@ class ModelSpec:
     def __str__(self) -> str:
         return str(Location(self.name))
 
+    def meta(self) -> dict[str, Any]:
+        """Empty for a package."""
+        return next(((place / "meta.json").read_json() for place in self.locations), {})
+
+    def span_labels(self) -> list[str]:
+        """Those of components with spaCy's usual names."""
+        labels = self.meta().get("labels", {})
+        return [label for name in ("ner", "spancat") for label in labels.get(name, ())]
+
     def build(self) -> "Language":
         import spacy
 

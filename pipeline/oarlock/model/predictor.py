@@ -1,6 +1,7 @@
 """A model's predictions: loading it, accelerating it, and batching its documents."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -8,6 +9,7 @@ import numpy
 from oarlock import log, spec
 from oarlock.accel import Target, accelerate
 from oarlock.errors import OarlockError
+from oarlock.model.confidence import Rater, Rating
 from oarlock.model.device import Device, on_host
 from oarlock.model.loading import ModelSpec, loaded
 
@@ -19,7 +21,9 @@ if TYPE_CHECKING:
 
 
 class Predictor:
-    def __init__(self, target: Target, device: Device) -> None:
+    def __init__(self, target: Target, device: Device, is_saved: bool = False) -> None:
+        """A model that is still being trained has no calibration that holds."""
+        self._is_saved = is_saved
         self.nlp = target.nlp
         self.accelerated: list[str] = []
         self._target = target
@@ -30,7 +34,7 @@ class Predictor:
         """For a saved model, which stays loaded in this process from one partition to the next."""
         held = loaded(model)
         if held.predictor is None:
-            made = cls(Target(held.nlp), Device.current())
+            made = cls(Target(held.nlp), Device.current(), is_saved=True)
             made.accelerate(model.options)
             held.predictor = made
         return held.predictor
@@ -69,6 +73,10 @@ class Predictor:
 
         return self._target.example or Example
 
+    @cached_property
+    def rater(self) -> Rater:
+        return Rater(self.nlp, self._is_saved)
+
     def announce(self) -> None:
         log.info(f"Accelerated in prediction: {', '.join(self.accelerated) or 'nothing'}.")
         if self._target.is_in_bf16:
@@ -86,11 +94,14 @@ class Predictor:
             room -= lengths[index]
         return batches
 
-    def predict_batch(self, docs: list["Doc"]) -> list["Doc"]:
-        predicted = self._through_pipeline(docs)
+    def predict_batch(self, docs: list["Doc"], ratings: list[Rating] | None = None) -> list["Doc"]:
+        """`ratings`, one for each document, are filled in."""
+        predicted = self._through_pipeline(docs, ratings)
         for key in self._target.scratch:
             for doc in predicted:
                 doc.user_data.pop(key, None)
+        for doc, rating in zip(predicted, ratings or (), strict=False):
+            self.rater.finish(doc, rating)
         return predicted
 
     def mean_vectors(self, docs: list["Doc"]) -> Any:
@@ -101,12 +112,20 @@ class Predictor:
         arrays = last.model.get_ref("tok2vec").predict(docs)  # type: ignore[attr-defined]
         return numpy.stack([on_host(array).sum(axis=0) / max(len(array), 1) for array in arrays])
 
-    def _through_pipeline(self, docs: list["Doc"]) -> list["Doc"]:
+    def _through_pipeline(
+        self, docs: list["Doc"], ratings: list[Rating] | None = None
+    ) -> list["Doc"]:
         predicted = docs
         for name, pipe in self.nlp.pipeline:
+            is_rated = ratings and name in self.rater.recognizers
+            presets = [{(e.start, e.end) for e in doc.ents} for doc in predicted if is_rated]
             predicted = self._through(name, pipe, predicted)
-        if len(predicted) != len(docs):
-            raise ValueError("A component dropped documents. Its error handler must not skip them.")
+            if len(predicted) != len(docs):
+                raise ValueError(
+                    "A component dropped documents. Its error handler must not skip them."
+                )
+            if ratings and is_rated:
+                self.rater.note_moves(pipe, predicted, presets, ratings)
         return predicted
 
     def _through(self, name: str, pipe: Any, docs: list["Doc"]) -> list["Doc"]:
@@ -135,3 +154,12 @@ class Predictor:
         """Each predicted Doc with its index, in no particular order."""
         for batch in self.batches([len(doc) for doc in docs]):
             yield from zip(batch, self.predict_batch([docs[at] for at in batch]), strict=True)
+
+    def rate(self, docs: list["Doc"]) -> tuple[list["Doc"], list[Rating]]:
+        """The predicted Docs in their order, and the confidence of each one's predictions."""
+        predicted, ratings = list(docs), [Rating() for _ in docs]
+        for batch in self.batches([len(doc) for doc in docs]):
+            found = self.predict_batch([docs[at] for at in batch], [ratings[at] for at in batch])
+            for at, doc in zip(batch, found, strict=True):
+                predicted[at] = doc
+        return predicted, ratings

@@ -1,23 +1,31 @@
-"""A model's predictions over any amount of text, as a corpus."""
+"""A model's predictions over any amount of text, as a corpus or a file."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from oarlock import spec
+from oarlock import log, spec
+from oarlock.corpus.manifest import Corpus, count, to_rows
 from oarlock.corpus.schema import Row
+from oarlock.errors import InputError
 from oarlock.formats.detect import check_options
 from oarlock.formats.record import ReadOptions, Record
 from oarlock.formats.sources import find_sources
 from oarlock.model.loading import ModelSpec, loaded
 from oarlock.model.predictor import Predictor
 from oarlock.preprocess.convert import check_runs, text_of
+from oarlock.preprocess.derived import write_corpus
+from oarlock.preprocess.export import File
+from oarlock.preprocess.picking import labelled_texts, pick
 from oarlock.preprocess.stage import Reading, make_corpus
 from oarlock.results import CorpusResult
 from oarlock.runtime.cluster import Cluster
+from oarlock.storage import commits, parts
 from oarlock.storage.location import Location
 
 TRANSFORMER_BYTES = 100_000
 """Of input, on which even a small transformer spends longer than a worker takes to start."""
+FILES = (".csv", ".jsonl", ".json")
 
 
 def annotate(options: spec.Annotate, cluster: Cluster) -> CorpusResult:
@@ -28,7 +36,43 @@ def annotate(options: spec.Annotate, cluster: Cluster) -> CorpusResult:
     check_options(spec.as_list(options.inputs), reading.options)
     cluster.check_visible(model.locations)
     cluster.has_children |= needs_all_workers(model, options.inputs, cluster)
-    return make_corpus(spec.as_list(options.inputs), Location.of(options.output), reading, cluster)
+    inputs, output = spec.as_list(options.inputs), Location.of(options.output)
+    if not (file := _file(output, options.to)) and not options.pick:
+        return make_corpus(inputs, output, reading, cluster)
+    if any(
+        source.file == output or source.file.parent == output
+        for source in find_sources(inputs, output)
+    ):
+        raise InputError(f"{output} is the input. Give another output.")
+    if not file:
+        parts.check_usable(output)
+    labelled = labelled_texts(model) if options.pick else None
+    # It outlives a failure, so that the same command resumes.
+    work = output.parent / f".{output.name}.predictions"
+    result = make_corpus(inputs, work, replace(reading, scratch=True), cluster, skip=output)
+    corpus, labels = Corpus.open(work), model.span_labels()
+    if options.pick and labelled is not None:
+        table = pick(corpus, options.pick, labelled)
+        counts = count(table).as_manifest()
+        result = replace(result, **{name: counts[name] for name in ("docs", "tokens", "labels")})
+        if file:
+            file.write(partial(to_rows, table), len(table), labels)
+        else:
+            write_corpus(table, output)
+    elif file:
+        file.write_corpus(corpus, labels)
+    work.remove()
+    return replace(result, corpus=str(output), reused=False)
+
+
+def _file(output: Location, tool: str | None) -> File | None:
+    """A corpus that is there already stays one, whatever its name."""
+    if commits.kind_of(output) and tool:
+        raise InputError(
+            f"{output} is a folder of Oarlock's, and --to writes a file. Name another."
+        )
+    is_file = tool or (output.name.lower().endswith(FILES) and not commits.kind_of(output))
+    return File(output, tool, is_annotated=True) if is_file else None
 
 
 def needs_all_workers(model: ModelSpec, inputs: spec.Files, cluster: Cluster) -> bool:
@@ -51,13 +95,15 @@ class Annotator:
 
     @property
     def digest(self) -> str:
-        return f"predicted by {self.model.digest}{self.model.options.changes() or ''}"
+        return f"rated by {self.model.digest}{self.model.options.changes() or ''}"
 
     def describe(self) -> dict[str, Any]:
         return {"model": {"name": str(self.model), "digest": self.model.digest}}
 
     def prepare(self, needs_tokens: bool) -> None:
-        Predictor.of(self.model).announce()
+        (predictor := Predictor.of(self.model)).announce()
+        if said := predictor.rater.describe():
+            log.info(said)
 
     def convert(self, record: Record) -> list[Row]:
         record.problems.clear()  # They concern annotation that is not used.
@@ -81,8 +127,9 @@ class Annotator:
             Doc(nlp.vocab, words=row["words"]) if "words" in row else nlp.make_doc(row["text"])
             for row in rows
         ]
-        for index, doc in predictor.predict(docs):
+        for row, doc, rating in zip(rows, *predictor.rate(docs), strict=True):
             # A transformer's activations dwarf the annotation, and are of no use once saved.
             doc.user_data.pop(TRANSFORMER_DATA, None)  # type: ignore[call-overload]
-            rows[index].update(to_row(doc))
+            marks = [mark._asdict() for mark in rating.marks]
+            row.update(to_row(doc), predictions=marks, doubt=rating.doubt)
         return rows

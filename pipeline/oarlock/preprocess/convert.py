@@ -52,6 +52,8 @@ class Converter:
         if len(text) > SAFE_RUN and ("words" not in row or "spaces" in row):
             check_runs(text, self.tokenizer)
         row["text"] = text
+        if "predictions" in row and self.edits != Edits():  # They would not match it any more.
+            del row["predictions"]
         if "words" not in row:
             own = record.tokens is not None
             row["words"], row["spaces"] = _filled(text, record) if own else self._tokenize(text)

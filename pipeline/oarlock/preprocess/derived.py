@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.schema import SCHEMA, entities
+from oarlock.corpus.schema import DOC_COLUMNS, SCHEMA, entities
 from oarlock.errors import InputError, OarlockError
 from oarlock.model.code import Code
 from oarlock.model.loading import ModelSpec
@@ -78,6 +78,18 @@ def derive(
             writer.commit({**manifest, "inputs": wanted, "fingerprint": named})
         assembly.show_corpus(writer)
     return Corpus.open(output)
+
+
+def write_corpus(table: pa.Table, output: Location) -> None:
+    """Of a few rows, which are at hand."""
+    with commits.writing(output, CORPUS) as writer:
+        part = write_part(parts.staging(writer), 0, iter([table]))
+        named = fingerprint(table.select(DOC_COLUMNS).to_pylist())
+        writer.commit(
+            {**assembly.reveal_parts(writer, [part]), "inputs": named, "fingerprint": named}
+        )
+        assembly.show_corpus(writer)
+    log.info(f"Wrote {log.plural(len(table), 'document')} to {output}")
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,27 @@
-"""A corpus as one `.spacy`, `.jsonl` or `.conllu` file."""
+"""A corpus as one file: for spaCy, a treebank's tools, a spreadsheet or an annotation tool."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import IO, Any
 
 import orjson
 
 from oarlock import log, spec
+from oarlock.corpus.manifest import Corpus
+from oarlock.corpus.marks import ENTS, SPANS, marks_of
 from oarlock.corpus.schema import DOC_COLUMNS, Row, entities, joined, offsets
 from oarlock.errors import InputError
 from oarlock.formats.conllu import escaped
+from oarlock.formats.sheets import write_csv
 from oarlock.model.code import Code
 from oarlock.model.loading import TokenizerSpec
+from oarlock.preprocess import tools
 from oarlock.preprocess.convert import Converter
 from oarlock.preprocess.stage import temporary_corpus
+from oarlock.preprocess.tools import TOOLS, Contents
 from oarlock.results import ExportResult
 from oarlock.runtime.cluster import Cluster
 from oarlock.storage import owned
@@ -24,35 +31,99 @@ _WHITE = re.compile(r"[\t\n\r]")
 _LOST_WHITE = re.compile(r"[\t\n\r]|  |^ ")
 
 
+COLUMNS = [*DOC_COLUMNS, "id", "meta", "predictions"]
+_HIDDEN = ("ent_ids", "norms", "user_data")
+_GRAMMAR = ("tags", "pos", "morphs", "lemmas", "deps", "sent_starts", "ent_kb_ids")
+_LACKS = {
+    ".spacy": ("id", "meta"),
+    ".jsonl": _HIDDEN,
+    ".conllu": ("cats", "spans", "ent_kb_ids", *_HIDDEN, "meta"),
+    ".json": _HIDDEN,
+    ".csv": (*_GRAMMAR, *_HIDDEN),
+}
+"""Each ending, and the columns that its format has no place for. The tools' are those of CSV."""
+
+
 def export(options: spec.Export, cluster: Cluster) -> ExportResult:
-    target = Location.of(options.output)
-    if (ending := next(filter(target.name.lower().endswith, _WRITERS), None)) is None:
-        raise InputError(
-            f"{target} must end in {', '.join(_WRITERS)}: the ending picks the format."
-        )
-    (write, lacks), met = _WRITERS[ending], set[str]()
-    owned.check_replaceable(target)
-
-    def rows() -> Iterator[Row]:
-        for row in corpus.rows([*DOC_COLUMNS, "id", "meta"]):
-            met.update(filter(row.get, lacks))
-            if write is _conllu and _LOST_WHITE.search(row["text"]):
-                met.add("line breaks, tabs or repeated spaces")
-            shown.done += 1
-            yield row
-
+    file = File(Location.of(options.output), options.to)
     converter = Converter(TokenizerSpec.of(None, options.lang, Code()))
-    with (
-        temporary_corpus(options.data, converter, cluster, target) as corpus,
-        owned.replacing(target) as stream,
-        log.phase("Exporting", corpus.docs, "documents") as shown,
-    ):
-        write(rows(), stream)
-    left_out = sorted(met)
-    log.info(f"Wrote {log.plural(corpus.docs, 'document')} to {target}")
-    if left_out:
-        log.info(f"  This format has no place for: {', '.join(left_out)}.")
-    return ExportResult(str(target), corpus.docs, left_out)
+    with temporary_corpus(options.data, converter, cluster, file.location) as corpus:
+        return ExportResult(str(file.location), corpus.docs, file.write_corpus(corpus))
+
+
+@dataclass(frozen=True)
+class File:
+    """Making one checks that it can be written."""
+
+    location: Location
+    tool: str | None = None
+    is_annotated: bool = False
+    """By this very command, so its JSON has a classifier's choice too, as `label` and `score`."""
+
+    def __post_init__(self) -> None:
+        if self.ending not in (endings := TOOLS[self.tool][1] if self.tool else list(_LACKS)):
+            cause = (
+                f"that is what {self.tool} imports" if self.tool else "the ending picks the format"
+            )
+            raise InputError(f"{self.location} must end in {', '.join(endings)}: {cause}.")
+        for file in filter(None, (self.location, self._config)):
+            owned.check_replaceable(file)
+
+    @property
+    def ending(self) -> str:
+        return f".{self.location.name.lower().rpartition('.')[2]}"
+
+    @property
+    def _config(self) -> Location | None:
+        name = f"{self.location.name.rpartition('.')[0]}.xml"
+        return self.location.parent / name if self.tool == "label-studio" else None
+
+    def write_corpus(self, corpus: Corpus, labels: Iterable[str] = ()) -> list[str]:
+        return self.write(partial(corpus.rows, COLUMNS), corpus.docs, labels)
+
+    def write(
+        self, read: Callable[[], Iterable[Row]], docs: int, labels: Iterable[str] = ()
+    ) -> list[str]:
+        """Returns what the format had no place for. `labels` of spans are offered though unused."""
+        lacks, met = _LACKS[".csv" if self.tool else self.ending], set[str]()
+        is_surveyed = self.tool or self.ending == ".csv" or self.is_annotated
+
+        def rows() -> Iterator[Row]:
+            for row in read():
+                met.update(filter(row.get, lacks))
+                if self.ending == ".conllu" and _LOST_WHITE.search(row["text"]):
+                    met.add("line breaks, tabs or repeated spaces")
+                shown.done += 1
+                yield row
+
+        with (
+            owned.replacing(self.location) as stream,
+            log.phase("Exporting", docs * (2 if is_surveyed else 1), "documents") as shown,
+        ):
+            contents = Contents.of(rows() if is_surveyed else ())
+            contents.span_labels.update(dict.fromkeys(labels))
+            self._write(rows(), contents, stream)
+        log.info(f"Wrote {log.plural(docs, 'document')} to {self.location}")
+        if self._config:
+            with owned.replacing(self._config) as stream:
+                stream.write(tools.labelling_config(contents))
+            log.info(f"  Its labelling config is {self._config}")
+        if met:
+            log.info(f"  This format has no place for: {', '.join(sorted(met))}.")
+        return sorted(met)
+
+    def _write(self, rows: Iterator[Row], contents: Contents, stream: IO[bytes]) -> None:
+        if self.ending in (".spacy", ".conllu"):
+            return (_spacy if self.ending == ".spacy" else _conllu)(rows, stream)
+        if self.ending == ".csv":
+            return write_csv(tools.table(rows, contents), stream)
+        shape = TOOLS[self.tool][0] if self.tool else _predicted if self.is_annotated else _exported
+        lines = (orjson.dumps(shape(row, contents)) for row in rows)
+        if self.ending == ".jsonl":
+            return stream.writelines(line + b"\n" for line in lines)
+        stream.write(b"[\n" + next(lines, b""))
+        stream.writelines(b",\n" + line for line in lines)
+        return stream.writelines([b"\n]\n"])
 
 
 def _spacy(rows: Iterator[Row], stream: IO[bytes]) -> None:
@@ -69,45 +140,53 @@ def _spacy(rows: Iterator[Row], stream: IO[bytes]) -> None:
     stream.write(docs.to_bytes())
 
 
-def _jsonl(rows: Iterator[Row], stream: IO[bytes]) -> None:
-    """The shape of `Doc.to_json`, with the id and other columns of the input beside it."""
-    for row in rows:
-        starts, ends = offsets(row)
-        record: dict[str, Any] = orjson.loads(row.get("meta") or "{}")
-        record.update({"id": row["id"]} if row.get("id") else {}, text=row["text"])
-        tokens = [
-            {"id": i, "start": s, "end": e}
-            for i, (s, e) in enumerate(zip(starts, ends, strict=True))
-        ]
-        for name in ("tag", "pos", "morph", "lemma", "dep", "head"):
-            for token, value in zip(
-                tokens, row.get(name if name == "pos" else f"{name}s") or (), strict=False
-            ):
-                if value is not None:
-                    token[name] = value
-        record["tokens"] = tokens
+def _exported(row: Row, contents: Contents) -> dict[str, Any]:
+    return tools.columns_of(row) | _json(row)
 
-        def span(start: int, end: int, label: str, kb_id: str | None) -> dict[str, Any]:
-            place = {"start": tokens[start]["start"], "end": tokens[end - 1]["end"]}  # noqa: B023
-            return {**place, "label": label, **({"kb_id": kb_id} if kb_id else {})}
 
-        if row.get("ents"):
-            links = row.get("ent_kb_ids") or [None] * len(tokens)
-            record["ents"] = [span(*entity, links[entity[0]]) for entity in entities(row["ents"])]
-            for token, tag in zip(tokens, row["ents"], strict=True):
-                token.update({"ent_unknown": True} if tag is None else {})
-        if row.get("ents") or row.get("spans"):
-            record["spans"] = {
-                group["name"]: [
-                    span(s["start"], s["end"], s["label"], s["kb_id"]) for s in group["spans"]
-                ]
-                for group in row.get("spans") or ()
-            }
-        if row.get("sent_starts"):
-            record["sents"] = [{"start": starts[a], "end": ends[b - 1]} for a, b in _sentences(row)]
-        if row.get("cats"):
-            record["cats"] = {category["label"]: category["value"] for category in row["cats"]}
-        stream.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
+def _predicted(row: Row, contents: Contents) -> dict[str, Any]:
+    chosen = tools.class_columns(marks_of(row), contents.is_exclusive) if row.get("cats") else {}
+    return tools.beside(_json(row) | chosen, tools.columns_of(row))
+
+
+def _json(row: Row) -> dict[str, Any]:
+    """The shape of `Doc.to_json`, with the id, and with the scores of a model's spans."""
+    starts, ends = offsets(row)
+    record: dict[str, Any] = {**({"id": row["id"]} if row.get("id") else {}), "text": row["text"]}
+    tokens = record["tokens"] = [
+        {"id": i, "start": s, "end": e} for i, (s, e) in enumerate(zip(starts, ends, strict=True))
+    ]
+    for name in ("tag", "pos", "morph", "lemma", "dep", "head"):
+        for token, value in zip(
+            tokens, row.get(name if name == "pos" else f"{name}s") or (), strict=False
+        ):
+            if value is not None:
+                token[name] = value
+    scores = {mark[:4]: mark.score for mark in marks_of(row)} if row.get("predictions") else {}
+
+    def span(kind: str, start: int, end: int, label: str, kb_id: str | None) -> dict[str, Any]:
+        found = {"start": starts[start], "end": ends[end - 1], "label": label}
+        more = {"kb_id": kb_id or None, "score": scores.get((kind, *found.values()))}  # type: ignore[arg-type]
+        return found | {name: value for name, value in more.items() if value is not None}
+
+    if row.get("ents"):
+        links = row.get("ent_kb_ids") or [None] * len(tokens)
+        record["ents"] = [span(ENTS, *entity, links[entity[0]]) for entity in entities(row["ents"])]
+        for token, tag in zip(tokens, row["ents"], strict=True):
+            token.update({"ent_unknown": True} if tag is None else {})
+    if row.get("ents") or row.get("spans"):
+        record["spans"] = {
+            group["name"]: [
+                span(SPANS + group["name"], s["start"], s["end"], s["label"], s["kb_id"])
+                for s in group["spans"]
+            ]
+            for group in row.get("spans") or ()
+        }
+    if row.get("sent_starts"):
+        record["sents"] = [{"start": starts[a], "end": ends[b - 1]} for a, b in _sentences(row)]
+    if row.get("cats"):
+        record["cats"] = {category["label"]: category["value"] for category in row["cats"]}
+    return record
 
 
 def _sentences(row: Row) -> list[tuple[int, int]]:
@@ -147,11 +226,3 @@ def _word(row: Row, index: int, numbers: dict[int, int], space: bool) -> str:
     return "\t".join(
         "_" if field in (None, "") else _WHITE.sub(" ", str(field)) for field in fields
     )
-
-
-_WRITERS = {
-    ".spacy": (_spacy, ("id", "meta")),
-    ".jsonl": (_jsonl, ("ent_ids", "norms", "user_data")),
-    ".conllu": (_conllu, ("cats", "spans", "ent_kb_ids", "ent_ids", "norms", "user_data", "meta")),
-}
-"""Each ending's writer, and the columns that its format has no place for."""

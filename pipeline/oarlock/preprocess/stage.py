@@ -81,10 +81,15 @@ def preprocess(options: spec.Preprocess, cluster: Cluster) -> CorpusResult:
 
 
 def make_corpus(
-    inputs: list[str], output: Location, reading: Reading, cluster: Cluster
+    inputs: list[str],
+    output: Location,
+    reading: Reading,
+    cluster: Cluster,
+    skip: Location | None = None,
 ) -> CorpusResult:
+    """`skip` is what the corpus will be made into, which is no input either."""
     with log.phase("Listing input files"):
-        sources = find_sources(inputs, skip=output)
+        sources = find_sources(inputs, skip=skip or output)
     if any(source.location.parent == output for source in sources):
         raise InputError(f"{output} holds the input. Give another folder as the output.")
     parts.check_usable(output)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy
 
 from oarlock import log, spec
-from oarlock.corpus.manifest import Corpus
+from oarlock.corpus.manifest import TRAINED_ON, Corpus
 from oarlock.errors import InputError
 from oarlock.evaluate.counts import SEPARATOR, Estimate, weighted
 from oarlock.evaluate.evaluation import Evaluation
@@ -19,7 +19,6 @@ Estimates = Mapping[str, Estimate]
 
 STRICT_ERRORS = 3.29
 """Half of a 99.9% interval. A test that is tried every night is passed by luck at 95%."""
-TRAINED_ON = "trained-on.npy"
 
 Scorer = Callable[[Location, frozenset[int]], Evaluation]
 """Scores a model on the test corpus, without the documents at some positions."""

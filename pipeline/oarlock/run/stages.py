@@ -87,10 +87,16 @@ class Run:
         """Hold the cluster and the output folder, and keep the log there."""
         with self._cluster:
             self._cluster.connect()
-            with RunFolder.open(self._root) as self._folder:
-                self._last_training = [training.name for training in self._folder.trainings[-1:]]
-                self._cluster.start()
+            with self.holding():
                 yield
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """As `opened`, where the cluster is another's to close."""
+        with RunFolder.open(self._root) as self._folder:
+            self._last_training = [training.name for training in self._folder.trainings[-1:]]
+            self._cluster.start()
+            yield
 
     def execute(self, wrap: Callable[[Stage], Stage] = lambda stage: stage) -> RunResult:
         """Do the stages, each as `wrap` has wrapped it."""
@@ -329,9 +335,12 @@ class Run:
         root, cluster = self._root, self._cluster
         role = "test" if "test" in self._corpora else "dev"
         model, test = self._model((root / "model-best").url), self._corpora[role]
-        found = score(model, test, cluster, self._unscored, mistakes="sampled")
+        train = self._corpora["train"]
+        found = score(model, test, cluster, self._unscored, mistakes="sampled", trained_on=train)
         announce(found)
-        metrics = metrics_of(found)
+        metrics = metrics_of(found) | {
+            name: found.about[name] for name in ("confidence", "novelty")
+        }
         if self._unscored:
             metrics["retained"] = self._retained(model, role)
         write_json(metrics, root / METRICS)

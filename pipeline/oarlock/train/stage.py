@@ -4,8 +4,10 @@ import os
 import random
 from collections.abc import Mapping
 
+import numpy
+
 from oarlock import log, spec
-from oarlock.corpus.manifest import Corpus
+from oarlock.corpus.manifest import TRAINED_ON, Corpus
 from oarlock.errors import NotAdditive
 from oarlock.formats.sources import find_sources
 from oarlock.model.ceilings import check_ceilings
@@ -63,6 +65,9 @@ def run_training(
     if not options.dry_run:
         training.limits, training.state.finished = limits, reused
         (folder.place_of(training) / "config.cfg").write(recipe.config.to_str().encode())
+        if "train" in corpora and not (hashes := folder.place_of(training) / TRAINED_ON).exists():
+            with hashes.writing() as stream:
+                numpy.save(stream, corpora["train"].text_hashes())
         folder.make_current(training, options.keep)
     if reused:
         log.info("Data, config and code are unchanged, and the training is finished.")

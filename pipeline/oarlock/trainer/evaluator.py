@@ -19,8 +19,10 @@ from oarlock.collective.connections import CollectiveError
 from oarlock.collective.interface import Collective
 from oarlock.corpus.schema import ANNOTATIONS
 from oarlock.errors import InputError
+from oarlock.evaluate import calibration
 from oarlock.evaluate.counts import Tally
 from oarlock.evaluate.scoring import Scoring
+from oarlock.model.confidence import Rating
 from oarlock.model.config import blamed_on, parse_config
 from oarlock.runtime.rank import Activity
 from oarlock.storage.fingerprint import folder_fingerprint
@@ -81,8 +83,8 @@ class DevSet:
                 pair = self._predictor.example
                 self._batches.append([(at, pair(eg.x, eg.y)) for at, eg in batch])
 
-    def scores(self, activity: Activity) -> dict[str, Any]:
-        """The same on every rank."""
+    def scores(self, activity: Activity) -> tuple[dict[str, Any], dict[str, Any]]:
+        """And the calibration. Both are the same on every rank."""
         total = Tally()
         with activity.doing("predicting the dev set", len(self._batches), "batches"):
             for batch in self._batches:
@@ -93,19 +95,21 @@ class DevSet:
             if tallies:
                 for other in tallies[1:]:
                     total.add(Tally.from_bytes(other))
-                data = srsly.msgpack_dumps(self._scoring.scores(total))
+                fitted = calibration.fit(total.confidence, self._predictor.rater.kinds)
+                data = srsly.msgpack_dumps([self._scoring.scores(total), fitted])
             return srsly.msgpack_loads(self._collective.broadcast(data))
 
     def _tally(self, batch: list[tuple[int, Example]]) -> Tally:
         positions, examples = zip(*batch, strict=True)
         began = time.perf_counter()
-        docs = self._predictor.predict_batch([example.x.copy() for example in examples])
+        ratings = [Rating() for _ in examples if self._predictor.rater.kinds]
+        docs = self._predictor.predict_batch([example.x.copy() for example in examples], ratings)
         seconds = time.perf_counter() - began
         scored = [
             eg.predicted_as(doc) if isinstance(eg, AlignedExample) else Example(doc, eg.y)
             for eg, doc in zip(examples, docs, strict=True)
         ]
-        return self._scoring.tally(scored, positions, seconds)
+        return self._scoring.tally(scored, positions, seconds, ratings=ratings)
 
 
 def weighted_score(scores: Mapping[str, Any], weights: Mapping[str, float | None]) -> float:
@@ -144,21 +148,29 @@ class Evaluator:
         """`due` is an entry of `State.pending`, whose weights the replica holds."""
         nlp = self._replica.nlp
         with nlp.use_params(self._replica.optimizer.averages):
-            scores = dev.scores(self._activity)
+            scores, fitted = dev.scores(self._activity)
         scores = {name: value for name, value in scores.items() if value is not None}
         score = weighted_score(scores, self._settings["score_weights"])
         with nlp.select_pipes(disable=self._settings["frozen_components"]):
             update_meta(self._settings, nlp, {"other_scores": scores, "losses": due["losses"]})
         performance = nlp.meta["performance"]
-        model = self.save(due["step"], score, performance)
+        model = self.save(due["step"], score, performance, fitted)
         return {"scores": scores, "score": score, "performance": performance, "model": model}
 
-    def save(self, step: int, score: float | None, performance: dict[str, Any]) -> dict[str, Any]:
+    def save(
+        self,
+        step: int,
+        score: float | None,
+        performance: dict[str, Any],
+        fitted: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """`fitted` is the calibration, which only a model that has just been scored has."""
         name, nlp = f"model-{step:08}-{self._work.tag}", self._replica.nlp
         model = {"name": name, "digest": "", "step": step, "score": score}
         nlp.meta["performance"] = performance
+        nlp.meta["oarlock"] = {"calibration": fitted} if fitted else {}
         if self._work.options.precision != "fp32":
-            nlp.meta["oarlock"] = {"precision": self._work.options.precision}
+            nlp.meta["oarlock"]["precision"] = self._work.options.precision
         with self._activity.doing("saving the model", self._bytes, "bytes"):
             if self._leads and self._saver:
                 self._saver.check(wait=True)

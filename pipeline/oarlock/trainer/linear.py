@@ -22,6 +22,8 @@ from oarlock.accel.cpu.bag_of_words import buckets_of
 from oarlock.collective.interface import Collective
 from oarlock.corpus.docs import blank_of
 from oarlock.errors import InputError
+from oarlock.evaluate import calibration
+from oarlock.model.confidence import Rater, Rating
 from oarlock.model.config import blamed_on, parse_config, training_settings
 from oarlock.model.device import Device
 from oarlock.model.predictor import Predictor
@@ -202,7 +204,13 @@ def _fit(nlp: Language, make: Any, train: _Set, dev: _Set, seed: int) -> dict[st
         make.layer.set_param(
             key, make.layer.ops.asarray(numpy.ascontiguousarray(values, "float32"))
         )
-    return pipe.score(list(_examples(nlp, fit.dev_probabilities, dev.labels)))  # type: ignore[attr-defined]
+    examples, rater = list(_examples(nlp, fit.dev_probabilities, dev.labels)), Rater(nlp, False)
+    ratings = [Rating() for _ in examples]
+    for example, rating in zip(examples, ratings, strict=True):
+        rater.finish(example.x, rating)
+    counted = calibration.count(examples, (rating.marks for rating in ratings))
+    nlp.meta["oarlock"] = {"calibration": calibration.fit(counted, rater.kinds)}
+    return pipe.score(examples)  # type: ignore[attr-defined]
 
 
 def _examples(nlp: Language, predicted: numpy.ndarray, gold: numpy.ndarray) -> Iterator[Example]:

@@ -1,7 +1,5 @@
 """Which recipe has won, and whether that is more than luck. No clock and no test set enters."""
 
-import csv
-import io
 from collections.abc import Sequence
 from statistics import mean
 from typing import Any
@@ -97,20 +95,13 @@ def summary(groups: Sequence[Group], order: Sequence[Group]) -> dict[str, Any]:
     return {"verdict": verdict(order), "recipes": rows, "curves": curves}
 
 
-def table(trials: Sequence[Trial]) -> bytes:
-    """A spreadsheet would run a cell that starts like a formula, so such text gets a quote."""
-
-    def text(value: Any) -> Any:
-        cell = cell_of(value)
-        return f"'{cell}" if isinstance(value, str) and cell.lstrip()[:1] in tuple("=+-@") else cell
-
+def table(trials: Sequence[Trial]) -> list[list[Any]]:
     keys = list(dict.fromkeys(key for trial in trials for key in trial.settings))
-    writer = csv.writer(out := io.StringIO())
-    writer.writerow(
-        ["recipe", *map(text, keys), "seed", "fold", "steps", "score", "status", "folder"]
-    )
+    rows: list[list[Any]] = [
+        ["recipe", *keys, "seed", "fold", "steps", "score", "status", "folder"]
+    ]
     for trial in trials:
-        settings = [text(trial.settings[key]) if key in trial.settings else "" for key in keys]
+        settings = [cell_of(trial.settings[key]) if key in trial.settings else "" for key in keys]
         facts = trial.seed, trial.fold, trial.steps, trial.score, status_of(trial), trial.root
-        writer.writerow([text(name_of(trial.settings)), *settings, *facts])
-    return out.getvalue().encode()
+        rows.append([name_of(trial.settings), *settings, *facts])
+    return rows

@@ -12,6 +12,7 @@ from thinc.api import Config
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError, OarlockError
+from oarlock.formats.sheets import write_csv
 from oarlock.model.code import LOADING
 from oarlock.model.config import blamed_on, load_config, parse_config
 from oarlock.model.recipe import Recipe, leaves, overlaps
@@ -76,7 +77,7 @@ class Search(Run):
             order = self._search(groups, runner)
         finally:
             with owned.replacing(self._root / TRIALS) as stream:
-                stream.write(choice.table(trials))
+                write_csv(choice.table(trials), stream, "utf-8")
         winner = self._winner(order[0], runner)
         self._tuning = choice.summary(groups, order) | self._learning_curve(winner, runner)
         log.info(self._tuning["verdict"])
@@ -175,9 +176,6 @@ class Search(Run):
         if count := job.folds:
             folds = {n: self._fold(count, n) for n in range(count)}
         first = default.interpolate()["training"].get("seed") or 0
-        recipes = (
-            grid(job.tries) if job.tries else short_list(default, not job.config and not job.base)
-        )
         with log.phase("Checking the recipes"):
             return [
                 [
@@ -185,8 +183,12 @@ class Search(Run):
                     for n in range(job.seeds)
                     for fold, sets in folds.items()
                 ]
-                for one in recipes
+                for one in self._recipes(default)
             ]
+
+    def _recipes(self, default: Config) -> list[Settings]:
+        job = self.job
+        return grid(job.tries) if job.tries else short_list(default, not (job.config or job.base))
 
     def _check_known(self, default: Recipe) -> None:
         """spaCy passes over some misspelt settings, and every trial would then be the same."""

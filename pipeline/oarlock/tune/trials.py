@@ -1,6 +1,7 @@
 """Trials: ordinary trainings, each on one worker and in a folder of its own."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -121,7 +122,7 @@ class Runner:
         self._halted_by: str | None = None
         self._said: set[str] = set()
 
-    def run(self, trials: Sequence[Trial], name: str, deadline: float) -> None:
+    def run(self, trials: Sequence[Trial], name: str, deadline: float = math.inf) -> None:
         """A trial's own failure is noted in it. One of the cluster or the machine is raised."""
         due = [trial for trial in trials if trial.is_due]
         if not due or time.monotonic() > deadline:

@@ -10,7 +10,7 @@ import numpy
 from spacy.pipeline import DependencyParser, EntityRecognizer
 from spacy.tokens import Doc
 
-from oarlock.accel import Accelerator, Target
+from oarlock.accel import MOVE_CHANCES, Accelerator, Target
 from oarlock.accel.cpu import transitions
 from oarlock.accel.cpu.kernels import Array, kernel, reads, several, writes
 from oarlock.compat import internals
@@ -40,6 +40,7 @@ def _parsers(target: Target) -> list[tuple[str, Any]]:
 
 def _take_over(target: Target, named: tuple[str, Any]) -> None:
     target.runners[named[0]] = partial(parse, named[1])
+    target.scratch.append(MOVE_CHANCES)
 
 
 PREDICTIONS = Accelerator("parser and NER predictions", _parsers, _take_over, on_device=True)
@@ -71,8 +72,12 @@ def _recognise(ner: Any, docs: list[Doc]) -> bool:
     if moves is None or (tags % _OUTSIDE).any() or given[3:].any():
         return False
     tags[:] = _OUTSIDE
-    _entity_moves(*_scoring(ner, docs), *moves, _ends(docs), starts, is_space, tags, types)
+    ends, chances = _ends(docs), numpy.ones(len(tags), "float32")
+    _entity_moves(*_scoring(ner, docs), *moves, ends, starts, is_space, tags, types, chances)
     _annotate(ner, docs, ENT_IOB=tags, ENT_TYPE=types)
+    listed = chances.tolist()
+    for doc, end in zip(docs, ends.tolist(), strict=True):
+        doc.user_data[MOVE_CHANCES] = listed[end - len(doc) : end]
     return True
 
 
@@ -120,7 +125,7 @@ def _annotate(parser: Any, docs: list[Any], **columns: numpy.ndarray) -> None:
             hook(doc)
 
 
-@kernel(_WEIGHTS, _ROOM, *[_NUMBERS] * 5, _FOUND, _FOUND)
+@kernel(_WEIGHTS, _ROOM, *[_NUMBERS] * 5, _FOUND, _FOUND, writes(1))
 def _entity_moves(
     weights: Any,
     room: Any,
@@ -131,9 +136,11 @@ def _entity_moves(
     is_space: Array,
     tags: Array,
     types: Array,
+    chances: Array,
 ) -> None:
-    """Sets spaCy's ENT_IOB and ENT_TYPE of the tokens in entities."""
+    """Sets spaCy's ENT_IOB and ENT_TYPE of the tokens in entities, and each move's probability."""
     allowed, first = numpy.empty(5, numpy.int64), 0
+    is_valid = numpy.empty(len(kinds), numpy.bool_)
     ids, scores = room[0][0], room[-1][0]
     for end in ends:
         opened, label = -1, 0
@@ -147,10 +154,16 @@ def _entity_moves(
             best = -1
             for move, kind in enumerate(kinds):
                 fits = kind == _OUT or (labels[move] == label if label else labels[move] != 0)
-                if allowed[kind] and fits and (best < 0 or scores[move] > scores[best]):
+                is_valid[move] = allowed[kind] and fits
+                if is_valid[move] and (best < 0 or scores[move] > scores[best]):
                     best = move
             if best < 0:
                 break
+            total = numpy.float32(0)
+            for move in range(len(kinds)):
+                if is_valid[move] and scores[move] > scores[best] - 16:
+                    total += numpy.exp(scores[move] - scores[best])
+            chances[token] = 1 / total
             if kinds[best] in (_BEGIN, _UNIT):
                 opened, label = token, labels[best]
             if kinds[best] in (_LAST, _UNIT):

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from importlib.resources import files
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
@@ -38,35 +38,16 @@ class Report:
 
 
 def write_report(report: Report, output: Location) -> None:
-    with log.phase("Writing the report"), owned.replacing(output) as stream:
-        stream.write(render(report).encode(errors="replace"))
-    log.info(f"Wrote {output}")
-
-
-def render(report: Report) -> str:
-    environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters.update(
-        points=lambda value: f"{100 * value:.1f}",
-        number=lambda value: f"{value:,}",
-        short=lambda text, most=60: shortened(str(text), most),
-        duration=log.duration,
-    )
-    source = {
-        name: files(__name__).joinpath(f"page.{name}").read_text("utf-8")
-        for name in ("html", "css", "js")
-    }
     evaluation, history = report.evaluation, report.history
     config = _SECRET_SETTING.sub(
         r"\1 = (left out)", _URL_SECRETS.sub("", evaluation.about["config"])
     )
-    return environment.from_string(source["html"]).render(
+    write_page(
+        _source("page.html"),
+        output,
+        title=report.title,
         report=report,
-        style=source["css"],
-        script=source["js"],
-        script_digest=base64.b64encode(hashlib.sha256(source["js"].encode()).digest()).decode(),
-        date=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        evaluation=evaluation,
         name_of=tables.name_of,
         curves=charts.learning_curves(history, evaluation.weights)
         if history and history.evaluations[1:]
@@ -78,3 +59,35 @@ def render(report: Report) -> str:
         mistakes=evaluation.mistakes.sample(),
         config=config,
     )
+
+
+def write_page(template: str, output: Location, **values: Any) -> None:
+    """From a template that extends `base.html`."""
+    environment = Environment(
+        loader=FunctionLoader(_source),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        points=lambda value: f"{100 * value:.1f}",
+        number=lambda value: f"{value:,}",
+        short=lambda text, most=60: shortened(str(text), most),
+        duration=log.duration,
+    )
+    script = _source("page.js")
+    with log.phase("Writing the report"), owned.replacing(output) as stream:
+        page = environment.from_string(template).render(
+            style=_source("page.css"),
+            script=script,
+            script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+            date=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+            **values,
+        )
+        stream.write(page.encode(errors="replace"))
+    log.info(f"Wrote {output}")
+
+
+def _source(name: str) -> str:
+    return files(__name__).joinpath(name).read_text("utf-8")

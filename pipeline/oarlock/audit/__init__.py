@@ -1,0 +1,1 @@
+"""Finding doubtful labels, with models that never saw them."""

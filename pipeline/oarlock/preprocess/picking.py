@@ -1,0 +1,117 @@
+"""The texts most worth labelling: doubtful, unlike each other, and not labelled already."""
+
+import heapq
+from contextlib import suppress
+
+import numpy
+import pyarrow as pa
+
+from oarlock import log
+from oarlock.corpus.manifest import TRAINED_ON, Corpus, is_corpus
+from oarlock.corpus.marks import phrase_of
+from oarlock.corpus.schema import SCHEMA, hash_of
+from oarlock.errors import InputError
+from oarlock.model.loading import ModelSpec
+from oarlock.storage.location import Location
+
+POOL = 5
+"""For each text that is wanted, this many of the most doubtful are looked at."""
+SMALLEST_POOL = 1000
+READ_CHARACTERS = 2000
+
+
+def labelled_texts(model: ModelSpec) -> numpy.ndarray:
+    """Sorted hashes of the texts in the model's run folder, as they are and as phrases."""
+    found = [numpy.empty(0, "uint64")]
+    for root in _run_folders(model):
+        places = [
+            root / kind / name
+            for kind in ("trainings", "promoted")
+            for name in (root / kind).names()
+        ]
+        for place in places:
+            with (
+                suppress(FileNotFoundError, NotADirectoryError),
+                (place / TRAINED_ON).open() as stream,
+            ):
+                found.append(numpy.load(stream, allow_pickle=False))
+        for place in (root / "corpus" / role for role in ("train", "dev", "test")):
+            for table in Corpus.open(place).tables(["text"]) if is_corpus(place) else ():
+                found.append(
+                    numpy.array(list(map(_loose_hash, table["text"].to_pylist())), "uint64")
+                )
+    if len(found) == 1:
+        log.warning(
+            f"{model} is not in the folder of its training, so the texts that it was trained on "
+            "are unknown, and may be picked."
+        )
+    return numpy.unique(numpy.concatenate(found))
+
+
+def _run_folders(model: ModelSpec) -> set[Location]:
+    """A model that has been copied elsewhere names its folder."""
+    found = {place.parent for place in model.locations}
+    if output := model.meta().get("oarlock", {}).get("output"):
+        found.add(Location(output))
+    return {place for place in found if place.is_local or place.url in model.name}
+
+
+def _loose_hash(text: str) -> int:
+    """A file of tokens gives a text with other spaces than it had."""
+    return hash_of(phrase_of(text).encode())
+
+
+def pick(corpus: Corpus, count: int, labelled: numpy.ndarray) -> pa.Table:
+    """The best first."""
+    pool = _most_doubtful(corpus, max(POOL * count, SMALLEST_POOL), labelled)
+    if not pool:
+        raise InputError("Every one of these texts is labelled already. Give new texts.")
+    if len(pool) < count:
+        log.warning(f"--pick is {count:,}, and only {log.plural(len(pool), 'text', 'are')} new.")
+    doubts, positions, _, texts = zip(*pool, strict=True)
+    if not any(doubts):
+        log.warning("this model gives no confidence, so the texts are picked only to be unlike.")
+    chosen = _unlike(list(texts), numpy.array(doubts), min(count, len(pool)))
+    return corpus.take(-numpy.array(positions)[chosen], SCHEMA.names)
+
+
+def _most_doubtful(
+    corpus: Corpus, size: int, labelled: numpy.ndarray
+) -> list[tuple[float, int, int, str]]:
+    """Doubt, negated position, hash and text. Of equal texts, the first is taken."""
+    pool: list[tuple[float, int, int, str]] = []
+    held = set[int]()
+
+    def is_labelled(key: int) -> bool:
+        at = labelled.searchsorted(numpy.uint64(key))
+        return bool(at < len(labelled) and labelled[at] == key)
+
+    with log.phase("Picking texts", corpus.docs, "documents") as shown:
+        for position, row in enumerate(corpus.rows(["text", "text_hash", "doubt"])):
+            shown.done += 1
+            if len(pool) == size and row["doubt"] <= pool[0][0]:
+                continue
+            key = _loose_hash(row["text"])
+            if not (key in held or is_labelled(key) or is_labelled(row["text_hash"])):
+                held.add(key)
+                heapq.heappush(pool, (row["doubt"], -position, key, row["text"][:READ_CHARACTERS]))
+                if len(pool) > size:
+                    held.remove(heapq.heappop(pool)[2])
+    return sorted(pool, reverse=True)
+
+
+def _unlike(texts: list[str], doubts: numpy.ndarray, count: int) -> list[int]:
+    """One after another, the text whose doubt is greatest after a discount for its likeness."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    # A script without spaces has a feature for each character.
+    words = r"[\u0e00-\u0e7f\u3040-\u9fff]|\w+|\S"
+    vectors = TfidfVectorizer(token_pattern=words, sublinear_tf=True).fit_transform(texts)
+    by_word, likeness, chosen = vectors.T.tocsr(), numpy.zeros(len(texts)), list[int]()
+    with log.phase("Choosing among the most doubtful", count, "texts") as shown:
+        while len(chosen) < count:
+            chosen.append(best := int(((doubts + 1e-6) * (1 - likeness)).argmax()))
+            likeness = numpy.maximum(likeness, (vectors[best] @ by_word).toarray()[0])
+            likeness[best] = numpy.inf
+            shown.done += 1
+    return chosen
