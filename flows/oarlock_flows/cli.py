@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from oarlock import api, log, spec
 from oarlock.compat.imports import hide_torch, may_need_torch
 from oarlock.errors import Interrupted, OarlockError, machine_fault
+from oarlock.results import HistoryResult
 from oarlock.runtime.signals import on_stop_signals
 from oarlock_flows.arguments import parse
 
@@ -49,6 +50,8 @@ def main() -> NoReturn:
         with suppress(BrokenPipeError):  # As after `| head`.
             if as_json and is_dataclass(result):
                 print(json.dumps(asdict(result), default=str), file=stdout)  # type: ignore[arg-type]
+            elif isinstance(result, HistoryResult):
+                print(*map(log.printable, result.lines()), sep="\n", file=stdout)
             stdout.flush()
     except OSError as error:
         log.write(logging.ERROR, f"The result could not be printed: {error.strerror}.")
@@ -86,6 +89,14 @@ def _execute(options: spec.Command) -> Any:
         from oarlock.runtime.local import offer_workers
 
         return offer_workers(options)
+    if isinstance(options, spec.Package):
+        from oarlock.run.package import package
+
+        return package(options)
+    if isinstance(options, spec.History):
+        from oarlock.run.versions import history, rollback
+
+        return rollback(options) if isinstance(options, spec.Rollback) else history(options)
     if not isinstance(options, spec.Workers):
         return api.execute(options)
     from oarlock.runtime.slurm import SlurmTask

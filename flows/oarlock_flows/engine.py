@@ -10,7 +10,7 @@ from typing import Any
 
 from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
-from prefect.states import Failed
+from prefect.states import Completed, Failed
 
 from oarlock import log, spec
 from oarlock.errors import InputError, OarlockError
@@ -32,9 +32,10 @@ def reported(work: Callable[[FlowRun], dict[str, Any]], debug: bool) -> Any:
         current, failure = FlowRun(outbox, str(flow_run.id)), None
         try:
             with current.logging():
-                result: Any = work(current)
+                summary = work(current)
+            result: Any = Completed(data=summary, **current.ending)  # type: ignore[arg-type]
         except OarlockError as error:
-            result, failure = Failed(message=str(error), data=error), error
+            result, failure = Failed(data=error, **{"message": str(error), **current.ending}), error  # type: ignore[arg-type]
         if not outbox.flush():  # The engine will fail to tell it too.
             current.end(failure)
         return result

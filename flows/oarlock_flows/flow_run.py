@@ -4,7 +4,7 @@ import logging
 import re
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -12,17 +12,22 @@ from typing import Any, TypeVar
 from prefect.settings import get_current_settings
 
 from oarlock import log
-from oarlock.errors import GateFailed, describe, machine_fault
+from oarlock.errors import GateFailed, Interrupted, describe, machine_fault
+from oarlock.results import RunResult
+from oarlock.run import outcome
 from oarlock.run.stages import Run, Stage
-from oarlock.storage.location import Location
 from oarlock.threads import every
-from oarlock_flows.outbox import LOGS, Outbox
+from oarlock.train.history import headlines
+from oarlock_flows.outbox import LOGS, Outbox, connected
 
 T = TypeVar("T")
 
 UPDATE_SECONDS = 5.0
+ID_SECONDS = 5.0
+"""How long a model's meta.json waits for the id of its flow run, if the server is out."""
 MOST_ROWS = 300
 MOST_CHARACTERS = 100_000
+_EVENTS = {outcome.PROMOTED: "promoted", outcome.REJECTED: "rejected", outcome.TRAINED: "trained"}
 _PERCENT = {"preprocess": (0, 5), "train": (5, 95), "evaluate": (95, 100)}
 
 
@@ -32,23 +37,36 @@ class FlowRun:
     def __init__(self, outbox: Outbox, id: str) -> None:
         self._outbox = outbox
         self._id = id
+        self._parent: FlowRun | None = None
+        self.ending: dict[str, str] = {}
+        """The name and the message of its last state, if it has an outcome to tell."""
 
     @classmethod
     def begin(cls, outbox: Outbox, flow: str, **fields: Any) -> "FlowRun":
         fields.update(flow_id=outbox.add("/flows/", {"name": flow}), idempotency_key=_unique())
         return cls(outbox, outbox.add("/flow_runs/", {**fields, "state": {"type": "PENDING"}}))
 
-    def set_state(self, kind: str, message: str | None = None) -> None:
-        state = {"type": kind, "message": message}
+    def set_state(self, kind: str, **fields: str) -> None:
+        state = {"type": kind, **fields}
         self._outbox.add(f"/flow_runs/{self._id}/set_state", {"state": state, "force": True})
 
     def end(self, error: BaseException | None) -> None:
-        if error is None:
-            self.set_state("COMPLETED")
+        is_stopped = isinstance(error, Interrupted) or not isinstance(error, Exception | None)
+        if is_stopped and self._parent and self._parent.is_cancelled():
+            self.set_state("CANCELLED", message="The run was cancelled. The next one resumes it.")
+        elif error is None:
+            self.set_state("COMPLETED", **self.ending)
         elif isinstance(error, Exception):
-            self.set_state("FAILED", log.printable(describe(machine_fault(error) or error)))
+            message = log.printable(describe(machine_fault(error) or error))
+            self.set_state("FAILED", **{"message": message, **self.ending})
         else:
-            self.set_state("CRASHED", "The run was interrupted.")
+            self.set_state("CRASHED", message="The run was interrupted.")
+
+    def is_cancelled(self) -> bool:
+        with suppress(Exception), connected() as client:
+            path: Any = f"/flow_runs/{self._outbox.id_of(self._id, 0) or self._id}"
+            return client.request("GET", path).json()["state_type"].startswith("CANCELL")
+        return False
 
     def call(self, work: Callable[[], T]) -> T:
         """Do the work as this run."""
@@ -91,11 +109,13 @@ class FlowRun:
         flow = f"oarlock-{name}"
         task = {"name": flow, "task_key": flow, "dynamic_key": _unique(), "flow_run_id": self._id}
         parent = self._outbox.add("/task_runs/", {**task, "state": {"type": "PENDING"}})
-        return self.begin(self._outbox, flow, name=name, parent_task_run_id=parent)
+        child = self.begin(self._outbox, flow, name=name, parent_task_run_id=parent)
+        child._parent = self
+        return child
 
     def execute(self, run: Run) -> dict[str, Any]:
         """A job, with a subflow for each stage."""
-        name = run.job.name or Location.of(run.job.output).name
+        name, run.flow_run = run.name, lambda: self._outbox.id_of(self._id, ID_SECONDS)
 
         def as_subflow(stage: Stage) -> Stage:
             def subflow() -> dict[str, Any]:
@@ -112,9 +132,32 @@ class FlowRun:
                 failure, result = error, error.result
         if result.scores:
             self.publish(name, result.scores, result.scores["intervals"], result.gate)
+            self.ending = {"name": result.outcome, "message": log.printable(result.message)}
+            self._emit(name, result)
         if failure:
             raise failure
         return asdict(result)
+
+    def _emit(self, name: str, result: RunResult) -> None:
+        if not (kind := _EVENTS.get(result.outcome)):
+            return
+        run = {
+            "prefect.resource.id": f"prefect.flow-run.{self._id}",
+            "prefect.resource.role": "flow-run",
+        }
+        facts = {"message": result.message, "version": result.version, "output": result.output}
+        event = {
+            "id": str(uuid.uuid4()),
+            "occurred": datetime.now(UTC).isoformat(),
+            "event": f"oarlock.model.{kind}",
+            "resource": {
+                "prefect.resource.id": f"oarlock.model.{name}",
+                "prefect.resource.name": name,
+            },
+            "related": [run],
+            "payload": {**facts, "scores": headlines(result.scores or {})},
+        }
+        self._outbox.add("/events", [event])
 
     @contextmanager
     def progress_bar(self, name: str) -> Iterator[list[float]]:
@@ -125,7 +168,7 @@ class FlowRun:
         def update(percent: float, text: str) -> None:
             nonlocal reached
             reached = max(reached, percent)
-            shown = {"data": round(reached, 1), "description": plain(text)}
+            shown = {"data": round(reached, 1), "description": log.markdown(text)}
             self._outbox.add(f"/artifacts/{bar}", shown, "PATCH")
 
         def follow() -> None:
@@ -154,7 +197,7 @@ class FlowRun:
             elif key == "token_f" or not key.startswith("token_"):
                 overall.append((key, scores[key], interval))
         rows = [
-            f"| {plain(key)} | {value:.4f} | {low:.4f} to {high:.4f} |"
+            f"| {log.markdown(key)} | {value:.4f} | {low:.4f} to {high:.4f} |"
             for key, value, (low, high) in [*overall, *labels][:MOST_ROWS]
         ]
         # Not a table artifact, whose cells one Prefect UI reads as Markdown and the other as text.
@@ -163,7 +206,8 @@ class FlowRun:
         if verdict:
             title = "Passed the gate" if verdict["passed"] else "Did not pass the gate"
             lines = [
-                f"- {'✓' if c['passed'] else '✗'} {plain(c['text'])}" for c in verdict["checks"]
+                f"- {'✓' if c['passed'] else '✗'} {log.markdown(c['text'])}"
+                for c in verdict["checks"]
             ]
             self._artifact(name, "gate", "markdown", "\n".join(lines), title)
 
@@ -172,11 +216,6 @@ class FlowRun:
         key = "-".join(["oarlock", *re.findall(r"[a-z0-9]+", name.lower()), topic])
         fields = {"key": key, "type": kind, "data": data, "description": title}
         return self._outbox.add("/artifacts/", {**fields, "flow_run_id": self._id})
-
-
-def plain(text: str) -> str:
-    """Text that Markdown shows as it is."""
-    return re.sub(r"[\\`*_\[\]<>|~&#!@]|:(?=/)|(?<=www)\.", r"\\\g<0>", " ".join(text.split()))
 
 
 def _unique() -> str:

@@ -69,6 +69,16 @@ class Outbox:
         self._added.set()
         return request.alias
 
+    def id_of(self, alias: str, seconds: float) -> str | None:
+        """The server's id for what a request creates, once it has answered. Any other id stays."""
+        began = time.monotonic()
+        with log.phase("Waiting for Prefect to record the run"):
+            while any(request.alias == alias for request in self._waiting.copy()):
+                if time.monotonic() - max(began, self._answered) >= seconds:
+                    return None
+                time.sleep(0.02)
+        return self._ids.get(alias, alias)
+
     def __enter__(self) -> Self:
         for file in unsent(self._server):
             with suppress(OSError, ValueError):

@@ -7,8 +7,10 @@ from functools import update_wrapper
 from typing import Any
 
 from prefect import Flow, flow
+from prefect.context import FlowRunContext
 
 from oarlock import spec
+from oarlock.run.job import dotted
 
 
 def flow_with(
@@ -27,14 +29,78 @@ def flow_with(
         def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            return work(**bound.arguments)
+            return work(**merged(_stored(), bound.arguments))
 
         update_wrapper(call, work, ("__module__", "__name__", "__qualname__"))
         call.__signature__ = signature  # type: ignore[attr-defined]
         call.__doc__ = f"{work.__doc__}\n\nArgs:{described}"
-        return flow(name=name, description=work.__doc__, persist_result=False)(call)
+        # A run may give part of a section, so `spec` checks the options once they are merged.
+        settings: Any = {"persist_result": True, "validate_parameters": False}
+        whole = flow(name=name, description=work.__doc__, **settings)(call)
+        for section in (whole.parameters.definitions or {}).values():
+            section.pop("required", None)
+            for schema in section["properties"].values():
+                _allow_null(schema)
+        return whole
 
     return made
+
+
+def _allow_null(schema: dict[str, Any]) -> None:
+    for inner in (schema, *schema.get("anyOf", ())):
+        if isinstance(values := inner.get("additionalProperties"), dict):
+            _allow_null(values)
+    kind = {
+        key: schema.pop(key) for key in ("type", "items", "additionalProperties") if key in schema
+    }
+    if (kinds := [kind] if kind else schema.get("anyOf")) and {"type": "null"} not in kinds:
+        schema["anyOf"] = [*kinds, {"type": "null"}]
+
+
+def _stored() -> dict[str, Any]:
+    """The parameters of the deployment that this run is of, if it is of one."""
+    context: Any = FlowRunContext.get()
+    if not (context and context.flow_run and context.flow_run.deployment_id):
+        return {}
+    return context.client.read_deployment(context.flow_run.deployment_id).parameters
+
+
+def merged(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Prefect lets a run's section replace the deployment's. Here it adds to it."""
+    found = dict(given)
+    for name, section in given.items():
+        before = stored.get(name) if isinstance(stored.get(name), dict) else {}
+        if isinstance(section, dict) and name == "overrides":
+            before, section = dotted(before or {}), dotted(section)
+            found[name] = {
+                k: v
+                for k, v in (before | section).items()
+                if v is not None or before.get(k) is None
+            }
+        elif isinstance(section, dict):
+            if name == "cluster" and _is_elsewhere(before or {}, section):
+                before = {
+                    key: one for key, one in (before or {}).items() if key in ("workers", "wait")
+                }
+            found[name] = _joined(before or {}, section, keeps_nulls=False)
+    return found
+
+
+def _is_elsewhere(before: dict[str, Any], given: dict[str, Any]) -> bool:
+    kind = before.get("kind", "local")
+    return (bool(given.get("address")) and kind != "local") or given.get("kind", kind) != kind
+
+
+def _joined(before: dict[str, Any], given: dict[str, Any], keeps_nulls: bool) -> dict[str, Any]:
+    found = dict(before)
+    for key, value in given.items():
+        if isinstance(value, dict) and isinstance(before.get(key), dict):
+            found[key] = _joined(before[key], value, keeps_nulls=key.endswith("options"))
+        elif value is None and (before.get(key) is not None or not keeps_nulls):
+            found.pop(key, None)
+        else:
+            found[key] = value
+    return found
 
 
 def _parameter(one: Field) -> inspect.Parameter:

@@ -31,7 +31,8 @@ def _options(kind: Any, reading: Any = None) -> list[Field]:
 
 def _execute(kind: Any, retries: int, reading: Any = None, **given: Any) -> dict[str, Any]:
     def work(current: FlowRun) -> dict[str, Any]:
-        options = spec.checked(kind, {**given, **(reading.table() if reading else {})})
+        how = reading.table() if isinstance(reading, spec.Options) else reading
+        options = spec.checked(kind, {**given, **(how or {})})
         try:
             spec.refuse_credentials(options.table())
         except ValueError as error:

@@ -125,6 +125,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match.group()):02x}", text)
 
 
+def markdown(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    return re.sub(r"[\\`*_\[\]<>|~&#!@]|:(?=/)|(?<=www)\.", r"\\\g<0>", " ".join(text.split()))
+
+
 def plural(count: int, noun: str, verb: str = "") -> str:
     """Such as "1 worker joins" and "2,000 workers join", from a noun and the plural's verb."""
     if count == 1:

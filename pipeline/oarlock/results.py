@@ -46,6 +46,11 @@ class RunResult(TrainResult):
     """If the job has a gate: whether the model `passed`, and the `checks`."""
     unchanged: bool = False
     """Nothing had changed, so the scores are those of an earlier run."""
+    outcome: str = "Completed"
+    """Or "Promoted", "Rejected" or "Unchanged": the name of the flow run's state."""
+    message: str = ""
+    """The outcome and its reason, in words."""
+    version: str | None = None
 
     def _rows(self) -> list[tuple[str, str, str]]:
         scores = self.scores or {"intervals": {}}
@@ -141,6 +146,34 @@ class AuditResult:
     """Phrases that are labelled in more than one way."""
     leaks: int
     """Test texts with a near twin in the data."""
+
+
+@dataclass(frozen=True)
+class HistoryResult:
+    trainings: list[dict[str, Any]]
+    """The oldest first."""
+
+    def lines(self) -> list[str]:
+        lines = []
+        for one in self.trainings:
+            date = (one["date"] or "no date")[:16].replace("T", " ")
+            scores = one["scores"] or ({"dev": one["dev_score"]} if one["dev_score"] else {})
+            listed = ", ".join(f"{name} {100 * value:.2f}" for name, value in scores.items())
+            place = f"trainings/{one['training']}" if one["kept"] else "files deleted"
+            verdict = one["verdict"] + ", current" * one["current"]
+            lines.append(f"{one['version']:8} {date}  {verdict:17}  {listed}  ({place})")
+            lines += [f"    Changed: {change}" for change in one["changes"][:12]]
+            lines += [f"    {one['message']}"] * (bool(one["message"]) and verdict != "trained")
+        return lines
+
+
+@dataclass(frozen=True)
+class PackageResult:
+    wheel: str
+    name: str
+    """What `spacy.load` takes."""
+    version: str
+    scores: dict[str, float]
 
 
 @dataclass(frozen=True)

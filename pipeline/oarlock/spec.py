@@ -496,6 +496,29 @@ class Audit(Workers, Prediction, Annotations):
 
 
 @dataclass(frozen=True)
+class History(Command):
+    """List a folder's trainings, with what changed, their scores and their verdicts."""
+
+    folder: File = option(MISSING, "DIR", "The output folder of a run.")
+
+
+@dataclass(frozen=True)
+class Rollback(History):
+    """Make the previous model the current one again."""
+
+
+@dataclass(frozen=True)
+class Package(History):
+    """Make a wheel of the current model, or else of the best one."""
+
+    output: File = _output("DIST", "The folder for the wheel.")
+    _: KW_ONLY
+    code: File | None = option(
+        None, "FILE", "The custom code to include. By default, the training's.", short="-c"
+    )
+
+
+@dataclass(frozen=True)
 class Serve(Command):
     """Make a job a Prefect deployment, and run it when asked or on a schedule."""
 
@@ -525,7 +548,8 @@ COMMANDS: dict[str, type[Command]] = {
     "run": Job,
     "tune": Tune,
     **{kind.__name__.lower(): kind for kind in (Preprocess, Export, Train, Evaluate, Compare)},
-    **{kind.__name__.lower(): kind for kind in (Annotate, Audit, Serve, Worker, Doctor)},
+    **{kind.__name__.lower(): kind for kind in (Annotate, Audit, History, Rollback, Package)},
+    **{kind.__name__.lower(): kind for kind in (Serve, Worker, Doctor)},
 }
 NOT_PARAMETERS = ("client", "dry_run", "gpu_id", "name", "workers")
 """Of a flow. A deployment has its own name, and has its workers in `cluster`."""

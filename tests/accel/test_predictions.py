@@ -17,6 +17,7 @@ from oarlock.model.loading import ModelSpec
 from oarlock.model.predictor import Predictor
 from support import configs, documents
 from support.marks import slow
+from support.parsers import random_docs, random_parser
 
 
 def assert_predicts_as_spacy(model, texts):
@@ -38,35 +39,6 @@ def test_parser_and_ner_with_preset_entities_and_empty_documents(tmp_path):
     ruler.add_patterns([{"label": "UNHEARD", "pattern": next(iter(documents.VERBS))}])
     nlp.to_disk(tmp_path)
     assert_predicts_as_spacy(tmp_path, ["", " \n", *(d.text for d in documents.make(60, seed=1))])
-
-
-def random_parser(factory, seed, labels, **model):
-    """With weights that take every kind of move, in orders that training would never teach."""
-    spacy.util.fix_random_seed(seed)
-    nlp = spacy.blank("en")
-    settings = dict(nlp.get_factory_meta(factory).default_config["model"], **model)
-    settings["tok2vec"] = {**settings["tok2vec"], "width": 8, "depth": 1}
-    parser = nlp.add_pipe(factory, config={"model": settings})
-    for label in labels:
-        parser.add_label(label)
-    nlp.initialize()
-    parser.model.attrs["unseen_classes"].clear()
-    for layer in parser.model.layers[1:]:
-        for name in layer.param_names:
-            layer.get_param(name)[...] = numpy.random.normal(0, 1, layer.get_param(name).shape)
-    if parser.model.attrs["has_upper"]:
-        upper = parser.model.layers[2].get_param("W")
-        upper -= upper.mean(axis=1, keepdims=True)
-    return parser
-
-
-def random_docs(vocab, seed):
-    draw, docs = random.Random(seed), []
-    for length in (1, 0, 2, 3, 9, 40, 0, 150):
-        words = draw.choices([" ", "\n", *"abcdefghijk.,"], k=length)
-        starts = draw.choices([None, True, False], [8, 1, seed % 3 * 3], k=length)
-        docs.append(Doc(vocab, words, sent_starts=starts))
-    return docs
 
 
 def assert_parses_as_spacy(parser, docs):

@@ -7,10 +7,8 @@ import spacy
 
 import oarlock
 from support import commands
-from support.browser import chromium
+from support.browser import HOSTILE, chromium
 from support.corpora import jsonl
-
-HOSTILE = '<script>window.hacked = 1</script>"><img src=x onerror=window.hacked=1>{{7*7}}'
 
 
 def ruled(folder, **patterns):

@@ -72,7 +72,7 @@ def test_a_deployment_run_trains_a_model_and_publishes_what_it_found(
             for one in section["properties"].values():
                 named = schema["definitions"].get(one.get("$ref", "").rpartition("/")[2], one)
                 assert named.get("description"), one
-    assert len(deployments) == 6
+    assert len(deployments) == 7
 
 
 @pytest.mark.slow

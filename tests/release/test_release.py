@@ -10,8 +10,10 @@ import pandas
 import pytest
 
 import oarlock
+from oarlock import spec
 from oarlock.formats.record import ReadOptions
 from oarlock.preprocess.edits import Edits
+from oarlock.run.versions import history
 from oarlock.storage.fingerprint import fingerprint
 from release.record import RELEASE, interface
 from support.training import outcome, state, weights
@@ -66,3 +68,7 @@ def test_a_job_file_finds_its_gated_run_unchanged(in_process, made):
     assert (after["scores"], after["gate"]) == (before["scores"], before["gate"])
     assert outcome(made / "gated") == models
     assert weights(made / "gated/model-current") == models["model-best"]
+    (entry,) = history(spec.History(made / "gated")).trainings
+    assert (entry["verdict"], entry["current"], after["outcome"]) == ("promoted", True, "Unchanged")
+    assert entry["scores"]["ents_f"] == before["scores"]["ents_f"] and entry["date"]
+    assert recorded(made / "gated", "metrics-current") == before["scores"]

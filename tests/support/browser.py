@@ -4,6 +4,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import sync_playwright
 
+HOSTILE = '<script>window.hacked = 1</script>"><img src=x onerror=window.hacked=1>{{7*7}}'
+
 
 @contextmanager
 def chromium():

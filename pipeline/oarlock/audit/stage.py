@@ -127,10 +127,9 @@ def audit(options: spec.Audit, cluster: Cluster) -> AuditResult:
             phrases=mixed,
             leaks=leaks,
         )
-    first = root / REPORT
     found = [log.plural(kinds.total(), "suspect"), log.plural(len(mixed), "inconsistent phrase")]
     found += [f"{log.plural(len(leaks), 'test text')} with a near twin"] * bool(options.test)
-    log.info(f"In {log.plural(corpus.docs, 'document')}: {', '.join(found)}. See {first}")
+    log.info(f"In {log.plural(corpus.docs, 'document')}: {', '.join(found)}.")
     if kinds.total() > len(suspects):
         log.info(f"  {SUSPECTS} has the first {len(suspects):,}.")
     return AuditResult(str(root), corpus.docs, kinds.total(), len(mixed), len(leaks))
@@ -149,7 +148,7 @@ def _check_output(root: Location, options: spec.Audit) -> None:
 def _suspects(
     folds: list[Fold], phrases: Phrases, cluster: Cluster
 ) -> tuple[list[Suspect], Counter[str]]:
-    """Each record's firmest disagreement, the firmest first, and how many there are of each kind."""
+    """Each record's firmest disagreement, in order, and how many there are of each kind."""
     kept, kinds = list[Suspect](), Counter[str]()
 
     def collect(records: list[list[Suspect]]) -> None:

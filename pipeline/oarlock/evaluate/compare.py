@@ -5,7 +5,7 @@ import numpy
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
-from oarlock.evaluate.counts import RESAMPLES, Estimate
+from oarlock.evaluate.counts import NOTHING, Estimate
 from oarlock.evaluate.mistakes import Mistake, shortened
 from oarlock.evaluate.stage import explain, score
 from oarlock.model.loading import ModelSpec
@@ -13,9 +13,6 @@ from oarlock.preprocess.convert import Converter
 from oarlock.preprocess.stage import temporary_corpus
 from oarlock.results import CompareResult, Difference, WorseDocument
 from oarlock.runtime.cluster import Cluster
-
-_NOTHING = Estimate(0.0, numpy.zeros(RESAMPLES))
-"""The F of a label that the data lacks, for a model that never predicts it."""
 
 
 def compare(options: spec.Compare, cluster: Cluster) -> CompareResult:
@@ -37,7 +34,7 @@ def compare(options: spec.Compare, cluster: Cluster) -> CompareResult:
         documents = [_document(corpus, at, before[at], after[at]) for at in worst]
     labels = {
         table: {
-            label: _difference(one.get(label, _NOTHING), other.get(label, _NOTHING))
+            label: _difference(one.get(label, NOTHING), other.get(label, NOTHING))
             for label in sorted({*one, *other})
         }
         for table, one in first.tables.items()

@@ -90,6 +90,10 @@ class Estimate:
         return self.resampled[~numpy.isnan(self.resampled)]
 
 
+NOTHING = Estimate(0.0, numpy.zeros(RESAMPLES))
+"""The F of a label that the data lacks, for a model that never predicts it."""
+
+
 def weighted(estimates: dict[str, Estimate], weights: dict[str, float]) -> Estimate | None:
     """The sum over those scores that there are."""
     parts = [(estimates[name], weight) for name, weight in weights.items() if name in estimates]

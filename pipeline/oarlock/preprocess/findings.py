@@ -15,9 +15,9 @@ CHANCE = 0.001
 MOST_LISTED = 10
 
 
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
-    return ", ".join(names[:MOST_LISTED]) + more
+def listed(names: list[str], most: int = MOST_LISTED) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def main_labels(labels: dict[str, dict[str, int]]) -> dict[str, dict[str, int]]:
@@ -31,7 +31,7 @@ def main_labels(labels: dict[str, dict[str, int]]) -> dict[str, dict[str, int]]:
 
 def label_lines(labels: dict[str, dict[str, int]]) -> list[str]:
     return [
-        f"{kind}: " + _listed([f"{label} {n:,}" for label, n in Counter(counts).most_common()])
+        f"{kind}: " + listed([f"{label} {n:,}" for label, n in Counter(counts).most_common()])
         for kind, counts in main_labels(labels).items()
     ]
 
@@ -43,8 +43,8 @@ def rare_labels(labels: dict[str, dict[str, int]]) -> list[str]:
         for label, n in counts.items()
         if n < RARE
     }
-    listed = _listed([f"{label} ({n})" for label, n in rare.items()])
-    warning = f"Labels with under {RARE} examples: {listed}. See --rename and --drop-label."
+    shown = listed([f"{label} ({n})" for label, n in rare.items()])
+    warning = f"Labels with under {RARE} examples: {shown}. See --rename and --drop-label."
     return [warning] * bool(rare)
 
 
@@ -56,7 +56,7 @@ def look_alike_labels(labels: dict[str, dict[str, int]]) -> list[str]:
             plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
             spellings.setdefault(plain, {})[ascii(label)] = None
     alike = [" and ".join(names) for names in spellings.values() if len(names) > 1]
-    return [f"These labels look alike: {_listed(alike)}. --rename merges them."] * bool(alike)
+    return [f"These labels look alike: {listed(alike)}. --rename merges them."] * bool(alike)
 
 
 def duplicate_texts(found: Duplicates, sequence: Sequence, removed: bool) -> list[str]:
@@ -102,8 +102,8 @@ def unlabelled_runs(sequence: Sequence) -> list[str]:
 def absent_labels(sequence: Sequence, named: set[str]) -> list[str]:
     for placed in sequence.placed:
         named = named - set(placed.segment.facts.get("edited", named))
-    listed = _listed(sorted(map(repr, named)))
-    warning = f"No entity, span or category here is labelled {listed}, to be renamed or dropped."
+    shown = listed(sorted(map(repr, named)))
+    warning = f"No entity, span or category here is labelled {shown}, to be renamed or dropped."
     return [warning] * bool(named)
 
 

@@ -1,7 +1,7 @@
 """The gate: whether a new model may replace the current one, and promoting it if so."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy
@@ -9,11 +9,12 @@ import numpy
 from oarlock import log, spec
 from oarlock.corpus.manifest import TRAINED_ON, Corpus
 from oarlock.errors import InputError
-from oarlock.evaluate.counts import SEPARATOR, Estimate, weighted
+from oarlock.evaluate.counts import NOTHING, SEPARATOR, Estimate, weighted
 from oarlock.evaluate.evaluation import Evaluation
 from oarlock.model.recipe import Recipe
 from oarlock.storage.location import Location, copy_folder, unique_name
-from oarlock.train.folder import RunFolder
+from oarlock.train.folder import CODE, RunFolder
+from oarlock.train.history import ROLLED_BACK
 
 Estimates = Mapping[str, Estimate]
 
@@ -34,10 +35,18 @@ class Check:
 class Verdict:
     checks: list[Check]
     is_new_reference: bool = False
+    summary: str = ""
+    """The score, and what it shows beside the current model's."""
+    labels: list[tuple[str, float, float, float]] = field(default_factory=list)
+    """How each label's F differs from the current model's, with the ends of the interval."""
 
     @property
     def passed(self) -> bool:
         return all(check.passed for check in self.checks)
+
+    def as_dict(self) -> dict[str, Any]:
+        found = {"summary": self.summary, "labels": list(map(list, self.labels))}
+        return {"passed": self.passed, "checks": list(map(asdict, self.checks)), **found}
 
 
 def check_names(gate: spec.Gate, recipe: Recipe, corpora: dict[str, Corpus]) -> None:
@@ -126,6 +135,8 @@ def run_gate(
     weights = {gate.score: 1.0} if gate.score else whole.weights
     best, promoted = folder.trainings[-1].state.best, folder.promoted
     assert best
+    if ROLLED_BACK in folder.verdicts_on(best["digest"]):
+        return Verdict([Check(False, "This model has been rolled back.")])
     is_current = promoted.get("current", {}).get("digest") == best["digest"]
     roles = ("current", "reference") if promoted and not is_current else ()
     rivals = {role: promoted[role]["name"] for role in roles}
@@ -137,7 +148,7 @@ def run_gate(
     skipped = frozenset(numpy.flatnonzero(known).tolist())
     docs = test.docs - len(skipped)
     if not (enough := enough_documents(gate, docs)).passed:
-        verdict = Verdict([enough])
+        verdict = Verdict([enough], summary=_summary(weights, whole.estimates, None, False))
     else:
         new = score(folder.root / "model-best", skipped) if skipped else whole
         others = {
@@ -149,9 +160,45 @@ def run_gate(
             verdict = Verdict(
                 [*verdict.checks[:-1], Check(True, "It is the current model already.")]
             )
+        current = others.get("current")
+        verdict = replace(
+            verdict,
+            summary=_summary(weights, new.estimates, current, verdict.passed),
+            labels=_label_gains(new.estimates, current) if current else [],
+        )
     if verdict.passed and not is_current:
         _promote(folder, best, own, verdict.is_new_reference)
     return verdict
+
+
+def _summary(
+    weights: dict[str, float], new: Estimates, current: Estimates | None, passed: bool
+) -> str:
+    if (own := weighted(dict(new), weights)) is None:
+        return ""
+    name = (
+        next(iter(weights)) if len(weights) == 1 else f"The weighted score of {', '.join(weights)}"
+    )
+    said = f"{name} is {own.value:.4f}"
+    if current is None:
+        return f"{said}."
+    low, high = (gain := _gain(own, current, weights)).interval
+    if high < 0:
+        finding = "is shown to be worse" + ", though within the margin" * passed
+    elif low > 0:
+        finding = "is shown to be better"
+    else:
+        finding = "is as good, within the margin" if passed else "is only not shown to be as good"
+    beside = f"{gain.value:+.4f} against the current model (95%: {low:+.4f} to {high:+.4f})"
+    return f"{said}, {beside}. The model {finding}."
+
+
+def _label_gains(new: Estimates, current: Estimates) -> list[tuple[str, float, float, float]]:
+    """The worst first. A label that a model never predicts, and the data lacks, has F 0."""
+    names = [name for name in {**new, **current} if SEPARATOR in name]
+    gains = {name: new.get(name, NOTHING) - current.get(name, NOTHING) for name in names}
+    rows = [(name.partition(SEPARATOR)[2], one.value, *one.interval) for name, one in gains.items()]
+    return sorted(rows, key=lambda row: row[1])
 
 
 def _trained_on(place: Location) -> numpy.ndarray:
@@ -175,6 +222,8 @@ def _promote(
         copy_folder(source, place / "model", shown.reach, durable=True)
         with (place / TRAINED_ON).writing() as stream:
             numpy.save(stream, trained_on)
+    if (code := folder.place_of(folder.trainings[-1]) / CODE).exists():
+        (place / CODE).write(code.read())
     before = folder.promoted
     previous = {"previous": before["current"]} if "current" in before else {}
     folder.promote(

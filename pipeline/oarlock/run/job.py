@@ -61,7 +61,7 @@ def job_of(
     table: Mapping[str, Any], place: Callable[[str], str] | None = None, kind: type[Job] = Job
 ) -> Job:
     job = checked(kind, table, place)
-    return replace(job, overrides=_dotted(job.overrides or {}))
+    return replace(job, overrides=dotted(job.overrides or {}))
 
 
 def _anchored(job: Job, folder: Path) -> Job:
@@ -79,12 +79,12 @@ def _anchored(job: Job, folder: Path) -> Job:
     return replace(job, **paths, data=replace(job.data, **inputs))
 
 
-def _dotted(table: Mapping[str, Any]) -> dict[str, Any]:
+def dotted(table: Mapping[str, Any]) -> dict[str, Any]:
     """TOML reads `training.max_steps = 5` without quotes as a table. It means the same."""
     flat = {}
     for key, value in table.items():
         if isinstance(value, dict) and "." not in key and not any(k.startswith("@") for k in value):
-            flat.update({f"{key}.{inner}": v for inner, v in _dotted(value).items()})
+            flat.update({f"{key}.{inner}": v for inner, v in dotted(value).items()})
         else:
             flat[key] = value
     return flat

@@ -32,15 +32,17 @@ from oarlock.preprocess.derived import Filling, derive, hold_out
 from oarlock.preprocess.language import language_of
 from oarlock.preprocess.stage import Reading, as_corpus, check_inputs
 from oarlock.results import RunResult, TrainResult
+from oarlock.run import changes, outcome
 from oarlock.run.gate import check_names, run_gate
 from oarlock.runtime.cluster import Cluster
 from oarlock.storage import commits, owned
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
+from oarlock.train import history
 from oarlock.train.folder import RunFolder, check_output
+from oarlock.train.history import METRICS, PAPERS, REPORT, Entry
 from oarlock.train.stage import run_training
 
-OUTPUTS = METRICS, REPORT = "metrics.json", "report.html"
 WEAK = 0.7
 """A dev score under which a linear classifier may be missing what a network would learn."""
 _SHARED = ("tok2vec", "transformer")
@@ -68,8 +70,12 @@ class Run:
         """The recipe has been generated just now."""
         self._tuning: Any = None
         """What the report is to say of a search."""
+        self.name = job.name or self._root.name
+        self.flow_run: Callable[[], str | None] = lambda: None
+        """Gives the id of the Prefect flow run that this is part of."""
+        self._last_sets: changes.Sets | None = None
         check_output(self._root)
-        for name in [*OUTPUTS, *["config.cfg"] * (job.config is None)]:
+        for name in [*PAPERS, *["config.cfg"] * (job.config is None)]:
             owned.check_replaceable(self._root / name)
         if job.encoder and not find_spec("spacy_transformers"):
             raise InputError("--encoder needs Oarlock's extra `transformers`. Install it.")
@@ -107,18 +113,25 @@ class Run:
             return self._result(output=str(self._root), data=data, **trained, **scored)
 
         result = self._cluster.retrying(attempt, self.job.retries)
-        if result.gate and not result.gate["passed"]:
-            first = next(check["text"] for check in result.gate["checks"] if not check["passed"])
-            raise GateFailed(f"The model was not promoted. {first}", result)
+        if result.gate and not result.gate["passed"] and not self._is_held:
+            raise GateFailed(result.message, result)
+        if result.message:
+            log.info(result.message)
         return result
 
     def preprocess(self) -> dict[str, Any]:
         """Turn the annotation files into Parquet corpora."""
         folder, inputs = self._root / "corpus", self.job.data.inputs()
+        if self._last_sets is None:
+            self._last_sets = changes.last_sets(self._folder)
         for role, given in inputs.items():
             name = "all" if role == "train" and "dev" not in inputs else role
             self._corpora[role] = as_corpus(given, folder / name, self._reading, self._cluster)
         self._as_read = {role: self._corpora[role] for role in inputs}
+        self._sets = changes.sets_of(inputs, self._as_read, self._last_sets)
+        self._changes = changes.compare(self._last_sets, self._sets, self._as_read)
+        self._changes.announce()
+        self._folder.on_entry = self._on_entry
         if "dev" not in inputs:
             hold_out(self._corpora["train"], folder / "train", folder / "dev", self._cluster)
             self._corpora.update({role: Corpus.open(folder / role) for role in ("train", "dev")})
@@ -128,6 +141,10 @@ class Run:
             role: {fact: corpus.manifest.get(fact, 0) for fact in facts}
             for role, corpus in self._corpora.items()
         }
+
+    def _on_entry(self, entry: Entry, place: Location) -> None:
+        entry.changes += self._changes.files + self._changes.warnings
+        changes.write(place, self._sets, self._changes)
 
     def train(self) -> dict[str, Any]:
         """Train on the workers, from the last checkpoint if there is one."""
@@ -172,21 +189,49 @@ class Run:
 
     def evaluate(self) -> dict[str, Any]:
         """Score the best model on test, or else on dev; apply the gate; write the report."""
-        folder, root = self._folder, self._root
-        unchanged = folder.outcome.get("key") == self._key() and set(OUTPUTS) <= set(root.names())
-        if unchanged:
+        folder, root, entry = self._folder, self._root, self._entry
+        last, word = folder.outcome, outcome.UNCHANGED
+        keys = self._keys(last.get("before_rollback", folder.promoted))
+        is_settled = any(last.get(name) == key for name, key in keys.items())
+        if unchanged := last.get("key") == keys["key"] and set(PAPERS) <= set(root.names()):
             log.info(f"Nothing has changed since the last run. Its scores are in {root / METRICS}.")
+            folder.outcome = last | keys
+        elif is_settled:
+            self._score(last)
+            folder.outcome = last | keys
         else:
-            verdict = self._score()
-            folder.outcome = {"key": self._key(), "gate": verdict}
+            folder.outcome = {"key": None}  # From now on, the papers at the top are a run's.
             folder.commit()
-        if verdict := folder.outcome["gate"]:
+            before, verdict = folder.promoted, self._score()
+            word = outcome.settle(folder, entry, verdict, folder.promoted != before)
+            folder.outcome = {**self._keys(folder.promoted), "gate": verdict}
+        folder.commit()
+        if (verdict := folder.outcome["gate"]) and not self._is_held:
             lines = [
                 f"  {'ok  ' if c['passed'] else 'FAIL'} {c['text']}" for c in verdict["checks"]
             ]
             passed = f"The model passed its gate, and is {root / 'model-current'}:"
             log.info("\n".join([passed if verdict["passed"] else "The gate's checks:", *lines]))
-        return {"scores": (root / METRICS).read_json(), "gate": verdict, "unchanged": unchanged}
+        return {
+            "scores": (root / METRICS).read_json(),
+            "gate": verdict,
+            "unchanged": unchanged,
+            "outcome": word,
+            "message": outcome.message_of(word, entry, verdict, self._is_held),
+            "version": entry.version,
+        }
+
+    @property
+    def _entry(self) -> Entry:
+        entry = self._folder.entry_of(self._folder.trainings[-1])
+        assert entry
+        return entry
+
+    @property
+    def _is_held(self) -> bool:
+        """Whether a rollback is later than the verdict on this model."""
+        is_out = self._entry.verdict == history.ROLLED_BACK
+        return bool(self.job.gate) and (is_out or "before_rollback" in self._folder.outcome)
 
     def _model(self, name: spec.File) -> ModelSpec:
         return ModelSpec.of(name, self.job, self._code)
@@ -322,17 +367,20 @@ class Run:
         name = f"Finding the base model's other labels in the {role} data"
         return derive(self._corpora[role], filling, output, self._cluster, name)
 
-    def _key(self) -> str:
-        """Of all that the scores and the verdict depend on."""
+    def _keys(self, promoted: dict[str, Any]) -> dict[str, str]:
+        """Of all that the papers depend on, and of the part that the verdict does."""
         best, gate = self._folder.trainings[-1].state.best, self.job.gate
         data = [(one.fingerprint, one.manifest["inputs"]) for one in self._as_read.values()]
-        rules = gate and (asdict(gate), self._folder.promoted)
+        rules = gate and (asdict(gate), promoted)
         more = [self._tuning] if self._tuning else []
-        return fingerprint(best, data, self._unscored, rules, version("oarlock"), *more)
+        return {
+            "key": fingerprint(best, data, self._unscored, rules, version("oarlock"), *more),
+            "content": fingerprint(best, [content for content, _ in data], self._unscored, rules),
+        }
 
-    def _score(self) -> dict[str, Any] | None:
-        """Write the scores and the report. Returns the gate's verdict, if there is a gate."""
-        root, cluster = self._root, self._cluster
+    def _score(self, settled: dict[str, Any] | None = None) -> dict[str, Any] | None:
+        """Write the scores and the report. Returns the gate's verdict, unless that is `settled`."""
+        root, cluster, folder, entry = self._root, self._cluster, self._folder, self._entry
         role = "test" if "test" in self._corpora else "dev"
         model, test = self._model((root / "model-best").url), self._corpora[role]
         train = self._corpora["train"]
@@ -344,6 +392,9 @@ class Run:
         if self._unscored:
             metrics["retained"] = self._retained(model, role)
         write_json(metrics, root / METRICS)
+        entry.scores, entry.scored_on = history.headlines(metrics), role
+        entry.flow_run = entry.flow_run or self.flow_run()
+        outcome.stamp_best(folder, entry, self.name, metrics)
 
         def score_without(model: Location, skipped: frozenset[int]) -> Evaluation:
             # An earlier model may have no transformer for --precision to apply to.
@@ -351,17 +402,26 @@ class Run:
                 scored = replace(scored, options=replace(scored.options, precision="fp32"))
             return score(scored, test, cluster, self._unscored, skipped)
 
-        verdict = None
-        if gate := self.job.gate:
-            decided = run_gate(
-                gate, self._folder, self._corpora["train"], test, found, score_without
-            )
-            verdict = {"passed": decided.passed, "checks": list(map(asdict, decided.checks))}
-        title, history = self.job.name or root.name, history_of(root / "model-best")
+        verdict = settled["gate"] if settled else None
+        if (gate := self.job.gate) and not settled:
+            verdict = run_gate(gate, folder, train, test, found, score_without).as_dict()
+        place = folder.place_of(folder.trainings[-1])
+        changed = changes.read(place)[1] or self._changes
+        changes.write(place, self._sets, changed)
+        curves = history_of(root / "model-best")
         report = Report(
-            title, found, self._as_read, role, history, cluster.timeline, verdict, self._tuning
+            self.name,
+            found,
+            self._as_read,
+            role,
+            curves,
+            cluster.timeline,
+            verdict,
+            self._tuning,
+            changed,
         )
         write_report(report, root / REPORT)
+        folder.file_papers(folder.trainings[-1])
         return verdict
 
     def _retained(self, model: ModelSpec, role: str) -> dict[str, Any]:

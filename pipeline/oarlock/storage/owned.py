@@ -4,7 +4,7 @@ A hidden note beside the file holds the digests of its present and its previous 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO
 
 from oarlock.errors import InputError
@@ -46,3 +46,15 @@ def replacing(file: Location) -> Iterator[IO[bytes]]:
         draft.move(file)
     finally:
         draft.remove()
+
+
+def mirror(source: Location | None, file: Location) -> None:
+    """Make the file a copy of `source`, or remove it. One that is not Oarlock's stays as it is."""
+    with suppress(InputError):
+        check_replaceable(file)
+        if source and source.exists():
+            with replacing(file) as stream:
+                stream.write(source.read())
+        else:
+            file.remove()
+            _note(file).remove()

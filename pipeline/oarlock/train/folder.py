@@ -1,21 +1,25 @@
 """A run's output folder: its trainings, its promoted models, and the folders that show them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from oarlock import log
 from oarlock.errors import InputError
-from oarlock.storage import commits
+from oarlock.storage import commits, owned
 from oarlock.storage.commits import RUN
 from oarlock.storage.fingerprint import folder_fingerprint
 from oarlock.storage.location import Location, copy_folder, remove_folder, unique_name
 from oarlock.storage.logfile import logging_to
+from oarlock.train import history
+from oarlock.train.history import PAPERS, Entry
 from oarlock.trainer.state import State
 
 SHOWN = ("model-best", "model-last", "model-previous", "model-current")
+CODE = "functions.py"
+"""The user's code, beside the models that need it."""
 LOG_FILE = "oarlock.log"
 _OWN_FOLDERS = ("trainings", "promoted")
 _WRITTEN = re.compile(r"\.?(?:model|checkpoint)-(\d{8})-(\w+).*|\.\w+\.draft")
@@ -70,6 +74,9 @@ class RunFolder:
         """The folder name and digest of the "current", "previous" and "reference" model."""
         self.outcome: dict[str, Any] = stored.get("outcome", {})
         """Of the last evaluation and gate, for a run in which nothing has changed."""
+        self.history = history.entries_of(self.root, stored)
+        self.on_entry: Callable[[Entry, Location], None] = lambda entry, place: None
+        """Adds to a new training's entry, and to its folder."""
         self._writer = writer
         self._shown = shown
         self._replacing: str | None = stored.get("replacing")
@@ -82,6 +89,8 @@ class RunFolder:
             check_output(root)  # Before the lease, so that nothing is left in a stranger's folder.
         with commits.writing(root, RUN) as writer, logging_to(root / LOG_FILE):
             folder = cls(writer, check_output(root))
+            if "history" not in (writer.state or {}):
+                folder._file_old_papers()
             folder.commit()
             if folder.trainings:
                 folder.catch_up(folder.trainings[-1])
@@ -94,13 +103,28 @@ class RunFolder:
     def promoted_place(self, name: str) -> Location:
         return self.root / "promoted" / name
 
+    def entry_of(self, training: Training) -> Entry | None:
+        return next((one for one in reversed(self.history) if one.training == training.name), None)
+
+    def verdicts_on(self, digest: str | None) -> set[str]:
+        """Training again on the same data gives the same model."""
+        return {entry.verdict for entry in self.history if entry.digest == digest}
+
     def next_name(self) -> str:
-        taken = [int(training.name) for training in self.trainings]
+        taken = [int(entry.training or 0) for entry in self.history]
         taken += [int(name) for name in (self.root / "trainings").names() if name.isdecimal()]
         return f"{max(taken, default=0) + 1:04}"
 
     def make_current(self, training: Training, keep: int) -> None:
         """Of the trainings, the `keep` that were used last stay."""
+        entry = self.entry_of(training)
+        if not entry or (entry.digest and not training.state.finished):
+            before = [{**t.identity, **t.limits} for t in [*self.trainings[-1:], training]]
+            changes = (
+                ["the number of steps"] if entry else history.differences(before[0], before[-1])
+            )
+            self.history.append(entry := history.next_entry(self.history, training.name, changes))
+            self.on_entry(entry, self.place_of(training))
         self.trainings = [other for other in self.trainings if other is not training] + [training]
         for old in self.trainings[:-keep]:
             log.info(f"Deleting {self.place_of(old)}: --keep is {keep}.")
@@ -149,13 +173,45 @@ class RunFolder:
             if re.fullmatch(r"[0-9a-f]{16}", name):
                 self.promoted_place(name).remove()
 
+    def file_papers(self, training: Training) -> None:
+        """Keep the scores and the report at the top with their training and its promoted model."""
+        assert training.state.best
+        places = [self.place_of(training)]
+        for model in self.promoted.values():
+            place = self.promoted_place(model["name"])
+            if (
+                model["digest"] == training.state.best["digest"]
+                and not (place / PAPERS[-1]).exists()
+            ):
+                places.append(place)
+        for place in places:
+            for name in PAPERS:
+                (place / name).write((self.root / name).read())
+        self._show_papers("model-current")
+
+    def _file_old_papers(self) -> None:
+        for training in self.trainings:
+            if (
+                (entry := self.entry_of(training))
+                and entry.scores
+                and (self.root / PAPERS[-1]).exists()
+            ):
+                self.file_papers(training)
+                self._show_papers("model-best")
+
     def commit(self) -> None:
+        for training in self.trainings[-1:]:
+            if (entry := self.entry_of(training)) and (best := training.state.best):
+                entry.dev_score = best["score"]
+                if training.state.finished and not entry.digest:
+                    entry.verdict, entry.digest = history.TRAINED, best["digest"]
         ours = {*self._shown.values(), *(digest for _, digest in self._to_show().values())}
         self._writer.commit(
             {
                 "trainings": list(map(asdict, self.trainings)),
                 "promoted": self.promoted,
                 "outcome": self.outcome,
+                "history": list(map(asdict, self.history)),
                 "ours": sorted(ours),
                 "replacing": self._replacing,
             }
@@ -185,10 +241,25 @@ class RunFolder:
             if not source.exists():
                 raise InputError(f"{source} has been deleted. Delete {source.parent} too.")
             self._writer.check()
+            self._show_papers(name, is_there=False)
             with log.phase(f"Copying {name}", sum(source.files().values()), "bytes") as shown:
                 swap = self._swap if self.root.is_local else self._overwrite
                 swap(source, name, shown)
             self._shown[name] = digest
+            self._show_papers(name)
+
+    def _show_papers(self, model: str, is_there: bool = True) -> None:
+        """Those at the top go before their model does, and come after it."""
+        if model == "model-best" and self.outcome:
+            entry = self.entry_of(last := self.trainings[-1])
+            place, suffix = self.place_of(last) if entry and entry.scored_on else None, ""
+        elif model == "model-current" and self.promoted:
+            place, suffix = self.promoted_place(self.promoted["current"]["name"]), "-current"
+        else:
+            return
+        for name in PAPERS:
+            source = place / name if place and is_there else None
+            owned.mirror(source, self.root / name.replace(".", f"{suffix}."))
 
     def _swap(self, source: Location, name: str, shown: log.Phase) -> None:
         swap = self.root / commits.STATE / "swap"

@@ -80,10 +80,6 @@ def _stamp(value: Any, is_read: bool, is_path: bool) -> str | None:
     return None
 
 
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    return [name for name in {**now, **before} if before.get(name) != now.get(name)]
-
-
 def has_gone_too_far(state: State, before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether new limits would have ended the training before the step that it has reached."""
     steps, epochs, patience = (now[name] for name in _LIMITS)

@@ -22,7 +22,8 @@ from oarlock.runtime.workers import slots_of
 from oarlock.storage.location import Location
 from oarlock.train import identity
 from oarlock.train.driver import Driver
-from oarlock.train.folder import RunFolder, Training
+from oarlock.train.folder import CODE, RunFolder, Training
+from oarlock.train.history import differences
 from oarlock.trainer.data import worthwhile_shares
 from oarlock.trainer.state import Assignment
 
@@ -65,6 +66,8 @@ def run_training(
     if not options.dry_run:
         training.limits, training.state.finished = limits, reused
         (folder.place_of(training) / "config.cfg").write(recipe.config.to_str().encode())
+        if recipe.code.source:
+            (folder.place_of(training) / CODE).write(recipe.code.source.encode())
         if "train" in corpora and not (hashes := folder.place_of(training) / TRAINED_ON).exists():
             with hashes.writing() as stream:
                 numpy.save(stream, corpora["train"].text_hashes())
@@ -86,10 +89,10 @@ def _choose(
     wanted, limits = identity.identity(recipe, corpora, options), identity.limits(recipe)
 
     def changes(training: Training) -> list[str]:
-        found = identity.differences(training.identity, wanted)
+        found = differences(training.identity, wanted)
         found += ["--ranks"] if options.ranks not in (None, training.shares) else []
         if identity.has_gone_too_far(training.state, training.limits, limits):
-            found += identity.differences(training.limits, limits)
+            found += differences(training.limits, limits)
         return found
 
     for training in [] if options.restart else reversed(folder.trainings):

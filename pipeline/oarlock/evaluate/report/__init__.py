@@ -35,6 +35,8 @@ class Report:
     gate: dict[str, Any] | None = None
     search: dict[str, Any] | None = None
     """Of `tune`: its verdict, recipes, trials' curves and learning curve."""
+    changes: Any = None
+    """Of `run`: how the data differs from the last training's."""
 
 
 def write_report(report: Report, output: Location) -> None:
