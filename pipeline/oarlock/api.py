@@ -60,9 +60,15 @@ def _stage(
         signature = inspect.signature(kind).replace(return_annotation=returned)
 
         def call(*args: P.args, **kwargs: P.kwargs) -> Result:
-            options: spec.Command = spec.checked(kind, signature.bind(*args, **kwargs).arguments)  # type: ignore[arg-type]
-            with log.Reporter(options.debug):
-                return execute(options)
+            from oarlock.frames.inputs import as_files
+
+            given = signature.bind(*args, **kwargs).arguments
+            if kind is spec.Annotate and given.get("output") is None:
+                from oarlock.frames.annotate import annotate_frame
+
+                return annotate_frame(given)
+            with log.Reporter(bool(given.get("debug"))), as_files(given) as paths:
+                return execute(spec.checked(kind, paths))  # type: ignore[arg-type]
 
         update_wrapper(call, work, ("__module__", "__name__", "__qualname__", "__doc__"))
         call.__signature__ = signature  # type: ignore[attr-defined]
@@ -91,10 +97,12 @@ def tune(job: spec.File | None = None, **options: Any) -> TuneResult:
 
 
 def _run(job: spec.File | None, options: dict[str, Any], kind: type[spec.Job]) -> Any:
+    from oarlock.frames.inputs import as_files
     from oarlock.run.job import make_job
 
-    checked = make_job(job, options, kind)
-    with log.Reporter(checked.debug):
+    with log.Reporter() as reporter, as_files(options) as paths:
+        checked = make_job(job, paths, kind)
+        reporter.debug = checked.debug
         with log.phase("Checking the job"):
             work = run_of(checked)
         with work.opened():
@@ -159,8 +167,12 @@ def compare(options: spec.Compare, cluster: "Cluster") -> CompareResult:
 
 
 @_stage(spec.Annotate)
-def annotate(options: spec.Annotate, cluster: "Cluster") -> CorpusResult:
-    """Run a model over the texts of `inputs`. Their ids and other columns are kept."""
+def annotate(options: spec.Annotate, cluster: "Cluster") -> CorpusResult | Any:
+    """Run a model over the texts of `inputs`. Their ids and other columns are kept.
+
+    Without an `output`, a frame comes back with the columns `ents`, or `label` and `score`. For a
+    Dask DataFrame that is lazy.
+    """
     from oarlock.preprocess.annotate import annotate
 
     return annotate(options, cluster)
@@ -190,10 +202,11 @@ def map(
     cannot tell when a function has changed, so a rerun over Parquet files reuses finished rows
     only if both runs give the same `version`.
     """
+    from oarlock.frames.inputs import mappable
     from oarlock.mapping import run_map
     from oarlock.runtime.cluster import Cluster
     from oarlock.storage.location import Location
 
     options = spec.checked(spec.Workers, {"workers": workers, "client": client})
-    with log.Reporter(), Cluster.of(options) as cluster:
-        return run_map(fn, source, Location.of(output), batch_size, version, cluster)
+    with log.Reporter(), Cluster.of(options) as cluster, mappable(source, output, client) as rows:
+        return run_map(fn, rows, Location.of(output), batch_size, version, cluster)

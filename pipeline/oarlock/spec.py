@@ -19,7 +19,8 @@ T = TypeVar("T")
 if TYPE_CHECKING:
     from distributed import Client
 
-    File = str | os.PathLike[str]
+    # The Python functions also take frames, Docs, a `Language` and a `Config`.
+    File = str | os.PathLike[str] | Any
     Files = File | Sequence[File]
 else:  # What `checked` leaves of them, and what a form can show.
     Client, File, Files = Any, str, str | list[str]
@@ -472,7 +473,9 @@ class Annotate(Workers, Prediction, Texts):
 
     model: File = _model()
     inputs: Files = _data("INPUT")
-    output: File = _output("OUTPUT", "A .csv, .jsonl or .json file, or the folder for a corpus.")
+    output: File | None = _output(
+        "OUTPUT", "A .csv, .jsonl or .json file, or the folder for a corpus.", None
+    )
     _: KW_ONLY
     to: Tool | None = _tool("the file")
     pick: int | None = option(

@@ -9,7 +9,7 @@ from thinc.api import NumpyOps, fix_random_seed, set_dropout_rate
 
 from oarlock.accel import Target, accelerate
 from oarlock.accel.accelerators import ACCELERATORS
-from oarlock.accel.cpu import dropout, embedding, maxout
+from oarlock.accel.cpu import dropout, embedding, maxout, windows
 from oarlock.compat import internals
 from support import documents
 
@@ -42,6 +42,7 @@ def test_tok2vec_gives_thincs_vectors_and_gradients(width, pieces, window, rate,
         get_dropout_mask = staticmethod(same_mask)
 
     monkeypatch.setattr(dropout, "draw_mask", same_mask)
+    monkeypatch.setattr(maxout, "BLOCK_ROWS", 100)
     docs = documents.make(30, seed=width)
     docs.insert(3, Doc(docs[0].vocab))
     found = []
@@ -56,7 +57,11 @@ def test_tok2vec_gives_thincs_vectors_and_gradients(width, pieces, window, rate,
         gradients = [node.get_grad(name) for node in model.walk() for name in node.param_names]
         found.append([*vectors, *model.predict(docs), *gradients])
     used = {internals.forward_of(node) for node in model.walk()}
-    assert {maxout.forward, embedding.look_up, embedding.embed_each_type_once} <= used
+    assert {
+        maxout.forward,
+        embedding.look_up,
+        embedding.embed_each_type_once,
+    } <= used and windows.forward in used
     for expected, ours in zip(*found, strict=True):
         assert ours.shape == expected.shape
         assert numpy.linalg.norm(ours - expected) <= 1e-5 * numpy.linalg.norm(expected)

@@ -125,7 +125,7 @@ def test_export_does_not_replace_someone_elses_file(corpus, tmp_path):
     with pytest.raises(oarlock.InputError, match="did not write"):
         oarlock.export(corpus.folder, tmp_path / "in.spacy")
     with pytest.raises(oarlock.InputError, match="must end in"):
-        oarlock.export(corpus.folder, tmp_path / "out.csv")
+        oarlock.export(corpus.folder, tmp_path / "out.xml")
 
 
 LABELS = st.from_regex(r"[A|=\\#_-]([p|=\\ -]|SpaceAfter=No|name=)*[A|\\]", fullmatch=True)

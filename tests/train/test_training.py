@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import spacy
 from spacy.cli.train import train as spacy_train
+from spacy.training.initialize import init_nlp
 
 import oarlock
-from oarlock.trainer import data
-from support import commands, configs
+from oarlock.trainer import examples
+from support import commands, configs, documents
 from support.marks import slow
 from support.training import FAULTS, fault, outcome, state, weights
 
@@ -317,9 +318,34 @@ def test_parsers_end_with_the_actions_that_spacy_gives_them(train, annotated, tm
 def test_examples_that_are_built_for_each_use_train_like_kept_ones(train, tmp_path, monkeypatch):
     pipeline = ("morphologizer", "trainable_lemmatizer", "parser", "ner", "spancat", "textcat")
     train({"training.max_steps": 25}, pipeline)
-    monkeypatch.setattr(data, "KEPT_TOKENS", 100)
+    monkeypatch.setattr(examples, "KEPT_TOKENS", 100)
     train({"training.max_steps": 25}, pipeline, output="built")
     assert outcome(tmp_path / "built") == outcome(tmp_path / "out")
+
+
+def test_labels_that_come_late_are_spacys_and_no_other_document_is_built(
+    train, tmp_path, monkeypatch
+):
+    docs = documents.make(150, seed=4)
+    for at, label in ((70, "Z$"), (140, "A")):
+        doc, span = docs[at], docs[at][:1]
+        span.label_, doc[0].tag_ = label, label
+        doc[1].set_morph(f"Late={label[0]}")
+        doc.spans["sc"], doc.cats[label] = [span], 0.0
+        doc.set_ents([span])
+    paths = {"paths.train": str(documents.save(docs, tmp_path / "late.spacy"))}
+    built, build = [], examples.to_doc
+    monkeypatch.setattr(examples, "KEPT_TOKENS", 20)
+    monkeypatch.setattr(examples, "to_doc", lambda *given: built.append(1) or build(*given))
+    pipeline = ("tagger", "morphologizer", "ner", "spancat")
+    ours = spacy.load(train({"training.max_steps": 1, **paths}, pipeline).model_last)
+    config = spacy.util.load_config(
+        tmp_path / "out.cfg", {**paths, "paths.dev": paths["paths.train"]}
+    )
+    theirs = init_nlp(config)
+    assert ours.pipe_labels == theirs.pipe_labels and "Z$" in ours.pipe_labels["spancat"]
+    assert ours.get_pipe("ner").move_names == theirs.get_pipe("ner").move_names
+    assert len(built) < 2 * len(docs)  # spaCy goes through them twice for each component.
 
 
 @pytest.mark.slow

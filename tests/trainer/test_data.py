@@ -11,16 +11,17 @@ from spacy.training.loop import create_train_batches, subdivide_batch
 
 from oarlock.corpus.docs import to_row
 from oarlock.corpus.schema import to_batch
-from oarlock.trainer import data as examples_module
+from oarlock.corpus.views import in_runs
+from oarlock.trainer import examples as examples_module
 from oarlock.trainer.data import (
     MicroBatcher,
     Stub,
-    TableExamples,
     batches,
     deal,
     pieces_of,
     worthwhile_shares,
 )
+from oarlock.trainer.examples import Rows, TableExamples
 from support import documents
 
 GROWING = {"@schedules": "compounding.v1", "start": 10, "stop": 90, "compound": 1.1}
@@ -52,7 +53,9 @@ def test_given_the_same_order_the_plan_is_spacys(block, reading, tmp_path, monke
     theirs = Corpus(documents.save(docs, tmp_path / "d.spacy"), **reading)
     expected = islice(create_train_batches(nlp, theirs, batcher(block), -1), 40)
     table = pa.table(to_batch([to_row(doc) for doc in docs]))
-    source = TableExamples(table, reading, lambda: spacy.blank("en"), lambda: None)
+    source = TableExamples(
+        Rows(table, 1, reading.get("limit", 0)), reading, lambda: spacy.blank("en"), lambda: None
+    )
     planned = islice(batches(lambda: source.epoch(nlp, False), batcher(block), -1, 0), 40)
     for (epoch, batch), (their_epoch, their_batch) in zip(planned, expected, strict=True):
         built = [source.example(nlp, stub) for stub in batch]
@@ -113,3 +116,14 @@ def test_the_limit_grows_back_after_memory_has_run_out_and_tries_a_true_one_ever
 
     assert failures(lambda step: 100 if step == 5 else 600) == ([5, 5, 5], 1)
     assert failures(lambda step: 400) == ([0, 50, 150, 350, 750, 1550], 2)
+
+
+@given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 7))
+def test_staged_rows_are_joined_as_the_view_joins_them(count, sentences, batch):
+    rows = [{"words": [str(number)]} for number in range(count)]
+    table = pa.Table.from_batches(pa.Table.from_pylist(rows).to_batches(batch))
+    expected, staged = list(in_runs(rows, range(1, sentences + 1))), Rows(table, sentences)
+    assert list(staged.read(0, 99)) == expected and staged.count == len(expected)
+    for number in range(count):
+        (run,) = staged.read(at := staged.number_of(number), at + 1)
+        assert str(number) in run["words"]

@@ -11,6 +11,7 @@ from oarlock.accel.cpu import (
     maxout,
     rules,
     transitions,
+    windows,
 )
 from oarlock.accel.cuda import adam as cuda_adam
 from oarlock.accel.cuda import layers as cuda_layers
@@ -27,6 +28,7 @@ ACCELERATORS = [
     cuda_tok2vec.UPDATES,
     embedding.DISTINCT_WORDS,
     embedding.TABLES,
+    windows.WINDOWS,
     maxout.MAXOUT,
     dropout.DROPOUT,
     bag_of_words.REACHABLE_WEIGHTS,

@@ -149,20 +149,21 @@ def _suspects(
     folds: list[Fold], phrases: Phrases, cluster: Cluster
 ) -> tuple[list[Suspect], Counter[str]]:
     """Each record's firmest disagreement, in order, and how many there are of each kind."""
-    kept, kinds = list[Suspect](), Counter[str]()
+    kept, kinds, confusions = list[Suspect](), Counter[str](), Counter[frozenset[str]]()
 
     def collect(records: list[list[Suspect]]) -> None:
         found = [
             max((one.weighed(phrases) for one in own), key=lambda one: one.score) for own in records
         ]
         kinds.update(one.kind for one in found)
+        confusions.update(one.pair for one in found)
         kept.extend(found)
         kept.sort(key=lambda one: (-one.score, one.row["file"], one.row["line"], one.row["text"]))
         del kept[MOST_SUSPECTS:]
 
     work = [fold.blocks for fold in folds]
     run_task(SuspectTask(folds[0].model.isolation), work, cluster, _PREDICTING, collect)
-    return kept, kinds
+    return sorted((one.discounted(confusions) for one in kept), key=lambda one: -one.score), kinds
 
 
 def _leaks(test: Corpus, train: Corpus) -> list[tuple[Any, ...]]:

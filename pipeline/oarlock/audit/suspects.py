@@ -1,5 +1,6 @@
 """Where a model disagrees with records that it never saw, and how firmly."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -51,6 +52,17 @@ class Suspect:
 
     def _described(self, label: str, place: tuple[int, int] | None) -> str:
         return f"{label}: {self.row['text'][slice(*place)]}" if place else label
+
+    def discounted(self, confusions: Counter[frozenset[str]]) -> "Suspect":
+        """Where two classes are often confused, it is more likely the model that is wrong."""
+        if self.outcome.task != CATS:
+            return self
+        doubt = (1 - self.score) * confusions[self.pair]
+        return replace(self, score=self.score / (self.score + doubt))
+
+    @property
+    def pair(self) -> frozenset[str]:
+        return frozenset((self.outcome.gold, self.outcome.predicted))
 
     def weighed(self, phrases: Phrases) -> "Suspect":
         """A span's score is the mean of the model's confidence and the other records' word."""

@@ -8,7 +8,7 @@ from spacy.language import Language
 from spacy.tokens import Doc, Span, SpanGroup
 from spacy.vocab import Vocab
 
-from oarlock.corpus.schema import Row
+from oarlock.corpus.schema import Row, joined
 
 _STRING_ATTRIBUTES = {
     "tags": "TAG",
@@ -45,7 +45,8 @@ def to_doc(vocab: Vocab, row: Row) -> Doc:
         spans = [_span(doc, span) for span in group["spans"]]
         attrs = srsly.msgpack_loads(group["attrs"]) if group.get("attrs") else {}
         doc.spans[group["name"]] = SpanGroup(doc, name=group["name"], attrs=attrs, spans=spans)
-    doc.cats = {category["label"]: category["value"] for category in row.get("cats") or ()}
+    cats = row.get("cats") or ()
+    doc.cats = cats if isinstance(cats, dict) else {one["label"]: one["value"] for one in cats}
     if row.get("user_data"):
         doc.user_data.update(srsly.msgpack_loads(row["user_data"], use_list=False))
     return doc
@@ -84,7 +85,8 @@ def to_row(doc: Doc) -> Row:
     if doc.has_unknown_spaces:
         row["text"] = " ".join(words)
     else:
-        row.update(text=doc.text, spaces=[bool(space) for space in keys["SPACY"]])
+        row["spaces"] = list(map(bool, keys["SPACY"]))
+        row["text"] = joined(words, row["spaces"])
     for column, attribute in {**_STRING_ATTRIBUTES, "morphs": "MORPH"}.items():
         if attribute == "NORM":  # Early spaCy 3 saved these without their strings.
             norms = zip(keys[attribute], words, strict=True)

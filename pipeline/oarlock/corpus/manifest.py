@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy
@@ -67,6 +68,23 @@ class Corpus:
     ) -> Iterator[Row]:
         for table in self.tables(columns, start, stop):
             yield from to_rows(table)
+
+    def gold_rows(self, columns: Sequence[str], start: int, stop: int) -> Iterator[Row]:
+        """For `to_doc` alone: `cats` is a dict, which is made several times as fast as a list."""
+        for whole in self.tables(columns, start, stop):
+            for batch in whole.to_batches(max(len(whole) * (1 << 18) // max(whole.nbytes, 1), 1)):
+                rows, cats = to_rows(batch.drop_columns("cats")), batch["cats"]
+                if cats.null_count < len(cats):
+                    names = cats.flatten().field("label").dictionary_encode()
+                    labels = map(
+                        names.dictionary.to_pylist().__getitem__, names.indices.to_numpy().tolist()
+                    )
+                    pairs = zip(
+                        labels, cats.flatten().field("value").to_numpy().tolist(), strict=True
+                    )
+                    for row, count in zip(rows, cats.value_lengths().to_pylist(), strict=True):
+                        row["cats"] = dict(islice(pairs, count or 0))
+                yield from rows
 
     def take(self, positions: numpy.ndarray, columns: Sequence[str]) -> pa.Table:
         """The rows at some positions, in the order of those."""

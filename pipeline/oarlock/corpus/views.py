@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from itertools import accumulate, cycle, groupby, islice
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.schema import DOC_COLUMNS, TOKEN_COLUMNS, Row, joined, to_batch
+from oarlock.corpus.schema import DOC_COLUMNS, TOKEN_COLUMNS, Row, joined
 
 SOURCE_COLUMNS = ["source_text", "source_starts"]
 _UNSPACED = "\u0e00-\u0e7f\u3001-\u30ff\u3400-\u9fff\uff01-\uff60"
@@ -146,13 +145,3 @@ class View:
     def rows(self) -> Iterator[Row]:
         rows = self.corpus.rows([*DOC_COLUMNS, *SOURCE_COLUMNS * self.real_text])
         return in_runs(map(in_real_text, rows), range(1, self.sentences + 1))
-
-    def tables(self) -> Iterator[pa.Table]:
-        if self.sentences == 1 and not (
-            self.real_text and self.corpus.manifest.get("source_texts")
-        ):
-            yield from self.corpus.tables()
-            return
-        rows = self.rows()
-        while some := list(islice(rows, 1000)):
-            yield pa.Table.from_batches([to_batch(some)]).select(DOC_COLUMNS)

@@ -1,30 +1,105 @@
-"""Text categories: what each document adds to the counts, and the uncertainty of their means."""
+"""Text categories as arrays: spaCy's scores of them, and the uncertainty of their means."""
 
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy
 from spacy.pipeline import MultiLabel_TextCategorizer
+from spacy.scorer import PRFScore
 from spacy.training import Example
 
 from oarlock.evaluate.counts import GROUPS, RESAMPLES, SEPARATOR, Estimate, GroupedCounts
 
 TABLE = "cats_f_per_type"
+Block = Sequence[numpy.ndarray]
+"""Predicted values, and whether the gold applies (1), does not (0) or is missing (-1), with a row
+for each label and a column for each document; and each document's gold and predicted class."""
 
 
-def outcomes(pipe: Any, example: Example) -> Iterator[tuple[str, str]]:
-    """(gold, predicted) as spaCy's scorer pairs them. Either may be empty."""
-    gold, predicted = (
-        {label: value for label, value in doc.cats.items() if label in pipe.labels}
-        for doc in (example.y, example.x)
+def block_of(pipe: Any, examples: Sequence[Example]) -> Block:
+    labels = pipe.labels
+    predicted, gold = (
+        numpy.array([list(map(cats.get, labels, repeat(numpy.nan))) for cats in side], "float32")
+        .reshape(len(examples), len(labels))
+        .T
+        for side in ([eg.x.cats for eg in examples], [eg.y.cats for eg in examples])
     )
-    if not isinstance(pipe, MultiLabel_TextCategorizer):
-        yield tuple(max(cats, key=cats.__getitem__, default="") for cats in (gold, predicted))  # type: ignore[misc]
+    return block(predicted, gold)
+
+
+def block(predicted: numpy.ndarray, gold: numpy.ndarray) -> Block:
+    """NaN stands for a missing value."""
+    classes = [
+        numpy.where(numpy.isnan(one).all(axis=0), -1, numpy.nan_to_num(one, nan=-1).argmax(axis=0))
+        if len(one)
+        else numpy.full(one.shape[1], -1)
+        for one in (gold, predicted)
+    ]
+    known = numpy.where(numpy.isnan(gold), -1, gold > 0).astype("int8")
+    return [numpy.ascontiguousarray(one) for one in (numpy.nan_to_num(predicted), known, classes)]
+
+
+def _is_exclusive(pipe: Any) -> bool:
+    return not isinstance(pipe, MultiLabel_TextCategorizer)
+
+
+def outcomes(pipe: Any, found: Block) -> Iterator[list[tuple[str, str]]]:
+    """For each document, (gold, predicted) as spaCy's scorer pairs them. Either may be empty."""
+    predicted, gold, classes = found
+    names = [*pipe.labels, ""]
+    if _is_exclusive(pipe):
+        yield from ([(names[a], names[b])] for a, b in classes.T.tolist())
         return
-    for label, value in gold.items():
-        chosen = predicted.get(label, 0.0) >= pipe.cfg["threshold"]
-        if value > 0 or chosen:
-            yield label * (value > 0), label * chosen
+    chosen = (predicted >= numpy.float64(pipe.cfg["threshold"])) & (gold >= 0)
+    for applies, said in zip((gold > 0).T, chosen.T, strict=True):
+        some = numpy.flatnonzero(applies | said).tolist()
+        yield [(names[at] * int(applies[at]), names[at] * int(said[at])) for at in some]
+
+
+def _by_label(pipe: Any, blocks: Sequence[Block]) -> Iterator[tuple[numpy.ndarray, ...]]:
+    """Its values, and whether each document is known to have it, and known not to."""
+    for at in range(len(pipe.labels)):
+        values, gold = (
+            numpy.concatenate([[], *(one[side][at] for one in blocks)]) for side in (0, 1)
+        )
+        yield values, gold > 0, gold <= 0 if _is_exclusive(pipe) else gold == 0
+
+
+def _beaten(values: numpy.ndarray, others: numpy.ndarray) -> numpy.ndarray:
+    """The share of the others that each value is above. A tie counts half."""
+    ranked = numpy.sort(others)
+    return (ranked.searchsorted(values) + ranked.searchsorted(values, "right")) / (2 * len(ranked))
+
+
+def scores(pipe: Any, blocks: Sequence[Block]) -> dict[str, Any]:
+    """As `Scorer.score_cats`, which keeps Python objects for each label of each document."""
+    labels, areas = pipe.labels, dict[str, float | None]()
+    each = {label: PRFScore() for label in labels}
+    for label, (values, has, lacks) in zip(labels, _by_label(pipe, blocks), strict=True):
+        is_mixed = has.any() and lacks.any()
+        areas[label] = float(_beaten(values[has], values[lacks]).mean()) if is_mixed else None
+    for gold, predicted in (p for one in blocks for pairs in outcomes(pipe, one) for p in pairs):
+        if gold:
+            each[gold].tp += gold == predicted
+            each[gold].fn += gold != predicted
+        if predicted:
+            each[predicted].fp += gold != predicted
+    table = {label: one.to_dict() for label, one in each.items()}
+    found: dict[str, Any] = {"score": None, "score_desc": None}
+    found |= {f"micro_{n}": v for n, v in sum(each.values(), PRFScore()).to_dict().items()}
+    found |= {
+        f"macro_{n}": sum(row[n] for row in table.values()) / max(len(table), 1) for n in "prf"
+    }
+    found["macro_auc"] = sum(filter(None, areas.values())) / max(len(areas), 1)
+    if not _is_exclusive(pipe):
+        found.update(score=found["macro_auc"], score_desc="macro AUC")
+    elif len(labels) == 2 and (positive := pipe.cfg.get("positive_label")):
+        found.update(score=table[positive]["f"], score_desc=f"F ({positive})")
+    else:
+        found.update(score=found["macro_f"], score_desc="macro F")
+    found.update(f_per_type=table, auc_per_type=areas)
+    return {f"cats_{name}": value for name, value in found.items()}
 
 
 def count(grouped: GroupedCounts, group: int, gold: str, predicted: str) -> None:
@@ -40,16 +115,16 @@ def count(grouped: GroupedCounts, group: int, gold: str, predicted: str) -> None
 def means(
     scores: dict[str, Any],
     grouped: GroupedCounts,
-    examples: Sequence[Example],
+    pipe: Any,
+    blocks: Sequence[Block],
     groups: numpy.ndarray,
-    exclusive: bool,
 ) -> dict[str, Estimate]:
     """The macro scores, and `cats_score`, which is one of them or one label's F."""
     known, labels = grouped.estimates(), list(scores[TABLE])
     each = [known[name] for label in labels if (name := f"{TABLE}{SEPARATOR}{label}") in known]
     total = sum((numpy.nan_to_num(estimate.resampled) for estimate in each), numpy.zeros(RESAMPLES))
-    drawn = grouped.draws()
-    shifts = sum(_auc_shift(label, examples, groups, drawn, exclusive) for label in labels)
+    drawn = grouped.draws().astype("float32")
+    shifts = sum(_auc_shift(label, groups, drawn) for label in _by_label(pipe, blocks))
     found = {
         "cats_macro_f": Estimate(scores["cats_macro_f"], total / len(labels)),
         "cats_macro_auc": Estimate(0.0, shifts / len(labels)).at(scores["cats_macro_auc"]),  # type: ignore[arg-type]
@@ -63,25 +138,15 @@ def means(
 
 
 def _auc_shift(
-    label: str,
-    examples: Sequence[Example],
-    groups: numpy.ndarray,
-    drawn: numpy.ndarray,
-    exclusive: bool,
+    label: tuple[numpy.ndarray, ...], groups: numpy.ndarray, drawn: numpy.ndarray
 ) -> numpy.ndarray:
     """By how much each resample's AUC differs, to first order, which needs only one ranking."""
-    missing = 0.0 if exclusive else numpy.nan
-    gold = numpy.array([example.y.cats.get(label, missing) for example in examples])
-    predicted = numpy.array([example.x.cats.get(label, 0.0) for example in examples])
-    shift = numpy.zeros(RESAMPLES)
-    for mine, others, sign in ((gold > 0, gold == 0, 1), (gold == 0, gold > 0, -1)):
-        if mine.any() and others.any():
-            ranked = numpy.sort(predicted[others])
-            below = ranked.searchsorted(predicted[mine]) + ranked.searchsorted(
-                predicted[mine], "right"
-            )
-            beaten = below / (2 * len(ranked))
-            sums = numpy.bincount(groups[mine], beaten - beaten.mean(), GROUPS)
-            sizes = numpy.bincount(groups[mine], minlength=GROUPS)
-            shift += sign * (drawn @ sums) / numpy.maximum(drawn @ sizes, 1)
+    (values, has, lacks), shift = label, numpy.zeros(RESAMPLES)
+    for mine, others, sign in (
+        ((has, lacks, 1), (lacks, has, -1)) if has.any() and lacks.any() else ()
+    ):
+        beaten = _beaten(values[mine], values[others])
+        sums = numpy.bincount(groups[mine], beaten - beaten.mean(), GROUPS)
+        sizes = numpy.bincount(groups[mine], minlength=GROUPS)
+        shift += sign * (drawn @ sums.astype("float32")) / (drawn @ sizes.astype("float32")).clip(1)
     return shift

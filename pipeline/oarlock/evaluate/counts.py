@@ -39,6 +39,8 @@ class Tally:
     counts: Tree = field(default_factory=dict)
     pairs: list[Any] = field(default_factory=list)
     """(position, predicted, gold) for the scorers that are not sums, and only what they need."""
+    categories: list[Any] = field(default_factory=list)
+    """For each batch, its positions and a `categories.Block` of the last categorizer."""
     words: int = 0
     seconds: float = 0.0
     confidence: dict[str, numpy.ndarray] = field(default_factory=dict)
@@ -49,6 +51,7 @@ class Tally:
             self.confidence[kind] = self.confidence.get(kind, 0) + histogram
         add_into(self.counts, other.counts)
         self.pairs += other.pairs
+        self.categories += other.categories
         self.words += other.words
         self.seconds += other.seconds
 
@@ -141,13 +144,15 @@ class GroupedCounts:
         return drawn
 
     def estimates(self) -> dict[str, Estimate]:
-        drawn, found = self.draws(), {}
+        by_group, found = self.draws().T.copy(), {}
         for name in sorted(self._counts):
             groups = sorted(self._counts[name])
             counts = numpy.array([self._counts[name][group] for group in groups])
             measure, (tp, fp, fn) = self._measures[name], counts.sum(axis=0).tolist()
             value = float(numpy.nan_to_num(_score(measure, counts.sum(axis=0))))
-            found[name] = Estimate(value, _score(measure, drawn[:, groups] @ counts), (tp, fp, fn))
+            found[name] = Estimate(
+                value, _score(measure, counts.T.astype(float).dot(by_group[groups]).T), (tp, fp, fn)
+            )
         return found
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import spacy.scorer
 from spacy.language import Language
-from spacy.pipeline import EntityLinker, TextCategorizer
+from spacy.pipeline import EntityLinker
 from spacy.scorer import PRFScore
 from spacy.tokens import Doc
 from spacy.training import Example
@@ -17,7 +17,7 @@ from oarlock import log
 from oarlock.corpus.docs import to_doc, to_row
 from oarlock.corpus.schema import ANNOTATIONS
 from oarlock.errors import describe
-from oarlock.evaluate import calibration
+from oarlock.evaluate import calibration, categories
 from oarlock.evaluate.counts import RESAMPLES, Counts, Estimate, Tally, Tree, add_into
 from oarlock.model.confidence import Rating
 
@@ -67,27 +67,20 @@ class Scoring:
                 kinds[name] = _builtin_name(part)
         # spaCy's parser score carries unannotated positions over from one document to the next.
         sums = {*_SUMS, "tokenizer", *(["parser_score"] if fully_parsed else [])}
-        self._central = [name for name, kind in kinds.items() if kind not in sums]
         self._countable = [name for name, k in kinds.items() if k in {*sums, "parser_score"}]
-        self.categorizers: list[TextCategorizer] = [
-            nlp.get_pipe(name)  # type: ignore[misc]
-            for name, kind in kinds.items()
-            if kind in _CATEGORIES
-        ]
-        self.opaque = [
-            self._scorers[name]
-            for name in self._central
-            if name not in self._countable and kinds[name] not in _CATEGORIES
-        ]
+        self._central = [name for name, k in kinds.items() if k not in sums | _CATEGORIES]
+        self._categorizing = [name for name, kind in kinds.items() if kind in _CATEGORIES][-1:]
+        self.categorizer: Any = next(map(nlp.get_pipe, self._categorizing), None)
+        """Of two, spaCy reports the last one's scores."""
+        self.opaque = [self._scorers[name] for name in self._central if name not in self._countable]
         """The scorers of which nothing is known but their result."""
-        self._cats_only = all(kinds[name] in _CATEGORIES for name in self._central)
         # The entity linker predicts again while it scores.
         self._needs_tensor = any(isinstance(pipe, EntityLinker) for _, pipe in nlp.pipeline)
 
     def tally(
         self,
         examples: Sequence[Example],
-        positions: Iterable[Any],
+        positions: Sequence[Any],
         seconds: float,
         each: Callable[[int, Tree], None] | None = None,
         ratings: Sequence[Rating] = (),
@@ -108,6 +101,10 @@ class Scoring:
                     add_into(tally.counts.setdefault(name, {}), counts if is_sum else {})
             elif is_sum:
                 tally.counts[name] = counted(score, examples)
+        if self.categorizer and examples:
+            tally.categories = [
+                (numpy.array(positions), categories.block_of(self.categorizer, examples))
+            ]
         if self._central:
             placed = zip(positions, examples, strict=True)
             tally.pairs = [
@@ -124,8 +121,12 @@ class Scoring:
         examples = self.examples(total) if examples is None else examples
         scores: dict[str, Any] = {}
         for name, score in self._scorers.items():
-            central = name in self._central
-            found = _plain(score(examples)) if central else resolve(total.counts.get(name, {}))
+            if name in self._categorizing:
+                found = categories.scores(self.categorizer, [one for _, one in total.categories])
+            elif name in self._central:
+                found = _plain(score(examples))
+            else:
+                found = resolve(total.counts.get(name, {}))
             scores.update(found)
             if score not in self.opaque:
                 scores.update({key: None for key in found if key.startswith(self._groundless)})
@@ -133,17 +134,11 @@ class Scoring:
         return scores
 
     def _pack(self, doc: Doc) -> dict[str, Any]:
-        if self._cats_only:
-            return dict(doc.cats)
         return {**to_row(doc), "tensor": doc.tensor if self._needs_tensor else None}
 
     def _unpack(self, packed: dict[str, Any]) -> Doc:
-        if not self._cats_only:
-            doc = to_doc(self.nlp.vocab, packed)
-            doc.tensor = doc.tensor if packed["tensor"] is None else packed["tensor"]
-            return doc
-        doc = Doc(self.nlp.vocab)
-        doc.cats = packed
+        doc = to_doc(self.nlp.vocab, packed)
+        doc.tensor = doc.tensor if packed["tensor"] is None else packed["tensor"]
         return doc
 
 

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
     from oarlock.evaluate.scoring import Scoring
 
+BLOCK_VALUES = 50_000
+"""Of categories in a block. spaCy has Python objects for each."""
 _COLUMNS = [*DOC_COLUMNS, "file", "line", "text_hash", *SOURCE_COLUMNS]
 
 
@@ -100,6 +102,9 @@ class PredictTask:
     @property
     def block_docs(self) -> int:
         docs = self.device.batch_tokens * 2 * self.corpus.docs // self.corpus.tokens
+        docs = min(
+            docs, BLOCK_VALUES // max(len(self.corpus.manifest["labels"].get("cats", ())), 1)
+        )
         return max(docs // self.sentences, 1) * self.sentences
 
     @property
@@ -122,7 +127,7 @@ class PredictTask:
         scoring, shard = self.scoring(predictor), Shard()
         for chunk in partition:
             start, stop = chunk.start * self.block_docs, chunk.stop * self.block_docs
-            rows = enumerate(self.corpus.rows(_COLUMNS, start, stop), start)
+            rows = enumerate(self.corpus.gold_rows(_COLUMNS, start, stop), start)
             while block := list(islice(rows, self.block_docs)):
                 kept = {at: in_real_text(row) for at, row in block if at not in self.skipped}
                 runs = in_runs(kept.values(), [self.sentences])
@@ -150,15 +155,14 @@ class PredictTask:
         examples = [predictor.example(predicted[index], gold) for index, gold in enumerate(golds)]
         groups = [row["text_hash"] % GROUPS for row in rows.values()]
         numpy.add.at(shard.grouped.docs, groups, 1)
-        shard.tally.add(
-            scoring.tally(
-                examples,
-                zip(rows, groups, strict=True),
-                seconds,
-                lambda index, counts: shard.grouped.count_tree(groups[index], counts),
-                ratings,
-            )
+        tally = scoring.tally(
+            examples,
+            list(zip(rows, groups, strict=True)),
+            seconds,
+            lambda index, counts: shard.grouped.count_tree(groups[index], counts),
+            ratings,
         )
+        shard.tally.add(tally)
         if self.familiar:
             shard.recalled.update(self.familiar.recalled(examples))
         if self.familiar and len(self.familiar.twins):
@@ -167,10 +171,7 @@ class PredictTask:
             shard.without_twins.add(
                 scoring.tally([examples[at] for at in new], [positions[at] for at in new], seconds)
             )
-        categorized = [
-            _categories(example, group, scoring, shard)
-            for example, group in zip(examples, groups, strict=True)
-        ]
+        categorized = _categories(examples, tally, scoring, shard)
         if self.finds_mistakes:
             placed = zip(examples, categorized, rows, rows.values(), strict=True)
             found = dict(zip(rows, (_inspect(*one, shard) for one in placed), strict=True))
@@ -187,17 +188,19 @@ class PredictTask:
         )
 
 
-def _categories(example: "Example", group: int, scoring: "Scoring", shard: Shard) -> list[Outcome]:
-    """Counts them, for their intervals."""
+def _categories(
+    examples: list["Example"], tally: Tally, scoring: "Scoring", shard: Shard
+) -> list[list[Outcome]]:
+    """Each example's. They are counted, for their intervals."""
     from oarlock.evaluate import categories
 
-    found = []
-    # With two categorizers, spaCy reports the last one's scores.
-    for pipe in scoring.categorizers[-1:]:
-        for gold, predicted in categories.outcomes(pipe, example):
-            categories.count(shard.grouped, group, gold, predicted)
-            found.append(Outcome("Categories", gold, predicted))
-    return found if example.y.cats else []
+    found: list[list[Outcome]] = [[] for _ in examples]
+    for positions, block in tally.categories:
+        for at, pairs in enumerate(categories.outcomes(scoring.categorizer, block)):
+            for pair in pairs:
+                categories.count(shard.grouped, int(positions[at, 1]), *pair)
+            found[at] += [Outcome("Categories", *pair) for pair in pairs if examples[at].y.cats]
+    return found
 
 
 def _inspect(
@@ -221,8 +224,6 @@ class ScoreTask(PredictTask):
     """Turns the counts into scores, where the model and the user's code are loaded."""
 
     def run(self, partition: Partition) -> Any:
-        from spacy.pipeline import MultiLabel_TextCategorizer
-
         from oarlock.evaluate import categories
         from oarlock.evaluate.scoring import opaque_estimates
         from oarlock.model.ceilings import ceilings, described
@@ -234,10 +235,12 @@ class ScoreTask(PredictTask):
         stated = nlp.config.interpolate()["training"].get("score_weights", {})
         weights = {name: weight for name, weight in stated.items() if weight}
         estimates = {}
-        if scoring.categorizers and any(example.y.cats for example in examples):
-            groups = numpy.array([group for _, group in sorted(p[0] for p in total.tally.pairs)])
-            exclusive = not isinstance(scoring.categorizers[-1], MultiLabel_TextCategorizer)
-            estimates = categories.means(scores, total.grouped, examples, groups, exclusive)
+        # In the corpus's order, so that sums are rounded alike for any workers.
+        batches = sorted(total.tally.categories, key=lambda batch: batch[0][0, 0])
+        if scoring.categorizer and scores.get("cats_score") is not None:
+            groups = numpy.concatenate([positions[:, 1] for positions, _ in batches])
+            blocks = [block for _, block in batches]
+            estimates = categories.means(scores, total.grouped, scoring.categorizer, blocks, groups)
         wanted = {
             n: scores[n] for n in {*weights, "nel_score"} if isinstance(scores.get(n), int | float)
         }

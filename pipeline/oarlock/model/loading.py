@@ -1,11 +1,13 @@
 """Models and tokenizers, described so that a worker can load them, and kept once loaded."""
 
 import gc
+import json
 import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import metadata
 from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oarlock import spec
@@ -72,8 +74,17 @@ class ModelSpec:
         return str(Location(self.name))
 
     def meta(self) -> dict[str, Any]:
-        """Empty for a package."""
-        return next(((place / "meta.json").read_json() for place in self.locations), {})
+        return json.loads(self._read("meta.json") or "{}")
+
+    def config(self) -> str:
+        return self._read("config.cfg").decode(errors="replace")
+
+    def _read(self, name: str) -> bytes:
+        """A file at the top of the model, which is not loaded for it."""
+        for place in self.locations:
+            return (place / name).read()
+        found = (file for file in metadata.files(self.name) or () if file.name == name)
+        return next((Path(str(file.locate())).read_bytes() for file in found), b"")
 
     def span_labels(self) -> list[str]:
         """Those of components with spaCy's usual names."""

@@ -77,7 +77,9 @@ class Predictor:
     def rater(self) -> Rater:
         return Rater(self.nlp, self._is_saved)
 
-    def announce(self) -> None:
+    def announce(self, scores: bool = False) -> None:
+        if scores and (said := self.rater.describe()):
+            log.info(said)
         log.info(f"Accelerated in prediction: {', '.join(self.accelerated) or 'nothing'}.")
         if self._target.is_in_bf16:
             log.info("Predicting in bfloat16. That is a change of recipe, and can move the scores.")

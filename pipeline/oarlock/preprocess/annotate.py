@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from oarlock import log, spec
+from oarlock import spec
 from oarlock.corpus.manifest import Corpus, count, to_rows
 from oarlock.corpus.schema import Row
 from oarlock.errors import InputError
@@ -29,6 +29,8 @@ FILES = (".csv", ".jsonl", ".json")
 
 
 def annotate(options: spec.Annotate, cluster: Cluster) -> CorpusResult:
+    if options.output is None:
+        raise InputError("Give --output: a .csv, .jsonl or .json file, or a folder for a corpus.")
     model, how = ModelSpec.of(options.model, options), options.part(ReadOptions)
     reading = Reading(
         Annotator(model), replace(how, text_only=True), strict=options.strict, predicts=True
@@ -101,9 +103,7 @@ class Annotator:
         return {"model": {"name": str(self.model), "digest": self.model.digest}}
 
     def prepare(self, needs_tokens: bool) -> None:
-        (predictor := Predictor.of(self.model)).announce()
-        if said := predictor.rater.describe():
-            log.info(said)
+        Predictor.of(self.model).announce(scores=True)
 
     def convert(self, record: Record) -> list[Row]:
         record.problems.clear()  # They concern annotation that is not used.

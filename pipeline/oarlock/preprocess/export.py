@@ -127,17 +127,9 @@ class File:
 
 
 def _spacy(rows: Iterator[Row], stream: IO[bytes]) -> None:
-    from spacy.attrs import NORM
-    from spacy.tokens import DocBin
-    from spacy.vocab import Vocab
+    from oarlock.corpus.docbin import write_docbin
 
-    from oarlock.corpus.docs import to_doc
-
-    # A row without norms means the words in lower case.
-    vocab, docs = Vocab(lex_attr_getters={NORM: str.lower}), DocBin(store_user_data=True)
-    for row in rows:
-        docs.add(to_doc(vocab, row))
-    stream.write(docs.to_bytes())
+    write_docbin(rows, stream)
 
 
 def _exported(row: Row, contents: Contents) -> dict[str, Any]:

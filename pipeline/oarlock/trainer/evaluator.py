@@ -29,7 +29,8 @@ from oarlock.storage.fingerprint import folder_fingerprint
 from oarlock.storage.location import Location, copy_folder
 from oarlock.threads import every
 from oarlock.trainer import checkpoints
-from oarlock.trainer.data import ReaderExamples, seed_python
+from oarlock.trainer.data import seed_python
+from oarlock.trainer.examples import ReaderExamples
 from oarlock.trainer.setup import reader_of, set_up
 from oarlock.trainer.state import Assignment
 from oarlock.trainer.step import Replica

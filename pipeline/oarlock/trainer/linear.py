@@ -12,6 +12,8 @@ import orjson
 from spacy.attrs import LOWER, ORTH
 from spacy.language import Language
 from spacy.ml.extract_ngrams import extract_ngrams
+from spacy.pipeline.textcat import textcat_score
+from spacy.pipeline.textcat_multilabel import textcat_multilabel_score
 from spacy.tokens import Doc
 from spacy.training import Example
 from spacy.training.loop import create_before_to_disk_callback, update_meta
@@ -22,7 +24,7 @@ from oarlock.accel.cpu.bag_of_words import buckets_of
 from oarlock.collective.interface import Collective
 from oarlock.corpus.docs import blank_of
 from oarlock.errors import InputError
-from oarlock.evaluate import calibration
+from oarlock.evaluate import calibration, categories
 from oarlock.model.confidence import Rater, Rating
 from oarlock.model.config import blamed_on, parse_config, training_settings
 from oarlock.model.device import Device
@@ -98,14 +100,8 @@ def _labelled(nlp: Language, work: Assignment, role: str, read: Any) -> Iterator
     if corpus is None or not is_plain or corpus.manifest.get("source_texts"):
         yield from ((example.x, example.y.cats) for example in read(nlp))
         return
-    for table in corpus.tables(["words", "spaces", "cats"]):
-        cats = table["cats"].combine_chunks()
-        names, values = (cats.flatten().field(name).to_pylist() for name in ("label", "value"))
-        pairs = zip(names, values, strict=True)
-        for row, count in zip(
-            table.drop(["cats"]).to_pylist(), cats.value_lengths().to_pylist(), strict=True
-        ):
-            yield blank_of(nlp, row), dict(islice(pairs, count or 0))
+    for row in corpus.gold_rows(["words", "spaces", "cats"], 0, corpus.docs):
+        yield blank_of(nlp, row), row.get("cats", {})
 
 
 def _read(examples: Any, nlp: Language, make: Any, rank: Rank, collective: Collective) -> _Set:
@@ -210,7 +206,9 @@ def _fit(nlp: Language, make: Any, train: _Set, dev: _Set, seed: int) -> dict[st
         rater.finish(example.x, rating)
     counted = calibration.count(examples, (rating.marks for rating in ratings))
     nlp.meta["oarlock"] = {"calibration": calibration.fit(counted, rater.kinds)}
-    return pipe.score(examples)  # type: ignore[attr-defined]
+    if getattr(pipe, "scorer", None) not in (textcat_score, textcat_multilabel_score):
+        return pipe.score(examples)  # type: ignore[attr-defined]
+    return categories.scores(pipe, [categories.block_of(pipe, examples)])
 
 
 def _examples(nlp: Language, predicted: numpy.ndarray, gold: numpy.ndarray) -> Iterator[Example]:

@@ -30,8 +30,10 @@ from oarlock.model.recipe import (
     with_path,
 )
 from oarlock.runtime.rank import Activity
+from oarlock.trainer import labels
 from oarlock.trainer.checks import check_additive, start_alike
-from oarlock.trainer.data import Examples, ReaderExamples, TableExamples, batches, staged
+from oarlock.trainer.data import batches
+from oarlock.trainer.examples import Examples, ReaderExamples, Rows, TableExamples, staged
 from oarlock.trainer.state import Assignment
 from oarlock.trainer.step import Replica
 
@@ -50,8 +52,10 @@ def set_up(
         kind = AlignedExample if ALIGNMENT in accelerators else Example
         examples = _train_examples(config, work, name, kind, collective, activity.tick)
     with activity.doing("initialising the pipeline", manner="loads"), blamed_on("The config"):
-        nlp = initialised(config, examples.scan, device)
-        replica = Replica(nlp, examples, work, device, collective)
+        started, labelled = _for_labels(config, examples, work)
+        nlp = initialised(started, labelled, device)
+        nlp.config["initialize"]["components"] = config["initialize"]["components"]
+        replica = Replica(nlp, examples, work, device, collective, labelled)
     if scalers_of(replica.tensors) and not device.has_mixed_precision:
         if not work.options.dry_run:
             raise InputError("The config has mixed_precision on. Turn it off, or use --gpus.")
@@ -66,6 +70,28 @@ def set_up(
         with activity.doing("counting the examples"), blamed_on("The config"):
             _count_left_out(replica, work)
     return replica
+
+
+def _for_labels(
+    config: Config, examples: Examples, work: Assignment
+) -> tuple[Config, Callable[[Language], Iterable[Example]]]:
+    """A config and a few examples that initialise the pipeline as all the examples would."""
+    if not (isinstance(examples, TableExamples) and examples.is_one_to_one):
+        return config, examples.scan
+    is_whole = config.interpolate()["training"]["max_epochs"] >= 0 and not corpus_block(
+        config, "train"
+    ).get("limit")
+    is_plain = config["nlp"].get("tokenizer", {}).get("@tokenizers", "spacy.").startswith("spacy.")
+    numbers = (
+        labels.first_uses(config, work.corpora["train"], examples.rows)
+        if is_whole and is_plain
+        else None
+    )
+    if numbers is None:
+        return config, examples.scan
+    # spaCy infers shapes from the first ten.
+    numbers = sorted({*range(min(examples.rows.count, 10)), *numbers})
+    return labels.with_moves(config, examples.rows), partial(examples.some, numbers=numbers)
 
 
 def _count_left_out(replica: Replica, work: Assignment) -> None:
@@ -142,15 +168,13 @@ def _train_examples(
     batcher = config.interpolate()["training"]["batcher"]
     if "train" not in work.corpora or block.get("augmenter") or not needs_only_lengths(batcher):
         return ReaderExamples(reader_of(config, "train", work), tick)
-    table = staged(
-        View.of(work.corpora["train"], config.get("oarlock", {})), name, collective, tick
-    )
+    view = View.of(work.corpora["train"], config.get("oarlock", {}))
+    rows = Rows(staged(view, name, collective, tick), view.sentences, block.get("limit", 0))
     # Custom components may change the examples that they are shown, or keep their vocabulary.
     if has_custom_components(config):
-        return TableExamples(table, block, None, tick)
-    return TableExamples(
-        table, block, TokenizerSpec.from_config(config, work.code).build, tick, kind
-    )
+        return TableExamples(rows, block, None, tick)
+    blank = TokenizerSpec.from_config(config, work.code).build
+    return TableExamples(rows, block, blank, tick, kind, collective)
 
 
 def initialised(

@@ -1,7 +1,7 @@
 """One rank's copy of the model, and the step that keeps all copies the same."""
 
 from collections import Counter
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterable, Sized
 from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import islice
@@ -22,16 +22,15 @@ from oarlock.model.recipe import has_custom_components
 from oarlock.runtime.rank import Activity
 from oarlock.trainer import probes
 from oarlock.trainer.data import (
-    Examples,
     LeftOut,
     MicroBatch,
     MicroBatcher,
-    TableExamples,
     batches,
     deal,
     pieces_of,
     seed_python,
 )
+from oarlock.trainer.examples import Examples, TableExamples
 from oarlock.trainer.gradients import Gradients
 from oarlock.trainer.state import Assignment
 
@@ -47,8 +46,9 @@ class Replica:
         work: Assignment,
         device: Device,
         collective: Collective,
+        labelled: Callable[[Language], Iterable[Example]],
     ) -> None:
-        """`nlp` is initialised. It is corrected and accelerated here."""
+        """`nlp` is initialised, on `labelled`. It is corrected and accelerated here."""
         self.nlp = nlp
         self.examples = examples
         self.device = device
@@ -57,8 +57,9 @@ class Replica:
         frozen, epochs = settings["frozen_components"], settings["max_epochs"]
         self.parsers = corrections.parsers_of(nlp, frozen)
         endless = epochs < 0 and "train" not in work.corpora
-        labelled = islice(examples.scan(nlp), STREAM_SAMPLE if endless else None)
-        corrections.add_labels(nlp, self.parsers, labelled)
+        corrections.add_labels(
+            nlp, self.parsers, islice(labelled(nlp), STREAM_SAMPLE if endless else None)
+        )
         self.pipes = trained_pipes(nlp, frozen)
         self.tensors = named_tensors(self.pipes)
 

@@ -1,6 +1,7 @@
 """Maxout with layer norm, of which spaCy's tok2vec is built, in one pass over its product."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy
@@ -10,23 +11,32 @@ from oarlock.accel.cpu import strips
 from oarlock.accel.cpu.kernels import Array, inlined, kernel, reads, writes
 from oarlock.accel.nodes import floats, gradient_of, is_chain_of, layer, weights_of
 
+BLOCK_ROWS = 640
+
 
 def fits(node: Model) -> bool:
     return is_chain_of(node, "maxout", "layernorm") and node.layers[0].get_dim("nP") < 256
 
 
 def forward(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
+    output, backprop = begin(model, inputs)
+    return output, partial(backprop, inputs)
+
+
+def begin(model: Model, inputs: Any) -> tuple[Any, Callable]:
+    """Its backprop is given the inputs again, and then the output's gradient."""
     dense, norm = model.layers
     gemm: Callable = model.ops.gemm
     weights, gain = weights_of(dense, "W"), weights_of(norm, "G")
     matrix, shape = weights.reshape(-1, weights.shape[2]), (len(inputs), len(gain))
-    products = floats(gemm(inputs, matrix, trans2=True))
     normed, output = numpy.empty(shape, "float32"), numpy.empty(shape, "float32")
     kept = numpy.empty(shape, "uint8"), normed, numpy.empty(len(inputs), "float32")
-    bias = weights_of(dense, "b").ravel()
-    _normalise_best(products, bias, gain, weights_of(norm, "b"), *kept, output)
+    settings = weights_of(dense, "b").ravel(), gain, weights_of(norm, "b")
+    for rows in blocks(len(inputs)):
+        products = floats(gemm(inputs[rows], matrix, trans2=True))
+        _normalise_best(products, *settings, *(one[rows] for one in (*kept, output)))
 
-    def backprop(d_output: Any) -> Any:
+    def backprop(inputs: Any, d_output: Any) -> Any:
         if d_output.shape != shape:
             raise ValueError(f"A gradient of {d_output.shape} came back for an output of {shape}.")
         d_best, winners = numpy.empty(shape, "float32"), numpy.empty(shape, "uint32")
@@ -39,6 +49,12 @@ def forward(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
         return d_inputs
 
     return output, backprop
+
+
+def blocks(count: int) -> list[slice]:
+    """Of about equal size, small enough for their products to stay in the cache."""
+    size = -(-count // (count // BLOCK_ROWS + 1))
+    return [slice(start, min(start + size, count)) for start in range(0, count, size or 1)]
 
 
 def _add_product(kernel: Callable, d_best: Any, winners: Any, operand: Any, total: Any) -> None:

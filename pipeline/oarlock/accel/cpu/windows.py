@@ -1,0 +1,84 @@
+"""A layer of spaCy's CNN: each token's window, a maxout, dropout, and the sum with the input.
+
+The windows, which are three times the input, exist only for one block of rows at a time.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+from thinc.api import Model
+
+from oarlock.accel.cpu import dropout, maxout
+from oarlock.accel.cpu.kernels import INTEGER, Array, kernel, reads, writes
+from oarlock.accel.nodes import floats, is_chain_of, kind_of, layer
+
+
+def fits(node: Model) -> bool:
+    if kind_of(node) != "residual" or not is_chain_of(node.layers[0], "expand_window", "chain"):
+        return False
+    mixer = node.layers[0].layers[1]
+    return is_chain_of(mixer, "chain", "dropout") and maxout.fits(mixer.layers[0])
+
+
+def forward(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
+    expand, mixer = model.layers[0].layers
+    dense, dropping = mixer.layers
+    inputs, reach = floats(inputs), expand.attrs["window_size"]
+    rate = dropping.attrs["dropout_rate"] if is_train and dropping.attrs["is_enabled"] else 0
+    mask = dropout.draw_mask(inputs.shape, rate) if rate else None
+    output, steps = numpy.empty_like(inputs), []
+
+    def windows(rows: slice) -> numpy.ndarray:
+        found = numpy.empty((rows.stop - rows.start, (2 * reach + 1) * inputs.shape[1]), "float32")
+        _gather(inputs, rows.start - reach, found)
+        return found
+
+    for rows in maxout.blocks(len(inputs)):
+        mixed, backprop_block = maxout.begin(dense, windows(rows))
+        if mask is not None:
+            mixed *= mask[rows]
+        numpy.add(inputs[rows], mixed, out=output[rows])
+        if is_train:
+            steps.append((rows, backprop_block))
+
+    def backprop(d_output: Any) -> Any:
+        d_inputs = numpy.array(d_output, "float32", order="C")
+        for rows, step in steps:
+            d_mixed = d_output[rows] if mask is None else d_output[rows] * mask[rows]
+            _spread(step(windows(rows), d_mixed), rows.start - reach, d_inputs)
+        return d_inputs
+
+    # Outside training nothing is kept, so a long document costs no more than its vectors.
+    return output, backprop if is_train else _no_backprop
+
+
+def _no_backprop(d_output: Any) -> Any:
+    raise ValueError("A gradient came back for a prediction. Use --no-accel.")
+
+
+@kernel(reads(2), INTEGER, writes(2))
+def _gather(inputs: Array, first: int, windows: Array) -> None:
+    """A window is a stretch of the flat inputs, with zeros where it reaches beyond them."""
+    flat, width = inputs.ravel(), windows.shape[1]
+    for row in range(len(windows)):
+        start = (first + row) * inputs.shape[1]
+        low, high = max(-start, 0), min(len(flat) - start, width)
+        windows[row, :low], windows[row, high:] = 0, 0
+        source, target = flat[start + low : start + high], windows[row, low:high]
+        for place in range(len(source)):
+            target[place] = source[place]
+
+
+@kernel(reads(2), INTEGER, writes(2))
+def _spread(d_windows: Array, first: int, d_inputs: Array) -> None:
+    flat, width = d_inputs.ravel(), d_windows.shape[1]
+    for row in range(len(d_windows)):
+        start = (first + row) * d_inputs.shape[1]
+        low, high = max(-start, 0), min(len(flat) - start, width)
+        source, target = d_windows[row, low:high], flat[start + low : start + high]
+        for place in range(len(source)):
+            target[place] += source[place]
+
+
+WINDOWS = layer("windows of the CNN", fits, forward)

@@ -1,0 +1,75 @@
+"""Rows as one `.spacy` file, in bounded memory. spaCy's `DocBin` would hold them all."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import islice
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+import numpy
+import srsly
+from spacy.attrs import NORM
+from spacy.tokens import DocBin
+from spacy.vocab import Vocab
+
+from oarlock.corpus.docs import to_doc
+from oarlock.corpus.schema import Row
+from oarlock.errors import InputError
+
+BATCH_DOCS = 100
+MOST_STRINGS = 50_000
+"""After this many, words are forgotten. One that comes again is then stored again."""
+_BYTES = ("tokens", "spaces", "lengths")
+_LISTS = ("strings", "cats", "flags", "span_groups", "user_data")
+_MAP, _BIN, _ARRAY = b"\xdf", b"\xc6", b"\xdd"
+"""msgpack's marks, each followed by a size in four bytes."""
+
+
+def write_docbin(rows: Iterable[Row], stream: IO[bytes]) -> None:
+    """The file is one msgpack map. Each of its values waits in a temporary file of its own."""
+    empty, sizes = DocBin(), dict.fromkeys([*_BYTES, *_LISTS], 0)
+    with ExitStack() as stack:
+        spools = {name: stack.enter_context(TemporaryFile()) for name in sizes}
+        for name, value in _fields(iter(rows), empty.attrs):
+            sizes[name] += len(value)
+            if sizes[name] >= 1 << 32:
+                raise InputError(
+                    "A .spacy file holds at most 4 GB of tokens. Export .jsonl, or less."
+                )
+            spools[name].write(value if name in _BYTES else _items(value))
+        deflating = zlib.compressobj()
+        head = _items(["version", empty.version, "attrs", empty.attrs])
+        stream.write(deflating.compress(_MAP + (len(sizes) + 2).to_bytes(4) + head))
+        for name, spool in spools.items():
+            mark = _BIN if name in _BYTES else _ARRAY
+            stream.write(deflating.compress(_items([name]) + mark + sizes[name].to_bytes(4)))
+            spool.seek(0)
+            while data := spool.read(1 << 20):
+                stream.write(deflating.compress(data))
+        stream.write(deflating.flush())
+
+
+def _items(values: list[Any]) -> bytes:
+    """Packed one after another: an array without its header."""
+    return srsly.msgpack_dumps(values)[
+        1 if len(values) < 16 else 3 if len(values) < 1 << 16 else 5 :
+    ]
+
+
+def _fields(rows: Iterator[Row], attrs: list[Any]) -> Iterator[tuple[str, Any]]:
+    while first := list(islice(rows, BATCH_DOCS)):
+        # A row without norms means the words in lower case.
+        vocab, batch = Vocab(lex_attr_getters={NORM: str.lower}), first
+        no_spans = to_doc(vocab, {"words": []}).spans.to_bytes()
+        while batch:
+            docs = [to_doc(vocab, row) for row in batch]
+            yield "tokens", b"".join(doc.to_array(attrs).tobytes() for doc in docs)
+            yield "spaces", b"".join(doc.to_array("SPACY").astype(bool).tobytes() for doc in docs)
+            yield "lengths", numpy.array(list(map(len, docs)), "int32").tobytes()
+            yield "cats", [doc.cats for doc in docs]
+            yield "flags", [{"has_unknown_spaces": doc.has_unknown_spaces} for doc in docs]
+            yield "span_groups", [doc.spans.to_bytes() if doc.spans else no_spans for doc in docs]
+            yield "user_data", [row.get("user_data") or b"\x80" for row in batch]
+            batch = list(islice(rows, BATCH_DOCS)) if len(vocab.strings) < MOST_STRINGS else []
+        yield "strings", list(vocab.strings)

@@ -1,0 +1,1 @@
+"""Data frames and other objects in memory, where the functions otherwise take paths."""
