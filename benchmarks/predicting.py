@@ -10,8 +10,8 @@ from pathlib import Path
 from measuring import OARLOCK, SPACY, Measurement, Row, measure, prepared
 from tasks import TASKS
 
-COPIES = 3
-"""Of all of BC5CDR, which make a million words."""
+COPIES = {"bc5cdr": 3, "danish": 10}
+"""Of a whole corpus, which make a million words."""
 MODEL = "en_core_web_sm"
 PIPE = """
 import pathlib, sys, spacy
@@ -22,6 +22,33 @@ texts = [file.read_text("utf-8") for file in sorted(pathlib.Path(folder).glob("*
 docs = DocBin(docs=spacy.load(model).pipe(texts, n_process=int(processes), batch_size=1))
 docs.to_disk(output)
 print(sum(map(len, docs.tokens)))
+"""
+FRAME = """
+import functools, pathlib, sys, dask.dataframe, distributed, pandas
+
+@functools.cache
+def loaded(name):
+    import spacy
+    return spacy.load(name)
+
+def by_hand(frame, name):
+    import frame as module  # Dask would send the cache along with a function of __main__.
+    docs = module.loaded(name).pipe(frame["text"], batch_size=64)
+    return frame.assign(ents=[[(e.start_char, e.end_char, e.label_) for e in d.ents] for d in docs])
+
+if __name__ == "__main__":
+    model, folder, side = sys.argv[1:]
+    files = sorted(pathlib.Path(folder).glob("*.txt"))[::3]
+    parts = (part for file in files for part in file.read_text("utf-8").split("\\n\\n"))
+    texts = list(filter(str.strip, parts))
+    frame = dask.dataframe.from_pandas(pandas.DataFrame({"text": texts}), 16)
+    with distributed.Client(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"):
+        if side == "oarlock":
+            import oarlock
+            frame = oarlock.annotate(model, frame)
+        else:
+            frame = frame.map_partitions(by_hand, model, meta=frame._meta.assign(ents=None))
+        print(len(texts), "texts,", frame.compute()["ents"].map(len).sum(), "entities")
 """
 
 
@@ -44,29 +71,28 @@ def annotate(texts: Path, workers: int, folder: Path) -> Measurement:
     return run
 
 
-def prepare_million(data: Path, config: Path, work: Path) -> None:
-    task, corpus, docs = TASKS["bc5cdr"], work / "million", work / "million.spacy"
+def prepare_million(name: str, data: Path, config: Path, work: Path) -> None:
+    task, corpus, docs = TASKS[name], work / "million", work / "million.spacy"
     files = [data / task.folder / str(name) for name in task.files]
     short = "--training.max_steps", 400, "--corpora.dev.limit", 100
     paths = "--paths.train", files[0], "--paths.dev", files[1]
     measure(*OARLOCK, "train", config, "-o", work, *paths, *short)
-    (work / "million.tsv").write_bytes(b"\n".join(map(Path.read_bytes, files * COPIES)))
-    measure(*OARLOCK, "preprocess", work / "million.tsv", "-o", corpus)
+    whole = work / f"million{files[0].suffix}"
+    whole.write_bytes(b"\n".join(map(Path.read_bytes, files * COPIES[name])))
+    measure(*OARLOCK, "preprocess", whole, "-o", corpus)
     measure(*OARLOCK, "export", corpus, "-o", docs)
 
 
-def evaluate_rows(data: Path, work: Path) -> Iterator[Row]:
-    config = TASKS["bc5cdr"].prepare(data, work) / "config.cfg"
-    ready = prepared(work / "million", partial(prepare_million, data, config))
-    model, corpus, docs = ready / "model-last", ready / "million", ready / "million.spacy"
-    ours = [*OARLOCK, "evaluate", model, corpus, "--workers"]
+def evaluate_rows(name: str, data: Path, work: Path) -> Iterator[Row]:
+    config = TASKS[name].prepare(data, work) / "config.cfg"
+    ready = prepared(work / f"million-{name}", partial(prepare_million, name, data, config))
+    model, docs = ready / "model-last", ready / "million.spacy"
     commands = {
         "spacy benchmark accuracy": [*SPACY, "benchmark", "accuracy", model, docs],
-        "1 worker": [*ours, 1],
-        "2 workers": [*ours, 2],
+        "2 workers": [*OARLOCK, "evaluate", model, docs, "--workers", 2],
     }
     sides = {name: partial(evaluate, command) for name, command in commands.items()}
-    yield Row("Evaluate NER on a million words", sides)
+    yield Row(f"Evaluate NER on a million words of {name}", sides)
 
 
 def annotate_rows(data: Path, work: Path) -> Iterator[Row]:
@@ -78,8 +104,19 @@ def annotate_rows(data: Path, work: Path) -> Iterator[Row]:
         f"Annotate sotu with {MODEL}",
         {
             "nlp.pipe, 2 processes": partial(pipe, texts, 2),
-            "nlp.pipe, 1 process": partial(pipe, texts, 1),
-            "1 worker": partial(annotate, texts, 1),
             "2 workers": partial(annotate, texts, 2),
         },
     )
+
+
+def frame_rows(data: Path, work: Path) -> Iterator[Row]:
+    """The paragraphs of every third address, on two Dask workers."""
+    (work / "frame.py").write_text(FRAME)
+
+    def side(name: str, _: Path) -> Measurement:
+        run = measure(sys.executable, work / "frame.py", MODEL, data / "sotu", name, memory=True)
+        run.remark = next(line for line in run.output.splitlines() if line.endswith("entities"))
+        return run
+
+    sides = {"map_partitions": partial(side, "by hand"), "Oarlock": partial(side, "oarlock")}
+    yield Row(f"Annotate a Dask DataFrame with {MODEL}", sides)

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from measuring import OARLOCK, SPACY, machine, measure
-from tasks import ROLES, TASKS, Task
+from tasks import TASKS, Task
 
 SCORES = ("cats_score", "ents_f", "tag_acc", "dep_las", "sents_f")
 
@@ -33,7 +33,7 @@ CORPORA = {
         _task("ud_english_pud", "en", TASKS["afrikaans_all"].pipeline, "en_pud-ud-test.conllu"),
         TASKS["bc5cdr"],
         TASKS["wnut17"],
-        _task("uner_danish_ddt", "da", "ner", *(f"da_ddt-ud-{role}.iob2" for role in ROLES)),
+        TASKS["danish"],
         _task("uner_english_pud", "en", "ner", "en_pud-ud-test.iob2"),
         _prodigy("fashion_brands", "ner"),
         _task("brat_anem", "en", "ner", "."),

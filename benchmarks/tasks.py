@@ -1,4 +1,4 @@
-"""The corpora that are trained on, each with spaCy's efficiency config and as `.spacy` files."""
+"""The corpora that are trained on, each with a config of spaCy's and as `.spacy` files."""
 
 import json
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ class Task:
     lang: str
     pipeline: str
     scores: tuple[str, ...]
+    optimize: str = "efficiency"
 
     def inputs(self, data: Path) -> list[object]:
         """As options of `oarlock run`."""
@@ -25,11 +26,15 @@ class Task:
 
     def prepare(self, data: Path, work: Path) -> Path:
         """A folder with `config.cfg`, and each role as a `.spacy` file and under `corpus`."""
-        return prepared(work / f"{self.folder}-{self.pipeline}", partial(self._convert, data))
+        return prepared(
+            work / f"{self.folder}-{self.pipeline}-{self.optimize}", partial(self._convert, data)
+        )
 
     def _convert(self, data: Path, ready: Path) -> None:
         config = ready / "config.cfg"
-        measure(*SPACY, "init", "config", "-l", self.lang, "-p", self.pipeline, config)
+        chosen = "-l", self.lang, "-p", self.pipeline, "-o", self.optimize
+        measure(*SPACY, "init", "config", *chosen, config)
+        config.write_text(config.read_text().replace("en_core_web_lg", "en_core_web_md"))
         measure(*OARLOCK, "run", *self.inputs(data), "-o", ready, "--config", config, "--dry-run")
         for role in ROLES:
             measure(*OARLOCK, "export", ready / "corpus" / role, "-o", ready / f"{role}.spacy")
@@ -43,10 +48,14 @@ class Task:
 
 
 _AFRIKAANS = tuple(f"af_afribooms-ud-{role}.conllu" for role in ROLES)
+_BC5CDR = ("train.tsv", "devel.tsv", "test.tsv")
+_DANISH = tuple(f"da_ddt-ud-{role}.iob2" for role in ROLES)
 _WNUT = ("wnut17train.conll", "emerging.dev.conll", "emerging.test.annotated")
 _ALL = "tagger,morphologizer,trainable_lemmatizer,parser"
 TASKS = {
-    "bc5cdr": Task("bc5cdr", ("train.tsv", "devel.tsv", "test.tsv"), "en", "ner", ("ents_f",)),
+    "bc5cdr": Task("bc5cdr", _BC5CDR, "en", "ner", ("ents_f",)),
+    "accuracy": Task("bc5cdr", _BC5CDR, "en", "ner", ("ents_f",), "accuracy"),
+    "danish": Task("uner_danish_ddt", _DANISH, "da", "ner", ("ents_f",)),
     "wnut17": Task("wnut17", _WNUT, "en", "ner", ("ents_f",)),
     "banking77": Task(
         "banking77", ("train.csv", None, "test.csv"), "en", "textcat", ("cats_score",)

@@ -7,7 +7,7 @@ from pathlib import Path
 from measuring import OARLOCK, SPACY, Measurement, Row, measure
 from tasks import TASKS, Task
 
-STEPS = {"bc5cdr": 2000, "afrikaans": 1000, "banking77": 1000}
+STEPS = {"bc5cdr": 2000, "danish": 2000, "accuracy": 400, "afrikaans": 1000, "banking77": 1000}
 
 
 def train(
@@ -34,4 +34,6 @@ def rows(name: str, data: Path, work: Path) -> Iterator[Row]:
         "1 worker": side(name, ready, OARLOCK, "--workers", 1),
         "2 workers": side(name, ready, OARLOCK, "--workers", 2),
     }
+    if name == "accuracy":  # It needs en_core_web_md.
+        del sides["1 worker"]
     yield Row(f"Train {TASKS[name].pipeline} on {name}, {STEPS[name]:,} steps", sides)

@@ -9,8 +9,6 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-from prefect.settings import get_current_settings
-
 from oarlock import log
 from oarlock.errors import GateFailed, Interrupted, describe, machine_fault
 from oarlock.results import RunResult
@@ -63,6 +61,8 @@ class FlowRun:
             self.set_state("CRASHED", message="The run was interrupted.")
 
     def is_cancelled(self) -> bool:
+        if self._outbox.is_for_own_server:  # Nobody else can reach that.
+            return False
         with suppress(Exception), connected() as client:
             path: Any = f"/flow_runs/{self._outbox.id_of(self._id, 0) or self._id}"
             return client.request("GET", path).json()["state_type"].startswith("CANCELL")
@@ -82,10 +82,10 @@ class FlowRun:
 
     @contextmanager
     def logging(self) -> Iterator[None]:
-        reporter, is_wanted = log.reporter(), get_current_settings().logging.to_api.enabled
+        reporter = log.reporter()
 
         def send(record: logging.LogRecord) -> None:
-            if is_wanted and (record.levelno > logging.DEBUG or reporter.debug):
+            if record.levelno > logging.DEBUG or reporter.debug:
                 entry = {
                     "name": "prefect.flow_runs",
                     "level": max(record.levelno, logging.INFO),

@@ -11,10 +11,11 @@ from oarlock.errors import InputError, describe
 from oarlock.formats.sources import find_sources
 from oarlock.results import RunResult, TuneResult
 from oarlock.run.job import read_job
+from oarlock.runtime.child import without_collections
 from oarlock.spec import NOT_PARAMETERS
 from oarlock.storage.location import Location
 from oarlock.threads import every
-from oarlock_flows.server import PrefectServer, bypass_proxies, without_collections
+from oarlock_flows.server import PrefectServer, bypass_proxies
 
 PATIENCE_SECONDS = 20.0
 """How long a finished run waits for a server that is out."""
@@ -22,22 +23,19 @@ WATCH_SECONDS = 5.0
 
 
 def run_job(job: spec.Job) -> RunResult:
+    log.info(f"Running {job.name or 'the job'}, with its output in {Location.of(job.output)}")
     for inputs in job.data.inputs().values():
         find_sources(inputs)
     with PrefectServer() as server:
         with log.phase("Checking the job"):
             with without_collections():
                 import oarlock.tune.stage  # noqa: F401
-
-            run = run_of(job)
-        with run.opened():
-            server.configure()
-
-            with without_collections():
                 from oarlock_flows.flow_run import FlowRun
                 from oarlock_flows.outbox import Outbox
 
-            if not server.url:
+            run = run_of(job)
+        with run.opened():
+            if os.environ.get("PREFECT_API_URL"):
                 _check_answers()
             given = {
                 name: value for name, value in job.table().items() if name not in NOT_PARAMETERS
@@ -66,7 +64,8 @@ def serve_job(options: spec.Serve) -> None:
             from oarlock.run.stages import Run
 
             Run(job)
-        server.configure()
+        with log.phase("Starting an embedded Prefect server"):
+            server.configure()
 
         from prefect import serve
 
@@ -104,11 +103,9 @@ def serve_job(options: spec.Serve) -> None:
 
 def _fault() -> str | None:
     """Why the server cannot be used, if it cannot."""
-    from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
-
     from oarlock_flows.outbox import connected
 
-    with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}), connected() as client:
+    with connected() as client:
         where = f"The Prefect server at {Location(str(client.api_url))}"
         try:
             client.request("POST", "/flows/count", json={})

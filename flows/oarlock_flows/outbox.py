@@ -9,18 +9,17 @@ import threading
 import time
 import uuid
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import httpx
-from prefect.client.orchestration import SyncPrefectClient, get_client
-from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 
 from oarlock import log
-from oarlock.errors import describe
+from oarlock.errors import OarlockError, describe
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
 from oarlock_flows.server import PrefectServer, bypass_proxies
@@ -43,9 +42,25 @@ class Request(NamedTuple):
     body: Any
 
 
-def connected() -> SyncPrefectClient:
+@contextmanager
+def connected(server: PrefectServer | None = None) -> Iterator[Any]:
+    """A run's own server needs none of Prefect's client, which takes over a second to load."""
     bypass_proxies()
-    return get_client({"timeout": REQUEST_SECONDS}, sync_client=True)
+    if server and server.url:
+        auth = tuple((server.password or ":").split(":", 1))
+        hooks = {"response": [httpx.Response.raise_for_status]}
+        own: Any = {"auth": auth, "event_hooks": hooks, "trust_env": False}
+        with httpx.Client(base_url=server.url, timeout=REQUEST_SECONDS, **own) as plain:
+            yield plain
+        return
+    from prefect.client.orchestration import get_client
+    from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+
+    with (
+        temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
+        get_client({"timeout": REQUEST_SECONDS}, sync_client=True) as client,
+    ):
+        yield client
 
 
 class Outbox:
@@ -59,10 +74,15 @@ class Outbox:
         self._failures = 0
         self._is_out = self._has_lost = self._is_closed = False
         self._added = threading.Event()
+        self._is_set_up = False
 
     @property
     def is_empty(self) -> bool:
         return not self._waiting
+
+    @property
+    def is_for_own_server(self) -> bool:
+        return bool(self._server and (self._server.url or not self._is_set_up))
 
     def add(self, path: str, body: Any, method: str = "POST") -> str:
         self._waiting.append(request := Request(str(uuid.uuid4()), method, path, body))
@@ -74,20 +94,32 @@ class Outbox:
         began = time.monotonic()
         with log.phase("Waiting for Prefect to record the run"):
             while any(request.alias == alias for request in self._waiting.copy()):
-                if time.monotonic() - max(began, self._answered) >= seconds:
+                if not self._is_patient(began, seconds):
                     return None
                 time.sleep(0.02)
         return self._ids.get(alias, alias)
 
     def __enter__(self) -> Self:
-        for file in unsent(self._server):
+        threading.Thread(target=copy_context().run, args=[self._work], daemon=True).start()
+        return self
+
+    def _set_up(self) -> None:
+        try:
+            if self._server:
+                self._server.configure()
+        except OarlockError as error:
+            log.warning(f"{error} The run goes on, and is reported by the next.")
+            self._is_closed = True
+        for file in () if self._is_closed else reversed(unsent(self._server)):
             with suppress(OSError, ValueError):
                 if (stored := json.loads(file.read_bytes()))["version"] <= FORMAT_VERSION:
                     file.unlink()  # Of two runs that start together, it fails for one.
                     self._ids.update(stored["ids"])
-                    self._waiting.extend(Request(*request) for request in stored["requests"])
-        threading.Thread(target=copy_context().run, args=[self._work], daemon=True).start()
-        return self
+                    self._waiting.extendleft(Request(*one) for one in reversed(stored["requests"]))
+
+    def _is_patient(self, began: float, seconds: float) -> bool:
+        waited = time.monotonic() - max(began, self._answered)
+        return not self._is_closed and (not self._is_set_up or waited < seconds)
 
     def __exit__(self, *_: object) -> None:
         try:
@@ -101,7 +133,9 @@ class Outbox:
         """Says whether all has been sent."""
         began = time.monotonic()
         with log.phase("Reporting to Prefect"):
-            while self._waiting and time.monotonic() - max(began, self._answered) < self._patience:
+            while (self._waiting or not self._is_set_up) and self._is_patient(
+                began, self._patience
+            ):
                 time.sleep(0.02)
         if self._waiting:
             self._patience = 0
@@ -118,27 +152,30 @@ class Outbox:
             log.warning(f"Prefect has not heard how this run ended ({error.strerror}).")
 
     def _work(self) -> None:
-        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
-            while not self._is_closed:
-                if self._server and self._server.is_starting:
-                    self._answered = time.monotonic()
-                    time.sleep(0.05)
-                    continue
-                try:
-                    with connected() as client:
-                        self._send_all(client)
-                except Exception as error:
-                    self._failures += 1
-                    is_lasting = isinstance(error, httpx.TimeoutException) or self._failures > 5
-                    if is_lasting and not self._is_out and not self._is_closed:
-                        self._is_out = True
-                        log.warning(
-                            f"Prefect's server does not answer ({type(error).__name__}). "
-                            "The work goes on, and is reported when the server is back."
-                        )
-                    time.sleep(PAUSE_SECONDS)
+        try:
+            self._set_up()
+        finally:
+            self._answered, self._is_set_up = time.monotonic(), True
+        while not self._is_closed:
+            if self._server and self._server.is_starting:
+                self._answered = time.monotonic()
+                time.sleep(0.05)
+                continue
+            try:
+                with connected(self._server) as client:
+                    self._send_all(client)
+            except Exception as error:
+                self._failures += 1
+                is_lasting = isinstance(error, httpx.TimeoutException) or self._failures > 5
+                if is_lasting and not self._is_out and not self._is_closed:
+                    self._is_out = True
+                    log.warning(
+                        f"Prefect's server does not answer ({type(error).__name__}). "
+                        "The work goes on, and is reported when the server is back."
+                    )
+                time.sleep(PAUSE_SECONDS)
 
-    def _send_all(self, client: SyncPrefectClient) -> None:
+    def _send_all(self, client: Any) -> None:
         while not self._is_closed:
             self._added.clear()
             if not self._waiting:
@@ -146,7 +183,10 @@ class Outbox:
                 continue
             first = self._waiting[0]
             logs = list(takewhile(lambda one: one.path == LOGS, islice(self._waiting.copy(), 200)))
-            self._send(client, first._replace(body=[one.body for one in logs]) if logs else first)
+            if not logs or _settings(self._server)[2]:
+                self._send(
+                    client, first._replace(body=[one.body for one in logs]) if logs else first
+                )
             for _ in range(len(logs) or 1):
                 self._waiting.popleft()
             self._answered, self._failures = time.monotonic(), 0
@@ -154,7 +194,7 @@ class Outbox:
                 self._is_out = False
                 log.info("Prefect's server answers again.")
 
-    def _send(self, client: SyncPrefectClient, request: Request) -> None:
+    def _send(self, client: Any, request: Request) -> None:
         """Raises if the server is out."""
         text = _ID.sub(lambda found: self._ids.get(found[0], found[0]), json.dumps(request[1:]))
         method, path, body = json.loads(text)
@@ -183,7 +223,16 @@ def unsent(server: PrefectServer | None) -> list[Path]:
 
 
 def _folder(server: PrefectServer | None) -> Path:
-    """Embedded servers have one database, whatever their port."""
-    settings = get_current_settings()
-    name = "embedded" if server and server.url else fingerprint(settings.api.url)
-    return Path(settings.home) / "oarlock-unsent" / name
+    home, name, _ = _settings(server)
+    return Path(home) / "oarlock-unsent" / name
+
+
+def _settings(server: PrefectServer | None) -> tuple[Any, str, bool]:
+    """Prefect's home, a name for the server's database, and whether logs are sent there."""
+    if server and server.url:
+        return server.home, "embedded", server.takes_logs
+    from prefect.settings import get_current_settings
+
+    found = get_current_settings()
+    name = fingerprint(found.api.url) if found.api.url else "embedded"
+    return found.home, name, found.logging.to_api.enabled

@@ -1,13 +1,11 @@
 """The Prefect server of a run: the configured one, or else an embedded one on loopback."""
 
-import gc
 import os
 import secrets
 import signal
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,7 +15,7 @@ import psutil
 
 from oarlock import log
 from oarlock.errors import OarlockError
-from oarlock.runtime.child import Child, Exited, Parent
+from oarlock.runtime.child import Child, Exited, Parent, without_collections
 from oarlock.runtime.signals import on_stop_signals
 from oarlock.threads import every
 
@@ -36,12 +34,16 @@ class PrefectServer(ExitStack):
         self.url: str | None = None
         """Of the embedded server, once `configure` has found that there is one."""
         self.password: str | None = None
+        self.home = ""
+        self.takes_logs = True
+        """Prefect's settings, as the embedded server's process has read them."""
         self._standing = standing
         self._settings = {"PREFECT_SERVER_API_HOST": "127.0.0.1", "PREFECT_UI_API_URL": "/api"}
         if not standing:
             self._settings.update(
                 PREFECT_SERVER_API_AUTH_STRING=f"oarlock:{secrets.token_hex(16)}",
                 PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
+                PREFECT_SERVER_CSRF_PROTECTION_ENABLED="false",
                 PREFECT_UI_ENABLED="false",
             )
         self._is_ready = False
@@ -60,11 +62,10 @@ class PrefectServer(ExitStack):
         """Point this process's Prefect at the server."""
         if self._child is None:
             return
-        with log.phase("Starting an embedded Prefect server"):
-            answer = self._child.answer(START_SECONDS)
+        answer = self._child.answer(START_SECONDS)
         if not isinstance(answer, tuple):
             raise OarlockError(f"The embedded Prefect server {answer or 'did not start in time.'}")
-        self.url, self.password = answer
+        self.url, self.password, self.home, self.takes_logs = answer
         if self.url:
             self._child.send("go")
             os.environ["PREFECT_API_URL"] = self.url
@@ -125,33 +126,30 @@ def bypass_proxies() -> None:
             os.environ.setdefault(f"{scheme}_proxy", proxies[scheme])
 
 
-@contextmanager
-def without_collections() -> Iterator[None]:
-    """Loading Prefect makes many lasting objects, which Python would keep searching for garbage."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 def main(parent: Parent) -> None:
-    """In the embedded server's process. Sends its address and password, if it is needed."""
+    """In the embedded server's process. If it is needed, it sends its address and settings."""
     # SLURM and systemd signal every process of a job, and the run has yet to record its end.
     on_stop_signals(signal.SIG_IGN)
     standing, port = parent.receive()
     del os.environ["PREFECT_API_URL"]
 
-    from prefect.settings import get_current_settings
+    with without_collections():
+        from prefect.settings import get_current_settings
 
     settings = get_current_settings()
     if settings.api.url:
-        parent.send((None, None))
+        parent.send((None, None, "", True))
         return
     listener, secret = _listen(port), settings.server.api.auth_string
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-    parent.send((url, secret and secret.get_secret_value()))
+    parent.send(
+        (
+            url,
+            secret and secret.get_secret_value(),
+            str(settings.home),
+            settings.logging.to_api.enabled,
+        )
+    )
 
     with without_collections():
         import locket

@@ -77,7 +77,7 @@ def test_rules_are_sure_and_merged_entities_keep_their_score(trained):
 
     plain = scores(nlp := spacy.load(trained.model_best))
     nlp.add_pipe("merge_entities")
-    assert scores(nlp) == plain and 0 < plain["PER"] < 1
+    assert scores(nlp) == plain and 0.5 < plain["PER"] < 1
     nlp.add_pipe("entity_ruler", first=True).add_patterns([{"label": "PORT", "pattern": "Riga"}])
     assert scores(nlp)["PORT"] == 1 > scores(nlp)["PER"]
 
@@ -94,8 +94,8 @@ def test_calibration_mends_scores_that_are_too_sure():
         found[-1, 0] = 2 * right.sum()
         return found
 
-    raw = histogram(2 * truth + 1)
-    slope, offset = calibration.fit({"ents": raw}, ["ents"])["fits"]["ents"]
+    raw, softened = (histogram((2 * truth + 1) / by) for by in (1, confidence.SOFTENING))
+    slope, offset = calibration.fit({"ents": softened}, ["ents"])["fits"]["ents"]
     assert (slope, offset) == pytest.approx((0.5, -0.5), abs=0.05)
     before = calibration.summary(raw, False)
     after = calibration.summary(histogram(slope * (2 * truth + 1) + offset), True)

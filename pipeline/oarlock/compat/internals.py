@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from spacy.language import Language
@@ -123,3 +125,11 @@ def run_pipe(nlp: Language, name: str, pipe: Any, docs: list[Doc], batch_size: i
     from spacy.util import _pipe
 
     return list(_pipe(docs, pipe, name, nlp.default_error_handler, {"batch_size": batch_size}))
+
+
+def init_config(**choices: Any) -> Any:
+    """spaCy's. It would import PyTorch only to learn whether spacy-transformers is installed."""
+    module: Any = import_module("spacy.cli.init_config")
+    if module.has_spacy_transformers.__module__ == module.__name__:
+        module.has_spacy_transformers = lambda: find_spec("spacy_transformers") is not None
+    return module.init_config(**choices)

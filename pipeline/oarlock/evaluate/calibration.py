@@ -7,7 +7,7 @@ import numpy
 
 from oarlock.corpus.marks import CATS, ENTS, SPANS, Mark
 from oarlock.evaluate.mistakes import is_annotated
-from oarlock.model.confidence import CALIBRATION_VERSION, DIGITS, logit
+from oarlock.model.confidence import CALIBRATION_VERSION, DIGITS, SOFTENING, logit
 
 if TYPE_CHECKING:
     from spacy.training import Example
@@ -57,7 +57,7 @@ def _compared(
 
 
 def fit(histograms: Histograms, kinds: Collection[str]) -> dict[str, Any]:
-    """What `meta.json` stores: Platt's logistic curve over the raw scores of each kind."""
+    """What `meta.json` stores: Platt's logistic curve over each kind's raw scores."""
     usable = {k: rows[:-1] for k, rows in histograms.items() if k in kinds}
     fits = {k: _logistic(rows) for k, rows in sorted(usable.items()) if rows.sum() >= FEWEST}
     return {"version": CALIBRATION_VERSION, "fits": fits}
@@ -69,7 +69,7 @@ def _logistic(rows: numpy.ndarray) -> list[float]:
     scikit-learn would take each rank longer to load than this takes in a whole training.
     """
     used = numpy.flatnonzero(rows.any(axis=1))
-    inputs = numpy.array([[logit(step / STEPS), 1] for step in used])
+    inputs = numpy.array([[SOFTENING * logit(s / STEPS), 1] for s in used.clip(0.5, STEPS - 0.5)])
     right, sizes = rows[used, 1], rows[used].sum(axis=1)
     unchanged, line = numpy.array([1.0, 0.0]), numpy.array([0.1, 0.0])
     for _ in range(60):

@@ -31,9 +31,7 @@ def reach(nlp: Language, pairs: Iterable[tuple[Doc, Doc]]) -> Reach:
     factories = {nlp.get_pipe_meta(name).factory: pipe for name, pipe in nlp.pipeline}
     spancat = factories.get("spancat") or factories.get("spancat_singlelabel")
     for own, gold in pairs:
-        is_same = len(own) == len(gold) and all(
-            a.orth == b.orth for a, b in zip(own, gold, strict=True)
-        )
+        is_same = own.to_array("ORTH").tobytes() == gold.to_array("ORTH").tobytes()
         wanted = {
             "tokens": [] if is_same else [gold[i : i + 1] for i in range(len(gold))],
             "entities": gold.ents if "ner" in factories else (),

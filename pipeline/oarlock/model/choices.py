@@ -7,9 +7,9 @@ from itertools import islice
 from typing import Any
 
 import numpy
-from spacy.cli.init_config import init_config
 from thinc.api import Config
 
+from oarlock.compat.internals import init_config
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.views import has_lone_sentences
 from oarlock.model.generate import components_for, generate_config

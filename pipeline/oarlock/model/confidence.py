@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 CALIBRATION_VERSION = 1
 DIGITS = 4
-_LEAST = 0.5 / 10**DIGITS
+SOFTENING = 4
+"""In training, raw scores' logits are divided by this, so that `DIGITS` tell the surest apart."""
+_LEAST = 1e-15
 
 
 @dataclass
@@ -35,10 +37,10 @@ def logit(score: float) -> float:
 
 
 class Rater:
-    def __init__(self, nlp: "Language", calibrated: bool) -> None:
+    def __init__(self, nlp: "Language", is_saved: bool) -> None:
         from spacy.pipeline import EntityRecognizer, MultiLabel_TextCategorizer, TextCategorizer
 
-        stored = nlp.meta.get("oarlock", {}).get("calibration", {}) if calibrated else {}
+        stored = nlp.meta.get("oarlock", {}).get("calibration", {})
         self.fits = stored["fits"] if stored.get("version") == CALIBRATION_VERSION else {}
         """For each kind of mark, the slope and the offset of a logistic curve."""
         self.recognizers = {n for n, pipe in nlp.pipeline if isinstance(pipe, EntityRecognizer)}
@@ -52,7 +54,8 @@ class Rater:
         """Those that the model has scores for."""
         factories = (nlp.get_pipe_config(name) for name in nlp.pipe_names)
         self.kinds += [SPANS + f["spans_key"] for f in factories if "spancat" in f["factory"]]
-        self.labels = [label for labels, _ in self._categorizers for label in labels]
+        if not is_saved:
+            self.fits = dict.fromkeys(self.kinds, (1 / SOFTENING, 0))
         self.is_exclusive = [limit for _, limit in self._categorizers] == [None]
 
     def describe(self) -> str:
@@ -111,8 +114,8 @@ class Rater:
         if score is None:
             return 1.0
         if fit := self.fits.get(kind):
-            score = 1 / (1 + math.exp(-fit[0] * logit(score) - fit[1]))
-        return round(float(score), DIGITS)
+            return round(1 / (1 + math.exp(min(-fit[0] * logit(score) - fit[1], 50))), DIGITS)
+        return float(score)
 
 
 def _replayed(ner: Any, docs: list["Doc"]) -> list[Any]:
@@ -142,7 +145,7 @@ def _replayed(ner: Any, docs: list["Doc"]) -> list[Any]:
                 allowed &= (letters != "B") & (letters != "I")
             allowed[move], taken[row, move] = True, 1
             rivals = numpy.minimum(scores[row, allowed] - scores[row, move], 50)
-            found[index][at] = 1 / float(numpy.exp(rivals).sum())
+            found[index][at] = 1 / float(numpy.exp(rivals, dtype="float64").sum())
         ner.transition_states([states[index] for index in live], taken)
     model.clear_memory()
     return found

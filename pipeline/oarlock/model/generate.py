@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from spacy.cli.init_config import init_config
 from spacy.language import Language
 from thinc.api import Config
 
+from oarlock.compat.internals import init_config
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.model.loading import ModelSpec

@@ -3,7 +3,7 @@
 import gc
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import metadata
 from importlib.metadata import version
@@ -35,7 +35,7 @@ class ModelSpec:
     options: spec.Prediction
     isolation: str
     has_transformer: bool = False
-    """As far as a folder's config tells."""
+    """As far as its config tells."""
 
     @classmethod
     def of(cls, model: spec.File, options: spec.Options, code: Code | None = None) -> "ModelSpec":
@@ -58,7 +58,11 @@ class ModelSpec:
                 f"nor an installed package. {remedy}"
             ) from None
         digest = fingerprint(model, release, code.digest)
-        return cls(os.fspath(model), digest, code, own, code.digest)
+        found = cls(os.fspath(model), digest, code, own, code.digest)
+        files, config = metadata.files(found.name) or (), found.config()
+        is_plain = config and sum(file.suffix == ".py" for file in files) == 1
+        isolation = code.isolation(config) if is_plain else code.digest
+        return replace(found, isolation=isolation, has_transformer="transformer" in config)
 
     @property
     def locations(self) -> list[Location]:
@@ -198,6 +202,7 @@ def loaded(wanted: ModelSpec | TokenizerSpec) -> Loaded:
         if _loaded:
             del held
             _loaded.clear()
+            gc.unfreeze()
             gc.collect()
         nlp = wanted.build()
         held = _loaded[key] = Loaded(nlp, len(nlp.vocab.strings))

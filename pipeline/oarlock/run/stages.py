@@ -9,10 +9,10 @@ from importlib.util import find_spec
 from itertools import chain
 from typing import Any
 
-from spacy.cli.init_config import init_config
 from thinc.api import Config
 
 from oarlock import log, spec
+from oarlock.compat.internals import init_config
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import GateFailed, InputError
 from oarlock.evaluate.evaluation import Evaluation

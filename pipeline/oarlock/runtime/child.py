@@ -5,6 +5,7 @@ standard input and output. Whatever the child prints or logs arrives as `Printed
 """
 
 import ctypes
+import gc
 import importlib
 import logging
 import os
@@ -16,7 +17,8 @@ import sys
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, Self
 from weakref import WeakSet
@@ -203,7 +205,9 @@ def serve() -> None:
     log.take_over(lambda level, message: parent.send(Printed(message, level)))
     if os.environ.pop(WITHOUT_TORCH, None):
         hide_torch()
-    importlib.import_module(sys.argv[1]).main(parent)
+    with without_collections():
+        module = importlib.import_module(sys.argv[1])
+    module.main(parent)
     sys.stderr.flush()
     os._exit(0)
 
@@ -241,3 +245,17 @@ def child_environment() -> dict[str, str]:
     environment.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_TELEMETRY="1")
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     return environment
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Loading makes many lasting objects, which Python would keep searching for garbage.
+
+    It is for Oarlock's own processes, and `gc.unfreeze` lets those objects go again.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -4,6 +4,7 @@ Never in the client or a Dask worker itself, so that a record that crashes takes
 a cancelled partition can be stopped, and one job's `--code` never meets another's.
 """
 
+import gc
 import os
 import pickle
 import queue
@@ -19,7 +20,15 @@ from typing import Any
 import cloudpickle
 
 from oarlock.errors import ClusterError, Interrupted, OarlockError, describe, machine_fault
-from oarlock.runtime.child import Child, Exited, Parent, Printed, environment_for, for_the_client
+from oarlock.runtime.child import (
+    Child,
+    Exited,
+    Parent,
+    Printed,
+    environment_for,
+    for_the_client,
+    without_collections,
+)
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.partitions import Measured, Partition, Task, divide, measured, units_of
 from oarlock.runtime.workers import WORKER_SECONDS, cancellation, claimed, placement, slots_of
@@ -168,8 +177,10 @@ def main(parent: Parent) -> None:
         verb, argument = parent.receive()
         try:
             if verb == "load":
-                task = pickle.loads(argument)
-                task.prepare()
+                gc.unfreeze()
+                with without_collections():
+                    task = pickle.loads(argument)
+                    task.prepare()
                 parent.send(Measured(None))
             elif verb == "run":
                 parent.send(measured(task, argument))

@@ -13,7 +13,7 @@ from oarlock.collective.connections import Connections
 from oarlock.collective.tcp import TcpCollective
 from oarlock.errors import describe, machine_fault
 from oarlock.model.device import Device, faster_blas
-from oarlock.runtime.child import Parent
+from oarlock.runtime.child import Parent, without_collections
 from oarlock.runtime.rank import LINK, PEERS, SupervisedRank
 from oarlock.trainer.state import Assignment
 
@@ -31,7 +31,10 @@ def _work(rank: SupervisedRank, work: Assignment) -> dict[str, Any]:
         os.chdir(work.directory)
     device = Device.current()
     # Numba compiles the kernels if this machine has not run them before.
-    with rank.activity.doing("loading spaCy and the kernels", manner="loads"):
+    with (
+        rank.activity.doing("loading spaCy and the kernels", manner="loads"),
+        without_collections(),
+    ):
         from oarlock.trainer import evaluator, loop
 
         if not work.options.no_accel and not work.solves:

@@ -72,7 +72,7 @@ def _recognise(ner: Any, docs: list[Doc]) -> bool:
     if moves is None or (tags % _OUTSIDE).any() or given[3:].any():
         return False
     tags[:] = _OUTSIDE
-    ends, chances = _ends(docs), numpy.ones(len(tags), "float32")
+    ends, chances = _ends(docs), numpy.ones(len(tags))
     _entity_moves(*_scoring(ner, docs), *moves, ends, starts, is_space, tags, types, chances)
     _annotate(ner, docs, ENT_IOB=tags, ENT_TYPE=types)
     listed = chances.tolist()
@@ -125,7 +125,7 @@ def _annotate(parser: Any, docs: list[Any], **columns: numpy.ndarray) -> None:
             hook(doc)
 
 
-@kernel(_WEIGHTS, _ROOM, *[_NUMBERS] * 5, _FOUND, _FOUND, writes(1))
+@kernel(_WEIGHTS, _ROOM, *[_NUMBERS] * 5, _FOUND, _FOUND, writes(1, "float64"))
 def _entity_moves(
     weights: Any,
     room: Any,
@@ -159,9 +159,9 @@ def _entity_moves(
                     best = move
             if best < 0:
                 break
-            total = numpy.float32(0)
+            total = 1.0  # In double precision, as most moves are all but certain.
             for move in range(len(kinds)):
-                if is_valid[move] and scores[move] > scores[best] - 16:
+                if is_valid[move] and move != best:
                     total += numpy.exp(scores[move] - scores[best])
             chances[token] = 1 / total
             if kinds[best] in (_BEGIN, _UNIT):
