@@ -89,7 +89,7 @@ def labels(work: Path) -> None:
     """An untrained bag of words, which costs the same to score."""
     import spacy
 
-    for count, docs in ((200, 2000), (2000, 2000), (200, 20_000)):
+    for count, docs in ((200, 4000), (2000, 4000), (200, 40_000)):
         nlp, names = spacy.blank("en"), [f"class {number}" for number in range(count)]
         settings = {
             "@architectures": "spacy.TextCatBOW.v3",
@@ -104,13 +104,11 @@ def labels(work: Path) -> None:
         nlp.to_disk(work / "classifier")
         rows = ({"text": f"text {n}", "label": names[n % count]} for n in range(docs))
         (file := work / "classes.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-        measure(*OARLOCK, "preprocess", file, "-o", work / "classes")
+        measure(*OARLOCK, "preprocess", file, "-o", work / "classes", "--format", "jsonl")
         run = measure(
             *OARLOCK, "evaluate", work / "classifier", work / "classes", "--workers", 1, memory=True
         )
-        print(
-            f"{count:,} labels, {docs:,} documents: {run.seconds:.1f} s, {run.total_memory / 1e6:.0f} MB"
-        )
+        print(f"{count} labels, {docs} texts: {run.seconds:.1f} s, {run.total_memory / 1e6:.0f} MB")
 
 
 def length(work: Path) -> None:

@@ -97,6 +97,8 @@ def _execute(options: spec.Command) -> Any:
         from oarlock.run.versions import history, rollback
 
         return rollback(options) if isinstance(options, spec.Rollback) else history(options)
+    if isinstance(options, spec.Export):
+        hide_torch()
     if not isinstance(options, spec.Workers):
         return api.execute(options)
     from oarlock.runtime.slurm import SlurmTask

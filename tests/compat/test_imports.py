@@ -3,9 +3,11 @@
 import json
 import sys
 
+import catalogue
 import pytest
+import srsly
 
-from oarlock.compat.imports import may_need_torch
+from oarlock.compat.imports import may_need_torch, remember_msgpack_hooks
 from support import configs
 from support.commands import run
 
@@ -47,3 +49,13 @@ def test_nothing_is_hidden_from_an_unknown_plug_in(with_torch, tmp_path):
     (info / "METADATA").write_text("Name: plugin\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[spacy_architectures]\nmine = plugin:make\n")
     assert run(sys.executable, "-c", SCRIPT, cwd=tmp_path).stdout == "True True True\n"
+
+
+def test_a_msgpack_hook_that_is_registered_late_is_used(monkeypatch):
+    remember_msgpack_hooks()
+    assert srsly.msgpack_loads(srsly.msgpack_dumps([1])) == [1]
+    key = (*srsly.msgpack_encoders.namespace, "late")
+    monkeypatch.setitem(
+        catalogue.REGISTRY, key, lambda one, chain: "set" if one == {1} else chain(one)
+    )
+    assert srsly.msgpack_loads(srsly.msgpack_dumps([{1}])) == ["set"]

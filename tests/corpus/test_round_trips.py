@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from spacy.tokens import Doc, DocBin, Span, SpanGroup
 
 import oarlock
+from oarlock.corpus import docbin
+from oarlock.corpus.docs import to_row
 from support import commands, documents
 from support.corpora import read_path
 
@@ -161,3 +163,12 @@ def test_every_export_reads_back_with_any_labels(in_process, tmp_path_factory, e
     for name in ("text", "words", "ents", "tags", "heads", "deps"):
         assert after.column(name) == before.column(name)
     assert not after.problems
+
+
+def test_a_spacy_file_that_is_written_in_pieces_holds_the_same_docs(monkeypatch, tmp_path):
+    monkeypatch.setattr(docbin, "MOST_STRINGS", 10)
+    monkeypatch.setattr(docbin, "BATCH_DOCS", 17)
+    rows = [to_row(doc) for doc in documents.make(60, seed=2)]
+    with open(tmp_path / "all.spacy", "wb") as stream:
+        docbin.write_docbin(rows, stream)
+    assert [to_row(doc) for doc in documents.load(tmp_path / "all.spacy")] == rows

@@ -6,6 +6,7 @@ takes several seconds and 200 MB in every process.
 
 import re
 import sys
+from functools import lru_cache
 
 WITHOUT_TORCH = "OARLOCK_WITHOUT_TORCH"
 """Set in the environment of such a child process."""
@@ -49,3 +50,16 @@ class _Hiding:
             kept = [one for one in every if package_of(one) not in _TRANSFORMERS]
             catalogue.AVAILABLE_ENTRY_POINTS = catalogue.importlib_metadata.EntryPoints(kept)
             raise ModuleNotFoundError(name)
+
+
+def remember_msgpack_hooks() -> None:
+    """srsly searches all entry points whenever it packs or unpacks, which spaCy does for each Doc.
+
+    That takes longer than making the Doc. Here it searches only when more has been registered.
+    """
+    import catalogue
+    from srsly.msgpack import msgpack_decoders, msgpack_encoders
+
+    for registry in (msgpack_decoders, msgpack_encoders):
+        found = lru_cache(1)(lambda _, own=registry: catalogue.Registry.get_all(own))
+        registry.get_all = lambda found=found: found(len(catalogue.REGISTRY))

@@ -8,6 +8,7 @@ from spacy.language import Language
 from spacy.tokens import Doc, Span, SpanGroup
 from spacy.vocab import Vocab
 
+from oarlock.compat.imports import remember_msgpack_hooks
 from oarlock.corpus.schema import Row, joined
 
 _STRING_ATTRIBUTES = {
@@ -21,6 +22,8 @@ _STRING_ATTRIBUTES = {
 }
 _IOB = {"I": 1, "O": 2, "B": 3}
 _SENTENCE_START = {True: 1, False: -1, None: 0}
+
+remember_msgpack_hooks()
 
 
 def to_doc(vocab: Vocab, row: Row) -> Doc:
