@@ -43,7 +43,7 @@ def usage(one: Field) -> str:
 def table(options: list[Field], flags: bool = True) -> str:
     rows = ["| Flag " * flags + "| Name | Meaning |", "|---" * (2 + flags) + "|"]
     for one in options:
-        is_required = one.default is MISSING and one.default_factory is MISSING
+        is_required = spec.is_required(one) and one.default_factory is MISSING
         meaning = help_of(one) + " Required." * is_required
         meaning += " The flag may be repeated." * one.metadata.get("repeat", False)
         rows.append(f"| {usage(one)} " * flags + f"| `{one.name}` | {meaning} |")

@@ -2,7 +2,7 @@
 
 import inspect
 import runpy
-from dataclasses import MISSING, fields
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -32,14 +32,14 @@ FLAGS = [
     for name, kind in spec.COMMANDS.items()
     for options in options_of(kind).values()
     for one in options
-    if spec.flag_of(one) and one.default is not MISSING and not is_positional(one)
+    if spec.flag_of(one) and not spec.is_required(one) and not is_positional(one)
 ]
 
 
 def required(name):
     words = [name]
     for one in (one for some in options_of(spec.COMMANDS[name]).values() for one in some):
-        if one.default is MISSING and spec.flag_of(one):
+        if spec.is_required(one) and spec.flag_of(one):
             words += ["/x"] if is_positional(one) else [spec.flag_of(one), "/x"]
     return words
 

@@ -5,7 +5,7 @@ import json
 import os
 import shlex
 from collections.abc import Callable
-from dataclasses import MISSING, Field, fields
+from dataclasses import Field, fields
 from typing import Any, NoReturn, get_args
 
 from oarlock import spec
@@ -73,7 +73,7 @@ def _add(add_argument: Callable[..., Any], one: Field, is_job: bool) -> None:
     if is_positional(one):
         add_argument(one.name, **settings)
     elif flag := spec.flag_of(one):
-        required = one.default is MISSING and not is_job  # A job file may give it.
+        required = spec.is_required(one) and not is_job  # A job file may give it.
         flags = filter(None, (flag, about.get("short")))
         add_argument(*flags, dest=one.name, required=required, **settings)
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from dataclasses import MISSING, Field
+from dataclasses import Field
 from functools import update_wrapper
 from typing import Any
 
@@ -105,7 +105,7 @@ def _joined(before: dict[str, Any], given: dict[str, Any], keeps_nulls: bool) ->
 
 def _parameter(one: Field) -> inspect.Parameter:
     default, annotation = one.default, one.type
-    if default is MISSING:
+    if spec.is_required(one):
         default = inspect.Parameter.empty
     elif section := spec.section_of(one):
         default, annotation = None, section | None

@@ -68,8 +68,8 @@ def _renaming(text: str) -> tuple[str, str]:
     return old, new
 
 
-def _output(metavar: str, description: str, default: Any = MISSING) -> Any:
-    return option(default, metavar, description, flag="--output", short="-o")
+def _output(metavar: str, description: str, default: Any = MISSING, **more: Any) -> Any:
+    return option(default, metavar, description, flag="--output", short="-o", **more)
 
 
 def _data(metavar: str = "DATA") -> Any:
@@ -474,7 +474,7 @@ class Annotate(Workers, Prediction, Texts):
     model: File = _model()
     inputs: Files = _data("INPUT")
     output: File | None = _output(
-        "OUTPUT", "A .csv, .jsonl or .json file, or the folder for a corpus.", None
+        "OUTPUT", "A .csv, .jsonl or .json file, or the folder for a corpus.", None, required=True
     )
     _: KW_ONLY
     to: Tool | None = _tool("the file")
@@ -556,6 +556,11 @@ COMMANDS: dict[str, type[Command]] = {
 }
 NOT_PARAMETERS = ("client", "dry_run", "gpu_id", "name", "workers")
 """Of a flow. A deployment has its own name, and has its workers in `cluster`."""
+
+
+def is_required(one: Field) -> bool:
+    """In a command and a flow. Python can do without one that is only marked `required`."""
+    return one.default is MISSING or "required" in one.metadata
 
 
 def flag_of(one: Field) -> str | None:

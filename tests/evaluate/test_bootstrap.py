@@ -57,8 +57,9 @@ def test_auc_and_custom_scores_get_the_spread_that_fresh_samples_have():
     )
     numpy.add.at(grouped.docs, groups, 1)
     scores = score(examples)
+    (pipe := nlp.add_pipe("textcat_multilabel")).add_label("A")
     for found in (
-        categories.means(scores, grouped, examples, groups, exclusive=False),
+        categories.means(scores, grouped, pipe, [categories.block_of(pipe, examples)], groups),
         scoring.opaque_estimates([score], examples, {"cats_score": scores["cats_score"]}),
     ):
         assert found["cats_score"].value == scores["cats_score"]

@@ -1,6 +1,7 @@
 """What release 0.1.0 offered and stored keeps working. `record.py` made the stored folders."""
 
 import json
+import re
 import runpy
 import shutil
 import tarfile
@@ -35,6 +36,8 @@ def recorded(folder, name):
 def test_every_name_argument_field_flag_and_flow_parameter_is_still_there(made):
     now = interface()
     for name, before in recorded(made, "interface").items():
+        if name == "annotate":  # Its output has become optional.
+            before = [re.sub("output=.*", "output=None", one) for one in before]
         assert set(before) <= set(now[name]), name
         by_position = [one for one in before if one.startswith("POSITIONAL")]
         assert now[name][: len(by_position)] == by_position, name

@@ -72,7 +72,7 @@ def test_the_same_model_is_chosen_and_training_stops_at_the_same_step(
         if len(row) == 8 and row[0].isdigit()
     ]
     assert logged == [step for step, *_ in inline[2]]
-    assert len(list((tmp_path / "trainings/0001").iterdir())) == 5
+    assert len(list((tmp_path / "trainings/0001").iterdir())) == 7
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy
 from spacy.pipeline import MultiLabel_TextCategorizer
-from spacy.scorer import PRFScore
+from spacy.scorer import PRFScore, ROCAUCScore
 from spacy.training import Example
 
 from oarlock.evaluate.counts import GROUPS, RESAMPLES, SEPARATOR, Estimate, GroupedCounts
@@ -66,19 +66,14 @@ def _by_label(pipe: Any, blocks: Sequence[Block]) -> Iterator[tuple[numpy.ndarra
         yield values, gold > 0, gold <= 0 if _is_exclusive(pipe) else gold == 0
 
 
-def _beaten(values: numpy.ndarray, others: numpy.ndarray) -> numpy.ndarray:
-    """The share of the others that each value is above. A tie counts half."""
-    ranked = numpy.sort(others)
-    return (ranked.searchsorted(values) + ranked.searchsorted(values, "right")) / (2 * len(ranked))
-
-
 def scores(pipe: Any, blocks: Sequence[Block]) -> dict[str, Any]:
     """As `Scorer.score_cats`, which keeps Python objects for each label of each document."""
     labels, areas = pipe.labels, dict[str, float | None]()
     each = {label: PRFScore() for label in labels}
     for label, (values, has, lacks) in zip(labels, _by_label(pipe, blocks), strict=True):
-        is_mixed = has.any() and lacks.any()
-        areas[label] = float(_beaten(values[has], values[lacks]).mean()) if is_mixed else None
+        area: Any = ROCAUCScore()
+        area.golds, area.cands = has[has | lacks].astype(float), values[has | lacks]
+        areas[label] = float(area.score) if has.any() and lacks.any() else None
     for gold, predicted in (p for one in blocks for pairs in outcomes(pipe, one) for p in pairs):
         if gold:
             each[gold].tp += gold == predicted
@@ -150,3 +145,9 @@ def _auc_shift(
         sizes = numpy.bincount(groups[mine], minlength=GROUPS)
         shift += sign * (drawn @ sums.astype("float32")) / (drawn @ sizes.astype("float32")).clip(1)
     return shift
+
+
+def _beaten(values: numpy.ndarray, others: numpy.ndarray) -> numpy.ndarray:
+    """The share of the others that each value is above. A tie counts half."""
+    ranked = numpy.sort(others)
+    return (ranked.searchsorted(values) + ranked.searchsorted(values, "right")) / (2 * len(ranked))
