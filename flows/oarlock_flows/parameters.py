@@ -1,10 +1,10 @@
 """Flows whose parameters, and so the form in Prefect's UI, are made from the spec."""
 
 import inspect
-from collections.abc import Callable, Iterable
-from dataclasses import Field
-from functools import update_wrapper
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import MISSING, Field, field, fields, make_dataclass
+from functools import cache, update_wrapper
+from typing import Any, get_args, get_origin
 
 from prefect import Flow, flow
 from prefect.context import FlowRunContext
@@ -36,25 +36,26 @@ def flow_with(
         call.__doc__ = f"{work.__doc__}\n\nArgs:{described}"
         # A run may give part of a section, so `spec` checks the options once they are merged.
         settings: Any = {"persist_result": True, "validate_parameters": False}
-        whole = flow(name=name, description=work.__doc__, **settings)(call)
-        for section in (whole.parameters.definitions or {}).values():
-            section.pop("required", None)
-            for schema in section["properties"].values():
-                _allow_null(schema)
-        return whole
+        return flow(name=name, description=work.__doc__, **settings)(call)
 
     return made
 
 
-def _allow_null(schema: dict[str, Any]) -> None:
-    for inner in (schema, *schema.get("anyOf", ())):
-        if isinstance(values := inner.get("additionalProperties"), dict):
-            _allow_null(values)
-    kind = {
-        key: schema.pop(key) for key in ("type", "items", "additionalProperties") if key in schema
-    }
-    if (kinds := [kind] if kind else schema.get("anyOf")) and {"type": "null"} not in kinds:
-        schema["anyOf"] = [*kinds, {"type": "null"}]
+@cache
+def _partial(section: Any) -> Any:
+    """For the form, which Prefect's server enforces: any key may be left out, or be null."""
+
+    def relaxed(one: Field) -> tuple[str, Any, Any]:
+        kind: Any = one.type
+        if mapping := next(
+            (k for k in (kind, *get_args(kind)) if get_origin(k) in (dict, Mapping)), None
+        ):
+            kind = dict[str, get_args(mapping)[1] | None]  # type: ignore[misc]
+        default = None if one.default is MISSING else one.default
+        return one.name, kind | None, field(default=default, metadata=one.metadata)
+
+    own = {"__doc__": section.__doc__, "__pydantic_config__": section.__pydantic_config__}
+    return make_dataclass(section.__name__, map(relaxed, fields(section)), namespace=own)
 
 
 def _stored() -> dict[str, Any]:
@@ -104,10 +105,13 @@ def _joined(before: dict[str, Any], given: dict[str, Any], keeps_nulls: bool) ->
 
 
 def _parameter(one: Field) -> inspect.Parameter:
+    annotation: Any
     default, annotation = one.default, one.type
+    if section := spec.section_of(one):
+        default, annotation = None, _partial(section)
     if spec.is_required(one):
         default = inspect.Parameter.empty
-    elif section := spec.section_of(one):
-        default, annotation = None, section | None
+    elif section:
+        annotation |= None
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     return inspect.Parameter(one.name, kind, default=default, annotation=annotation)

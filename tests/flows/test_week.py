@@ -31,7 +31,7 @@ from oarlock_flows.stages import annotate, audit, evaluate, preprocess, train
 def own(config, data, dev):
     corpus = preprocess(data, "corpus", config=config, reading={"dedupe": True})["corpus"]
     model = train(config, "trained", train=corpus)["model_best"]
-    assert annotate(model, dev, "picked.csv", pick=3)["docs"] == 3
+    assert annotate(model, dev, "found.csv", reading={"strict": True})["docs"] == 40
     assert audit(dev, "audit", config=config, folds=2)["docs"] == 40
     return evaluate(model, dev)["scores"]["ents_f"]
 

@@ -20,9 +20,9 @@ SMALLEST_POOL = 1000
 READ_CHARACTERS = 2000
 
 
-def labelled_texts(model: ModelSpec) -> numpy.ndarray:
-    """Sorted hashes of the texts in the model's run folder, as they are and as phrases."""
-    found = [numpy.empty(0, "uint64")]
+def labelled_texts(model: ModelSpec) -> list[numpy.ndarray]:
+    """Sorted hashes of the texts in the model's run folder: with its test set, and without."""
+    found, tested = [numpy.empty(0, "uint64")], list[numpy.ndarray]()
     for root in _run_folders(model):
         places = [
             root / kind / name
@@ -35,9 +35,10 @@ def labelled_texts(model: ModelSpec) -> numpy.ndarray:
                 (place / TRAINED_ON).open() as stream,
             ):
                 found.append(numpy.load(stream, allow_pickle=False))
-        for place in (root / "corpus" / role for role in ("train", "dev", "test")):
+        for role, hashes in (("train", found), ("dev", found), ("test", tested)):
+            place = root / "corpus" / role
             for table in Corpus.open(place).tables(["text"]) if is_corpus(place) else ():
-                found.append(
+                hashes.append(
                     numpy.array(list(map(_loose_hash, table["text"].to_pylist())), "uint64")
                 )
     if len(found) == 1:
@@ -45,7 +46,7 @@ def labelled_texts(model: ModelSpec) -> numpy.ndarray:
             f"{model} is not in the folder of its training, so the texts that it was trained on "
             "are unknown, and may be picked."
         )
-    return numpy.unique(numpy.concatenate(found))
+    return [numpy.unique(numpy.concatenate(some)) for some in (found + tested, found)]
 
 
 def _run_folders(model: ModelSpec) -> set[Location]:
@@ -61,9 +62,15 @@ def _loose_hash(text: str) -> int:
     return hash_of(phrase_of(text).encode())
 
 
-def pick(corpus: Corpus, count: int, labelled: numpy.ndarray) -> pa.Table:
+def pick(corpus: Corpus, count: int, labelled: list[numpy.ndarray]) -> pa.Table:
     """The best first."""
-    pool = _most_doubtful(corpus, max(POOL * count, SMALLEST_POOL), labelled)
+    size = max(POOL * count, SMALLEST_POOL)
+    if len(pool := _most_doubtful(corpus, size, labelled[0])) < count:
+        before, pool = len(pool), _most_doubtful(corpus, size, labelled[1])
+        if len(pool) > before:
+            log.warning(
+                "too few texts are new, so the model's test texts count too. Do not train on those."
+            )
     if not pool:
         raise InputError("Every one of these texts is labelled already. Give new texts.")
     if len(pool) < count:
