@@ -1,6 +1,6 @@
 """An audit: a training for each fold, its disagreements, and the files that list them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from importlib.resources import files
 from typing import Any
@@ -10,7 +10,7 @@ from thinc.api import Config
 
 from oarlock import log, spec
 from oarlock.audit.phrases import Phrases
-from oarlock.audit.suspects import Fold, Suspect, SuspectTask
+from oarlock.audit.suspects import Confusions, Fold, Suspect, SuspectTask, discounted
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.twins import find_twins
 from oarlock.errors import InputError, OarlockError
@@ -75,9 +75,11 @@ class Folds(Search):
                 else OarlockError(f"A fold has failed: {error!r}")
             )
         return [
-            Fold(self._model(f"{t.root.url}/model-best"), t.corpora["dev"])
+            Fold(
+                self._model(f"{t.root.url}/model-best"), t.corpora["dev"], t.recipe.trains_only_bags
+            )
             for t in trials
-            if t.root
+            if t.root and t.recipe
         ]
 
     def _recipes(self, default: Config) -> list[Settings]:
@@ -149,21 +151,27 @@ def _suspects(
     folds: list[Fold], phrases: Phrases, cluster: Cluster
 ) -> tuple[list[Suspect], Counter[str]]:
     """Each record's firmest disagreement, in order, and how many there are of each kind."""
-    kept, kinds, confusions = list[Suspect](), Counter[str](), Counter[frozenset[str]]()
+    kept, kinds, confusions = (
+        list[Suspect](),
+        Counter[str](),
+        defaultdict[frozenset[str], float](float),
+    )
 
-    def collect(records: list[list[Suspect]]) -> None:
+    def collect(result: tuple[list[list[Suspect]], Confusions]) -> None:
+        records, more = result
+        for pair, mass in more.items():
+            confusions[pair] += mass
         found = [
             max((one.weighed(phrases) for one in own), key=lambda one: one.score) for own in records
         ]
         kinds.update(one.kind for one in found)
-        confusions.update(one.pair for one in found)
         kept.extend(found)
         kept.sort(key=lambda one: (-one.score, one.row["file"], one.row["line"], one.row["text"]))
         del kept[MOST_SUSPECTS:]
 
     work = [fold.blocks for fold in folds]
     run_task(SuspectTask(folds[0].model.isolation), work, cluster, _PREDICTING, collect)
-    return sorted((one.discounted(confusions) for one in kept), key=lambda one: -one.score), kinds
+    return sorted(discounted(kept, confusions), key=lambda one: -one.score), kinds
 
 
 def _leaks(test: Corpus, train: Corpus) -> list[tuple[Any, ...]]:

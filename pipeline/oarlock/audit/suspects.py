@@ -1,8 +1,9 @@
 """Where a model disagrees with records that it never saw, and how firmly."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from heapq import nlargest
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from spacy.training import Example
 
 BLOCK_DOCS = 250
+RIVALS = 8
 UNSURE = 0.5
 """Stands for a model's confidence that a labelled span is none. Only other records can tell."""
 _KINDS = {
@@ -37,6 +39,8 @@ class Suspect:
     outcome: Outcome
     """Its gold is what the record gives, and its prediction what the model suggests."""
     score: float
+    rivals: tuple[tuple[str, float], ...] = ()
+    """For one class of several: the likeliest others, with their probabilities."""
 
     @property
     def kind(self) -> str:
@@ -53,17 +57,6 @@ class Suspect:
     def _described(self, label: str, place: tuple[int, int] | None) -> str:
         return f"{label}: {self.row['text'][slice(*place)]}" if place else label
 
-    def discounted(self, confusions: Counter[frozenset[str]]) -> "Suspect":
-        """Where two classes are often confused, it is more likely the model that is wrong."""
-        if self.outcome.task != CATS:
-            return self
-        doubt = (1 - self.score) * confusions[self.pair]
-        return replace(self, score=self.score / (self.score + doubt))
-
-    @property
-    def pair(self) -> frozenset[str]:
-        return frozenset((self.outcome.gold, self.outcome.predicted))
-
     def weighed(self, phrases: Phrases) -> "Suspect":
         """A span's score is the mean of the model's confidence and the other records' word."""
         one = self.outcome
@@ -77,10 +70,31 @@ class Suspect:
         return replace(self, score=(self.score * support) ** 0.5)
 
 
+Confusions = dict[frozenset[str], float]
+"""For two classes, the probability that all records of either give to the other."""
+
+
+def discounted(suspects: list[Suspect], confusions: Confusions) -> list[Suspect]:
+    """Where the classes are often confused, it is more likely the model that is wrong."""
+    usual = [
+        0.05
+        + sum(p * (confusions[frozenset((one.outcome.gold, name))] - p) for name, p in one.rivals)
+        for one in suspects
+    ]
+    mean = sum(usual) / max(len(usual), 1)
+    return [
+        replace(one, score=one.score / (one.score + (1 - one.score) * own / mean))
+        if one.rivals
+        else one
+        for one, own in zip(suspects, usual, strict=True)
+    ]
+
+
 @dataclass(frozen=True)
 class Fold:
     model: ModelSpec
     corpus: Corpus
+    is_bag: bool
 
     @property
     def blocks(self) -> Chunk:
@@ -99,10 +113,10 @@ class SuspectTask:
     def prepare(self) -> None:
         import spacy  # noqa: F401
 
-    def run(self, partition: Partition) -> list[list[Suspect]]:
+    def run(self, partition: Partition) -> tuple[list[list[Suspect]], Confusions]:
         from oarlock.corpus.docs import blank_of, to_doc
 
-        found = []
+        found, confusions = [], defaultdict[frozenset[str], float](float)
         for chunk in partition:
             predictor, ends = Predictor.of(chunk.item.model), (chunk.start, chunk.stop)
             columns = [*DOC_COLUMNS, "id", "meta", "file", "line"]
@@ -111,11 +125,16 @@ class SuspectTask:
                 docs, ratings = predictor.rate([blank_of(predictor.nlp, row) for row in block])
                 for row, doc, rating in zip(block, docs, ratings, strict=True):
                     example = predictor.example(doc, to_doc(predictor.nlp.vocab, row))
-                    classes = _classes(example, predictor.rater.is_exclusive)
-                    found.append(
-                        [Suspect(row, *one) for one in (*_spans(example, rating.marks), *classes)]
-                    )
-        return list(filter(None, found))
+                    own = [Suspect(row, *one) for one in _spans(example, rating.marks)]
+                    if not predictor.rater.is_exclusive:
+                        own += (Suspect(row, *one) for one in _labels(example))
+                    elif any(example.y.cats.values()):
+                        # A bag of words grows surer with the length of a text, whatever it says.
+                        typical = chunk.item.corpus.tokens / chunk.item.corpus.docs
+                        heat = (len(doc) / typical) ** 0.5 if chunk.item.is_bag else 1
+                        own += _class(row, example, heat, confusions)
+                    found.append(own)
+        return list(filter(None, found)), confusions
 
     def give_up(self, chunk: Chunk, cause: str) -> None:
         raise OarlockError(
@@ -131,15 +150,24 @@ def _spans(example: "Example", marks: list[Mark]) -> Iterator[tuple[Outcome, flo
             yield one, scores.get((*(one.predicted_range or ()), one.predicted)) or UNSURE
 
 
-def _classes(example: "Example", is_exclusive: bool) -> Iterator[tuple[Outcome, float]]:
-    """The score is the suggestion's share of the probability that it and the given class have."""
+def _class(row: Row, example: "Example", heat: float, confusions: Confusions) -> list[Suspect]:
+    """The score is the probability of any class but the given one."""
+    given = max(example.y.cats, key=example.y.cats.__getitem__)
+    weights = {label: value ** (1 / heat) for label, value in example.x.cats.items()}
+    total, own = sum(weights.values()), weights.pop(given, 0)
+    rivals = [
+        (name, weights[name] / total) for name in nlargest(RIVALS, weights, weights.__getitem__)
+    ]
+    for name, probability in rivals:
+        confusions[frozenset((given, name))] += probability
+    if not rivals or weights[rivals[0][0]] <= own:
+        return []
+    return [Suspect(row, Outcome(CATS, given, rivals[0][0]), 1 - own / total, tuple(rivals))]
+
+
+def _labels(example: "Example") -> Iterator[tuple[Outcome, float]]:
     gold, predicted = example.y.cats, example.x.cats
-    if is_exclusive and any(gold.values()):
-        given, suggested = (max(cats, key=cats.__getitem__) for cats in (gold, predicted))
-        if given != suggested:
-            both = predicted[suggested] + predicted.get(given, 0)
-            yield Outcome(CATS, given, suggested), predicted[suggested] / both
-    for label in () if is_exclusive else sorted(gold.keys() & predicted.keys()):
+    for label in sorted(gold.keys() & predicted.keys()):
         if (gap := abs(gold[label] - predicted[label])) > 0.5:
             applies = gold[label] > predicted[label]
             yield Outcome(CATS, label * applies, label * (not applies)), gap

@@ -86,6 +86,7 @@ class File:
     ) -> list[str]:
         """Returns what the format had no place for. `labels` of spans are offered though unused."""
         lacks, met = _LACKS[".csv" if self.tool else self.ending], set[str]()
+        lacks = tuple(set(lacks) - {"norms"}) if self.is_annotated else lacks  # The tokenizer's.
         is_surveyed = self.tool or self.ending == ".csv" or self.is_annotated
 
         def rows() -> Iterator[Row]:
