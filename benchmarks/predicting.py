@@ -24,7 +24,7 @@ docs.to_disk(output)
 print(sum(map(len, docs.tokens)))
 """
 FRAME = """
-import functools, pathlib, sys, dask.dataframe, distributed, pandas
+import functools, pathlib, re, sys, dask.dataframe, distributed, pandas
 
 @functools.cache
 def loaded(name):
@@ -39,8 +39,7 @@ def by_hand(frame, name):
 if __name__ == "__main__":
     model, folder, side = sys.argv[1:]
     files = sorted(pathlib.Path(folder).glob("*.txt"))[::3]
-    parts = (part for file in files for part in file.read_text("utf-8").split("\\n\\n"))
-    texts = list(filter(str.strip, parts))
+    texts = [one for file in files for one in re.split(r"(?<=\\.) ", file.read_text("utf-8"))]
     frame = dask.dataframe.from_pandas(pandas.DataFrame({"text": texts}), 16)
     with distributed.Client(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"):
         if side == "oarlock":
@@ -110,7 +109,7 @@ def annotate_rows(data: Path, work: Path) -> Iterator[Row]:
 
 
 def frame_rows(data: Path, work: Path) -> Iterator[Row]:
-    """The paragraphs of every third address, on two Dask workers."""
+    """The sentences of every third address, on two Dask workers."""
     (work / "frame.py").write_text(FRAME)
 
     def side(name: str, _: Path) -> Measurement:

@@ -3,8 +3,11 @@
 import json
 from collections import defaultdict
 
+import dask.dataframe as dd
+import pandas
 import psutil
 import pytest
+import spacy
 from distributed import Client, get_task_stream
 
 import oarlock
@@ -66,6 +69,19 @@ def test_each_task_runs_in_its_role(mixed, ner_config, annotated, tmp_path, caps
     said = capsys.readouterr().err
     assert "summed over NCCL. GPUs: 2 x Stand-in" in said
     assert "tokens per rank" in said and "communicating" in said
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_a_dask_frames_texts_go_to_the_gpu_workers(mixed, model):
+    texts = pandas.DataFrame({"text": [doc.text for doc in documents.make(20, seed=3)]})
+    lazy = oarlock.annotate(model, dd.from_pandas(texts, 4), gpus=1, client=mixed)
+    with get_task_stream(mixed) as stream:
+        found = mixed.compute(lazy).result()
+    used = {task["worker"] for task in stream.data if "predicting" in str(task["key"])}
+    assert used and used <= set(slots_of(mixed, gpu=True))
+    expected = [[ent.text for ent in doc.ents] for doc in spacy.load(model).pipe(texts["text"])]
+    assert [[ent["text"] for ent in ents] for ents in found["ents"]] == expected
 
 
 def test_asking_for_gpus_that_are_not_there_fails_with_the_remedy(
