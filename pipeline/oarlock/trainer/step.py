@@ -100,7 +100,8 @@ class Replica:
         self.gradients = Gradients(self.tensors, self.parsers, collective, self._shares)
         if self._stepper:
             self._stepper.start(collective)
-            self.gradients.drain = self._stepper.drain
+            # A lone share is its own sum, and is cleared faster than it would be moved.
+            self.gradients.drain = self._stepper.drain if self._shares > 1 else None
 
     def before_update(self, step: int, epoch: int) -> None:
         if callback := self.settings["before_update"]:
