@@ -49,7 +49,7 @@ def test_what_is_adjusted_in_prefect_is_still_there():
         assert inspect.getsource(importlib.import_module(module)).count(name) > 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, slow(signal.SIGSTOP)])
+@pytest.mark.parametrize("number", [slow(signal.SIGKILL), slow(signal.SIGSTOP)])
 def test_an_embedded_server_is_replaced_and_a_proxy_is_bypassed(
     held, undisturbed, tmp_path, number
 ):
