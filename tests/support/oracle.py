@@ -11,6 +11,7 @@ from oarlock.compat.tensors import named_tensors, trained_pipes
 from oarlock.model.config import training_settings
 from oarlock.model.device import Device
 from oarlock.trainer.data import seed_python
+from support import moves
 from support.stepping_rank import without_hidden_dropout
 
 
@@ -52,12 +53,18 @@ def unseen_below_each_row(parser):
     parser.model._func = corrected
 
 
+TRIES = 100
+
+
 class Oracle:
     def __init__(self, config):
         Device().activate("numpy")
         self.nlp = init_nlp(config.copy())
         self.settings = training_settings(self.nlp)
         self.examples = list(Corpus(config["paths"]["train"])(self.nlp))
+        for number, example in enumerate(self.examples):
+            example.x.user_data[moves.NUMBER] = number
+        self.ranks_scores = {}
         self.pipes = trained_pipes(self.nlp, self.settings["frozen_components"])
         self.parsers = [pipe for pipe in self.pipes.values() if isinstance(pipe, Parser)]
         for parser in self.parsers:
@@ -67,13 +74,16 @@ class Oracle:
             true_gradient_for_missing_features(parser.model.get_ref("lower"))
             unseen_below_each_row(parser)
             without_hidden_dropout(parser)
+            moves.follow(parser, self.ranks_scores)
         self.tensors = named_tensors(self.pipes)
 
-    def gradients(self, weights, batch, step, tries):
+    def gradients(self, weights, batch, ranks_scores, step):
         """At the weights, then within their last bits, because rounding decides a tied maximum."""
+        self.ranks_scores.clear()
+        self.ranks_scores.update(ranks_scores)
         noise = numpy.random.default_rng(step)
         unseen = [set(parser.model.attrs["unseen_classes"]) for parser in self.parsers]
-        for size in [0] + [2e-7] * tries:
+        for size in [0] + [2e-7] * TRIES:
             for name, tensor in self.tensors.items():
                 tensor.weights[...] = weights[name] * noise.normal(1, size, weights[name].shape)
             found = self._gradient(batch, step)

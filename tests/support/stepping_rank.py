@@ -1,5 +1,6 @@
 """A rank that takes some steps, and reports everything that they did."""
 
+import pickle
 from itertools import islice
 
 import pytest
@@ -9,6 +10,7 @@ from oarlock.collective.connections import Connections, Membership, listen
 from oarlock.model.device import Device, host_copy
 from oarlock.runtime.rank import Activity
 from oarlock.trainer.setup import set_up
+from support import moves
 
 
 def without_hidden_dropout(parser):
@@ -45,6 +47,17 @@ def limit_memory(updater, most_tokens):
 
     updater.update = update
     return sizes
+
+
+def number_documents(examples):
+    build = examples.example
+
+    def numbered(nlp, item):
+        example = build(nlp, item)
+        example.x.user_data[moves.NUMBER] = item.index
+        return example
+
+    examples.example = numbered
 
 
 def nothing(*_):
@@ -84,8 +97,11 @@ def main(parent):
 
 
 def take_steps(replica, steps, group, how):
+    scores = {}
+    number_documents(replica.examples)
     for parser in replica.parsers.values():
         without_hidden_dropout(parser)
+        moves.record(parser, scores)
     reducer, tensors = replica.gradients._reducer, replica.tensors.items()
     sabotage(reducer, how.get("sabotage"), group.size)
     sizes = limit_memory(replica.updater, how.get("memory", 10**9))
@@ -95,6 +111,10 @@ def take_steps(replica, steps, group, how):
     for step, (_, batch) in enumerate(islice(replica.batches, steps)):
         replica.backprop(batch, step, 0.0, lambda: None)
         taken = {"batch": [s.index for s in batch], "begun": getattr(reducer, "begun", 0)}
+        taken["scores"] = {}
+        for data in group.allgather(pickle.dumps(scores)):
+            taken["scores"].update(pickle.loads(data))
+        scores.clear()
         replica.gradients.allreduce(set())
         summed = {n: whole(t, t.gradient()) for n, t in tensors if t.gradient() is not None}
         replica.optimize()

@@ -112,10 +112,10 @@ def differing(summed, expected):
     ]
 
 
-def assert_equals_spacy(history, config, tries=12):
+def assert_equals_spacy(history, config):
     oracle, moved = Oracle(config), set()
     for step, (before, taken) in enumerate(zip(history, history[1:], strict=False)):  # noqa: RUF007
-        for expected in oracle.gradients(before["weights"], taken["batch"], step, tries):
+        for expected in oracle.gradients(before["weights"], taken["batch"], taken["scores"], step):
             if not (wrong := differing(taken["summed"], expected)):
                 break
         assert not wrong, (step, wrong)

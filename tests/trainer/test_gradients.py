@@ -131,8 +131,7 @@ def test_a_beam_parsers_update_adds_up_too(ranks, data):
     config = config_for(["parser"], data, "whole")
     beam = {"beam_width": 3, "beam_density": 0.01, "beam_update_prob": 1.0}
     config["components"]["parser"].update(factory="beam_parser", **beam)
-    # A beam's violation is often the same at several moves, and rounding picks among them.
-    assert_equals_spacy(take_steps(ranks[:2], config, data / "whole")[0], config, tries=500)
+    assert_equals_spacy(take_steps(ranks[:2], config, data / "whole")[0], config)
 
 
 def test_ranks_on_different_kinds_of_processor_keep_the_same_weights(data):
