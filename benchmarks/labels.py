@@ -13,9 +13,10 @@ from measuring import OARLOCK, machine, measure
 TWINS = """
 import sys
 from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.twins import find_twins
+from oarlock.corpus.near_duplicates import find_near_duplicates
 from oarlock.storage.location import Location
-print(len(find_twins(*(Corpus.open(Location.of(name)) for name in sys.argv[1:])).positions))
+corpora = [Corpus.open(Location.of(name)) for name in sys.argv[1:]]
+print(len(find_near_duplicates(*corpora).positions))
 """
 
 

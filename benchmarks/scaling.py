@@ -22,8 +22,8 @@ from measuring import OARLOCK, Measurement, Row, machine, measure
 from oarlock.collective.connections import Connections, Membership, listen
 from oarlock.collective.shared import SharedCollective
 from oarlock.collective.tcp import TcpCollective
-from oarlock.compat.tensors import named_tensors, trained_pipes
 from oarlock.doctor import allreduce_seconds
+from oarlock.patches.tensors import named_tensors, trained_pipes
 from tasks import TASKS
 
 SIZES = (4_000, 6_000_000, 400_000_000)

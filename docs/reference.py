@@ -20,7 +20,7 @@ command but `serve` and `worker` takes `--json`, which prints its result on stdo
 GROUPS = {
     "Reading files": spec.Texts,
     "Reading labels": spec.Annotations,
-    "Training": spec.Training,
+    "Training": spec.TrainingOptions,
     "Running spaCy": spec.Pipeline,
     "GPUs": spec.Prediction,
     "Where the work runs": spec.Workers,
@@ -73,7 +73,7 @@ def page() -> str:
         f"except {', '.join(once)}.\n`[data]` takes `train`, `dev`, `test` and the options for "
         "reading. `[overrides]` takes spaCy's dotted names.\n"
     )
-    for name, section in (("gate", spec.Gate), ("cluster", spec.Cluster)):
+    for name, section in (("gate", spec.Gate), ("cluster", spec.ClusterOptions)):
         parts.append(f"### [{name}]\n\n{section.__doc__}\n\n{table(fields(section), False)}\n")
     return "\n".join(parts)
 

@@ -58,7 +58,7 @@ def own_home(tmp_path_factory):
 @pytest.fixture(scope="session")
 def client(own_home):
     """A real cluster of three workers."""
-    with Cluster(spec.Cluster(workers=3)) as cluster:
+    with Cluster(spec.ClusterOptions(workers=3)) as cluster:
         yield cluster.client()
 
 

@@ -14,7 +14,7 @@ import yaml
 from oarlock.run.job import read_job
 from oarlock.runtime import managed
 from oarlock.runtime.keys import make_keys
-from oarlock.spec import Cluster
+from oarlock.spec import ClusterOptions
 from support.commands import EXAMPLE, run
 
 ROOT = Path(__file__).parents[1]
@@ -59,7 +59,7 @@ def test_only_a_request_for_a_gpu_is_taken_for_one(directive, asks):
 def test_a_slurm_job_asks_for_a_gpu_only_in_the_gpu_role(tmp_path):
     options = {"interface": "lo", "cores": 4, "queue": "cpu"}
     cluster, scale = managed.start_cluster(
-        Cluster(kind="slurm", workers=6, options=options, gpu_options={"queue": "gpu"}),
+        ClusterOptions(kind="slurm", workers=6, options=options, gpu_options={"queue": "gpu"}),
         lambda: make_keys(tmp_path),
     )
     with cluster, mock.patch.object(cluster, "sync"):  # Nothing is submitted.
@@ -136,7 +136,7 @@ def test_a_dockerfiles_install_step_works_on_the_files_that_it_copies(tmp_path, 
     run(
         programs / "python",
         "-c",
-        f"import {modules}, oarlock_flows.stages, oarlock.evaluate.report",
+        f"import {modules}, oarlock_flows.stages, oarlock.report",
     )
     assert "preprocess" in run(programs / "oarlock", "--help").stdout and "\nUSER 1000\n" in text
     shutil.rmtree(tmp_path / "oarlock")

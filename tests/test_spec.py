@@ -106,8 +106,8 @@ def test_python_may_give_paths_tuples_generators_and_none():
 
 
 def test_only_an_option_that_is_not_at_its_default_enters_a_trainings_identity():
-    assert spec.Training(keep=1).changes() == {}
-    assert spec.Training(no_accel=True).changes() == {"--no-accel": True}
+    assert spec.TrainingOptions(keep=1).changes() == {}
+    assert spec.TrainingOptions(no_accel=True).changes() == {"--no-accel": True}
 
 
 def test_the_reference_page_is_the_specs():

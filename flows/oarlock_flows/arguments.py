@@ -16,7 +16,7 @@ _GROUPS = {
     spec.Annotations: "reading",
     spec.Workers: "where the work runs",
     spec.Prediction: "running spaCy",
-    spec.Training: "training",
+    spec.TrainingOptions: "training",
 }
 _OVERRIDES = "spaCy's dotted overrides work too, such as --training.max_steps 200."
 _OVERRIDDEN = {name for name, kind in spec.COMMANDS.items() if hasattr(kind, "overrides")}

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from oarlock import api, log, spec
-from oarlock.compat.imports import hide_torch, may_need_torch
 from oarlock.errors import Interrupted, OarlockError, machine_fault
+from oarlock.patches.imports import hide_torch, may_need_torch
 from oarlock.results import HistoryResult
 from oarlock.runtime.signals import on_stop_signals
 from oarlock_flows.arguments import parse
@@ -90,11 +90,11 @@ def _execute(options: spec.Command) -> Any:
 
         return offer_workers(options)
     if isinstance(options, spec.Package):
-        from oarlock.run.package import package
+        from oarlock.registry.wheel import package
 
         return package(options)
     if isinstance(options, spec.History):
-        from oarlock.run.versions import history, rollback
+        from oarlock.registry.versions import history, rollback
 
         return rollback(options) if isinstance(options, spec.Rollback) else history(options)
     if isinstance(options, spec.Export):

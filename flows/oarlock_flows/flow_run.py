@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from oarlock import log
 from oarlock.errors import GateFailed, Interrupted, describe, machine_fault
+from oarlock.registry import outcome
+from oarlock.registry.history import headlines
 from oarlock.results import RunResult
-from oarlock.run import outcome
 from oarlock.run.stages import Run, Stage
 from oarlock.threads import every
-from oarlock.train.history import headlines
 from oarlock_flows.outbox import LOGS, Outbox, connected
 
 T = TypeVar("T")

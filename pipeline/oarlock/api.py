@@ -60,11 +60,11 @@ def _stage(
         signature = inspect.signature(kind).replace(return_annotation=returned)
 
         def call(*args: P.args, **kwargs: P.kwargs) -> Result:
-            from oarlock.frames.inputs import as_files
+            from oarlock.formats.in_memory import as_files
 
             given = signature.bind(*args, **kwargs).arguments
             if kind is spec.Annotate and given.get("output") is None:
-                from oarlock.frames.annotate import annotate_frame
+                from oarlock.predict.frames import annotate_frame
 
                 return annotate_frame(given)
             with log.Reporter(bool(given.get("debug"))), as_files(given) as paths:
@@ -97,7 +97,7 @@ def tune(job: spec.File | None = None, **options: Any) -> TuneResult:
 
 
 def _run(job: spec.File | None, options: dict[str, Any], kind: type[spec.Job]) -> Any:
-    from oarlock.frames.inputs import as_files
+    from oarlock.formats.in_memory import as_files
     from oarlock.run.job import make_job
 
     with log.Reporter() as reporter, as_files(options) as paths:
@@ -173,7 +173,7 @@ def annotate(options: spec.Annotate, cluster: "Cluster") -> CorpusResult | Any:
     Without an `output`, a frame comes back with the columns `ents`, or `label` and `score`. For a
     Dask DataFrame that is lazy.
     """
-    from oarlock.preprocess.annotate import annotate
+    from oarlock.predict.annotate import annotate
 
     return annotate(options, cluster)
 
@@ -202,7 +202,7 @@ def map(
     cannot tell when a function has changed, so a rerun over Parquet files reuses finished rows
     only if both runs give the same `version`.
     """
-    from oarlock.frames.inputs import mappable
+    from oarlock.formats.in_memory import mappable
     from oarlock.mapping import run_map
     from oarlock.runtime.cluster import Cluster
     from oarlock.storage.location import Location

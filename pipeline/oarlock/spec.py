@@ -200,7 +200,7 @@ class Data(Annotations, _Sets):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cluster(Options):
+class ClusterOptions(Options):
     """Where the work runs. By default, on this machine's cores."""
 
     workers: int | None = option(None, "N", "How many CPU workers to start or use.", ge=1)
@@ -261,8 +261,11 @@ class Workers(Command):
     workers: int | None = option(
         None, "N", "Use at most N workers. By default, one for each core.", ge=1, per_call=True
     )
-    cluster: Cluster = option(
-        Cluster(), "ADDRESS", "Run on a Dask cluster in place of this machine's cores.", parse=str
+    cluster: ClusterOptions = option(
+        ClusterOptions(),
+        "ADDRESS",
+        "Run on a Dask cluster in place of this machine's cores.",
+        parse=str,
     )
     client: Client | None = option(
         None, "", "A Dask client whose workers are to be used.", flag=None, per_call=True
@@ -302,7 +305,7 @@ class Prediction(Pipeline):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training(Prediction):
+class TrainingOptions(Prediction):
     """How to train."""
 
     overrides: Mapping[str, Any] | None = option(
@@ -340,7 +343,7 @@ class Training(Prediction):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job(Workers, Training):
+class Job(Workers, TrainingOptions):
     """Preprocess, train and evaluate, from annotation files to a model and a report."""
 
     name: str | None = option(
@@ -438,7 +441,7 @@ class Export(Command):
 
 
 @dataclass(frozen=True)
-class Train(Workers, Training):
+class Train(Workers, TrainingOptions):
     """Train a spaCy config on several workers, or resume doing so."""
 
     config: File = option(MISSING, "CFG", "A spaCy config.")

@@ -9,31 +9,24 @@ from spacy.lookups import Lookups
 
 import oarlock
 from oarlock.accel import Target, accelerate, transformer
-from oarlock.accel.accelerators import ACCELERATORS
-from oarlock.accel.cpu.rules import ATTRIBUTE_RULER, LEMMATIZER
-from oarlock.accel.cuda import adam as cuda_adam
-from oarlock.accel.cuda import layers as cuda_layers
-from oarlock.accel.cuda import tok2vec as cuda_tok2vec
+from oarlock.accel.cpu.accelerators import ACCELERATORS
+from oarlock.accel.shared.rules import ATTRIBUTE_RULER, LEMMATIZER
 from oarlock.collective.connections import Connections
 from oarlock.collective.shared import SharedCollective
 from oarlock.corpus.manifest import Corpus
-from oarlock.model.device import Device
-from oarlock.model.predictor import Predictor
+from oarlock.model.device import Cpu
+from oarlock.predict.predictor import Predictor
 from oarlock.runtime.rank import Activity
 from oarlock.storage.location import Location
-from oarlock.trainer.setup import set_up
-from oarlock.trainer.state import Assignment
+from oarlock.train.rank.setup import set_up
+from oarlock.train.rank.state import Assignment
 from support import configs, documents
 from support.stepping_rank import whole, without_hidden_dropout
 from support.training import state, weights
 
 RULES = [ATTRIBUTE_RULER, LEMMATIZER]
-ELSEWHERE = [
-    one
-    for module in (transformer, cuda_layers, cuda_adam, cuda_tok2vec)
-    for one in vars(module).values()
-]
-IN_TRAINING = [one for one in ACCELERATORS if not any(one is other for other in RULES + ELSEWHERE)]
+TRANSFORMERS = [transformer.TRANSFORMER, transformer.SAVING]
+IN_TRAINING = [one for one in ACCELERATORS if one not in RULES + TRANSFORMERS]
 TEXTS = [doc.text for doc in documents.make(30, seed=5)]
 
 
@@ -51,8 +44,8 @@ def steps(corpora):
 
     def take(accelerators):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Device, "accelerators", lambda _: accelerators)
-            Device().activate()
+            patch.setattr(Cpu, "accelerators", lambda _: accelerators)
+            Cpu().activate()
             alone = SharedCollective(Connections.alone())
             replica = set_up(Assignment(config, train.root, {"train": train}), alone, Activity())
         without_hidden_dropout(replica.parsers["ner"])
@@ -86,7 +79,7 @@ def test_remembered_rules_annotate_as_spacys_do(one):
         nlp.add_pipe("lemmatizer", config={"mode": "rule"}).initialize(lookups=lookups)
         names = accelerate(target := Target(nlp), accelerators)
         with pytest.warns(UserWarning, match="W108"):
-            found.append(annotations(Predictor(target, Device()))[1])
+            found.append(annotations(Predictor(target, Cpu()))[1])
     assert names == [one.name] and found[0] == found[1]
     assert "sail" in {token["lemma"] for doc in found[0] for token in doc["tokens"]}
 

@@ -8,7 +8,7 @@ import spacy
 from spacy.tokens import Doc, Span
 from spacy.training import Example
 
-from oarlock.accel.alignment import AlignedExample
+from oarlock.accel.shared.alignment import AlignedExample
 from support import documents
 
 

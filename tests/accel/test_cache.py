@@ -6,8 +6,8 @@ from support.commands import run
 
 SCRIPT = """
 import numba
-from oarlock.accel.cpu import dropout
-(kernel,) = [one for one in vars(dropout).values() if getattr(one, "signatures", None)]
+from oarlock.accel.shared import masks
+(kernel,) = [one for one in vars(masks).values() if getattr(one, "signatures", None)]
 print(kernel.stats.cache_path, sum(kernel.stats.cache_hits.values()), repr(numba.config.CACHE_DIR))
 """
 

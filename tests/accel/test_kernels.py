@@ -7,7 +7,8 @@ import sys
 import numpy
 import pytest
 
-from oarlock.accel.cpu import adam, embedding
+from oarlock.accel.cpu import embedding
+from oarlock.accel.shared import adam
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -39,6 +40,6 @@ def test_kernels_work_where_no_folder_takes_their_cache(tmp_path):
         "NUMBA_CACHE_DIR": str(tmp_path / "file/cache"),
         "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
     }
-    script = "from oarlock.accel.cpu.dropout import fill_mask as k; print(k.stats.cache_path)"
+    script = "from oarlock.accel.shared.masks import fill_mask as k; print(k.stats.cache_path)"
     said = subprocess.check_output([sys.executable, "-c", script], env={**os.environ, **nowhere})
     assert said.strip() == b"None"

@@ -8,9 +8,11 @@ from spacy.tokens import Doc
 from thinc.api import NumpyOps, fix_random_seed, set_dropout_rate
 
 from oarlock.accel import Target, accelerate
-from oarlock.accel.accelerators import ACCELERATORS
 from oarlock.accel.cpu import dropout, embedding, maxout, windows
-from oarlock.compat import internals
+from oarlock.accel.cpu.accelerators import ACCELERATORS
+from oarlock.accel.shared.masks import draw_mask
+from oarlock.accel.shared.nodes import is_normed_maxout, is_word_embedding
+from oarlock.patches import internals
 from support import documents
 
 
@@ -42,6 +44,7 @@ def test_tok2vec_gives_thincs_vectors_and_gradients(width, pieces, window, rate,
         get_dropout_mask = staticmethod(same_mask)
 
     monkeypatch.setattr(dropout, "draw_mask", same_mask)
+    monkeypatch.setattr(windows, "draw_mask", same_mask)
     monkeypatch.setattr(maxout, "BLOCK_ROWS", 100)
     docs = documents.make(30, seed=width)
     docs.insert(3, Doc(docs[0].vocab))
@@ -80,15 +83,15 @@ def test_a_layer_that_the_user_has_changed_is_left_alone():
     for node in model.walk():
         if node.name == "maxout":
             internals.wrap_forward(node, lambda forward: lambda *given: forward(*given))
-    assert not any(maxout.fits(node) or embedding.is_of_word_types(node) for node in model.walk())
+    assert not any(is_normed_maxout(node) or is_word_embedding(node) for node in model.walk())
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.1, 0.5, 1.0])
 def test_masks_drop_at_the_rate_independently_and_follow_the_seed(rate):
     numpy.random.seed(0)
-    first, second = (dropout.draw_mask((2000, 96), rate) for _ in range(2))
+    first, second = (draw_mask((2000, 96), rate) for _ in range(2))
     numpy.random.seed(0)
-    assert (dropout.draw_mask((2000, 96), rate) == first).all()
+    assert (draw_mask((2000, 96), rate) == first).all()
     assert set(first.ravel().tolist()) <= {0, numpy.float32(1 / (1 - rate)) if rate < 1 else 0}
     dropped = first == 0
     assert dropped.mean() == pytest.approx(rate, abs=0.004)

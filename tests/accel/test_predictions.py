@@ -10,11 +10,11 @@ from spacy.training import Example
 
 from oarlock import spec
 from oarlock.accel import Target, accelerate
-from oarlock.accel.cpu import greedy, rules, transitions
+from oarlock.accel.shared import greedy, rules, transitions
 from oarlock.errors import OarlockError
 from oarlock.model.device import Gpu
 from oarlock.model.loading import ModelSpec
-from oarlock.model.predictor import Predictor
+from oarlock.predict.predictor import Predictor
 from support import configs, documents
 from support.marks import slow
 from support.parsers import random_docs, random_parser

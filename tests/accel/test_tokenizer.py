@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from spacy.tokenizer import Tokenizer
 
-from oarlock.accel.tokenizer import Splitter, can_match_letters
+from oarlock.accel.shared.tokenizer import Splitter, can_match_letters
 
 BITS = [
     *("ship", "Nord", "NASA", "km", "a", "s", "x", "é", "Ωμέγα", "корабль", "船", "🌊", "5", "3.5"),
@@ -43,7 +43,7 @@ def assert_same(tokenizer, samples):
 
 @pytest.mark.parametrize("lang", ["en", "de", "es", "ru", "xx"])
 def test_a_language_gives_the_same_tokens(lang, monkeypatch):
-    monkeypatch.setattr("oarlock.accel.tokenizer.REMEMBERED", 200)
+    monkeypatch.setattr("oarlock.accel.shared.tokenizer.REMEMBERED", 200)
     tokenizer = spacy.blank(lang).tokenizer
     assert_same(tokenizer, texts(tokenizer, 2000))
 

@@ -8,7 +8,7 @@ import pytest
 
 import oarlock
 from oarlock import InputError
-from oarlock.corpus import twins
+from oarlock.corpus import near_duplicates as twins
 from oarlock.corpus.manifest import Corpus
 from oarlock.preprocess import assembly
 from oarlock.runtime.cluster import Cluster
@@ -109,7 +109,7 @@ def test_twins_are_those_that_all_pairs_give(in_process, tmp_path, monkeypatch, 
     def runs(text):
         return {" ".join(text)[at : at + 4] for at in range(6 * len(text) - 4)} or {1}
 
-    found = twins.find_twins(corpus("test.jsonl", test), corpus("train.jsonl", train))
+    found = twins.find_near_duplicates(corpus("test.jsonl", test), corpus("train.jsonl", train))
     alike = [
         len(runs(a) & runs(b)) / len(runs(a) | runs(b)) for a, b in zip(test, train, strict=True)
     ]

@@ -5,7 +5,14 @@ from spacy.scorer import get_ner_prf
 from spacy.tokens import Doc
 from spacy.training import Example
 
-from oarlock.evaluate.mistakes import MOST_KEPT, Mistake, Mistakes, Outcome, outcomes, pieces_of
+from oarlock.evaluate.mistakes import (
+    MOST_KEPT,
+    Mistake,
+    Mistakes,
+    Outcome,
+    highlighted,
+    outcomes,
+)
 
 VOCAB = spacy.blank("en").vocab
 
@@ -26,7 +33,7 @@ def test_each_kind_of_mistake_is_told_apart_and_shown_in_its_text():
         "wrong label": ("A", "B"),
         "wrong boundary": ("A", "A"),
     }
-    assert pieces_of(one.x.text, found["wrong boundary"]) == [
+    assert highlighted(one.x.text, found["wrong boundary"]) == [
         ("w0 w1 w2 w3 ", False, False),
         ("w4 ", True, False),
         ("w5", True, True),

@@ -24,14 +24,14 @@ def test_only_faults_of_the_infrastructure_are_retried(monkeypatch):
     monkeypatch.setattr("oarlock.runtime.cluster.RETRY_SECONDS", 0)
     for error, expected in ((ClusterError, 3), (InputError, 1)):
         attempt = Mock(side_effect=error("no"))
-        with Cluster(spec.Cluster()) as cluster, pytest.raises(error):
+        with Cluster(spec.ClusterOptions()) as cluster, pytest.raises(error):
             cluster.retrying(attempt, retries=2)
         assert attempt.call_count == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_a_job_queue_gets_tls_and_holds_each_role_only_for_its_stage(tmp_path):
-    settings = spec.Cluster(
+    settings = spec.ClusterOptions(
         kind="dask_jobqueue.local.LocalCluster", workers=2, options={**ON_LOOPBACK, "cores": 2}
     )
     with Cluster(settings, Gpus(1), shared=tmp_path) as cluster:
@@ -100,7 +100,7 @@ def test_after_a_kill_of_the_flow_and_of_the_scheduler_the_result_is_the_same(
         with background(*OARLOCK, "run", job, log=tmp_path / "killed") as killed:
             wait_until(lambda: reached(5))
             killed.process.kill()
-            wait_until(lambda: not workers.family("oarlock.trainer.process"), 30)
+            wait_until(lambda: not workers.family("oarlock.train.rank.process"), 30)
         with background(*OARLOCK, "run", job, log=tmp_path / "log") as again:
             wait_until(lambda: reached(15))
             first.process.kill()

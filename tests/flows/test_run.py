@@ -154,7 +154,7 @@ def test_help_and_import_load_nothing_heavy():
 
 
 def test_the_processes_that_compute_do_not_load_dask():
-    modules = "preprocess.stage", "evaluate.tasks", "runtime.executors", "trainer.loop"
+    modules = "preprocess.stage", "evaluate.tasks", "runtime.executors", "train.rank.loop"
     script = "".join(f"import oarlock.{name}\n" for name in modules)
     script += "import sys\nprint('distributed' in sys.modules)"
     assert commands.run(sys.executable, "-c", script).stdout == "False\n"

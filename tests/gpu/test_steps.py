@@ -9,7 +9,7 @@ from oarlock.corpus.manifest import Corpus
 from oarlock.runtime.child import Child
 from oarlock.runtime.cuda import usable_devices
 from oarlock.storage.location import Location
-from oarlock.trainer.state import Assignment
+from oarlock.train.rank.state import Assignment
 from support import stepping_rank
 from support.devices import needs_compiler, stand_in
 from support.steps import (
@@ -28,7 +28,7 @@ ON_DEVICE = {
     "Adam",
     "parser and NER updates",
 }
-SMALL_BUCKETS = {"oarlock.trainer.buckets.BUCKET_FLOATS": 1500}
+SMALL_BUCKETS = {"oarlock.train.rank.buckets.BUCKET_FLOATS": 1500}
 
 
 def on_device(name):
@@ -102,7 +102,7 @@ def test_a_share_that_runs_out_of_memory_is_split_even_after_its_sums_have_begun
             ON_DEVICE - {"Adam", "parser and NER updates"},
         ),
         (
-            {"oarlock.accel.cpu.transitions._scatter": stepping_rank.nothing},
+            {"oarlock.accel.shared.transitions._scatter": stepping_rank.nothing},
             {"parser and NER updates"},
         ),
     ],

@@ -7,9 +7,9 @@ import pytest
 import oarlock
 from oarlock import spec
 from oarlock.corpus.manifest import Corpus
-from oarlock.model.recipe import overlaps
 from oarlock.preprocess import sequence
 from oarlock.preprocess.derived import hold_out
+from oarlock.recipe.recipe import overlaps
 from oarlock.runtime.cluster import Cluster
 from oarlock.storage.location import Location
 from support import configs
@@ -82,7 +82,7 @@ def test_the_split_keeps_duplicates_together_and_moves_nothing_as_data_grows(tmp
         lines = "".join(f"text {n % (count // 2)}\n" for n in range(count))
         whole = Corpus.open(Location.of(read(tmp_path, "a.txt", lines).folder))
         sides = {role: Location.of(tmp_path / role) for role in ("train", "dev")}
-        hold_out(whole, sides["train"], sides["dev"], Cluster(spec.Cluster()))
+        hold_out(whole, sides["train"], sides["dev"], Cluster(spec.ClusterOptions()))
         corpora = {role: Corpus.open(side) for role, side in sides.items()}
         assert sum(corpus.docs for corpus in corpora.values()) == count and not overlaps(corpora)
         assert f"{corpora['dev'].docs} of" in overlaps({**corpora, "train": whole})[0]

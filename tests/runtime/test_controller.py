@@ -90,7 +90,7 @@ def test_workers_are_used_only_when_they_repay_their_start(total, cpu_seconds, s
     controller = Controller(total, 1000, 10**9)
     controller.handed_out(1000)
     controller.observe(1000, 1.0, cpu_seconds, 0)
-    assert controller.verdict(slots, start_seconds=3).use_workers is used
+    assert controller.decision(slots, start_seconds=3).use_workers is used
 
 
 def units(partition):

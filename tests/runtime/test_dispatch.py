@@ -10,7 +10,7 @@ import pytest
 from oarlock import spec
 from oarlock.errors import InputError
 from oarlock.runtime.cluster import Cluster
-from oarlock.runtime.controller import Controller, Verdict
+from oarlock.runtime.controller import Controller, Decision
 from oarlock.runtime.dispatch import Stage, run_task
 from oarlock.runtime.partitions import Chunk
 from support.commands import wait_until
@@ -18,7 +18,7 @@ from support.commands import wait_until
 
 @pytest.fixture(autouse=True)
 def workers_always_pay(monkeypatch):
-    monkeypatch.setattr(Controller, "verdict", lambda *_: Verdict(True, "they were used"))
+    monkeypatch.setattr(Controller, "decision", lambda *_: Decision(True, "they were used"))
 
 
 def run(work, count, jobs=1):
@@ -36,7 +36,7 @@ def run(work, count, jobs=1):
             return [None]
 
     found, chunks = [], [Chunk("units", 0, count)]
-    with Cluster(spec.Cluster(workers=2)) as cluster, pytest.MonkeyPatch.context() as patch:
+    with Cluster(spec.ClusterOptions(workers=2)) as cluster, pytest.MonkeyPatch.context() as patch:
         patch.setattr(Controller, "next_size", lambda *_: 1)
         for _ in range(jobs):
             trace = run_task(Task(), chunks, cluster, Stage("Working", "units", 1), found.extend)
@@ -92,7 +92,7 @@ def test_large_tasks_and_partitions_stay_out_of_dasks_graph(client):
         )
 
     found, before, large = [], parked(), bytes(12_000_000)
-    with Cluster(spec.Cluster(), client=client) as cluster:
+    with Cluster(spec.ClusterOptions(), client=client) as cluster:
         run_task(Task(large), [Chunk(large, 0, 1)], cluster, Stage("Sizing", "", 1), found.append)
     assert found == [24_000_000]
     wait_until(lambda: parked() <= before, 10)

@@ -12,8 +12,8 @@ from oarlock.collective.connections import Connections
 from oarlock.model.config import parse_config, training_settings
 from oarlock.model.device import Device
 from oarlock.runtime.rank import Rank
-from oarlock.trainer.loop import Trainer
-from oarlock.trainer.setup import set_up
+from oarlock.train.rank.loop import Trainer
+from oarlock.train.rank.setup import set_up
 
 STEPS = 3
 """The last is counted. The first ones allocate and bind."""

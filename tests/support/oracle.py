@@ -7,10 +7,10 @@ from spacy.training import Corpus
 from spacy.training.initialize import init_nlp
 from spacy.training.loop import subdivide_batch
 
-from oarlock.compat.tensors import named_tensors, trained_pipes
 from oarlock.model.config import training_settings
-from oarlock.model.device import Device
-from oarlock.trainer.data import seed_python
+from oarlock.model.device import Cpu
+from oarlock.patches.tensors import named_tensors, trained_pipes
+from oarlock.train.rank.data import seed_python
 from support import moves
 from support.stepping_rank import without_hidden_dropout
 
@@ -58,7 +58,7 @@ TRIES = 100
 
 class Oracle:
     def __init__(self, config):
-        Device().activate("numpy")
+        Cpu().activate("numpy")
         self.nlp = init_nlp(config.copy())
         self.settings = training_settings(self.nlp)
         self.examples = list(Corpus(config["paths"]["train"])(self.nlp))

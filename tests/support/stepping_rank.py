@@ -2,14 +2,15 @@
 
 import pickle
 from itertools import islice
+from pkgutil import resolve_name
 
 import pytest
 
-from oarlock.accel.cpu.bag_of_words import BagOfWords
+from oarlock.accel.shared.bag_of_words import BagOfWords
 from oarlock.collective.connections import Connections, Membership, listen
 from oarlock.model.device import Device, host_copy
 from oarlock.runtime.rank import Activity
-from oarlock.trainer.setup import set_up
+from oarlock.train.rank.setup import set_up
 from support import moves
 
 
@@ -88,7 +89,8 @@ def main(parent):
         work, rank, steps, how = parent.receive()
         with pytest.MonkeyPatch.context() as patch:
             for name, value in how.get("patches", {}).get(rank, {}).items():
-                patch.setattr(name, value)
+                owner, _, attribute = name.rpartition(".")
+                patch.setattr(resolve_name(owner), attribute, value)
             group = device.collective(joined(parent, work, rank))
             patch.setattr("oarlock.log.warning", (warnings := []).append)
             history = take_steps(set_up(work, group, Activity()), steps, group, how)

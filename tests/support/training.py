@@ -12,13 +12,13 @@ import pytest
 
 from oarlock.runtime import executors
 from oarlock.runtime.cluster import Cluster
-from oarlock.runtime.controller import Controller, Verdict
+from oarlock.runtime.controller import Controller, Decision
 from oarlock.runtime.partitions import measured
 from oarlock.storage import commits
 from oarlock.storage.commits import RUN
 from oarlock.storage.location import Location
 from oarlock.train import stage
-from oarlock.trainer import loop
+from oarlock.train.rank import loop
 
 FAULTS = Path(__file__).with_name("faults.py")
 
@@ -40,7 +40,7 @@ def unsupervised():
         patch.setattr(stage, "Driver", lambda _, *given: SimpleNamespace(run=partial(run, *given)))
         patch.setattr(Cluster, "start", lambda _: None)
         patch.setattr(Cluster, "is_running", False)
-        patch.setattr(Controller, "verdict", lambda *_: Verdict(False, "a test said so"))
+        patch.setattr(Controller, "decision", lambda *_: Decision(False, "a test said so"))
         patch.setattr(executors.WorkerProcess, "run", _inline)
         patch.setenv("OARLOCK_RANK", "0")
         yield

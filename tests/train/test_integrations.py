@@ -14,9 +14,9 @@ from thinc.api import SGD, PyTorchGradScaler, PyTorchWrapper_v2
 
 import oarlock
 from oarlock.collective.tcp import TcpCollective
-from oarlock.compat import internals
-from oarlock.compat.tensors import named_tensors, scalers_of
-from oarlock.trainer.gradients import Gradients
+from oarlock.patches import internals
+from oarlock.patches.tensors import named_tensors, scalers_of
+from oarlock.train.rank.gradients import Gradients
 from support import commands, configs, documents
 from support.groups import on_ranks
 from support.training import outcome

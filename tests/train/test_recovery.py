@@ -22,7 +22,7 @@ from support.commands import OARLOCK, background, wait_until
 from support.marks import slow
 from support.training import FAULTS, fault, outcome, state
 
-RANK = "oarlock.trainer.process"
+RANK = "oarlock.train.rank.process"
 
 
 @pytest.fixture

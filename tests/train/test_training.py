@@ -10,7 +10,7 @@ from spacy.cli.train import train as spacy_train
 from spacy.training.initialize import init_nlp
 
 import oarlock
-from oarlock.trainer import examples
+from oarlock.train.rank import examples
 from support import commands, configs, documents
 from support.marks import slow
 from support.training import FAULTS, fault, outcome, state, weights
@@ -159,7 +159,7 @@ def test_training_stops_with_the_cause_and_keeps_the_last_good_checkpoint(
     with pytest.raises(oarlock.OarlockError, match=cause) as caught:
         supervised(fault(kind, 1, 25, tmp_path / "marker"), code=FAULTS)
     log = (tmp_path / "out/oarlock.log").read_text()
-    assert log.endswith(f"Error: {caught.value}\n") and "oarlock/trainer/loop.py" in log
+    assert log.endswith(f"Error: {caught.value}\n") and "oarlock/train/rank/loop.py" in log
     assert state(tmp_path / "out")["step"] == 21
     assert spacy.load(tmp_path / "out/model-last")("Ada sails to Oslo.").ents
 

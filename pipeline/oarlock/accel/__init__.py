@@ -1,6 +1,7 @@
 """Faster paths through spaCy, which give its results to float32 rounding.
 
-`accelerators.py` lists them. Weights, and what is saved, stay spaCy's.
+`cpu/accelerators.py` and `cuda/accelerators.py` list them for each device.
+Weights, and what is saved, stay spaCy's.
 """
 
 from collections.abc import Callable, Iterable
@@ -18,7 +19,7 @@ MOVE_CHANCES = "oarlock.move_chances"
 
 
 @dataclass
-class Training:
+class TrainingParts:
     """The parts of a training that an accelerator may look at or replace."""
 
     pipes: dict[str, Any]
@@ -36,7 +37,7 @@ class Training:
     """Each is called in place of the `update` of the component of its name."""
     stepper: Any = None
     """Takes the optimizer's steps in place of it."""
-    merges_pieces: bool = False
+    merges_sub_batches: bool = False
     """Whether the pieces of `accumulate_gradient` are faster together, even on a CPU."""
     saved_later: list[Any] = field(default_factory=list)
     """Thinc's shims whose weights are to be copied, and then saved in the background."""
@@ -47,7 +48,7 @@ class Target:
     """A pipeline that is to train or predict, and what accelerators have put beside it."""
 
     nlp: "Language"
-    training: Training | None = None
+    training: TrainingParts | None = None
     runners: "dict[str, Callable[[list[Doc]], None]]" = field(default_factory=dict)
     """Each annotates documents in place of the component of its name."""
     example: "type[Example] | None" = None

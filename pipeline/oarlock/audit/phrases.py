@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.marks import MARK_COLUMNS, marks_of, phrase_of, stretches
+from oarlock.corpus.marks import MARK_COLUMNS, marks_of, phrase_of, span_marks
 from oarlock.corpus.schema import Row, offsets
 
 NO_LABEL = ""
@@ -44,7 +44,7 @@ class Phrases:
         """Not inside another span, and not where annotation is missing."""
         if not (row.get("ents") or row.get("spans")):
             return
-        (starts, ends), marks = offsets(row), stretches(marks_of(row))
+        (starts, ends), marks = offsets(row), span_marks(marks_of(row))
         covered = {at for mark in marks for at in range(mark.start, mark.end)}
         tags = row.get("ents") or ["O"] * len(starts)
         words = list(map(phrase_of, row["words"]))
@@ -71,4 +71,4 @@ class Phrases:
 
 
 def _labelled(row: Row) -> Iterator[tuple[str, str]]:
-    return ((row["text"][m.start : m.end], m.label) for m in stretches(marks_of(row)))
+    return ((row["text"][m.start : m.end], m.label) for m in span_marks(marks_of(row)))

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from importlib.resources import files
 from typing import Any
 
 import orjson
@@ -10,24 +9,24 @@ from thinc.api import Config
 
 from oarlock import log, spec
 from oarlock.audit.phrases import Phrases
-from oarlock.audit.suspects import Confusions, Fold, Suspect, SuspectTask, discounted
+from oarlock.audit.suspects import Confusions, Suspect, SuspectTask, TrainedFold, discounted
 from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.twins import find_twins
+from oarlock.corpus.near_duplicates import find_near_duplicates
 from oarlock.errors import InputError, OarlockError
-from oarlock.evaluate.mistakes import pieces_of
-from oarlock.evaluate.report import write_page
+from oarlock.evaluate.mistakes import highlighted
 from oarlock.formats.sheets import write_csv
 from oarlock.formats.sources import find_sources
-from oarlock.preprocess.export import File
+from oarlock.formats.tools import TOOLS, beside, columns_of
+from oarlock.formats.writers import OutputFile
 from oarlock.preprocess.stage import as_corpus
-from oarlock.preprocess.tools import TOOLS, beside, columns_of
+from oarlock.report.pages import write_page
 from oarlock.results import AuditResult
 from oarlock.run.job import make_job
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.dispatch import Stage, run_task
 from oarlock.storage import commits, owned
 from oarlock.storage.location import Location
-from oarlock.tune.recipes import Settings
+from oarlock.tune.settings import Settings
 from oarlock.tune.stage import Search
 from oarlock.tune.trials import Runner
 
@@ -65,7 +64,7 @@ class Folds(Search):
             )
         return self._as_read
 
-    def trained(self) -> list[Fold]:
+    def trained(self) -> list[TrainedFold]:
         (trials,) = self._planned()
         Runner(self._options, self._cluster, self.job.debug).run(trials, "Training the folds")
         for error in filter(None, (trial.error for trial in trials)):
@@ -75,7 +74,7 @@ class Folds(Search):
                 else OarlockError(f"A fold has failed: {error!r}")
             )
         return [
-            Fold(
+            TrainedFold(
                 self._model(f"{t.root.url}/model-best"), t.corpora["dev"], t.recipe.trains_only_bags
             )
             for t in trials
@@ -90,7 +89,7 @@ class Folds(Search):
 
 def audit(options: spec.Audit, cluster: Cluster) -> AuditResult:
     root = Location.of(options.output)
-    review = options.to and File(root / f"review{TOOLS[options.to][1][0]}", options.to)
+    review = options.to and OutputFile(root / f"review{TOOLS[options.to][1][0]}", options.to)
     _check_output(root, options)
     given = {**options.table(), "output": (root / "folds").url, "train": options.data}
     for name in ("data", "to", "client"):
@@ -117,14 +116,14 @@ def audit(options: spec.Audit, cluster: Cluster) -> AuditResult:
         if review:
             review.write(lambda: map(_for_review, suspects), len(suspects))
         write_page(
-            files("oarlock.audit").joinpath("page.html").read_text("utf-8"),
+            "audit.html",
             root / REPORT,
             title=root.name,
             corpora=corpora,
             folds=options.folds,
             kinds=kinds,
             suspects=[
-                (one, pieces_of(one.row["text"], one.outcome)) for one in suspects[:MOST_SHOWN]
+                (one, highlighted(one.row["text"], one.outcome)) for one in suspects[:MOST_SHOWN]
             ],
             phrases=mixed,
             leaks=leaks,
@@ -148,7 +147,7 @@ def _check_output(root: Location, options: spec.Audit) -> None:
 
 
 def _suspects(
-    folds: list[Fold], phrases: Phrases, cluster: Cluster
+    folds: list[TrainedFold], phrases: Phrases, cluster: Cluster
 ) -> tuple[list[Suspect], Counter[str]]:
     """Each record's firmest disagreement, in order, and how many there are of each kind."""
     kept, kinds, confusions = (
@@ -175,7 +174,7 @@ def _suspects(
 
 
 def _leaks(test: Corpus, train: Corpus) -> list[tuple[Any, ...]]:
-    twins, columns = find_twins(test, train), ["file", "line", "text"]
+    twins, columns = find_near_duplicates(test, train), ["file", "line", "text"]
     order = (-twins.similarities).argsort(kind="stable")
     sides = test.take(twins.positions[order], columns), train.take(twins.others[order], columns)
     cells = [column.to_pylist() for side in sides for column in side.columns]

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from oarlock.audit.phrases import NO_LABEL, Phrases
 from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.marks import CATS, Mark, stretches
+from oarlock.corpus.marks import CATS, Mark, span_marks
 from oarlock.corpus.schema import DOC_COLUMNS, Row
 from oarlock.errors import OarlockError
 from oarlock.evaluate import mistakes
 from oarlock.evaluate.mistakes import Outcome
 from oarlock.model.loading import ModelSpec
-from oarlock.model.predictor import Predictor
+from oarlock.predict.predictor import Predictor
 from oarlock.runtime.partitions import Chunk, Partition
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def discounted(suspects: list[Suspect], confusions: Confusions) -> list[Suspect]
 
 
 @dataclass(frozen=True)
-class Fold:
+class TrainedFold:
     model: ModelSpec
     corpus: Corpus
     is_bag: bool
@@ -122,17 +122,19 @@ class SuspectTask:
             columns = [*DOC_COLUMNS, "id", "meta", "file", "line"]
             rows = chunk.item.corpus.rows(columns, *(end * BLOCK_DOCS for end in ends))
             while block := list(islice(rows, BLOCK_DOCS)):
-                docs, ratings = predictor.rate([blank_of(predictor.nlp, row) for row in block])
-                for row, doc, rating in zip(block, docs, ratings, strict=True):
+                docs, doc_scores = predictor.predict_with_scores(
+                    [blank_of(predictor.nlp, row) for row in block]
+                )
+                for row, doc, scored in zip(block, docs, doc_scores, strict=True):
                     example = predictor.example(doc, to_doc(predictor.nlp.vocab, row))
-                    own = [Suspect(row, *one) for one in _spans(example, rating.marks)]
-                    if not predictor.rater.is_exclusive:
+                    own = [Suspect(row, *one) for one in _spans(example, scored.marks)]
+                    if not predictor.confidence.is_exclusive:
                         own += (Suspect(row, *one) for one in _labels(example))
                     elif any(example.y.cats.values()):
                         # A bag of words grows surer with the length of a text, whatever it says.
                         typical = chunk.item.corpus.tokens / chunk.item.corpus.docs
-                        heat = (len(doc) / typical) ** 0.5 if chunk.item.is_bag else 1
-                        own += _class(row, example, heat, confusions)
+                        temperature = (len(doc) / typical) ** 0.5 if chunk.item.is_bag else 1
+                        own += _class(row, example, temperature, confusions)
                     found.append(own)
         return list(filter(None, found)), confusions
 
@@ -144,16 +146,18 @@ class SuspectTask:
 
 
 def _spans(example: "Example", marks: list[Mark]) -> Iterator[tuple[Outcome, float]]:
-    scores: dict[object, float | None] = {mark[1:4]: mark.score for mark in stretches(marks)}
+    scores: dict[object, float | None] = {mark[1:4]: mark.score for mark in span_marks(marks)}
     for one in mistakes.span_outcomes(example):
         if one.kind:
             yield one, scores.get((*(one.predicted_range or ()), one.predicted)) or UNSURE
 
 
-def _class(row: Row, example: "Example", heat: float, confusions: Confusions) -> list[Suspect]:
+def _class(
+    row: Row, example: "Example", temperature: float, confusions: Confusions
+) -> list[Suspect]:
     """The score is the probability of any class but the given one."""
     given = max(example.y.cats, key=example.y.cats.__getitem__)
-    weights = {label: value ** (1 / heat) for label, value in example.x.cats.items()}
+    weights = {label: value ** (1 / temperature) for label, value in example.x.cats.items()}
     total, own = sum(weights.values()), weights.pop(given, 0)
     rivals = [
         (name, weights[name] / total) for name in nlargest(RIVALS, weights, weights.__getitem__)

@@ -8,8 +8,8 @@ from spacy.language import Language
 from spacy.tokens import Doc, Span, SpanGroup
 from spacy.vocab import Vocab
 
-from oarlock.compat.imports import remember_msgpack_hooks
 from oarlock.corpus.schema import Row, joined
+from oarlock.patches.imports import remember_msgpack_hooks
 
 _STRING_ATTRIBUTES = {
     "tags": "TAG",

@@ -33,7 +33,7 @@ def marks_of(row: Row) -> list[Mark]:
     return marks + [Mark(CATS, 0, 0, label) for label in chosen]
 
 
-def stretches(marks: list[Mark]) -> list[Mark]:
+def span_marks(marks: list[Mark]) -> list[Mark]:
     """The entities and spans. One that is both comes once."""
     found = {mark[1:4]: mark for mark in reversed(marks) if mark.kind != CATS}
     return [found[place] for place in sorted(found)]

@@ -130,7 +130,7 @@ def has_lone_sentences(corpus: Corpus) -> bool:
 
 
 @dataclass(frozen=True)
-class View:
+class CorpusView:
     """What a config's `[oarlock]` section asks of the training and dev data."""
 
     corpus: Corpus
@@ -139,7 +139,7 @@ class View:
     """Documents are joined in runs of 1, 2 and so on up to this many, and then 1 again."""
 
     @classmethod
-    def of(cls, corpus: Corpus, section: dict[str, Any]) -> "View":
+    def of(cls, corpus: Corpus, section: dict[str, Any]) -> "CorpusView":
         return cls(corpus, section.get("real_text", False), section.get("sentences", 1))
 
     def rows(self) -> Iterator[Row]:

@@ -7,7 +7,7 @@ import numpy
 
 from oarlock.corpus.marks import CATS, ENTS, SPANS, Mark
 from oarlock.evaluate.mistakes import is_annotated
-from oarlock.model.confidence import CALIBRATION_VERSION, DIGITS, SOFTENING, logit
+from oarlock.predict.confidence import CALIBRATION_VERSION, DIGITS, SOFTENING, logit
 
 if TYPE_CHECKING:
     from spacy.training import Example

@@ -17,7 +17,7 @@ SEPARATOR = "/"
 """Between a table's name and a label, as in `ents_per_type/PER`."""
 
 
-Counts = list[Any]
+ScoreCounts = list[Any]
 """A measure's name, and its true positives, false positives and false negatives."""
 Tree = dict[str, Any]
 

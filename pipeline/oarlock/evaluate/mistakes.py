@@ -66,7 +66,7 @@ class Mistake:
         return "".join(text for text, *covered in self.pieces if any(covered))
 
 
-def pieces_of(text: str, outcome: Outcome) -> list[tuple[str, bool, bool]]:
+def highlighted(text: str, outcome: Outcome) -> list[tuple[str, bool, bool]]:
     ranges = outcome.gold_range or (0, 0), outcome.predicted_range or (0, 0)
     edges = sorted(
         {edge for one in (outcome.gold_range, outcome.predicted_range) for edge in one or ()}

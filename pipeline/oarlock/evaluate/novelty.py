@@ -9,16 +9,16 @@ import numpy
 
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.marks import marks_of, phrase_of, stretches
+from oarlock.corpus.marks import marks_of, phrase_of, span_marks
+from oarlock.corpus.near_duplicates import find_near_duplicates
 from oarlock.corpus.schema import SPANS_KEY, hash_of
-from oarlock.corpus.twins import find_twins
 
 if TYPE_CHECKING:
     from spacy.training import Example
 
 
 @dataclass(frozen=True, eq=False)
-class Familiar:
+class TrainOverlap:
     mentions: numpy.ndarray
     """The sorted hashes of the phrases that are labelled in the training data."""
     twins: numpy.ndarray
@@ -27,17 +27,17 @@ class Familiar:
     """Test documents whose very text is there."""
 
     @classmethod
-    def of(cls, test: Corpus, train: Corpus) -> "Familiar":
+    def of(cls, test: Corpus, train: Corpus) -> "TrainOverlap":
         mentions = set[int]()
         if train.manifest["annotated"].keys() & {"ents", "spans"}:
             with log.phase("Listing the training mentions", train.docs, "documents") as shown:
                 for row in train.rows(["text", "words", "spaces", "ents", "spans"]):
-                    marks = stretches(marks_of(row))
+                    marks = span_marks(marks_of(row))
                     mentions.update(_hash(row["text"][mark.start : mark.end]) for mark in marks)
                     shown.done += 1
         copies = int(numpy.isin(test.text_hashes(), train.text_hashes()).sum())
         ordered = numpy.array(sorted(mentions), "uint64")
-        return cls(ordered, find_twins(test, train).positions, copies)
+        return cls(ordered, find_near_duplicates(test, train).positions, copies)
 
     def recalled(self, examples: Iterable["Example"]) -> Counter[tuple[bool, bool]]:
         """Gold mentions, by whether they were seen in training and whether they were found."""

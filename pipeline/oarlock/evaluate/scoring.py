@@ -18,8 +18,8 @@ from oarlock.corpus.docs import to_doc, to_row
 from oarlock.corpus.schema import ANNOTATIONS
 from oarlock.errors import describe
 from oarlock.evaluate import calibration, categories
-from oarlock.evaluate.counts import RESAMPLES, Counts, Estimate, Tally, Tree, add_into
-from oarlock.model.confidence import Rating
+from oarlock.evaluate.counts import RESAMPLES, Estimate, ScoreCounts, Tally, Tree, add_into
+from oarlock.predict.confidence import DocScores
 
 _SUMS = {
     *("ner_score", "entity_ruler_score", "tagger_score", "morphologizer_score", "lemmatizer_score"),
@@ -83,15 +83,15 @@ class Scoring:
         positions: Sequence[Any],
         seconds: float,
         each: Callable[[int, Tree], None] | None = None,
-        ratings: Sequence[Rating] = (),
+        doc_scores: Sequence[DocScores] = (),
     ) -> Tally:
         """`positions` sort the examples into the corpus's order. `each` gets each one's counts."""
         for example in examples if self._unscored else ():
             kept = [ent for ent in example.x.ents if ent.label_ not in self._unscored]
             example.x.set_ents(kept)
         tally = Tally(words=sum(len(example.x) for example in examples), seconds=seconds)
-        if ratings:
-            marks = (rating.marks for rating in ratings)
+        if doc_scores:
+            marks = (scored.marks for scored in doc_scores)
             tally.confidence = calibration.count(examples, marks, self._unscored)
         for name in self._countable:
             score, is_sum = self._scorers[name], name not in self._central
@@ -192,11 +192,11 @@ def resolve(tree: Tree) -> dict[str, Any]:
     return {key: _value(node) if _is_filled(node) else None for key, node in tree.items()}
 
 
-def _is_filled(node: Tree | Counts) -> bool:
+def _is_filled(node: Tree | ScoreCounts) -> bool:
     return any(map(_is_filled, node.values())) if isinstance(node, dict) else any(node[1:])
 
 
-def _value(node: Tree | Counts) -> Any:
+def _value(node: Tree | ScoreCounts) -> Any:
     if isinstance(node, dict):
         return {key: _value(inner) for key, inner in node.items()}
     measure, tp, fp, fn = node

@@ -13,15 +13,15 @@ from oarlock.corpus.views import has_lone_sentences
 from oarlock.evaluate.counts import SEPARATOR
 from oarlock.evaluate.evaluation import Evaluation
 from oarlock.evaluate.mistakes import Mistake, Mistakes
-from oarlock.evaluate.novelty import Familiar
-from oarlock.evaluate.report import Report, write_report
-from oarlock.evaluate.report.charts import history_of
+from oarlock.evaluate.novelty import TrainOverlap
 from oarlock.evaluate.tasks import LoadTask, PredictTask, ScoreTask, Shard
-from oarlock.model.device import Device, Gpu
+from oarlock.model.device import Cpu, Device, Gpu
 from oarlock.model.loading import ModelSpec
-from oarlock.preprocess.annotate import needs_all_workers
+from oarlock.predict.annotate import needs_all_workers
 from oarlock.preprocess.convert import Converter
 from oarlock.preprocess.stage import temporary_corpus
+from oarlock.report.charts import history_of
+from oarlock.report.pages import Report, write_report
 from oarlock.results import EvaluateResult
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.dispatch import Stage, preparing_workers, run_task
@@ -73,8 +73,8 @@ def score(
     """`skipped` are positions in the corpus."""
     cluster.check_visible([corpus.root, *model.locations], cluster.has_gpus)
     task = PredictTask(model, corpus, _device(cluster), unscored, skipped, mistakes != "unwanted")
-    familiar = Familiar.of(corpus, trained_on) if trained_on else None
-    found = _scored(replace(task, familiar=familiar), cluster, mistakes == "by document")
+    overlap = TrainOverlap.of(corpus, trained_on) if trained_on else None
+    found = _scored(replace(task, overlap=overlap), cluster, mistakes == "by document")
     if found.scores.get("sents_f") is not None and has_lone_sentences(corpus) and corpus.docs > 1:
         # A model that never splits would be right about every lone sentence.
         runs = _scored(replace(task, sentences=SENTENCES, finds_mistakes=False), cluster, False)
@@ -171,4 +171,4 @@ def _has_own_gpus(cluster: Cluster) -> bool:
 
 
 def _device(cluster: Cluster) -> Device:
-    return Gpu() if cluster.has_gpus else Device()
+    return Gpu() if cluster.has_gpus else Cpu()

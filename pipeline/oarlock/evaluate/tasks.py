@@ -16,11 +16,11 @@ from oarlock.errors import OarlockError
 from oarlock.evaluate import calibration
 from oarlock.evaluate.counts import GROUPS, GroupedCounts, Tally
 from oarlock.evaluate.evaluation import HEADLINES
-from oarlock.evaluate.mistakes import Mistake, Mistakes, Outcome, outcomes, pieces_of
-from oarlock.evaluate.novelty import Familiar
+from oarlock.evaluate.mistakes import Mistake, Mistakes, Outcome, highlighted, outcomes
+from oarlock.evaluate.novelty import TrainOverlap
 from oarlock.model.device import Device
 from oarlock.model.loading import ModelSpec
-from oarlock.model.predictor import Predictor
+from oarlock.predict.predictor import Predictor
 from oarlock.runtime.partitions import Chunk, Partition
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class PredictTask:
     """Positions of documents whose mistakes are wanted in full."""
     sentences: int = 1
     """This many documents in a row are predicted as one."""
-    familiar: Familiar | None = None
+    overlap: TrainOverlap | None = None
 
     @property
     def isolation(self) -> str:
@@ -140,7 +140,7 @@ class PredictTask:
         self, rows: dict[int, Row], predictor: Predictor, scoring: "Scoring", shard: Shard
     ) -> None:
         from oarlock.corpus.docs import blank_of, to_doc
-        from oarlock.model.ceilings import reach
+        from oarlock.evaluate.ceilings import reach
 
         nlp = scoring.nlp
         golds = [to_doc(nlp.vocab, row) for row in rows.values()]
@@ -148,8 +148,10 @@ class PredictTask:
         shard.reach.update(reach(nlp, zip(blanks, golds, strict=True)))
         began = time.perf_counter()
         predicted: Any
-        predicted, ratings = (
-            predictor.rate(blanks) if self.finds_mistakes else (dict(predictor.predict(blanks)), [])
+        predicted, doc_scores = (
+            predictor.predict_with_scores(blanks)
+            if self.finds_mistakes
+            else (dict(predictor.predict(blanks)), [])
         )
         seconds = time.perf_counter() - began
         examples = [predictor.example(predicted[index], gold) for index, gold in enumerate(golds)]
@@ -160,14 +162,14 @@ class PredictTask:
             list(zip(rows, groups, strict=True)),
             seconds,
             lambda index, counts: shard.grouped.count_tree(groups[index], counts),
-            ratings,
+            doc_scores,
         )
         shard.tally.add(tally)
-        if self.familiar:
-            shard.recalled.update(self.familiar.recalled(examples))
-        if self.familiar and len(self.familiar.twins):
+        if self.overlap:
+            shard.recalled.update(self.overlap.recalled(examples))
+        if self.overlap and len(self.overlap.twins):
             positions = list(rows)
-            new = numpy.flatnonzero(~numpy.isin(positions, self.familiar.twins))
+            new = numpy.flatnonzero(~numpy.isin(positions, self.overlap.twins))
             shard.without_twins.add(
                 scoring.tally([examples[at] for at in new], [positions[at] for at in new], seconds)
             )
@@ -214,7 +216,7 @@ def _inspect(
             start, _ = outcome.gold_range or outcome.predicted_range or (0, 0)
             lot = row["text_hash"], position, start
             labels = outcome.gold, outcome.predicted
-            mistake = Mistake(lot, outcome.task, kind, *labels, place, pieces_of(text, outcome))
+            mistake = Mistake(lot, outcome.task, kind, *labels, place, highlighted(text, outcome))
             mistakes.append(mistake)
         shard.mistakes.note(outcome, mistake)
     return mistakes
@@ -225,8 +227,8 @@ class ScoreTask(PredictTask):
 
     def run(self, partition: Partition) -> Any:
         from oarlock.evaluate import categories
+        from oarlock.evaluate.ceilings import ceilings, described
         from oarlock.evaluate.scoring import opaque_estimates
-        from oarlock.model.ceilings import ceilings, described
 
         total: Shard = partition[0].item
         scoring = self.scoring(predictor := Predictor.of(self.model))
@@ -256,17 +258,17 @@ class ScoreTask(PredictTask):
         }
         about["ceilings"] = [described(*low) for low in ceilings(total.reach).items()]
         about["confidence"] = {
-            kind: calibration.summary(histogram, kind in predictor.rater.fits)
+            kind: calibration.summary(histogram, kind in predictor.confidence.fits)
             for kind, histogram in sorted(total.tally.confidence.items())
-            if kind in predictor.rater.kinds and histogram[:-1].any()
+            if kind in predictor.confidence.kinds and histogram[:-1].any()
         }
-        if self.familiar:
+        if self.overlap:
             rest = scoring.scores(total.without_twins) if total.without_twins.words else {}
             # Sentence F may be that of runs of documents, which the twins are part of.
             shown = [
                 n for n in (*weights, *HEADLINES) if rest.get(n) is not None and n != "sents_f"
             ]
-            about["novelty"] = self.familiar.summary(total.recalled, {n: rest[n] for n in shown})
+            about["novelty"] = self.overlap.summary(total.recalled, {n: rest[n] for n in shown})
         return {"scores": scores, "weights": weights, "estimates": estimates, "about": about}
 
     def give_up(self, chunk: Chunk, cause: str) -> None:

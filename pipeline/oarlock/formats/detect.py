@@ -54,7 +54,6 @@ READERS: dict[str, Any] = {
     "text": text,
     "document": document,
 }
-ALIASES = {"conll": "columns", "iob": "columns", "tsv": "csv", "labelstudio": "json"}
 _BY_EXTENSION = {
     **dict.fromkeys((".conll", ".iob", ".iob2", ".bio", ".bmes"), "columns"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
@@ -74,7 +73,7 @@ _ASCII_BASED = re.compile(r"utf-8|ascii|cp125\d|iso8859-\d+|latin-1|koi8-\w|mac-
 
 
 def format_named(name: str) -> str:
-    known = ALIASES.get(name.lower(), name.lower())
+    known = name.lower()
     if known not in READERS:
         raise InputError(f"{name!r} is not a format. Choose from {', '.join(READERS)}.")
     return known

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from importlib.util import decode_source
 from types import ModuleType
 
-from oarlock.compat.imports import WITHOUT_TORCH, may_need_torch
 from oarlock.errors import InputError, describe, machine_fault
+from oarlock.patches.imports import WITHOUT_TORCH, may_need_torch
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
 

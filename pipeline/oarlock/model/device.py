@@ -8,9 +8,9 @@ import re
 import socket
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -31,25 +31,74 @@ BLAS_CHOICES = ("numpy", "blis")
 _NO_MEMORY = re.compile("CUDA error: out of memory|cudaErrorMemoryAllocation|_STATUS_ALLOC")
 
 
-class Device:
-    """A core of a CPU."""
+class Device(ABC):
+    """What a process computes on, and everything that differs between a CPU and a GPU."""
+
+    gpu_id: int
+    """The device's number as spaCy counts, which is -1 for a CPU."""
+    batch_tokens: int
+    """How many tokens to predict at once."""
+    update_tokens: float
+    """The most tokens that go through the model together, where sub-batches are merged."""
+    prefers_large_batches: bool
+    has_mixed_precision: bool
+    checks_accelerators: bool
+
+    @staticmethod
+    def current() -> "Device":
+        """Return the device that this process was given."""
+        return Gpu() if has_device() else Cpu()
+
+    @abstractmethod
+    def activate(self, blas: str | None = None) -> str:
+        """Have the models that are built from now on compute here. Return a name for the log."""
+
+    @abstractmethod
+    def accelerators(self) -> list[Accelerator]:
+        """Load this device's accelerators, and return them in the order in which they apply."""
+
+    @abstractmethod
+    def collective(self, connections: Connections) -> Collective:
+        """Return the collective that sums gradients between ranks on such devices."""
+
+    @abstractmethod
+    def seed_rank(self, seed: int, rank: int, step: int) -> None:
+        """Seed, once, any generator that is too slow to seed for each step."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for queued work, so that its time is not booked to what follows."""
+
+    @abstractmethod
+    def is_out_of_memory(self, error: Exception) -> bool:
+        """Say whether a smaller batch may help, after `free_memory`."""
+
+    @abstractmethod
+    def free_memory(self) -> None:
+        """Give back the memory that a failed batch still holds."""
+
+    def seed(self, seed: int, *parts: int) -> None:
+        """Seed every generator that layers draw from. Whether PyTorch is there changes no other."""
+        entropy = [seed % 2**32, *parts]
+        numpy.random.seed(entropy)
+        if torch := sys.modules.get("torch"):
+            torch_seed = int(numpy.random.SeedSequence(entropy).generate_state(1)[0])
+            torch.default_generator.manual_seed(torch_seed)
+            if torch.cuda.is_initialized():
+                torch.cuda.manual_seed(torch_seed)
+
+
+class Cpu(Device):
+    """One core of a CPU. Its batches are as large as fit the processor's cache."""
 
     gpu_id = -1
-    """As spaCy counts."""
     batch_tokens = 2000
-    """How many to predict at once: here, as many as fit the processor's cache."""
-    update_tokens: float = 1000
-    """The most that go through the model together, where the pieces of a batch are merged."""
+    update_tokens = 1000
     prefers_large_batches = False
     has_mixed_precision = False
     checks_accelerators = False
 
-    @staticmethod
-    def current() -> "Device":
-        return Gpu() if has_device() else Device()
-
     def activate(self, blas: str | None = None) -> str:
-        """Have the models that are built from now on compute here. Returns a name for the log."""
         from thinc.api import NumpyOps, set_current_ops
 
         blas = blas or faster_blas()
@@ -57,32 +106,20 @@ class Device:
         return blas
 
     def accelerators(self) -> list[Accelerator]:
-        from oarlock.accel.accelerators import ACCELERATORS
+        from oarlock.accel.cpu.accelerators import ACCELERATORS
 
         return ACCELERATORS
 
     def collective(self, connections: Connections) -> Collective:
         return SharedCollective(connections)
 
-    def seed(self, seed: int, *parts: int) -> None:
-        """Seed every generator that layers draw from."""
-        numpy.random.seed([seed % 2**32, *parts])
-        # The draw is made even while PyTorch is hidden, so that hiding it changes no weight.
-        if _torch_is_installed():
-            drawn = int(numpy.random.randint(2**31))
-            if torch := sys.modules.get("torch"):
-                torch.default_generator.manual_seed(drawn)
-                if torch.cuda.is_initialized():
-                    torch.cuda.manual_seed(drawn)
-
     def seed_rank(self, seed: int, rank: int, step: int) -> None:
-        """Seed, once, any generator that is too slow to seed for each step."""
+        """Do nothing, because every generator of a CPU is seeded for each step."""
 
     def synchronize(self) -> None:
-        """Wait for queued work, so that its time is not booked to what follows."""
+        """Do nothing, because a CPU queues no work."""
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        """Whether a smaller batch may help, after `free_memory`."""
         return False
 
     def free_memory(self) -> None:
@@ -90,6 +127,8 @@ class Device:
 
 
 class Gpu(Device):
+    """One NVIDIA GPU, which is the only one that the process can see."""
+
     gpu_id = 0
     batch_tokens = 64_000
     update_tokens = math.inf
@@ -110,6 +149,11 @@ class Gpu(Device):
                 f"A worker on {socket.gethostname()} carries the GPU resource, but cannot use a "
                 f"GPU ({describe(error)}). `oarlock doctor` names the remedy."
             ) from None
+
+    def accelerators(self) -> list[Accelerator]:
+        from oarlock.accel.cuda.accelerators import ACCELERATORS
+
+        return ACCELERATORS
 
     def collective(self, connections: Connections) -> Collective:
         from oarlock.collective.nccl import NcclCollective
@@ -135,19 +179,14 @@ class Gpu(Device):
     def free_memory(self) -> None:
         import cupy
 
-        from oarlock.compat import internals
+        from oarlock.patches import internals
 
-        super().free_memory()
+        gc.collect()
         # Thinc's pools hold PyTorch's memory, so they go first.
         for pool in [*internals.memory_pools(), cupy.get_default_memory_pool()]:
             pool.free_all_blocks()
         with suppress(KeyError):
             sys.modules["torch"].cuda.empty_cache()
-
-
-@cache
-def _torch_is_installed() -> bool:
-    return find_spec("torch") is not None
 
 
 def faster_blas() -> str:

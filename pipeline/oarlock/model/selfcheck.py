@@ -11,10 +11,10 @@ from thinc.api import Model, PyTorchShim
 
 from oarlock import log
 from oarlock.accel import Accelerator, Target
-from oarlock.accel.nodes import nodes_of
-from oarlock.compat import internals
+from oarlock.accel.shared.nodes import nodes_of
 from oarlock.errors import describe
 from oarlock.model.device import module_of, reduced
+from oarlock.patches import internals
 
 Probe = Callable[[], dict[str, Any]]
 """Runs the batch, and gives what came of it as arrays."""

@@ -7,7 +7,7 @@ from operator import add, gt
 from typing import Any
 
 from oarlock import log
-from oarlock.accel.tokenizer import Affixes, Splitter, Tokens
+from oarlock.accel.shared.tokenizer import Affixes, Splitter, Tokens
 from oarlock.corpus.schema import SPANS_KEY, TOKEN_COLUMNS, Row, joined
 from oarlock.corpus.views import note_unspaced
 from oarlock.formats.record import Record, Rejected, shown

@@ -14,7 +14,7 @@ from oarlock.corpus.schema import DOC_COLUMNS, SCHEMA, entities
 from oarlock.errors import InputError, OarlockError
 from oarlock.model.code import Code
 from oarlock.model.loading import ModelSpec
-from oarlock.model.predictor import Predictor
+from oarlock.predict.predictor import Predictor
 from oarlock.preprocess import assembly
 from oarlock.preprocess.assembly import Part, write_part
 from oarlock.runtime.cluster import Cluster
@@ -32,7 +32,7 @@ Tags = list[str | None]
 @dataclass(frozen=True)
 class _DeriveTask:
     source: Corpus
-    derivation: "Side | Fold | Filling"
+    derivation: "Side | Fold | PseudoLabels"
     staging: Location
 
     @property
@@ -58,7 +58,7 @@ class _DeriveTask:
 
 def derive(
     source: Corpus,
-    derivation: "Side | Fold | Filling",
+    derivation: "Side | Fold | PseudoLabels",
     output: Location,
     cluster: Cluster,
     name: str,
@@ -72,7 +72,9 @@ def derive(
             written: list[Part] = []
             task = _DeriveTask(source, derivation, parts.staging(writer))
             work = [Chunk(source.root, 0, source.docs)]
-            stage = Stage(name, "documents", first=500, predicts=isinstance(derivation, Filling))
+            stage = Stage(
+                name, "documents", first=500, predicts=isinstance(derivation, PseudoLabels)
+            )
             run_task(task, work, cluster, stage, written.append)
             manifest = assembly.reveal_parts(writer, written)
             writer.commit({**manifest, "inputs": wanted, "fingerprint": named})
@@ -147,7 +149,7 @@ def hold_out(whole: Corpus, train: Location, dev: Location, cluster: Cluster) ->
 
 
 @dataclass(frozen=True)
-class Filling:
+class PseudoLabels:
     base: ModelSpec
     labels: tuple[str, ...]
     alone: bool = False

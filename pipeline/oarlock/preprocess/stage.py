@@ -93,9 +93,8 @@ def make_corpus(
     if any(source.location.parent == output for source in sources):
         raise InputError(f"{output} holds the input. Give another folder as the output.")
     parts.check_usable(output)
-    settings = {n: fingerprint(n, reading.options, reading.conversion.digest) for n in (1, RULES)}
-    # A .spacy file is read as ever. Only its norms, in its fingerprint now, would retrain a model.
-    items = [Item(s, _key(s, settings[1 if s.extension == ".spacy" else RULES])) for s in sources]
+    settings = fingerprint(RULES, reading.options, reading.conversion.digest)
+    items = [Item(source, _key(source, settings)) for source in sources]
     wanted = fingerprint([item.key for item in items], reading.dedupe, reading.strict)
     with commits.writing(output, CORPUS) as writer:
         reused = assembly.is_current(writer, wanted)
@@ -261,7 +260,7 @@ def check_inputs(inputs: list[str], reading: Reading) -> None:
         if not _has_a_record(source, reading):
             # Reading it for real gives the message.
             with (
-                Cluster(spec.Cluster(workers=1)) as cluster,
+                Cluster(spec.ClusterOptions(workers=1)) as cluster,
                 _scratch_folder(cluster, None) as scratch,
             ):
                 make_corpus([source.file.url], scratch, reading, cluster)

@@ -12,35 +12,34 @@ from typing import Any
 from thinc.api import Config
 
 from oarlock import log, spec
-from oarlock.compat.internals import init_config
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import GateFailed, InputError
 from oarlock.evaluate.evaluation import Evaluation
-from oarlock.evaluate.report import Report, write_report
-from oarlock.evaluate.report.charts import history_of
 from oarlock.evaluate.stage import announce, metrics_of, score, write_json
 from oarlock.formats.detect import check_options
 from oarlock.formats.record import ReadOptions
-from oarlock.model.choices import Wishes, choose, still_fits
 from oarlock.model.code import LOADING, Code
 from oarlock.model.config import blamed_on, parse_config
-from oarlock.model.generate import fine_tuning
 from oarlock.model.loading import ModelSpec, TokenizerSpec
-from oarlock.model.recipe import ROLES, Recipe, leaves, load_recipe, with_files
-from oarlock.model.vectors import language_of_vectors, loadable
-from oarlock.preprocess.derived import Filling, derive, hold_out
+from oarlock.patches.internals import init_config
+from oarlock.preprocess.derived import PseudoLabels, derive, hold_out
 from oarlock.preprocess.language import language_of
 from oarlock.preprocess.stage import Reading, as_corpus, check_inputs
+from oarlock.recipe.choices import RecipeOptions, choose, still_fits
+from oarlock.recipe.generate import fine_tuning
+from oarlock.recipe.recipe import ROLES, Recipe, leaves, load_recipe, with_files
+from oarlock.recipe.vectors import language_of_vectors, loadable
+from oarlock.registry import changes, history, outcome
+from oarlock.registry.folder import RunFolder, check_output
+from oarlock.registry.gate import check_names, run_gate
+from oarlock.registry.history import METRICS, PAPERS, REPORT, Entry
+from oarlock.report.charts import history_of
+from oarlock.report.pages import Report, write_report
 from oarlock.results import RunResult, TrainResult
-from oarlock.run import changes, outcome
-from oarlock.run.gate import check_names, run_gate
 from oarlock.runtime.cluster import Cluster
 from oarlock.storage import commits, owned
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
-from oarlock.train import history
-from oarlock.train.folder import RunFolder, check_output
-from oarlock.train.history import METRICS, PAPERS, REPORT, Entry
 from oarlock.train.stage import run_training
 
 WEAK = 0.7
@@ -161,7 +160,9 @@ class Run:
         recipe, corpora = self._with_data(recipe)
         # A retry resumes the training that --restart has begun.
         begun = [training.name for training in self._folder.trainings[-1:]] != self._last_training
-        options = replace(self.job.part(spec.Training), restart=self.job.restart and not begun)
+        options = replace(
+            self.job.part(spec.TrainingOptions), restart=self.job.restart and not begun
+        )
         return run_training(recipe, corpora, self._folder, options, self._cluster)
 
     def _with_data(self, recipe: Recipe) -> tuple[Recipe, dict[str, Corpus]]:
@@ -281,7 +282,7 @@ class Run:
         given = map((self.job.overrides or {}).get, ("paths.vectors", "initialize.vectors"))
         return next(map(str, filter(None, given)), None)
 
-    def _load(self, config: spec.File, options: spec.Training | None = None) -> Recipe:
+    def _load(self, config: spec.File, options: spec.TrainingOptions | None = None) -> Recipe:
         # A reader of the user's own gets the files themselves, and the model records them.
         inputs = self.job.data.inputs()
         paths = {role: given[0] for role, given in inputs.items()}
@@ -329,17 +330,17 @@ class Run:
             config["training"]["batcher"] = self._before["training"]["batcher"]
         return config
 
-    def _wishes(self) -> Wishes:
+    def _wishes(self) -> RecipeOptions:
         job = self.job
         by_gradient = job.asks_for_gradients or job.asks_for_gpus
-        return Wishes(
+        return RecipeOptions(
             self._lang,
             job.encoder,
             job.vectors or self._overridden_vectors,
             by_gradient=by_gradient,
         )
 
-    def _chosen(self, wishes: Wishes) -> tuple[Config, list[str]]:
+    def _chosen(self, wishes: RecipeOptions) -> tuple[Config, list[str]]:
         corpus = self._corpora["train"]
         small, reasons = choose(corpus, wishes)
         if wishes.vectors and not self._overridden_vectors:
@@ -363,7 +364,7 @@ class Run:
         assert self._base
         output = self._root / "corpus" / f"{role}-{'base' if alone else 'filled'}"
         self._cluster.check_visible(self._base.locations, self._cluster.has_gpus)
-        filling = Filling(self._base, self._unscored, alone)
+        filling = PseudoLabels(self._base, self._unscored, alone)
         name = f"Finding the base model's other labels in the {role} data"
         return derive(self._corpora[role], filling, output, self._cluster, name)
 

@@ -24,8 +24,8 @@ from typing import IO, Any, Self
 from weakref import WeakSet
 
 from oarlock import log
-from oarlock.compat.imports import WITHOUT_TORCH, hide_torch
 from oarlock.errors import OarlockError
+from oarlock.patches.imports import WITHOUT_TORCH, hide_torch
 
 ONE_THREAD = {
     "OMP_NUM_THREADS": "1",

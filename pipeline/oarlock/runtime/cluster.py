@@ -37,7 +37,7 @@ JOINED_SECONDS = 0.02
 class Cluster:
     def __init__(
         self,
-        settings: spec.Cluster,
+        settings: spec.ClusterOptions,
         gpus: Gpus | None = None,
         client: "Client | None" = None,
         shared: Path | None = None,

@@ -15,7 +15,7 @@ MARGIN = 1.5
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Decision:
     use_workers: bool
     reason: str
 
@@ -80,18 +80,18 @@ class Controller:
             size = min(size, self._memory_budget / self._bytes_per_unit)
         return max(min(round(size), self.left), 1)
 
-    def verdict(self, slots: int, start_seconds: float) -> Verdict:
+    def decision(self, slots: int, start_seconds: float) -> Decision:
         """Whether to go from inline work to `slots` workers, from what has been measured inline."""
         if slots < 2:
-            return Verdict(False, "one worker was allowed, so the work ran inline")
+            return Decision(False, "one worker was allowed, so the work ran inline")
         if self._seconds < EVIDENCE_SECONDS:
-            return Verdict(False, "the work was too short for workers to help, so it ran inline")
+            return Decision(False, "the work was too short for workers to help, so it ran inline")
         alone = self.left * self.seconds_per_unit
         # A function with threads of its own has that many cores already.
         cores = max(self._cpu_seconds / self._seconds, 1.0)
         saved = alone * (1 - cores / slots)
         pays = saved > start_seconds * MARGIN
-        return Verdict(
+        return Decision(
             pays,
             f"with {alone:.1f} s of work left on {cores:.1f} cores, {slots} workers would save "
             f"{max(saved, 0):.1f} s and cost {start_seconds:.1f} s to start, so "

@@ -143,8 +143,8 @@ class _Run:
                 cost = max(self._setup_seconds, 0.5) + self._stage.handover_seconds
                 if self._stage.in_process and not self._cluster.is_running:
                     cost += UNMEASURED_START_SECONDS
-                verdict = self._controller.verdict(slots, cost)
-                wanted, self.trace.reason = verdict.use_workers, verdict.reason
+                decision = self._controller.decision(slots, cost)
+                wanted, self.trace.reason = decision.use_workers, decision.reason
 
     def on_workers(self) -> None:
         self._stage.handover()

@@ -60,7 +60,7 @@ def cluster_class(kind: str) -> type:
     return found
 
 
-def start_cluster(settings: spec.Cluster, keys: Callable[[], Security]) -> tuple[Any, Scale]:
+def start_cluster(settings: spec.ClusterOptions, keys: Callable[[], Security]) -> tuple[Any, Scale]:
     """A cluster without workers, where the class allows that."""
     made = cluster_class(settings.kind)
     if hasattr(made, "job_cls"):
@@ -71,7 +71,7 @@ def start_cluster(settings: spec.Cluster, keys: Callable[[], Security]) -> tuple
 
 
 def _job_queue(
-    made: Any, settings: spec.Cluster, keys: Callable[[], Security]
+    made: Any, settings: spec.ClusterOptions, keys: Callable[[], Security]
 ) -> tuple[Any, Scale]:
     """A job is one worker, each of whose threads supervises a process."""
     options = {"cores": 1, **settings.options, "processes": 1}
@@ -106,7 +106,7 @@ def _job_queue(
     return cluster, scale
 
 
-def _kubernetes(made: Any, settings: spec.Cluster) -> tuple[Any, Scale]:
+def _kubernetes(made: Any, settings: spec.ClusterOptions) -> tuple[Any, Scale]:
     if not settings.options.keys() & {"image", "custom_cluster_spec"}:
         raise InputError("cluster.options.image is missing. Build one from deploy/Dockerfile.")
     command = ["dask", "worker", "--nthreads", "1", "--memory-limit", "0"]
@@ -170,7 +170,9 @@ def _with_deadline(made: Any, seconds: float) -> Any:
     return KubeCluster
 
 
-def _other(made: type, settings: spec.Cluster, keys: Callable[[], Security]) -> tuple[Any, Scale]:
+def _other(
+    made: type, settings: spec.ClusterOptions, keys: Callable[[], Security]
+) -> tuple[Any, Scale]:
     """All its workers are of one kind. For GPUs, the options must give them the resource."""
     if settings.gpu_options:
         raise InputError(f"{settings.kind} has one kind of worker. Leave out cluster.gpu_options.")
@@ -193,7 +195,7 @@ def _other(made: type, settings: spec.Cluster, keys: Callable[[], Security]) -> 
 
 @contextmanager
 def managed_cluster(
-    settings: spec.Cluster, gpus: Gpus, shared: Path
+    settings: spec.ClusterOptions, gpus: Gpus, shared: Path
 ) -> Iterator[tuple[Client, Callable[[bool], None]]]:
     """Its client, and a function that gets the workers of the GPU role or else the CPU role.
 
@@ -221,7 +223,7 @@ def _close(cluster: object) -> None:
 
 
 @contextmanager
-def _blamed_on(settings: spec.Cluster) -> Iterator[None]:
+def _blamed_on(settings: spec.ClusterOptions) -> Iterator[None]:
     try:
         yield
     except OarlockError:
@@ -241,7 +243,9 @@ def _blamed_on(settings: spec.Cluster) -> Iterator[None]:
 
 
 class _Scaler:
-    def __init__(self, client: Client, settings: spec.Cluster, scale: Scale, gpus: int) -> None:
+    def __init__(
+        self, client: Client, settings: spec.ClusterOptions, scale: Scale, gpus: int
+    ) -> None:
         self._client = client
         self._settings = settings
         self._scale = scale

@@ -37,7 +37,7 @@ class Gpus:
     @classmethod
     def of(cls, options: spec.Command) -> "Gpus":
         """A dry run takes none, so that it can be made where there is a network and no GPU."""
-        asked = options.part(spec.Training)
+        asked = options.part(spec.TrainingOptions)
         if asked.gpus is not None and asked.gpu_id is not None:
             raise InputError("Give --gpus or --gpu-id, not both.")
         if asked.dry_run:

@@ -9,14 +9,14 @@ from typing import Any
 
 from oarlock import log
 from oarlock.errors import ClusterError, Interrupted
+from oarlock.registry.folder import RunFolder, Training
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.group import Group, Program, Reservation
 from oarlock.runtime.signals import stop_requests
 from oarlock.storage.outages import StorageOut
 from oarlock.threads import Background
 from oarlock.train.display import Display, say_pace
-from oarlock.train.folder import RunFolder, Training
-from oarlock.trainer.state import Assignment
+from oarlock.train.rank.state import Assignment
 
 MOST_FAILURES = 5
 """Groups in a row that may fail without reaching a new checkpoint."""
@@ -104,7 +104,7 @@ class Driver:
             secret=os.urandom(32),
         )
         isolation = work.code.isolation(work.config)
-        program = Program("oarlock.trainer.process", pickle.dumps(work), self._gpu, isolation)
+        program = Program("oarlock.train.rank.process", pickle.dumps(work), self._gpu, isolation)
         try:
             with (
                 Group(self._client, program, workers, work.options.stall_timeout) as group,

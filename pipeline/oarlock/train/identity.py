@@ -11,17 +11,17 @@ from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.formats.sources import find_sources
 from oarlock.model.config import training_settings
-from oarlock.model.recipe import Recipe, leaves
+from oarlock.recipe.recipe import Recipe, leaves
 from oarlock.storage.fingerprint import digest, fingerprint
 from oarlock.storage.location import version_of
-from oarlock.trainer.state import State
+from oarlock.train.rank.state import State
 
 _LIMITS = ("training.max_steps", "training.max_epochs", "training.patience")
 _PATH_KEYS = ("source", "path", "vectors", "init_tok2vec", "vocab_data", "name", "kb_path")
 
 
 def identity(
-    recipe: Recipe, corpora: Mapping[str, Corpus], options: spec.Training
+    recipe: Recipe, corpora: Mapping[str, Corpus], options: spec.TrainingOptions
 ) -> dict[str, Any]:
     """Everything that shapes the steps already taken, under names that a message can use."""
     whole = recipe.config.interpolate()

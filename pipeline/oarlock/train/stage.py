@@ -9,23 +9,23 @@ import numpy
 from oarlock import log, spec
 from oarlock.corpus.manifest import TRAINED_ON, Corpus
 from oarlock.errors import NotAdditive
+from oarlock.evaluate.ceilings import check_ceilings
 from oarlock.formats.sources import find_sources
-from oarlock.model.ceilings import check_ceilings
 from oarlock.model.code import LOADING, Code
 from oarlock.model.config import training_settings
-from oarlock.model.recipe import Recipe, check_data, load_recipe, needs_only_lengths, overlaps
 from oarlock.preprocess.convert import Converter
 from oarlock.preprocess.stage import Reading, as_corpus
+from oarlock.recipe.recipe import Recipe, check_data, load_recipe, needs_only_lengths, overlaps
+from oarlock.registry.folder import CODE, RunFolder, Training
+from oarlock.registry.history import differences
 from oarlock.results import TrainResult
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.workers import slots_of
 from oarlock.storage.location import Location
 from oarlock.train import identity
 from oarlock.train.driver import Driver
-from oarlock.train.folder import CODE, RunFolder, Training
-from oarlock.train.history import differences
-from oarlock.trainer.data import worthwhile_shares
-from oarlock.trainer.state import Assignment
+from oarlock.train.rank.data import worthwhile_shares
+from oarlock.train.rank.state import Assignment
 
 LEARNING_STEPS = 200
 PLANNED_STEPS = 2000
@@ -44,14 +44,14 @@ def train(options: spec.Train, cluster: Cluster) -> TrainResult:
             role: as_corpus(files, folder.root / "corpus" / role, reading, cluster)
             for role, files in inputs.items()
         }
-        return run_training(recipe, corpora, folder, options.part(spec.Training), cluster)
+        return run_training(recipe, corpora, folder, options.part(spec.TrainingOptions), cluster)
 
 
 def run_training(
     recipe: Recipe,
     corpora: Mapping[str, Corpus],
     folder: RunFolder,
-    options: spec.Training,
+    options: spec.TrainingOptions,
     cluster: Cluster,
 ) -> TrainResult:
     """`corpora` may hold a test set too, which is only checked for overlap."""
@@ -83,7 +83,7 @@ def _choose(
     recipe: Recipe,
     corpora: dict[str, Corpus],
     folder: RunFolder,
-    options: spec.Training,
+    options: spec.TrainingOptions,
     cluster: Cluster,
 ) -> Training:
     wanted, limits = identity.identity(recipe, corpora, options), identity.limits(recipe)
@@ -137,7 +137,7 @@ def _train(
     corpora: dict[str, Corpus],
     folder: RunFolder,
     training: Training,
-    options: spec.Training,
+    options: spec.TrainingOptions,
     cluster: Cluster,
 ) -> None:
     cluster.check_visible(
@@ -172,7 +172,7 @@ def _train(
 
 
 def _result(
-    folder: RunFolder, training: Training, options: spec.Training, reused: bool
+    folder: RunFolder, training: Training, options: spec.TrainingOptions, reused: bool
 ) -> TrainResult:
     state = training.state
     if options.dry_run:

@@ -8,7 +8,7 @@ import numpy
 
 from oarlock import log
 from oarlock.errors import describe
-from oarlock.tune.recipes import cell_of, name_of
+from oarlock.tune.settings import cell_of, name_of
 from oarlock.tune.trials import Trial
 
 Group = Sequence[Trial]

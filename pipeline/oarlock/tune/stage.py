@@ -15,17 +15,17 @@ from oarlock.errors import InputError, OarlockError
 from oarlock.formats.sheets import write_csv
 from oarlock.model.code import LOADING
 from oarlock.model.config import blamed_on, load_config, parse_config
-from oarlock.model.recipe import Recipe, leaves, overlaps
 from oarlock.preprocess.derived import Fold, derive
+from oarlock.recipe.recipe import Recipe, leaves, overlaps
+from oarlock.registry.gate import check_names
 from oarlock.results import TrainResult, TuneResult
-from oarlock.run.gate import check_names
 from oarlock.run.stages import Run
 from oarlock.storage import owned
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
 from oarlock.tune import choice
 from oarlock.tune.choice import Group
-from oarlock.tune.recipes import WISHES, Settings, grid, name_of, short_list
+from oarlock.tune.settings import WISHES, Settings, grid, name_of, short_list
 from oarlock.tune.trials import Runner, Trial
 
 TRIALS = "trials.csv"
@@ -58,7 +58,7 @@ class Search(Run):
             raise InputError(
                 f"That is {count:,} trials, and the limit is {MOST_TRIALS:,}. Try fewer."
             )
-        self._options = job.part(spec.Training)
+        self._options = job.part(spec.TrainingOptions)
         self._has_restarted = False
 
     def train(self) -> dict[str, Any]:

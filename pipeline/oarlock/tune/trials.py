@@ -13,7 +13,8 @@ from typing import Any
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import ClusterError, Interrupted, describe, machine_fault
-from oarlock.model.recipe import Recipe
+from oarlock.recipe.recipe import Recipe
+from oarlock.registry.folder import RunFolder, Training
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.signals import stop_requests
 from oarlock.runtime.workers import Gpus, addresses_of, wait_for_workers
@@ -22,10 +23,9 @@ from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
 from oarlock.storage.outages import StorageOut
 from oarlock.train import identity
-from oarlock.train.folder import RunFolder, Training
+from oarlock.train.rank.state import State
 from oarlock.train.stage import run_training
-from oarlock.trainer.state import State
-from oarlock.tune.recipes import Settings, name_of
+from oarlock.tune.settings import Settings, name_of
 
 BUDGET = "the budget"
 
@@ -48,7 +48,7 @@ class Trial:
         fold = "" if self.fold is None else f", fold {self.fold}"
         return f"{name_of(self.settings)} (seed {self.seed}{fold})"
 
-    def place(self, parent: Location, options: spec.Training) -> None:
+    def place(self, parent: Location, options: spec.TrainingOptions) -> None:
         """Its folder is named for all that shapes it, so any later search finds it again."""
         assert self.recipe
         used = {role: self.corpora[role] for role in self.recipe.roles_read_by_oarlock}
@@ -96,7 +96,7 @@ class Trial:
         assert self.recipe
         return identity.limits(self.recipe)["training.max_steps"]
 
-    def train(self, options: spec.Training, cluster: Cluster) -> None:
+    def train(self, options: spec.TrainingOptions, cluster: Cluster) -> None:
         assert self.recipe and self.root
         config = self.recipe.config.copy()
         if self.upto and not self.recipe.solver:
@@ -113,7 +113,7 @@ class Trial:
 class Runner:
     """Runs trials side by side, until a deadline."""
 
-    def __init__(self, options: spec.Training, cluster: Cluster, debug: bool) -> None:
+    def __init__(self, options: spec.TrainingOptions, cluster: Cluster, debug: bool) -> None:
         self._options = replace(options, keep=1, restart=False, max_time=None)
         self._max_time = options.max_time
         self._cluster = cluster
@@ -186,7 +186,7 @@ class Runner:
         warnings.emit = pass_on  # type: ignore[method-assign]
         warnings.addFilter(lambda record: record.levelno == logging.WARNING)
         gpus = Gpus(min(self._cluster.gpus.count, 1))
-        with Cluster(spec.Cluster(workers=1), gpus, client) as cluster:
+        with Cluster(spec.ClusterOptions(workers=1), gpus, client) as cluster:
             cluster.timeline, cluster.halted_by = self._cluster.timeline, self._halted_by
             with log.Reporter(self._debug, is_shown=False) as own, own.handled_by(warnings):
                 self._running[trial] = cluster, own

@@ -15,14 +15,14 @@ from oarlock import spec
 from oarlock.accel import Target
 from oarlock.accel.transformer import layers
 from oarlock.accel.transformer.saving import left_out
-from oarlock.compat.corrections import Updater
-from oarlock.compat.tensors import named_tensors, trained_pipes
-from oarlock.model.device import Device
-from oarlock.model.predictor import Predictor
+from oarlock.model.device import Cpu
+from oarlock.patches.corrections import Updater
+from oarlock.patches.tensors import named_tensors, trained_pipes
+from oarlock.predict.predictor import Predictor
 from oarlock.runtime.child import Child
 from oarlock.storage.fingerprint import folder_fingerprint
 from oarlock.storage.location import Location
-from oarlock.trainer.probes import gradients_of, shaken
+from oarlock.train.rank.probes import gradients_of, shaken
 from support import commands, configs, documents
 from support.marks import slow
 from support.steps import assert_equals_spacy, assert_identical, take_steps, transformer_config
@@ -32,7 +32,7 @@ TEXTS = ["", " ", "\u200b", *(doc.text for doc in documents.make(30, seed=5)), "
 
 
 def accelerated(nlp, **options):
-    (predictor := Predictor(Target(nlp), Device())).accelerate(spec.Prediction(**options))
+    (predictor := Predictor(Target(nlp), Cpu())).accelerate(spec.Prediction(**options))
     return predictor
 
 
@@ -119,7 +119,7 @@ def test_each_arrangement_has_spacys_losses_gradients_and_predictions(
 ):
     monkeypatch.setattr(layers, "CPU_WORDPIECES", 200)
     change(config := transformer_config(encoder, data))
-    Device().activate()
+    Cpu().activate()
     nlp, settings = init_nlp(config), config["training"]
     texts = (
         [text for text in TEXTS if text.isascii() and "  " not in text.center(3)]
@@ -144,7 +144,7 @@ def test_each_arrangement_has_spacys_losses_gradients_and_predictions(
 
     with shaken(tensors):
         gradients, losses, cats, docs = outcome(lambda docs: list(nlp.pipe(docs)))
-        predictor = Predictor(target := Target(nlp), Device())
+        predictor = Predictor(target := Target(nlp), Cpu())
         assert oarlock.accel.accelerate(target, [oarlock.accel.transformer.TRANSFORMER])
         found = outcome(predictor.predict_batch)
     assert found[1:] == (

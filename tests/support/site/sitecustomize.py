@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 if not os.environ.get("TEST_WITH_TORCH"):
-    source = Path(__file__).parents[3] / "pipeline/oarlock/compat/imports.py"
+    source = Path(__file__).parents[3] / "pipeline/oarlock/patches/imports.py"
     loader, module = SourceFileLoader("hiding", str(source)), ModuleType("hiding")
     loader.exec_module(module)
     module.hide_torch()

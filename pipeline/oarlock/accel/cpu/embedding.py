@@ -7,11 +7,11 @@ import numpy
 from thinc.api import Model
 from thinc.layers.chain import forward as run_chain
 
-from oarlock.accel.cpu.kernels import Array, kernel, reads, writes
-from oarlock.accel.nodes import (
+from oarlock.accel.shared.kernels import Array, kernel, reads, writes
+from oarlock.accel.shared.nodes import (
     floats,
     gradient_of,
-    is_chain_of,
+    is_word_embedding,
     kind_of,
     layer,
     split_rows,
@@ -41,20 +41,6 @@ def look_up(model: Model, ids: Any, is_train: bool) -> tuple[Any, Callable]:
         return ops.alloc1i(len(ids))
 
     return output if mask is None else output * mask, backprop
-
-
-def is_of_word_types(node: Model) -> bool:
-    """`MultiHashEmbed` without static vectors: up to its last dropout, equal words embed alike."""
-    wrapped = "with_array", "with_array"
-    if not is_chain_of(node, "featureextractor", "list2ragged", *wrapped, "ragged2list"):
-        return False
-    tables, mixer = (inner.layers[0] for inner in node.layers[2:4])
-    return (
-        kind_of(tables) == "concatenate"
-        and all(is_chain_of(table, "array_getitem", "hashembed") for table in tables.layers)
-        and is_chain_of(mixer, "chain", "dropout")
-        and is_chain_of(mixer.layers[0], "maxout", "layernorm")
-    )
 
 
 def embed_each_type_once(model: Model, docs: Any, is_train: bool) -> tuple[Any, Callable]:
@@ -105,5 +91,5 @@ def number_rows(table: Array, firsts: Array, numbers: Array) -> int:
     return count
 
 
-DISTINCT_WORDS = layer("embedding each word once", is_of_word_types, embed_each_type_once)
+DISTINCT_WORDS = layer("embedding each word once", is_word_embedding, embed_each_type_once)
 TABLES = layer("hash embeddings", is_table, look_up)

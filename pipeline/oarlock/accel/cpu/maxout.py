@@ -8,14 +8,10 @@ import numpy
 from thinc.api import Model
 
 from oarlock.accel.cpu import strips
-from oarlock.accel.cpu.kernels import Array, inlined, kernel, reads, writes
-from oarlock.accel.nodes import floats, gradient_of, is_chain_of, layer, weights_of
+from oarlock.accel.shared.kernels import Array, inlined, kernel, reads, writes
+from oarlock.accel.shared.nodes import floats, gradient_of, is_normed_maxout, layer, weights_of
 
 BLOCK_ROWS = 640
-
-
-def fits(node: Model) -> bool:
-    return is_chain_of(node, "maxout", "layernorm") and node.layers[0].get_dim("nP") < 256
 
 
 def forward(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
@@ -159,4 +155,4 @@ def _backprop_best(
             d_bias[winners[row, unit]] += d_best[row, unit]
 
 
-MAXOUT = layer("maxout with layer norm", fits, forward)
+MAXOUT = layer("maxout with layer norm", is_normed_maxout, forward)

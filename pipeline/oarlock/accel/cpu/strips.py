@@ -11,7 +11,7 @@ import numpy
 from llvmlite import ir
 from numba.core import cgutils
 
-from oarlock.accel.cpu.kernels import Array, inlined, intrinsic, kernel, reads, writes
+from oarlock.accel.shared.kernels import Array, inlined, intrinsic, kernel, reads, writes
 
 STRIP = 96
 """Columns whose sums fit the registers of AVX2, AVX-512 and NEON."""

@@ -9,16 +9,17 @@ from typing import Any
 import numpy
 from thinc.api import Model
 
-from oarlock.accel.cpu import dropout, maxout
-from oarlock.accel.cpu.kernels import INTEGER, Array, kernel, reads, writes
-from oarlock.accel.nodes import floats, is_chain_of, kind_of, layer
+from oarlock.accel.cpu import maxout
+from oarlock.accel.shared.kernels import INTEGER, Array, kernel, reads, writes
+from oarlock.accel.shared.masks import draw_mask
+from oarlock.accel.shared.nodes import floats, is_chain_of, is_normed_maxout, kind_of, layer
 
 
 def fits(node: Model) -> bool:
     if kind_of(node) != "residual" or not is_chain_of(node.layers[0], "expand_window", "chain"):
         return False
     mixer = node.layers[0].layers[1]
-    return is_chain_of(mixer, "chain", "dropout") and maxout.fits(mixer.layers[0])
+    return is_chain_of(mixer, "chain", "dropout") and is_normed_maxout(mixer.layers[0])
 
 
 def forward(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
@@ -26,7 +27,7 @@ def forward(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
     dense, dropping = mixer.layers
     inputs, reach = floats(inputs), expand.attrs["window_size"]
     rate = dropping.attrs["dropout_rate"] if is_train and dropping.attrs["is_enabled"] else 0
-    mask = dropout.draw_mask(inputs.shape, rate) if rate else None
+    mask = draw_mask(inputs.shape, rate) if rate else None
     output, steps = numpy.empty_like(inputs), []
 
     def windows(rows: slice) -> numpy.ndarray:

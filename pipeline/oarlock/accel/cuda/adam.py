@@ -5,9 +5,9 @@ from typing import Any
 import numpy
 from thinc.api import Adam, Linear
 
-from oarlock.accel import Accelerator, Target, Training
-from oarlock.accel.cpu.adam import FusedAdam, Place, is_plain_adam, rate_at
+from oarlock.accel import Accelerator, Target, TrainingParts
 from oarlock.accel.cuda.kernels import THREADS, launch
+from oarlock.accel.shared.adam import FusedAdam, Place, is_plain_adam, rate_at
 from oarlock.collective.interface import Collective
 
 CHUNK = 16_384
@@ -63,14 +63,14 @@ def _is_on_host(tensor: Any) -> bool:
     return isinstance(tensor.weights, numpy.ndarray)
 
 
-def _trainings(target: Target) -> list[Training]:
+def _trainings(target: Target) -> list[TrainingParts]:
     training = target.training
     if training and is_plain_adam(training):
         return [] if all(map(_is_on_host, training.tensors.values())) else [training]
     return []
 
 
-def _take_over(_: Target, training: Training) -> None:
+def _take_over(_: Target, training: TrainingParts) -> None:
     training.stepper = GpuAdam(training.optimizer, list(training.tensors.values()))
 
 
@@ -78,7 +78,7 @@ def _check() -> None:
     """Two steps of a layer of several chunks. One gradient is clipped, and one is not."""
     import cupy
 
-    from oarlock.compat.tensors import layer_tensors
+    from oarlock.patches.tensors import layer_tensors
 
     layer: Any = Linear(3, CHUNK).initialize()
     ours, theirs = (Adam(0.01, L2=0.1, use_averages=True) for _ in range(2))

@@ -51,7 +51,7 @@ extern "C" __global__ void adam(
     }
 }
 
-// Dropout, with the hash of `cpu/dropout.py`. The same call serves the backprop.
+// Dropout, with the hash of `shared/masks.py`. The same call serves the backprop.
 
 __device__ inline unsigned mixed(unsigned value) {
     value = (value ^ (value >> 16)) * 0x85EBCA6Bu;

@@ -10,10 +10,17 @@ from thinc.layers import dropout
 from thinc.layers.chain import forward as run_chain
 from thinc.layers.with_array import forward as with_array
 
-from oarlock.accel.cpu import dropout as cpu_dropout
-from oarlock.accel.cpu import embedding, maxout
 from oarlock.accel.cuda.kernels import launch
-from oarlock.accel.nodes import gradient_of, kind_of, layer, split_rows
+from oarlock.accel.shared import masks
+from oarlock.accel.shared.nodes import (
+    gradient_of,
+    is_dropout,
+    is_normed_maxout,
+    is_word_embedding,
+    kind_of,
+    layer,
+    split_rows,
+)
 
 _HOST = NumpyOps()
 ROWS_PER_THREAD = 32
@@ -25,7 +32,7 @@ def _floats(model: Model, array: Any) -> Any:
 
 def _dropping(xp: Any, rate: float) -> Callable[[Any], Any]:
     """A function that drops the same places of each array that it is given."""
-    lot = cpu_dropout.draw_lot(rate)
+    lot = masks.draw_lot(rate)
 
     def drop(values: Any) -> Any:
         output = xp.empty(values.shape, "float32")
@@ -53,7 +60,7 @@ def _check_dropout() -> None:
     numpy.random.seed(0)
     found = _dropping(cupy, 0.25)(cupy.ones(1000, "float32")).get()
     numpy.random.seed(0)
-    if not numpy.array_equal(found, cpu_dropout.draw_mask(found.shape, 0.25)):
+    if not numpy.array_equal(found, masks.draw_mask(found.shape, 0.25)):
         raise ArithmeticError("its mask is not the host's")
 
 
@@ -83,8 +90,8 @@ def _embed(model: Model, docs: Any, is_train: bool) -> tuple[Any, Callable]:
     rates = [table.attrs.get("dropout_rate") or 0 for table in tables]
     mask = None
     if is_train and any(rates):
-        masks = map(_HOST.get_dropout_mask, [(width,) for width in widths], rates)
-        mask = xp.asarray(numpy.concatenate(list(masks)))
+        drawn = map(_HOST.get_dropout_mask, [(width,) for width in widths], rates)
+        mask = xp.asarray(numpy.concatenate(list(drawn)))
         vectors *= mask
     output, backprop_mixer = mixer(vectors, is_train)
 
@@ -150,7 +157,7 @@ def _maxout(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
     return output, backprop
 
 
-EMBEDDING = layer("hash embeddings", embedding.is_of_word_types, _embed, on_gpu=True)
+EMBEDDING = layer("hash embeddings", is_word_embedding, _embed, on_gpu=True)
 PADDING = layer("gaps between documents", _is_padded, _padded, on_gpu=True)
-MAXOUT = layer("maxout with layer norm", maxout.fits, _maxout, on_gpu=True)
-DROPOUT = layer("dropout", cpu_dropout.fits, _dropout, on_gpu=True, check=_check_dropout)
+MAXOUT = layer("maxout with layer norm", is_normed_maxout, _maxout, on_gpu=True)
+DROPOUT = layer("dropout", is_dropout, _dropout, on_gpu=True, check=_check_dropout)

@@ -10,7 +10,7 @@ from spacy.training import Example
 from thinc.api import set_dropout_rate
 
 from oarlock.accel import Accelerator, Target
-from oarlock.accel.nodes import is_on_gpu, split_rows
+from oarlock.accel.shared.nodes import is_on_gpu, split_rows
 
 
 def _update(pipe: Any, examples: list[Example], drop: float, sgd: None, losses: Any) -> None:

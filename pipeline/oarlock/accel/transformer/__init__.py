@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from oarlock.accel import Accelerator, Target
-from oarlock.accel.nodes import nodes_of
-from oarlock.compat import internals
-from oarlock.compat.corrections import is_builtin
+from oarlock.accel.shared.nodes import nodes_of
+from oarlock.patches import internals
+from oarlock.patches.corrections import is_builtin
 
 _KNOWN = ("thinc.", "spacy.", "spacy_legacy.", "spacy_transformers.", "oarlock.")
 

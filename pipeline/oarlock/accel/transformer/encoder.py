@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from oarlock.accel.cpu.dropout import draw_mask
+from oarlock.accel.shared.masks import draw_mask
 from oarlock.accel.transformer.products import Products
 
 GPU_PADDING, CPU_PADDING = 1024, 48

@@ -15,11 +15,11 @@ from thinc.api import Model, Ragged, torch2xp, xp2torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from oarlock.accel import Target
-from oarlock.accel.nodes import is_on_gpu, kind_of, nodes_of, split_rows
+from oarlock.accel.shared.nodes import is_on_gpu, kind_of, nodes_of, split_rows
 from oarlock.accel.transformer.encoder import Encoder
 from oarlock.accel.transformer.products import Products
 from oarlock.accel.transformer.wordpieces import Piecer, Wordpieces
-from oarlock.compat import internals
+from oarlock.patches import internals
 
 CPU_WORDPIECES = 1536
 """How many go through the encoder at once: enough for fast products, and few for the cache."""
@@ -41,7 +41,7 @@ def take_over(target: Target, node: Any) -> None:
             target.runners[name] = partial(_annotate, pipe)
             target.scratch.append(internals.TRANSFORMER_DATA)
     if target.training:
-        target.training.merges_pieces = True
+        target.training.merges_sub_batches = True
 
 
 def _annotate(pipe: Transformer, docs: list[Doc]) -> None:

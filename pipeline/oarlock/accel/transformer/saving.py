@@ -10,7 +10,7 @@ from typing import Any
 
 import srsly
 
-from oarlock.compat import internals
+from oarlock.patches import internals
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Accelerators that serve both devices, and what the others have in common."""

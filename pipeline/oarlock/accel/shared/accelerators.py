@@ -1,0 +1,14 @@
+"""The accelerators that run on the host for either device. Each device's list ends with them."""
+
+from oarlock.accel.shared import adam, alignment, bag_of_words, greedy, rules, transitions
+
+ON_THE_HOST = [
+    bag_of_words.REACHABLE_WEIGHTS,
+    bag_of_words.SPARSE_GRADIENT,
+    greedy.PREDICTIONS,
+    transitions.UPDATES,
+    rules.ATTRIBUTE_RULER,
+    rules.LEMMATIZER,
+    adam.ADAM,
+    alignment.ALIGNMENT,
+]

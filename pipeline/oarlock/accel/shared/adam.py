@@ -1,0 +1,203 @@
+"""Thinc's Adam in one pass. Ranks on one host share the weights, and each steps a part of them."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy
+from thinc.api import NumpyOps, Optimizer
+
+from oarlock.accel import Accelerator, Target, TrainingParts
+from oarlock.accel.shared.kernels import FLOAT, INTEGER, Array, kernel, reads, writes
+from oarlock.collective.interface import Collective, portion
+from oarlock.patches.clipping import LANES
+
+_OPS = NumpyOps()
+_CACHED = 2048
+"""Floats that are summed and zeroed while they are in the cache."""
+ALIGNED = 64
+"""Each tensor starts on a multiple of this many floats, as libraries expect of their own arrays."""
+
+
+@dataclass(frozen=True)
+class Place:
+    tensor: Any
+    number: int
+    start: int
+    weights: Any
+    """Flat."""
+    moments: dict[str, Any]
+    """Under their names in the optimizer, and in its shapes."""
+    mine: slice
+
+
+class FusedAdam:
+    def __init__(self, optimizer: Any, tensors: list[Any]) -> None:
+        self.drain: Any = None
+        """Sums the shares' gradients where they lie, if the ranks have memory in common."""
+        self._optimizer = optimizer
+        self._tensors = tensors
+        self._scalers = {tensor.scaler for tensor in tensors} - {None}
+        self._names = ["mom1", "mom2", *["averages"] * (optimizer.averages is not None)]
+        sizes = (tensor.weights.size + -tensor.weights.size % ALIGNED for tensor in tensors)
+        self._starts = [0, *accumulate(sizes)]
+        self._shape = 1 + len(self._names), self._starts[-1]
+        self._places: list[Place] = []
+        self._sharing: Collective | None = None
+
+    def start(self, collective: Collective | None = None) -> None:
+        """Move the weights, which are equal on all ranks, into one array beside their moments."""
+        rows, size = self._shape
+        length = rows * size + ALIGNED
+        if collective is None or (memory := collective.common(length)) is None:
+            memory, rank, ranks = numpy.zeros(length, "float32"), 0, 1
+        else:
+            self._sharing, self.drain = collective, drain
+            rank, ranks = collective.rank, collective.size
+        aligned = memory[-memory.ctypes.data // 4 % ALIGNED :][: rows * size]
+        self._move_into(aligned.reshape(self._shape), portion(size, rank, ranks), rank == 0)
+        if self._sharing:
+            self._sharing.barrier()
+
+    def step(self) -> None:
+        due = []
+        for place in self._places:
+            tensor, gradient = place.tensor, place.tensor.gradient()
+            if (
+                gradient is not None
+                and len(gradient)
+                and not (tensor.scaler and tensor.scaler.found_inf)
+            ):
+                self._optimizer.nr_update[tensor.key] += 1
+                self._adopt_moments(place)
+                due.append((place, gradient, self._optimizer.nr_update[tensor.key]))
+        self._update(due)
+        for scaler in self._scalers:
+            scaler.update()
+        if self._sharing:
+            self._sharing.barrier()
+
+    def _move_into(self, table: Any, part: range, leads: bool) -> None:
+        """`part` is the columns that this rank steps."""
+        for number, (tensor, start) in enumerate(zip(self._tensors, self._starts, strict=False)):
+            size, shape = tensor.weights.size, tensor.weights.shape
+            weights, *moments = table[:, start : start + size]
+            if leads:
+                weights[:] = tensor.weights.ravel()
+            tensor.keep_in(weights.reshape(shape))
+            mine = slice(*(min(max(at - start, 0), size) for at in (part.start, part.stop)))
+            moments[2:] = [averages.reshape(shape) for averages in moments[2:]]
+            named = dict(zip(self._names, moments, strict=True))
+            self._places.append(Place(tensor, number, start, weights, named, mine))
+
+    def _adopt_moments(self, place: Place) -> None:
+        """The optimizer has none before the first update, and after a resume has its own."""
+        for name, ours in place.moments.items():
+            table, key = getattr(self._optimizer, name), place.tensor.key
+            if table.setdefault(key, ours) is not ours:
+                ours.ravel()[place.mine] = table[key].ravel()[place.mine]
+                table[key] = ours
+
+    def _update(self, due: list[tuple[Place, Any, int]]) -> None:
+        settings = self._optimizer
+        b1, b2, limit = settings.b1, settings.b2, settings.grad_clip
+        decay = settings.learn_rate * settings.L2
+        for place, gradient, count in due:
+            if place.mine.start == place.mine.stop:
+                continue
+            length = numpy.float32(norm(gradient.ravel())) if limit else 0
+            clipping = limit / length if limit and length >= limit else 1
+            arrays: list[Any] = [gradient, place.weights, *place.moments.values()]
+            gradient, weights, mom1, mom2, *averages = (one.ravel()[place.mine] for one in arrays)
+            rate = rate_at(settings, count)
+            adam(gradient, weights, mom1, mom2, clipping, b1, b2, settings.eps, rate, decay)
+            for average in averages:
+                _OPS.update_averages(average, weights, count)
+
+
+def rate_at(optimizer: Any, count: int) -> float:
+    """The learning rate of a tensor's update of this number, with Adam's correction."""
+    return optimizer.learn_rate * (1.0 - optimizer.b2**count) ** 0.5 / (1.0 - optimizer.b1**count)
+
+
+def is_plain_adam(training: TrainingParts) -> bool:
+    """Also whether each of the weights is stepped once, and by nothing else."""
+    optimizer = training.optimizer
+    nodes = [node for pipe in training.pipes.values() for node in pipe.model.walk()]
+    owners = [node.id for node in nodes if node.param_names or node.shims]
+    return (
+        not training.has_custom_code
+        and type(optimizer) is Optimizer
+        and not optimizer.use_radam
+        and min(optimizer.b1, optimizer.b2) > 0
+        and (optimizer.L2_is_weight_decay or not optimizer.L2)
+        and len(set(owners)) == len(owners)
+    )
+
+
+def _trainings(target: Target) -> list[TrainingParts]:
+    training = target.training
+    if training and is_plain_adam(training):
+        weights = (tensor.weights for tensor in training.tensors.values())
+        return [training] if all(isinstance(one, numpy.ndarray) for one in weights) else []
+    return []
+
+
+def _take_over(_: Target, training: TrainingParts) -> None:
+    training.stepper = FusedAdam(training.optimizer, list(training.tensors.values()))
+
+
+ADAM = Accelerator("Adam", _trainings, _take_over)
+
+
+@kernel(reads(1), exact=True)
+def norm(values: Array) -> float:
+    """`patches.clipping.norm`, to the last bit."""
+    sums = numpy.zeros(LANES, numpy.float32)
+    for first in range(0, len(values), LANES):
+        some = values[first : first + LANES]
+        for lane in range(len(some)):
+            sums[lane] += some[lane] * some[lane]
+    total = 0.0
+    for lane in range(LANES):
+        total += sums[lane]
+    return numpy.sqrt(total)
+
+
+@kernel(reads(1), *[writes(1)] * 3, *[FLOAT] * 6, exact=True)
+def adam(
+    gradient: Array,
+    weights: Array,
+    mom1: Array,
+    mom2: Array,
+    clipping: float,
+    b1: float,
+    b2: float,
+    eps: float,
+    rate: float,
+    decay: float,
+) -> None:
+    """Rounds where Thinc's does."""
+    rest1, rest2 = numpy.float32(1) - b1, numpy.float32(1) - b2
+    for at in range(len(weights)):
+        value = gradient[at] * clipping
+        mean = mom1[at] * b1 + value * rest1
+        square = mom2[at] * b2 + rest2 * (value * value)
+        moved = weights[at] - mean / (numpy.sqrt(square) + eps) * rate
+        # The mean of a rare word's row would decay into denormals, which some processors crawl on.
+        mean = numpy.float32(0) if abs(mean) < numpy.float32(1e-30) else mean
+        mom1[at], mom2[at], weights[at] = mean, square, moved - moved * decay
+
+
+@kernel(writes(2), INTEGER, INTEGER, exact=True)
+def drain(table: Array, start: int, stop: int) -> None:
+    """In these columns, sums the rows in order into the last, and leaves the others at zero."""
+    for first in range(start, stop, _CACHED):
+        last = min(first + _CACHED, stop)
+        total = table[-1, first:last]
+        for row in range(len(table) - 1):
+            values = table[row, first:last]
+            for at in range(len(total)):
+                total[at] = total[at] + values[at] if row else values[at]
+            for at in range(len(total)):
+                values[at] = 0

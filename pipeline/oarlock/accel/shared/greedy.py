@@ -1,0 +1,232 @@
+"""The best moves of spaCy's NER and dependency parser through documents with nothing preset.
+
+Tokens are numbered through a whole batch, in which `ends` says where each document stops.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy
+from spacy.pipeline import DependencyParser, EntityRecognizer
+from spacy.tokens import Doc
+
+from oarlock.accel import MOVE_CHANCES, Accelerator, Target
+from oarlock.accel.shared import transitions
+from oarlock.accel.shared.kernels import Array, kernel, reads, several, writes
+from oarlock.patches import internals
+
+_OUTSIDE = 2
+"""As a value of ENT_IOB. The NER is as free with such a token as with one that has none."""
+ENTITY_MOVES, ARC_MOVES = "BILUO", "SDLRB"
+"""A move's kind is the place here of its name's first letter."""
+_BEGIN, _INSIDE, _LAST, _UNIT, _OUT = range(5)
+_SHIFT, _REDUCE, _LEFT, _RIGHT, _BREAK = range(5)
+_WEIGHTS = several(reads(3), reads(1), reads(2), reads(1), reads(1, "boolean"))
+_ROOM = several(writes(2, "int32"), reads(2), writes(2), writes(2, "uint8"), writes(2))
+"""Together, these are the arguments of `transitions.score_states` for one state."""
+_NUMBERS, _FOUND = reads(1, "int64"), writes(1, "int64")
+
+
+def _parsers(target: Target) -> list[tuple[str, Any]]:
+    pipes: list[tuple[str, Any]] = list(target.nlp.pipeline)
+    return [
+        (name, pipe)
+        for name, pipe in pipes
+        if type(pipe) in (DependencyParser, EntityRecognizer)
+        and pipe.cfg["beam_width"] == 1
+        and transitions.fits(pipe.model)
+    ]
+
+
+def _take_over(target: Target, named: tuple[str, Any]) -> None:
+    target.runners[named[0]] = partial(parse, named[1])
+    target.scratch.append(MOVE_CHANCES)
+
+
+PREDICTIONS = Accelerator("parser and NER predictions", _parsers, _take_over, on_device=True)
+
+
+def parse(parser: Any, docs: list[Doc]) -> None:
+    at_once = _recognise if type(parser) is EntityRecognizer else _attach
+    if not (any(map(len, docs)) and at_once(parser, docs)):
+        _step_by_step(parser, docs)
+
+
+def _step_by_step(parser: Any, docs: list[Doc]) -> None:
+    """spaCy's own loop lets go of the GIL, and then takes it back for each look at a state."""
+    every = parser.moves.init_batch(docs)
+    if states := [state for state in every if not state.is_final()]:
+        internals.add_labels_of(parser, docs)
+        scorer = transitions.MoveScorer(parser.model, docs, is_train=False)
+        ones = numpy.ones((len(states), scorer.width), "float32")
+        while states:
+            states = parser.transition_states(states, scorer.score(states, ones)[0])
+    parser.set_annotations(docs, every)
+
+
+def _recognise(ner: Any, docs: list[Doc]) -> bool:
+    """False, with nothing done, where the kernel does not apply."""
+    given = _columns(docs, "SENT_START", "IS_SPACE", "ENT_IOB", "ENT_TYPE", "ENT_KB_ID")
+    starts, is_space, tags, types, _ = given
+    moves = _moves(ner, ENTITY_MOVES, slots=3)
+    if moves is None or (tags % _OUTSIDE).any() or given[3:].any():
+        return False
+    tags[:] = _OUTSIDE
+    ends, chances = _ends(docs), numpy.ones(len(tags))
+    _entity_moves(*_scoring(ner, docs), *moves, ends, starts, is_space, tags, types, chances)
+    _annotate(ner, docs, ENT_IOB=tags, ENT_TYPE=types)
+    listed = chances.tolist()
+    for doc, end in zip(docs, ends.tolist(), strict=True):
+        doc.user_data[MOVE_CHANCES] = listed[end - len(doc) : end]
+    return True
+
+
+def _attach(parser: Any, docs: list[Doc]) -> bool:
+    starts, heads, deps = _columns(docs, "SENT_START", "HEAD", "DEP")
+    moves = _moves(parser, ARC_MOVES, slots=8)
+    if moves is None or heads.any() or deps.any() or "subtok" in parser.labels:
+        return False
+    _arc_moves(*_scoring(parser, docs), *moves, _ends(docs), starts, heads, deps)
+    deps.view("uint64")[heads == 0] = parser.moves.root_label
+    _annotate(parser, docs, HEAD=heads, DEP=deps)
+    return True
+
+
+def _moves(parser: Any, letters: str, slots: int) -> tuple[numpy.ndarray, numpy.ndarray] | None:
+    """The kind and the label of each, for a parser with spaCy's usual moves and features."""
+    names = list(map(parser.moves.get_class_name, range(parser.moves.n_moves)))
+    kinds = numpy.array([letters.find(name[0]) for name in names], "int64")
+    if parser.model.layers[1].get_dim("nF") != slots or (kinds < 0).any():
+        return None
+    labels = [parser.vocab.strings[name[2:]] for name in names]
+    return kinds, numpy.array(labels, "uint64").view("int64")
+
+
+def _scoring(parser: Any, docs: list[Doc]) -> tuple[tuple[numpy.ndarray, ...], ...]:
+    scorer = transitions.MoveScorer(parser.model, docs, is_train=False)
+    ids, ones = numpy.empty((1, scorer.slots), "int32"), numpy.ones((1, scorer.width), "float32")
+    return scorer.weights, (ids, ones, *scorer.room_for(1))
+
+
+def _ends(docs: list[Doc]) -> numpy.ndarray:
+    return numpy.cumsum(list(map(len, docs)), dtype="int64")
+
+
+def _columns(docs: list[Any], *attributes: str) -> numpy.ndarray:
+    table = numpy.concatenate([doc.to_array(attributes) for doc in docs])
+    return table.view("int64").T.copy()
+
+
+def _annotate(parser: Any, docs: list[Any], **columns: numpy.ndarray) -> None:
+    table, hooks = numpy.column_stack(list(columns.values())).view("uint64"), parser.postprocesses
+    for doc, end in zip(docs, _ends(docs).tolist(), strict=True):
+        doc.from_array(list(columns), table[end - len(doc) : end])
+        for hook in hooks:
+            hook(doc)
+
+
+@kernel(_WEIGHTS, _ROOM, *[_NUMBERS] * 5, _FOUND, _FOUND, writes(1, "float64"))
+def _entity_moves(
+    weights: Any,
+    room: Any,
+    kinds: Array,
+    labels: Array,
+    ends: Array,
+    starts: Array,
+    is_space: Array,
+    tags: Array,
+    types: Array,
+    chances: Array,
+) -> None:
+    """Sets spaCy's ENT_IOB and ENT_TYPE of the tokens in entities, and each move's probability."""
+    allowed, first = numpy.empty(5, numpy.int64), 0
+    is_valid = numpy.empty(len(kinds), numpy.bool_)
+    ids, scores = room[0][0], room[-1][0]
+    for end in ends:
+        opened, label = -1, 0
+        for token in range(first, end):
+            ids[0], ids[1], ids[2] = token, opened, token - 1 if opened >= 0 else -1
+            transitions.score_states(*weights, *room)
+            goes_on = token + 1 < end and starts[token + 1] != 1
+            allowed[_OUT], allowed[_LAST] = opened < 0, opened >= 0
+            allowed[_UNIT] = opened < 0 and not is_space[token]
+            allowed[_BEGIN], allowed[_INSIDE] = allowed[_UNIT] and goes_on, opened >= 0 and goes_on
+            best = -1
+            for move, kind in enumerate(kinds):
+                fits = kind == _OUT or (labels[move] == label if label else labels[move] != 0)
+                is_valid[move] = allowed[kind] and fits
+                if is_valid[move] and (best < 0 or scores[move] > scores[best]):
+                    best = move
+            if best < 0:
+                break
+            total = 1.0  # In double precision, as most moves are all but certain.
+            for move in range(len(kinds)):
+                if is_valid[move] and move != best:
+                    total += numpy.exp(scores[move] - scores[best])
+            chances[token] = 1 / total
+            if kinds[best] in (_BEGIN, _UNIT):
+                opened, label = token, labels[best]
+            if kinds[best] in (_LAST, _UNIT):
+                for inside in range(opened, token + 1):
+                    tags[inside], types[inside] = 3 if inside == opened else 1, label
+                opened, label = -1, 0
+        first = end
+
+
+@kernel(_WEIGHTS, _ROOM, *[_NUMBERS] * 3, *[_FOUND] * 3)
+def _arc_moves(
+    weights: Any,
+    room: Any,
+    kinds: Array,
+    labels: Array,
+    ends: Array,
+    starts: Array,
+    heads: Array,
+    deps: Array,
+) -> None:
+    """Sets the offset of its head, and its label, for each token but the roots."""
+    allowed, first = numpy.empty(5, numpy.int64), 0
+    ids, scores = room[0][0], room[-1][0]
+    # The stack and the buffer rest on -1, which stands for a missing token and has no children.
+    tables = numpy.empty((6, len(starts) + 3), numpy.int64)
+    tables[:5], tables[5] = -1, 0
+    stack, buffer, last_left, last_right, right_before, put_back = tables
+    for end in ends:
+        depth, waiting = 0, end - first
+        for place in range(waiting):
+            buffer[place + 2] = end - 1 - place
+        while depth or waiting:
+            top, front, second = stack[depth + 2], buffer[waiting + 1], buffer[waiting]
+            ids[0], ids[1], ids[2], ids[3] = front, second, top, stack[depth + 1]
+            ids[4], ids[5] = stack[depth], last_left[front]
+            ids[6], ids[7] = last_left[top], last_right[top]
+            transitions.score_states(*weights, *room)
+            may_link = depth > 0 and waiting > 0 and starts[front] != 1
+            allowed[_LEFT] = allowed[_RIGHT] = may_link
+            allowed[_SHIFT] = depth == 0 or (may_link and waiting > 1 and not put_back[front])
+            allowed[_REDUCE] = depth > (1 if waiting and starts[front] == -1 else 0)
+            allowed[_BREAK] = waiting > 1 and second == front + 1 and starts[second] == 0
+            best = -1
+            for move, kind in enumerate(kinds):
+                if allowed[kind] and (best < 0 or scores[move] > scores[best]):
+                    best = move
+            if best < 0:
+                break
+            kind = kinds[best]
+            if kind == _BREAK:
+                starts[second] = 1
+            elif kind == _LEFT:
+                if heads[top]:
+                    last_right[top + heads[top]] = right_before[top]
+                heads[top], deps[top], last_left[front] = front - top, labels[best], top
+                put_back[front], depth = False, depth - 1
+            elif kind == _REDUCE:
+                if depth > 1 and not heads[top]:
+                    put_back[top], buffer[waiting + 2], waiting = True, top, waiting + 1
+                depth -= 1
+            else:
+                if kind == _RIGHT:
+                    heads[front], deps[front] = top - front, labels[best]
+                    right_before[front], last_right[top] = last_right[top], front
+                stack[depth + 3], depth, waiting = front, depth + 1, waiting - 1
+        first = end

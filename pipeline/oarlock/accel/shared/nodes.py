@@ -1,0 +1,98 @@
+"""What the faster layers ask of Thinc's. Only the function that runs a layer is exchanged."""
+
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy
+from spacy.language import Language
+from thinc.api import Model, NumpyOps
+
+from oarlock.accel import Accelerator, Target
+from oarlock.patches import internals
+from oarlock.patches.internals import Forward
+
+
+def layer(
+    name: str,
+    fits: Callable[[Model], bool],
+    forward: Forward,
+    on_gpu: bool = False,
+    check: Callable[[], None] | None = None,
+) -> Accelerator:
+    """An accelerator that gives another forward function to each layer of a device that fits."""
+
+    def find(target: Target) -> list[Model]:
+        return [
+            node
+            for node in nodes_of(target.nlp)
+            if fits(node) and all(is_on_gpu(inner) == on_gpu for inner in node.walk())
+        ]
+
+    def apply(_: Target, node: Model) -> None:
+        internals.set_forward(node, forward)
+
+    return Accelerator(name, find, apply, on_gpu, check)
+
+
+def nodes_of(nlp: Language) -> list[Model]:
+    models = [getattr(pipe, "model", None) for _, pipe in nlp.pipeline]
+    found = {id(node): node for one in models if isinstance(one, Model) for node in one.walk()}
+    return list(found.values())
+
+
+def is_on_gpu(node: Model) -> bool:
+    return not isinstance(node.ops, NumpyOps)
+
+
+def kind_of(node: Model) -> str | None:
+    """The module of Thinc or spaCy whose own code runs this layer. Names can be anything."""
+    package, _, module = getattr(internals.forward_of(node), "__module__", "").rpartition(".")
+    return module if package in ("thinc.layers", "spacy.ml") else None
+
+
+def is_chain_of(node: Model, *kinds: str) -> bool:
+    return kind_of(node) == "chain" and tuple(map(kind_of, node.layers)) == kinds
+
+
+def is_dropout(node: Model) -> bool:
+    """Say whether this is Thinc's dropout layer."""
+    return kind_of(node) == "dropout"
+
+
+def is_normed_maxout(node: Model) -> bool:
+    """Say whether this is a maxout with layer norm, whose best piece can be kept in a byte."""
+    return is_chain_of(node, "maxout", "layernorm") and node.layers[0].get_dim("nP") < 256
+
+
+def is_word_embedding(node: Model) -> bool:
+    """Say whether this is `MultiHashEmbed` without static vectors, which embeds a word alike."""
+    wrapped = "with_array", "with_array"
+    if not is_chain_of(node, "featureextractor", "list2ragged", *wrapped, "ragged2list"):
+        return False
+    tables, mixer = (inner.layers[0] for inner in node.layers[2:4])
+    return (
+        kind_of(tables) == "concatenate"
+        and all(is_chain_of(table, "array_getitem", "hashembed") for table in tables.layers)
+        and is_chain_of(mixer, "chain", "dropout")
+        and is_chain_of(mixer.layers[0], "maxout", "layernorm")
+    )
+
+
+def weights_of(node: Model, name: str) -> Any:
+    return floats(node.get_param(name))
+
+
+def gradient_of(node: Model, name: str) -> Any:
+    """The array itself, to add to."""
+    if not node.has_grad(name):
+        node.set_grad(name, node.ops.alloc_f(node.get_param(name).shape))
+    return node.get_grad(name)
+
+
+def floats(array: Any) -> Any:
+    return numpy.ascontiguousarray(array, "float32")
+
+
+def split_rows(array: Any, lengths: list[int]) -> list[Any]:
+    return [array[start:stop] for start, stop in pairwise([0, *accumulate(lengths)])]

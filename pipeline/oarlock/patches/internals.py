@@ -1,0 +1,141 @@
+"""Every private name of spaCy and Thinc that Oarlock depends on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from spacy.language import Language
+from spacy.pipeline._parser_internals.ner import BiluoPushDown
+from spacy.tokens import Doc
+from spacy.training import Example
+from thinc.api import Model
+from thinc.backends import context_pools
+
+Forward = Callable[[Model, Any, bool], tuple[Any, Callable]]
+TRANSFORMER_DATA = ("._.", "trf_data", None, None)
+"""The key of `doc._.trf_data` in `doc.user_data`."""
+
+
+def forward_of(model: Model) -> Forward:
+    return model._func
+
+
+def set_forward(model: Model, forward: Forward) -> None:
+    model._func = forward
+
+
+def wrap_forward(model: Model, wrapper: Callable[[Forward], Forward]) -> None:
+    set_forward(model, wrapper(forward_of(model)))
+
+
+def drop_gradient(model: Model, name: str) -> None:
+    model._params._grads.pop((model.id, name), None)
+
+
+def unseen_mask(step_model: Any) -> Any:
+    """For each class of a parser, whether training has yet to meet it."""
+    return step_model._class_mask == 0
+
+
+def set_sparse_layer(backprop: Any, layer: Any) -> None:
+    """Of a `SparseLinear` on the CPU: the layer to which its backprop gives the gradient."""
+    backprop.model = layer
+
+
+def torch_module(shim: Any) -> Any:
+    return shim._model
+
+
+def set_torch_module(shim: Any, module: Any) -> None:
+    shim._model = module
+
+
+def has_mixed_precision(shim: Any) -> bool:
+    return shim._mixed_precision
+
+
+@contextmanager
+def full_precision(shim: Any) -> Iterator[None]:
+    before = shim._mixed_precision, shim._grad_scaler._enabled
+    shim._mixed_precision = shim._grad_scaler._enabled = False
+    try:
+        yield
+    finally:
+        shim._mixed_precision, shim._grad_scaler._enabled = before
+
+
+def memory_pools() -> list[Any]:
+    """Those of CuPy's that Thinc has made, to take their memory from PyTorch."""
+    return list(context_pools.get().values())
+
+
+def gradient_scaler(shim: Any) -> Any:
+    """A PyTorch layer's scaler, or None unless it trains in mixed precision."""
+    return shim._grad_scaler if shim._grad_scaler._enabled else None
+
+
+def set_overflowed(scaler: Any, overflowed: bool) -> None:
+    scaler._found_inf = overflowed
+
+
+def scaler_state(scaler: Any) -> list[float]:
+    return [float(scaler._scale), float(scaler._growth_tracker)]
+
+
+def set_scaler_state(scaler: Any, state: list[float]) -> None:
+    scaler._scale.fill_(state[0])
+    scaler._growth_tracker.fill_(int(state[1]))
+
+
+def sent_to_listener(listener: Any) -> tuple[Any, Callable | None]:
+    """The outputs that a listener has been given for this batch, and their backprop."""
+    state, prefix = _state_of(listener)
+    return getattr(state, f"{prefix}outputs", None), getattr(state, f"{prefix}backprop", None)
+
+
+def set_listener_backprop(listener: Any, backprop: Callable) -> None:
+    state, prefix = _state_of(listener)
+    setattr(state, f"{prefix}backprop", backprop)
+
+
+def clear_listener(listener: Any) -> None:
+    state, prefix = _state_of(listener)
+    for name in ("batch_id", "outputs", "backprop"):
+        if hasattr(state, prefix + name):
+            setattr(state, prefix + name, None)
+
+
+def _state_of(listener: Any) -> tuple[Any, str]:
+    """A listener of spacy-curated-transformers keeps it in an object of its own."""
+    return (listener.attrs["_state"], "") if "_state" in listener.attrs else (listener, "_")
+
+
+def words_of(example: Example) -> tuple[list[str], list[str]]:
+    """The predicted and the gold words, as they were when the example was made."""
+    return example._cached_words_x, example._cached_words_y  # type: ignore[attr-defined]
+
+
+def add_labels_of(parser: Any, docs: list[Doc]) -> None:
+    parser._ensure_labels_are_added(docs)
+
+
+def entity_moves(labels: list[str]) -> dict[Any, Any]:
+    """Return an NER's moves for these labels, as its `initialize` takes them."""
+    return BiluoPushDown.get_actions(entity_types=labels)
+
+
+def run_pipe(nlp: Language, name: str, pipe: Any, docs: list[Doc], batch_size: int) -> list[Doc]:
+    """One component's predictions, as `Language.pipe` and `Language.update` get them."""
+    from spacy.util import _pipe
+
+    return list(_pipe(docs, pipe, name, nlp.default_error_handler, {"batch_size": batch_size}))
+
+
+def init_config(**choices: Any) -> Any:
+    """spaCy's. It would import PyTorch only to learn whether spacy-transformers is installed."""
+    module: Any = import_module("spacy.cli.init_config")
+    if module.has_spacy_transformers.__module__ == module.__name__:
+        module.has_spacy_transformers = lambda: find_spec("spacy_transformers") is not None
+    return module.init_config(**choices)

@@ -1,0 +1,1 @@
+"""A model's predictions: their confidence, `annotate` for files and frames, and `--pick`."""

@@ -1,0 +1,169 @@
+"""A model's predictions: loading it, accelerating it, and batching its documents."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy
+
+from oarlock import log, spec
+from oarlock.accel import Target, accelerate
+from oarlock.errors import OarlockError
+from oarlock.model.device import Device, on_host
+from oarlock.model.loading import ModelSpec, loaded
+from oarlock.predict.confidence import Confidence, DocScores
+
+if TYPE_CHECKING:
+    from spacy.tokens import Doc
+    from spacy.training import Example
+
+    from oarlock.model.selfcheck import Probe
+
+
+class Predictor:
+    def __init__(self, target: Target, device: Device, is_saved: bool = False) -> None:
+        """A model that is still being trained has no calibration that holds."""
+        self._is_saved = is_saved
+        self.nlp = target.nlp
+        self.accelerated: list[str] = []
+        self._target = target
+        self._device = device
+
+    @classmethod
+    def of(cls, model: ModelSpec) -> "Predictor":
+        """For a saved model, which stays loaded in this process from one partition to the next."""
+        held = loaded(model)
+        if held.predictor is None:
+            made = cls(Target(held.nlp), Device.current(), is_saved=True)
+            made.accelerate(model.options)
+            held.predictor = made
+        return held.predictor
+
+    def accelerate(
+        self,
+        options: spec.Prediction,
+        probe: "Probe | None" = None,
+        allgather: Callable[[bytes], list[bytes]] = lambda data: [data],
+    ) -> None:
+        """As the options ask. The last two are for a GPU's check, which by default predicts."""
+        from oarlock.accel.shared.precision import lower_precision
+        from oarlock.model.selfcheck import TEXTS, SelfCheck
+
+        def predicting() -> dict[str, Any]:
+            return self.probe([self.nlp.make_doc(text) for text in TEXTS])
+
+        target, device = self._target, self._device
+        guard = SelfCheck(target, probe or predicting, allgather)
+        accelerators = [] if options.no_accel else device.accelerators()
+        self.accelerated = accelerate(
+            target, accelerators, guard if device.checks_accelerators else None
+        )
+        if options.precision == "bf16":
+            lower_precision(target)
+
+    def probe(self, docs: list["Doc"]) -> dict[str, Any]:
+        from oarlock.model.selfcheck import predictions
+
+        return predictions(self._target, self._through_pipeline, docs)
+
+    @property
+    def example(self) -> "type[Example]":
+        """The class that pairs a prediction with its gold."""
+        from spacy.training import Example
+
+        return self._target.example or Example
+
+    @cached_property
+    def confidence(self) -> Confidence:
+        return Confidence(self.nlp, self._is_saved)
+
+    def announce(self, scores: bool = False) -> None:
+        if scores and (said := self.confidence.describe()):
+            log.info(said)
+        log.info(f"Accelerated in prediction: {', '.join(self.accelerated) or 'nothing'}.")
+        if self._target.is_in_bf16:
+            log.info("Predicting in bfloat16. That is a change of recipe, and can move the scores.")
+
+    def batches(self, lengths: Sequence[int]) -> list[list[int]]:
+        """Indices in batches of a size that suits the device, longest documents first."""
+        batches: list[list[int]] = []
+        room = 0
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            if not batches or lengths[index] > room:
+                batches.append([])
+                room = self._device.batch_tokens
+            batches[-1].append(index)
+            room -= lengths[index]
+        return batches
+
+    def predict_batch(
+        self, docs: list["Doc"], doc_scores: list[DocScores] | None = None
+    ) -> list["Doc"]:
+        """`doc_scores`, one for each document, are filled in."""
+        predicted = self._through_pipeline(docs, doc_scores)
+        for key in self._target.scratch:
+            for doc in predicted:
+                doc.user_data.pop(key, None)
+        for doc, scored in zip(predicted, doc_scores or (), strict=False):
+            self.confidence.finish(doc, scored)
+        return predicted
+
+    def mean_vectors(self, docs: list["Doc"]) -> Any:
+        """What the last component, a classifier, makes of the others' work before its own layer."""
+        *before, (_, last) = self.nlp.pipeline
+        for name, pipe in before:
+            docs = self._through(name, pipe, docs)
+        arrays = last.model.get_ref("tok2vec").predict(docs)  # type: ignore[attr-defined]
+        return numpy.stack([on_host(array).sum(axis=0) / max(len(array), 1) for array in arrays])
+
+    def _through_pipeline(
+        self, docs: list["Doc"], doc_scores: list[DocScores] | None = None
+    ) -> list["Doc"]:
+        predicted = docs
+        for name, pipe in self.nlp.pipeline:
+            is_rated = doc_scores and name in self.confidence.recognizers
+            presets = [{(e.start, e.end) for e in doc.ents} for doc in predicted if is_rated]
+            predicted = self._through(name, pipe, predicted)
+            if len(predicted) != len(docs):
+                raise ValueError(
+                    "A component dropped documents. Its error handler must not skip them."
+                )
+            if doc_scores and is_rated:
+                self.confidence.note_moves(pipe, predicted, presets, doc_scores)
+        return predicted
+
+    def _through(self, name: str, pipe: Any, docs: list["Doc"]) -> list["Doc"]:
+        """One component, on halves of the documents for as long as memory runs out."""
+        from oarlock.patches import internals
+
+        try:
+            if runner := self._target.runners.get(name):
+                runner(docs)
+                return docs
+            # spaCy's parser works on a quarter of the size that it is given.
+            return internals.run_pipe(self.nlp, name, pipe, docs, 4 * max(len(docs), 1))
+        except Exception as error:
+            if not self._device.is_out_of_memory(error):
+                raise
+        if len(docs) < 2:
+            raise OarlockError(
+                f"The GPU ran out of memory in {name}, on a document of {sum(map(len, docs)):,} "
+                "tokens. Split long documents with `oarlock preprocess --max-tokens`."
+            )
+        self._device.free_memory()
+        halves = docs[: len(docs) // 2], docs[len(docs) // 2 :]
+        return [doc for half in halves for doc in self._through(name, pipe, half)]
+
+    def predict(self, docs: list["Doc"]) -> Iterator[tuple[int, "Doc"]]:
+        """Each predicted Doc with its index, in no particular order."""
+        for batch in self.batches([len(doc) for doc in docs]):
+            yield from zip(batch, self.predict_batch([docs[at] for at in batch]), strict=True)
+
+    def predict_with_scores(self, docs: list["Doc"]) -> tuple[list["Doc"], list[DocScores]]:
+        """The predicted Docs in their order, and the confidence of each one's predictions."""
+        predicted, doc_scores = list(docs), [DocScores() for _ in docs]
+        for batch in self.batches([len(doc) for doc in docs]):
+            found = self.predict_batch([docs[at] for at in batch], [doc_scores[at] for at in batch])
+            for at, doc in zip(batch, found, strict=True):
+                predicted[at] = doc
+        return predicted, doc_scores

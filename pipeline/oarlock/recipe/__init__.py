@@ -1,0 +1,1 @@
+"""The config that a training follows: loaded or generated, and checked against the data."""

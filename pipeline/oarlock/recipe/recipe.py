@@ -1,0 +1,310 @@
+"""The user's config, checked and tied to its data before any rank starts."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import numpy
+from spacy import util
+from spacy.language import Language
+from thinc.api import Config
+
+from oarlock import log, spec
+from oarlock.corpus.manifest import Corpus
+from oarlock.errors import InputError
+from oarlock.model.code import Code
+from oarlock.model.config import blamed_on, build, load_config, training_settings
+from oarlock.model.loading import TokenizerSpec
+
+ROLES = ("train", "dev")
+NEEDS = {
+    "ner": ("ents",),
+    "beam_ner": ("ents",),
+    "entity_linker": ("ents",),
+    "tagger": ("tags",),
+    "morphologizer": ("pos", "morphs"),
+    "trainable_lemmatizer": ("lemmas",),
+    "parser": ("deps",),
+    "beam_parser": ("deps",),
+    "senter": ("sent_starts", "deps"),
+    "textcat": ("cats",),
+    "textcat_multilabel": ("cats",),
+    "spancat": ("spans",),
+    "spancat_singlelabel": ("spans",),
+    "span_finder": ("spans",),
+}
+"""For each kind of component, the annotations that it can learn from."""
+_SECTION: dict[str, Any] = {
+    **dict.fromkeys(("solver", "encoder", "vectors"), str | None),
+    "real_text": bool,
+    "sentences": int,
+}
+"""The settings of a config's `[oarlock]`, which spaCy passes over."""
+_LENGTH_BATCHERS = (
+    "spacy.batch_by_words.v1",
+    "spacy.batch_by_padded.v1",
+    "spacy.batch_by_sequence.v1",
+)
+_STANDARD_READERS = ("spacy.Corpus.v1", "oarlock.Corpus.v1")
+_TRUSTED = ("spacy.", "spacy-legacy.", "spacy-transformers.", "spacy-curated-transformers.")
+_FACTORIES = {
+    *("tok2vec", "transformer", "curated_transformer"),
+    *("tagger", "morphologizer", "trainable_lemmatizer", "lemmatizer"),
+    *("senter", "sentencizer", "parser", "ner", "spancat", "spancat_singlelabel", "span_finder"),
+    *("textcat", "textcat_multilabel", "entity_linker"),
+    *("attribute_ruler", "entity_ruler", "span_ruler"),
+}
+
+
+def corpus_block(config: Config, role: str) -> dict[str, Any]:
+    whole = config.interpolate()
+    block = util.dot_to_object(whole, whole["training"][f"{role}_corpus"])
+    return block if isinstance(block, dict) else {}
+
+
+def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value of a config under its dotted name."""
+    if not isinstance(section, dict):
+        yield prefix[:-1], section
+        return
+    for key, value in section.items():
+        yield from leaves(value, f"{prefix}{key}.")
+
+
+def has_custom_components(config: Config) -> bool:
+    for name, value in leaves(config["components"]):
+        if name.endswith(".factory") and value not in _FACTORIES:
+            return True
+        if name.endswith((".@architectures", ".@layers")) and not _is_trusted(value):
+            return True
+    return False
+
+
+def _is_trusted(name: str) -> bool:
+    """Thinc's own layers, such as a transformer's pooling, are registered without a prefix."""
+    layers: Any = util.registry.layers
+    is_thincs = name in layers and layers.get(name).__module__.startswith("thinc.layers.")
+    return is_thincs or name.startswith(_TRUSTED)
+
+
+@dataclass(frozen=True)
+class OwnReading:
+    """What a run adds to the config, for readers of the user's own."""
+
+    files: Mapping[str, list[str]] = field(default_factory=dict)
+    """For a role that has several: the reader is called with each as `paths.ROLE`."""
+    held_out: Corpus | None = None
+    """Documents that the training reader yields, and that must not be trained on."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: Config
+    nlp: Language
+    """Built but not initialised."""
+    code: Code
+    unscored: tuple[str, ...] = ()
+    """Entity labels that the dev set's scores leave out."""
+    own: OwnReading = OwnReading()
+
+    @property
+    def tokenizer(self) -> TokenizerSpec:
+        return TokenizerSpec.from_config(self.config, self.code)
+
+    @property
+    def roles_read_by_oarlock(self) -> list[str]:
+        readers = {role: corpus_block(self.config, role).get("@readers") for role in ROLES}
+        return [role for role in ROLES if readers[role] in _STANDARD_READERS]
+
+    @property
+    def trained(self) -> dict[str, Any]:
+        """The components that can learn and are not frozen, by name."""
+        frozen = self.config.interpolate()["training"]["frozen_components"]
+        return {
+            name: pipe
+            for name, pipe in self.nlp.pipeline
+            if name not in frozen and getattr(pipe, "is_trainable", False)
+        }
+
+    @property
+    def solver(self) -> str | None:
+        return self.config.get("oarlock", {}).get("solver")
+
+    @property
+    def trains_only_bags(self) -> bool:
+        values = dict(leaves(self.nlp.config.interpolate()["components"]))
+        return all(
+            ".TextCatBOW." in values.get(f"{name}.model.@architectures", "")
+            for name in self.trained
+        )
+
+    def path_of(self, role: str) -> str:
+        path = corpus_block(self.config, role).get("path")
+        if not path:
+            raise InputError(f"The config has no {role} data. Give it with --paths.{role}.")
+        return str(path)
+
+
+def load_recipe(
+    file: spec.File,
+    options: spec.TrainingOptions,
+    code: Code,
+    paths: Mapping[str, str] | None = None,
+) -> Recipe:
+    """`paths` fill in those entries of `[paths]` that the config has."""
+    code.load()
+    config = load_config(file, options.overrides)
+    if options.asks_for_gradients and config.get("oarlock", {}).pop("solver", None):
+        log.info("Training by gradient steps, and not with the config's solver, as options ask.")
+    for name in set(paths or ()) & set(config.get("paths", ())):
+        config["paths"][name] = (paths or {})[name]
+    with log.phase("Checking the config"), blamed_on(file):
+        nlp = build(config.copy())
+        settings = training_settings(nlp)
+        # Defaults are written out, but not for components: that would undo their `source`.
+        filled = config.copy()
+        for section in ("paths", "system", "corpora", "training", "initialize"):
+            filled[section] = nlp.config[section]
+        if options.batch_scale != 1:
+            _scale_batches(filled, options.batch_scale)
+            nlp.config["training"] = filled["training"]
+        for name in ("frozen_components", "annotating_components"):
+            if unknown := set(settings[name]) - set(nlp.component_names):
+                raise ValueError(f"training.{name} names {sorted(unknown)}, not in the pipeline.")
+        for name in ("eval_frequency", "accumulate_gradient"):
+            if settings[name] < 1:
+                raise ValueError(f"training.{name} must be 1 or more.")
+        for role in ROLES:
+            corpus_block(filled, role)
+        _check_section(nlp)
+    return Recipe(filled, nlp, code)
+
+
+def _check_section(nlp: Language) -> None:
+    section = nlp.config.get("oarlock", {})
+    for name, value in section.items():
+        if not isinstance(value, _SECTION.get(name, ())):
+            raise ValueError(
+                f"oarlock.{name} = {value!r} is no setting. See the manual's [oarlock]."
+            )
+    if section.get("sentences", 1) < 1:
+        raise ValueError("oarlock.sentences must be 1 or more.")
+    if solver := section.get("solver"):
+        model = nlp.config["components"][nlp.pipe_names[-1]].get("model", {})
+        pools = [name for name, is_on in model.items() if name.startswith("use_reduce") and is_on]
+        is_bag = model.get("@architectures") == "spacy.TextCatBOW.v3" and len(nlp.pipeline) == 1
+        is_head = pools == ["use_reduce_mean"] and nlp.pipe_names[:-1] == ["transformer"]
+        is_linear = (is_bag and not model["no_output_layer"]) or is_head
+        if solver not in ("svm", "logistic") or not is_linear:
+            raise ValueError(
+                "oarlock.solver is svm or logistic. It fits a lone TextCatBOW.v3, or a "
+                "TextCatReduce.v1 of the mean on a transformer."
+            )
+
+
+def with_path(config: Config, role: str, path: str) -> Config:
+    changed = config.copy()
+    changed["paths"][role] = path
+    return changed
+
+
+def with_files(recipe: Recipe, data: spec.Data) -> Recipe:
+    """Tie a run's files to the config's custom readers, and refuse what could not reach them."""
+    config, inputs, files = recipe.config, data.inputs(), {}
+    streams = config.interpolate()["training"]["max_epochs"] < 0
+    for role in sorted(set(ROLES) & set(inputs) - set(recipe.roles_read_by_oarlock)):
+        own = f"The config's own reader reads the {role} data"
+        for one in fields(data):
+            if one.metadata.get("edits") and getattr(data, one.name):
+                raise InputError(f"{own}, so {spec.flag_of(one)} has no effect. Leave it out.")
+        if role == "train" and streams and "dev" not in inputs:
+            raise InputError(f"{own} as a stream, so none can be held out. Give --dev.")
+        if corpus_block(with_path(config, role, "other"), role) == corpus_block(config, role):
+            log.warning(f"{own}, and not from --{role}: it does not refer to ${{paths.{role}}}.")
+        elif len(inputs[role]) > 1:
+            if role == "train" and streams:
+                raise InputError(f"{own} as a stream, which may never end. Give it one path.")
+            files[role] = inputs[role]
+    return replace(recipe, own=OwnReading(files))
+
+
+def needs_only_lengths(batcher: Mapping[str, Any]) -> bool:
+    return batcher.get("@batchers") in _LENGTH_BATCHERS and not batcher.get("get_length")
+
+
+def _scale_batches(config: Any, factor: float) -> None:
+    """Change the batcher's size in the config itself, so that the model records its recipe."""
+    size = config.interpolate()["training"]["batcher"].get("size")
+
+    def scaled(value: float) -> int:
+        return max(round(value * factor), 1)
+
+    if isinstance(size, int | float):
+        size = scaled(size)
+    elif isinstance(size, list):
+        size = list(map(scaled, size))
+    elif isinstance(size, dict) and size.get("@schedules") in ("compounding.v1", "constant.v1"):
+        size = {k: scaled(v) if k in ("start", "stop", "rate") else v for k, v in size.items()}
+    else:
+        raise InputError(
+            "--batch-scale needs a training.batcher.size that is a number, a list, or a constant "
+            "or compounding schedule. Change the batcher in the config instead."
+        )
+    config["training"]["batcher"]["size"] = size
+
+
+def label_kind(factory: str, pipe: Any) -> str:
+    """The key of a component's labels in a corpus's manifest."""
+    kind = NEEDS[factory][0]
+    return f"spans.{pipe.cfg['spans_key']}" if kind == "spans" else kind
+
+
+def is_annotated(factory: str, pipe: Any, corpus: Corpus) -> bool:
+    kinds, manifest = NEEDS[factory], corpus.manifest
+    if kinds[0] in ("ents", "spans", "cats"):
+        return bool(manifest["labels"].get(label_kind(factory, pipe)))
+    return any(kind in manifest["annotated"] for kind in kinds)
+
+
+def check_data(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
+    """Raise if training cannot work. Returns warnings."""
+    nlp, train, dev = recipe.nlp, corpora.get("train"), corpora.get("dev")
+    if not (trained := recipe.trained):
+        raise InputError("The config has no component to train. Add one, or unfreeze one.")
+    warnings = []
+    for name, pipe in trained.items():
+        factory = nlp.get_pipe_meta(name).factory
+        if factory not in NEEDS or train is None:
+            continue
+        kind = label_kind(factory, pipe)
+        if not is_annotated(factory, pipe, train):
+            has = ", ".join(train.manifest["annotated"]) or "no annotation"
+            raise InputError(
+                f"{name} has nothing to learn from: it needs {kind}, and the training data has "
+                f"{has}. Remove it from the pipeline, or add it to training.frozen_components."
+            )
+        if dev is None:
+            continue
+        if not is_annotated(factory, pipe, dev):
+            warnings.append(f"The dev set has no {kind}, so it cannot tell how good {name} is.")
+        known = {label for label, count in train.manifest["labels"].get(kind, {}).items() if count}
+        met = {label for label, count in dev.manifest["labels"].get(kind, {}).items() if count}
+        if unknown := sorted(met - known - set(getattr(pipe, "labels", ()))):
+            warnings.append(
+                f"{name} cannot learn labels that only the dev set has: {', '.join(unknown)}."
+            )
+    return warnings
+
+
+def overlaps(corpora: Mapping[str, Corpus]) -> list[str]:
+    """Texts of dev and test that are in the training data too."""
+    if "train" not in corpora:
+        return []
+    seen, warnings = corpora["train"].text_hashes(), []
+    for role, corpus in corpora.items():
+        if role != "train" and (count := int(numpy.isin(corpus.text_hashes(), seen).sum())):
+            warnings.append(
+                f"{count:,} of {corpus.docs:,} {role} documents are also in the training data, "
+                "which flatters the scores."
+            )
+    return warnings

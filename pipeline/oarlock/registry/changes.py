@@ -1,0 +1,168 @@
+"""How a run's data differs from that of the folder's last training."""
+
+import hashlib
+from collections import Counter
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from difflib import SequenceMatcher
+from typing import Any
+
+from oarlock import log
+from oarlock.corpus.manifest import Corpus, is_corpus
+from oarlock.corpus.marks import MARK_COLUMNS, marks_of
+from oarlock.formats.sources import find_sources
+from oarlock.preprocess.findings import listed, main_labels
+from oarlock.registry.folder import RunFolder
+from oarlock.storage.location import Location
+
+INPUTS = "inputs.json"
+FORMAT_VERSION = 1
+RARER = 0.5
+"""Of its former share of all labels, under which a label is much rarer."""
+FEWEST = 10
+
+Sets = dict[str, dict[str, Any]]
+"""For each role, its `labels` with their counts, and its `files` with a version and a digest."""
+
+
+@dataclass
+class Changes:
+    files: list[str] = field(default_factory=list)
+    labels: list[tuple[str, str, int, int]] = field(default_factory=list)
+    """The role, the label, and its counts before and now."""
+    warnings: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.files or self.labels)
+
+    def announce(self) -> None:
+        moved = sorted(self.labels, key=lambda row: -abs(row[3] - row[2]))
+        lines = list(self.files)
+        for role in dict.fromkeys(row[0] for row in self.labels):
+            counts = [f"{label} {a:,} to {b:,}" for own, label, a, b in moved if own == role]
+            lines.append(f"{role} labels: {listed(counts, 30)}")
+        if lines:
+            log.info("\n  ".join(["Since the last training:", *lines]))
+        for warning in self.warnings:
+            log.warning(warning)
+
+
+def read(place: Location) -> tuple[Sets, Changes]:
+    """What a training's data was, and how that had changed."""
+    with suppress(FileNotFoundError, ValueError):
+        if (stored := (place / INPUTS).read_json())["version"] <= FORMAT_VERSION:
+            return stored["sets"], Changes(**stored["changes"])
+    return {}, Changes()
+
+
+def write(place: Location, sets: Sets, changes: Changes) -> None:
+    (place / INPUTS).write_json(
+        {"version": FORMAT_VERSION, "sets": sets, "changes": asdict(changes)}
+    )
+
+
+def last_sets(folder: RunFolder) -> Sets:
+    """Of a training that has no record of them, the corpora that it left give the labels."""
+    if not folder.trainings:
+        return {}
+    if sets := read(folder.place_of(folder.trainings[-1]))[0]:
+        return sets
+    places = (folder.root / "corpus" / name for name in ("all", "train"))
+    return next(
+        ({"train": {"labels": _counts(Corpus.open(p))}} for p in places if is_corpus(p)), {}
+    )
+
+
+def sets_of(inputs: dict[str, list[str]], corpora: dict[str, Corpus], before: Sets) -> Sets:
+    with log.phase("Looking for changed files"):
+        return {
+            role: {
+                "labels": _counts(corpora[role]),
+                "files": _files(given, corpora[role], before.get(role, {}).get("files", {})),
+            }
+            for role, given in inputs.items()
+        }
+
+
+def _counts(corpus: Corpus) -> dict[str, int]:
+    kinds = main_labels(corpus.manifest["labels"]).values()
+    return {label: count for counts in kinds for label, count in counts.items() if count}
+
+
+def _files(given: list[str], corpus: Corpus, known: dict[str, list[str]]) -> dict[str, list[str]]:
+    """A file that has been written again with the same content has not changed."""
+    if given == [corpus.root.url]:
+        return {str(corpus.root): ["", corpus.fingerprint]}
+    found = {}
+    for source in find_sources(given):
+        version, digest = known.get(name := str(source), ["", ""])
+        if version != source.version and source.file.is_local:
+            with source.open() as stream:
+                digest = hashlib.file_digest(stream, "sha256").hexdigest()[:20]  # type: ignore[call-overload]
+        found[name] = [source.version, digest if source.file.is_local else source.version]
+    return found
+
+
+def compare(before: Sets, now: Sets, corpora: dict[str, Corpus]) -> Changes:
+    found = Changes()
+    for role in {**now, **before} if before else ():
+        old, new = (sets.get(role, {}) for sets in (before, now))
+        if all("files" in one for one in before.values()):
+            found.files += _file_changes(role, old.get("files", {}), new.get("files", {}))
+        if old and new:
+            a, b = Counter[str](old["labels"]), Counter[str](new["labels"])
+            found.labels += [
+                (role, name, a[name], b[name]) for name in sorted(a | b) if a[name] != b[name]
+            ]
+            found.warnings += _label_warnings(role, a, b, corpora[role])
+    return found
+
+
+def _file_changes(role: str, old: dict[str, list[str]], new: dict[str, list[str]]) -> list[str]:
+    kinds = {
+        "added": [name for name in new if name not in old],
+        "changed": [name for name in new if name in old and old[name][1] != new[name][1]],
+        "removed": [name for name in old if name not in new],
+    }
+    return [f"{role} files {kind}: {listed(names)}" for kind, names in kinds.items() if names]
+
+
+def _label_warnings(
+    role: str, before: Counter[str], now: Counter[str], corpus: Corpus
+) -> list[str]:
+    warnings, new = [], [label for label in now if label not in before][:FEWEST]
+    for label, files in _files_with(new, corpus).items():
+        said = f"The label {label} is new in the {role} data: {now[label]:,} in {listed(files, 3)}."
+        if other := next((other for other in before if _are_alike(label, other)), None):
+            said += (
+                f" It looks like {other}. If it is, fix the file, or use --rename {label}={other}."
+            )
+        warnings.append(said)
+    if gone := [f"{label} (was {count:,})" for label, count in before.items() if not now[label]]:
+        warnings.append(f"Labels that are gone from the {role} data: {listed(gone)}.")
+    growth = now.total() / max(before.total(), 1)
+    rarer = [
+        f"{label} ({count:,} to {now[label]:,})"
+        for label, count in before.items()
+        if count >= FEWEST and 0 < now[label] < RARER * count * max(growth, 1)
+    ]
+    return warnings + [f"Labels that are much rarer in the {role} data: {listed(rarer)}."] * bool(
+        rarer
+    )
+
+
+def _are_alike(label: str, other: str) -> bool:
+    short, long = sorted((label.casefold(), other.casefold()), key=len)
+    return (len(short) > 2 and long.startswith(short)) or SequenceMatcher(
+        None, short, long
+    ).ratio() >= 0.8
+
+
+def _files_with(labels: list[str], corpus: Corpus) -> dict[str, list[str]]:
+    found: dict[str, dict[str, None]] = {label: {} for label in labels}
+    with log.phase("Looking for the new labels", corpus.docs, "documents") as shown:
+        for row in corpus.rows([*MARK_COLUMNS[:-1], "file"]) if labels else ():
+            for mark in marks_of(row):
+                found.get(mark.label, {})[row["file"]] = None
+            shown.done += 1
+    return {label: list(files) for label, files in found.items()}

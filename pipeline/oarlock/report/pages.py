@@ -1,0 +1,95 @@
+"""`report.html`: one page about one model, which needs no other file and no network."""
+
+import base64
+import hashlib
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, FunctionLoader, StrictUndefined
+
+from oarlock import log
+from oarlock.corpus.manifest import Corpus
+from oarlock.evaluate.evaluation import Evaluation
+from oarlock.evaluate.mistakes import shortened
+from oarlock.report import charts, tables
+from oarlock.report.charts import History
+from oarlock.runtime.cluster import Timeline
+from oarlock.storage import owned
+from oarlock.storage.location import Location
+
+_URL_SECRETS = re.compile(r"(?<=://)[^/\s@\"]+@|(?<=\w)\?[^\s\"]*=[^\s\"]*")
+_SECRET_SETTING = re.compile(r"(?im)^(\w*(?:password|secret|api_?key|_token)|token) = .*$")
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    evaluation: Evaluation
+    corpora: dict[str, Corpus]
+    scored_on: str
+    history: History | None
+    timeline: Timeline
+    gate: dict[str, Any] | None = None
+    search: dict[str, Any] | None = None
+    """Of `tune`: its verdict, recipes, trials' curves and learning curve."""
+    changes: Any = None
+    """Of `run`: how the data differs from the last training's."""
+
+
+def write_report(report: Report, output: Location) -> None:
+    evaluation, history = report.evaluation, report.history
+    config = _SECRET_SETTING.sub(
+        r"\1 = (left out)", _URL_SECRETS.sub("", evaluation.about["config"])
+    )
+    write_page(
+        "model.html",
+        output,
+        title=report.title,
+        report=report,
+        evaluation=evaluation,
+        name_of=tables.name_of,
+        curves=charts.learning_curves(history, evaluation.weights)
+        if history and history.evaluations[1:]
+        else [],
+        search_curves=charts.search_curves(report.search, history) if report.search else [],
+        timeline=charts.timeline_chart(report.timeline),
+        label_tables=tables.label_tables(evaluation),
+        matrices=tables.matrices(evaluation.mistakes),
+        mistakes=evaluation.mistakes.sample(),
+        config=config,
+    )
+
+
+def write_page(template: str, output: Location, **values: Any) -> None:
+    """Write a page from the template of this name, which extends `base.html`."""
+    environment = Environment(
+        loader=FunctionLoader(_source),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        points=lambda value: f"{100 * value:.1f}",
+        number=lambda value: f"{value:,}",
+        short=lambda text, most=60: shortened(str(text), most),
+        duration=log.duration,
+    )
+    script = _source("page.js")
+    with log.phase("Writing the report"), owned.replacing(output) as stream:
+        page = environment.get_template(template).render(
+            style=_source("page.css"),
+            script=script,
+            script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+            date=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+            **values,
+        )
+        stream.write(page.encode(errors="replace"))
+    log.info(f"Wrote {output}")
+
+
+def _source(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")

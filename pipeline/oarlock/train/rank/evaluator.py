@@ -1,0 +1,267 @@
+"""Dev scores and saving the model, on the ranks or on spare workers while the ranks go on."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import srsly
+from spacy.training import Example
+from spacy.training.loop import create_before_to_disk_callback, update_meta
+from thinc.api import set_dropout_rate
+
+from oarlock.accel.shared.alignment import AlignedExample
+from oarlock.accel.transformer.saving import left_out
+from oarlock.collective.connections import CollectiveError
+from oarlock.collective.interface import Collective
+from oarlock.corpus.schema import ANNOTATIONS
+from oarlock.errors import InputError
+from oarlock.evaluate import calibration
+from oarlock.evaluate.counts import Tally
+from oarlock.evaluate.scoring import Scoring
+from oarlock.model.config import blamed_on, parse_config
+from oarlock.predict.confidence import DocScores
+from oarlock.runtime.rank import Activity
+from oarlock.storage.fingerprint import folder_fingerprint
+from oarlock.storage.location import Location, copy_folder
+from oarlock.threads import every
+from oarlock.train.rank import checkpoints
+from oarlock.train.rank.data import seed_python
+from oarlock.train.rank.examples import ReaderExamples
+from oarlock.train.rank.setup import reader_of, set_up
+from oarlock.train.rank.state import Assignment
+from oarlock.train.rank.step import Replica
+
+BLOCK_TOKENS = 50_000
+"""Documents are sorted into batches this many tokens at a time, so that no rank holds them all."""
+
+
+class DevSet:
+    """Batches do not depend on the number of ranks, so neither do the scores."""
+
+    def __init__(
+        self, work: Assignment, replica: Replica, collective: Collective, activity: Activity
+    ) -> None:
+        self._predictor = replica.predictor
+        self._collective = collective
+        self._batches: list[list[tuple[int, Example]]] = []
+        self._loads = [0] * collective.size
+        with activity.doing("preparing the dev set"), blamed_on("The config"):
+            seed_python(work.seed, "dev")
+            replica.device.seed(work.seed, 0, 0)
+            reader = reader_of(parse_config(work.config), "dev", work)
+            fully_parsed = self._read(ReaderExamples(reader, activity.tick).scan(replica.nlp))
+            dev = work.corpora.get("dev")
+            annotated = dev.manifest["annotated"] if dev else ANNOTATIONS
+            self._scoring = Scoring(replica.nlp, fully_parsed, work.unscored, annotated)
+
+    def _read(self, examples: Iterable[Example]) -> bool:
+        """Keep this rank's batches. Says whether all gold tokens have heads, or none."""
+        block: list[tuple[int, Example]] = []
+        tokens, all_parsed, any_parsed = 0, True, False
+        for position, example in enumerate(examples):
+            block.append((position, example))
+            tokens += len(example)
+            all_parsed &= example.y.has_annotation("DEP", require_complete=True)
+            any_parsed |= example.y.has_annotation("DEP")
+            if tokens > BLOCK_TOKENS:
+                self._deal(block)
+                block, tokens = [], 0
+        self._deal(block)
+        if not any(self._loads):
+            raise InputError("The dev corpus gives no examples. Check its path and max_length.")
+        return all_parsed or not any_parsed
+
+    def _deal(self, block: list[tuple[int, Example]]) -> None:
+        for indices in self._predictor.batches([len(example) for _, example in block]):
+            batch = [block[index] for index in indices]
+            lightest = self._loads.index(min(self._loads))
+            self._loads[lightest] += sum(len(example) for _, example in batch)
+            if lightest == self._collective.rank:
+                pair = self._predictor.example
+                self._batches.append([(at, pair(eg.x, eg.y)) for at, eg in batch])
+
+    def scores(self, activity: Activity) -> tuple[dict[str, Any], dict[str, Any]]:
+        """And the calibration. Both are the same on every rank."""
+        total = Tally()
+        with activity.doing("predicting the dev set", len(self._batches), "batches"):
+            for batch in self._batches:
+                total.add(self._tally(batch))
+                activity.tick()
+        with activity.doing("scoring the dev set"):
+            tallies, data = self._collective.gather(total.to_bytes()), b""
+            if tallies:
+                for other in tallies[1:]:
+                    total.add(Tally.from_bytes(other))
+                fitted = calibration.fit(total.confidence, self._predictor.confidence.kinds)
+                data = srsly.msgpack_dumps([self._scoring.scores(total), fitted])
+            return srsly.msgpack_loads(self._collective.broadcast(data))
+
+    def _tally(self, batch: list[tuple[int, Example]]) -> Tally:
+        positions, examples = zip(*batch, strict=True)
+        began = time.perf_counter()
+        doc_scores = [DocScores() for _ in examples if self._predictor.confidence.kinds]
+        docs = self._predictor.predict_batch([example.x.copy() for example in examples], doc_scores)
+        seconds = time.perf_counter() - began
+        scored = [
+            eg.predicted_as(doc) if isinstance(eg, AlignedExample) else Example(doc, eg.y)
+            for eg, doc in zip(examples, docs, strict=True)
+        ]
+        return self._scoring.tally(scored, positions, seconds, doc_scores=doc_scores)
+
+
+def weighted_score(scores: Mapping[str, Any], weights: Mapping[str, float | None]) -> float:
+    total = 0.0
+    for name, weight in weights.items():
+        if weight is not None and scores.get(name) is not None:
+            if not isinstance(scores[name], int | float):
+                raise InputError(
+                    f"{name} is not a number. Set training.score_weights.{name} to null."
+                )
+            total += weight * scores[name]
+    return total
+
+
+class Evaluator:
+    """Scores the dev set and saves the model. Ranks and spare workers do that alike."""
+
+    def __init__(
+        self,
+        work: Assignment,
+        replica: Replica,
+        activity: Activity,
+        leads: bool,
+        saver: checkpoints.Saver | None = None,
+    ) -> None:
+        """Only one that `leads` writes. With a `saver`, a transformer is written by that."""
+        self._saver = saver if replica.saved_later else None
+        self._work = work
+        self._replica = replica
+        self._settings = replica.settings
+        self._activity = activity
+        self._leads = leads
+        self._bytes: int | None = None
+
+    def evaluate(self, dev: DevSet, due: dict[str, Any]) -> dict[str, Any]:
+        """`due` is an entry of `State.pending`, whose weights the replica holds."""
+        nlp = self._replica.nlp
+        with nlp.use_params(self._replica.optimizer.averages):
+            scores, fitted = dev.scores(self._activity)
+        scores = {name: value for name, value in scores.items() if value is not None}
+        score = weighted_score(scores, self._settings["score_weights"])
+        with nlp.select_pipes(disable=self._settings["frozen_components"]):
+            update_meta(self._settings, nlp, {"other_scores": scores, "losses": due["losses"]})
+        performance = nlp.meta["performance"]
+        model = self.save(due["step"], score, performance, fitted)
+        return {"scores": scores, "score": score, "performance": performance, "model": model}
+
+    def save(
+        self,
+        step: int,
+        score: float | None,
+        performance: dict[str, Any],
+        fitted: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """`fitted` is the calibration, which only a model that has just been scored has."""
+        name, nlp = f"model-{step:08}-{self._work.tag}", self._replica.nlp
+        model = {"name": name, "digest": "", "step": step, "score": score}
+        nlp.meta["performance"] = performance
+        nlp.meta["oarlock"] = {"calibration": fitted} if fitted else {}
+        if self._work.options.precision != "fp32":
+            nlp.meta["oarlock"]["precision"] = self._work.options.precision
+        with self._activity.doing("saving the model", self._bytes, "bytes"):
+            if self._leads and self._saver:
+                self._saver.check(wait=True)
+                self._saver.finish_model(model, self._write(self._work.folder / name))
+            elif self._leads:
+                model["digest"] = self._write(self._work.folder / name)()
+        return model
+
+    def _write(self, target: Location) -> Callable[[], str]:
+        """Do what needs the pipeline. Returns the rest of the work, which gives the digest."""
+        with ExitStack() as stack:
+            if target.is_local:
+                target.parent.path.mkdir(parents=True, exist_ok=True)
+                draft = target.parent / f".{target.name}"
+            else:
+                draft = Location.of(stack.enter_context(TemporaryDirectory(prefix="oarlock-")))
+            complete = self._to_disk(draft)
+            scratch = stack.pop_all()
+
+        def finish() -> str:
+            with scratch:
+                complete(draft.path)
+                self._bytes, digest = sum(draft.files().values()), folder_fingerprint(draft)
+                if target.is_local:
+                    draft.move(target)
+                elif self._saver:
+                    copy_folder(draft, target)
+                else:
+                    copy_folder(draft, target, self._activity.reach)
+            return digest
+
+        return finish
+
+    def _to_disk(self, folder: Location) -> Callable[[Path], None]:
+        nlp = self._replica.nlp
+        for tensor in self._replica.detached:
+            tensor.write_back()
+        prepare = create_before_to_disk_callback(self._settings["before_to_disk"])
+        watching = every(0.5, lambda: self._watch(folder))
+        with watching, nlp.use_params(self._replica.optimizer.averages):
+            prepared = prepare(nlp)
+            with left_out(self._replica.saved_later if self._saver else []) as put_in:
+                prepared.to_disk(folder.path)
+        return put_in
+
+    def _watch(self, folder: Location) -> None:
+        """spaCy saves without a word, so the folder's growth stands for its progress."""
+        with suppress(OSError):
+            self._activity.reach(sum(folder.files().values()))
+
+
+def ask_evaluators(link: Collective, due: dict[str, Any], written: Future[None]) -> dict[str, Any]:
+    """For rank 0: have a checkpoint evaluated once it is written, and wait for the result."""
+    written.result()
+    try:
+        link.broadcast(srsly.msgpack_dumps(due))
+        return srsly.msgpack_loads(link.gather(b"")[1])
+    except CollectiveError:
+        raise CollectiveError("Rank 0 lost its connection to the evaluators.") from None
+
+
+def serve(
+    work: Assignment, collective: Collective, link: Collective | None, activity: Activity
+) -> None:
+    """Evaluate what rank 0 asks for, until it goes. Only the first evaluator has the `link`."""
+    replica = set_up(work, collective, activity, trains=False)
+    dev = DevSet(work, replica, collective, activity)
+    evaluator = Evaluator(work, replica, activity, leads=link is not None)
+    # An update leaves this in the layers, and they are saved with it.
+    for pipe in replica.pipes.values():
+        set_dropout_rate(pipe.model, replica.settings["dropout"])
+    with activity.doing("waiting for a checkpoint", manner="waits"):
+        while request := collective.broadcast(_request(link) if link else b""):
+            due = srsly.msgpack_loads(request)
+            activity.step = due["step"]
+            if replica.settings["before_update"]:
+                replica.skip_to(due["step"] + 1, activity)
+            with activity.doing("reading the checkpoint"):
+                checkpoints.restore(
+                    replica, work.folder / f"{due['checkpoint']}.npz", to_train=False
+                )
+            result = evaluator.evaluate(dev, due)
+            if link:
+                # If rank 0 has stopped, its checkpoint lists this one as pending.
+                with suppress(CollectiveError):
+                    link.gather(srsly.msgpack_dumps(result))
+
+
+def _request(link: Collective) -> bytes:
+    try:
+        return link.broadcast(b"")
+    except CollectiveError:
+        return b""  # If rank 0 has not ended in good order, the client hears it from there.

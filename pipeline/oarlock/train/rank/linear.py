@@ -1,0 +1,249 @@
+"""A linear classifier, which scikit-learn fits and which is stored as a plain spaCy model."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import islice
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy
+import orjson
+from spacy.attrs import LOWER, ORTH
+from spacy.language import Language
+from spacy.ml.extract_ngrams import extract_ngrams
+from spacy.pipeline.textcat import textcat_score
+from spacy.pipeline.textcat_multilabel import textcat_multilabel_score
+from spacy.tokens import Doc
+from spacy.training import Example
+from spacy.training.loop import create_before_to_disk_callback, update_meta
+
+from oarlock import log
+from oarlock.accel import Target
+from oarlock.accel.shared.bag_of_words import buckets_of
+from oarlock.collective.interface import Collective
+from oarlock.corpus.docs import blank_of
+from oarlock.errors import InputError
+from oarlock.evaluate import calibration, categories
+from oarlock.model.config import blamed_on, parse_config, training_settings
+from oarlock.model.device import Device
+from oarlock.predict.confidence import Confidence, DocScores
+from oarlock.predict.predictor import Predictor
+from oarlock.recipe.recipe import corpus_block
+from oarlock.runtime.rank import Rank
+from oarlock.storage.fingerprint import folder_fingerprint
+from oarlock.storage.location import Location, copy_folder
+from oarlock.threads import every
+from oarlock.train.rank.evaluator import weighted_score
+from oarlock.train.rank.setup import initialised, reader_of
+from oarlock.train.rank.state import Assignment
+
+BLOCK_DOCS = 2000
+MOST_NGRAMS = 2
+
+
+class _Stopped(Exception):
+    """Nothing is saved, because little would be."""
+
+
+@dataclass
+class _Set:
+    labels: numpy.ndarray
+    """A row for each document: 1, 0, or NaN where a category is not annotated."""
+    features: Any
+
+
+def train(work: Assignment, collective: Collective, rank: Rank, device: str) -> dict[str, Any]:
+    config, activity = parse_config(work.config), rank.activity
+    config["training"]["seed"], name = work.seed, config["nlp"]["pipeline"][-1]
+    with activity.doing("initialising the pipeline", manner="loads"), blamed_on("The config"):
+        readers = {role: reader_of(config, role, work) for role in ("train", "dev")}
+        first, started = None, config.copy()
+        if corpus := work.corpora.get("train"):  # spaCy would read it all, to find the labels.
+            first = 10
+            started["initialize"]["components"].setdefault(name, {}).setdefault(
+                "labels", list(corpus.manifest["labels"]["cats"])
+            )
+        nlp = initialised(
+            started, lambda nlp: islice(readers["train"](nlp), first), Device.current()
+        )
+        nlp.config["initialize"]["components"] = config["initialize"]["components"]
+    rank.send(
+        {"kind": "ready", "devices": {device: collective.size}, "collective": collective.name}
+    )
+    if work.options.dry_run:
+        return {}
+    make = _Bags(nlp) if len(nlp.pipeline) == 1 else _Embeddings(nlp, work, collective)
+    try:
+        sets = {}
+        for role, read in readers.items():
+            total = work.corpora[role].docs if role in work.corpora else None
+            with activity.doing(f"reading the {role} texts", total, "documents"):
+                sets[role] = _read(_labelled(nlp, work, role, read), nlp, make, rank, collective)
+    except _Stopped:
+        return {}
+    if collective.rank == 0:
+        # A solver says nothing as it goes, so the time that it computes stands for its progress.
+        ticking = every(1, lambda: activity.reach(int(time.process_time())))
+        with activity.doing("fitting the classifier"), ticking:
+            scores = _fit(nlp, make, sets["train"], sets["dev"], work.seed)
+        with activity.doing("saving the model"):
+            _save(nlp, scores, work)
+        rank.send({"kind": "saved"})
+    return {}
+
+
+def _labelled(nlp: Language, work: Assignment, role: str, read: Any) -> Iterator[tuple[Doc, Any]]:
+    """Each Doc to predict on, and its categories. Most corpora need no gold Doc for that."""
+    block, corpus = corpus_block(nlp.config, role), work.corpora.get(role)
+    is_plain = not any(map(block.get, ("augmenter", "gold_preproc", "limit", "max_length")))
+    if corpus is None or not is_plain or corpus.manifest.get("source_texts"):
+        yield from ((example.x, example.y.cats) for example in read(nlp))
+        return
+    for row in corpus.gold_rows(["words", "spaces", "cats"], 0, corpus.docs):
+        yield blank_of(nlp, row), row.get("cats", {})
+
+
+def _read(examples: Any, nlp: Language, make: Any, rank: Rank, collective: Collective) -> _Set:
+    names, stream = nlp.pipeline[-1][1].labels, iter(examples)  # type: ignore[attr-defined]
+    labels, blocks = [], []
+    while block := list(islice(stream, BLOCK_DOCS)):
+        if any(collective.allgather(b"stop" * rank.is_asked_to_stop())):
+            raise _Stopped
+        labels.append(
+            numpy.array([[c.get(n, numpy.nan) for n in names] for _, c in block], "float32")
+        )
+        blocks.append(make([doc for doc, _ in block], rank))
+    if not labels:
+        raise InputError("The training or the dev data gives no examples. Check its max_length.")
+    return _Set(numpy.concatenate(labels), blocks)
+
+
+class _Bags:
+    """spaCy's hashed n-grams, as each text is written and in lower case."""
+
+    def __init__(self, nlp: Language) -> None:
+        self._nlp = nlp
+        model = nlp.pipeline[-1][1].model  # type: ignore[attr-defined]
+        self.ngrams = next(node for node in model.walk() if node.name == "extract_ngrams")
+        self.layer = model.get_ref("output_layer")
+        self.sizes = range(given := self.ngrams.attrs["ngram_size"], max(given, MOST_NGRAMS) + 1)
+
+    def __call__(self, docs: list[Doc], rank: Rank) -> dict[tuple[int, str], Any]:
+        from scipy.sparse import csr_matrix
+
+        found, length = {}, self.layer.get_dim("length")
+        for size in self.sizes:
+            for form, attribute in (("written", ORTH), ("lower", LOWER)):
+                keys, counts, lengths = extract_ngrams(size, attribute).predict(docs)
+                unique, places = numpy.unique(keys, return_inverse=True)
+                rows = numpy.repeat(numpy.arange(len(docs)), lengths)
+                columns = buckets_of(unique, length)[:, places.ravel()].ravel()
+                entries = numpy.tile(counts.ravel(), 2), (numpy.tile(rows, 2), columns)
+                found[size, form] = csr_matrix(entries, (len(docs), length), "float32")
+        rank.activity.reach(rank.activity.done + len(docs))
+        return found
+
+
+class _Embeddings:
+    """Each rank embeds its share of batches that do not depend on the number of ranks."""
+
+    def __init__(self, nlp: Language, work: Assignment, collective: Collective) -> None:
+        self._predictor = Predictor(Target(nlp), Device.current())
+        self._predictor.accelerate(work.options, allgather=collective.allgather)
+        self._collective = collective
+        self.layer = nlp.pipeline[-1][1].model.get_ref("output_layer")  # type: ignore[attr-defined]
+
+    def __call__(self, docs: list[Doc], rank: Rank) -> numpy.ndarray:
+        found = numpy.zeros((len(docs), self.layer.get_dim("nI")), "float32")
+        batches, size = self._predictor.batches(list(map(len, docs))), self._collective.size
+        before, done = rank.activity.done, 0
+        for batch in batches[self._collective.rank :: size]:
+            found[batch] = self._predictor.mean_vectors([docs[at].copy() for at in batch])
+            done += len(batch)
+            rank.activity.reach(before + min(done * size, len(docs)))
+        parts = self._collective.gather(found.tobytes()) or ()
+        return sum(
+            (numpy.frombuffer(part, "float32").reshape(found.shape) for part in parts[1:]), found
+        )
+
+
+def _fit(nlp: Language, make: Any, train: _Set, dev: _Set, seed: int) -> dict[str, Any]:
+    """Put in the weights that do best on the dev set, and return spaCy's scores for them."""
+    from oarlock.train.rank import solvers
+
+    name, pipe = nlp.pipeline[-1]
+    exclusive = not pipe.model.attrs["multi_label"]  # type: ignore[attr-defined]
+    solver = solvers.Solver(
+        nlp.config["oarlock"]["solver"], exclusive, train.labels, dev.labels, seed
+    )
+    if isinstance(make, _Bags):
+        fits: dict[int, solvers.Fit] = {}
+        for size in make.sizes:
+            stacked = [
+                solvers.stacked([block[size, form] for block in one.features])
+                for one, form in ((train, "written"), (train, "lower"), (dev, "written"))
+            ]
+            # Longer n-grams are tried at the strength that has suited the shorter ones.
+            fits[size] = solver.on_bags(stacked, only=[fit.strength for fit in fits.values()][:1])
+            log.info(f"  N-grams up to {size}: {fits[size]}")
+        size, fit = max(fits.items(), key=lambda one: one[1].score)
+        make.ngrams.attrs["ngram_size"] = nlp.config["components"][name]["model"]["ngram_size"] = (
+            size
+        )
+        weights = fit.weights.ravel()
+    else:
+        fit = solver.on_vectors(numpy.concatenate(train.features), numpy.concatenate(dev.features))
+        log.info(f"  {fit}")
+        weights = fit.weights
+    for key, values in (("W", weights), ("b", fit.bias)):
+        make.layer.set_param(
+            key, make.layer.ops.asarray(numpy.ascontiguousarray(values, "float32"))
+        )
+    examples, confidence = (
+        list(_examples(nlp, fit.dev_probabilities, dev.labels)),
+        Confidence(nlp, False),
+    )
+    doc_scores = [DocScores() for _ in examples]
+    for example, scored in zip(examples, doc_scores, strict=True):
+        confidence.finish(example.x, scored)
+    counted = calibration.count(examples, (scored.marks for scored in doc_scores))
+    nlp.meta["oarlock"] = {"calibration": calibration.fit(counted, confidence.kinds)}
+    if getattr(pipe, "scorer", None) not in (textcat_score, textcat_multilabel_score):
+        return pipe.score(examples)  # type: ignore[attr-defined]
+    return categories.scores(pipe, [categories.block_of(pipe, examples)])
+
+
+def _examples(nlp: Language, predicted: numpy.ndarray, gold: numpy.ndarray) -> Iterator[Example]:
+    names = nlp.pipeline[-1][1].labels  # type: ignore[attr-defined]
+    for rows in zip(predicted.tolist(), gold.tolist(), strict=True):
+        docs = Doc(nlp.vocab), Doc(nlp.vocab)
+        for doc, row in zip(docs, rows, strict=True):
+            doc.cats = {
+                name: value for name, value in zip(names, row, strict=True) if value == value
+            }
+        yield Example(*docs)
+
+
+def _save(nlp: Language, found: dict[str, Any], work: Assignment) -> None:
+    """As a training of one step, which has ended."""
+    settings, state = training_settings(nlp), work.state
+    found = orjson.loads(orjson.dumps(found, option=orjson.OPT_SERIALIZE_NUMPY))
+    scores = {name: value for name, value in found.items() if value is not None}
+    score = weighted_score(scores, settings["score_weights"])
+    update_meta(
+        settings, nlp, {"other_scores": scores, "losses": dict.fromkeys(nlp.pipe_names, 0.0)}
+    )
+    name = f"model-{0:08}-{work.tag}"
+    with TemporaryDirectory(prefix="oarlock-") as scratch:
+        create_before_to_disk_callback(settings["before_to_disk"])(nlp).to_disk(scratch)
+        digest = folder_fingerprint(Location.of(scratch))
+        copy_folder(Location.of(scratch), work.folder / name, durable=True)
+    state.evaluations = []
+    state.pending = [{"step": 0, "epoch": 0, "losses": {}, "seconds": 0, "words": 0}]
+    model = {"name": name, "digest": digest, "step": 0, "score": score}
+    state.record(
+        {"score": score, "scores": scores, "performance": nlp.meta["performance"], "model": model}
+    )
+    state.step, state.finished, state.checkpoint = 1, True, f"checkpoint-{1:08}-{work.tag}-end"
+    (work.folder / f"{state.checkpoint}.json").write_json(asdict(state))

@@ -1,0 +1,73 @@
+"""The main function of a supervised rank's process, and of an evaluator's."""
+
+import errno
+import os
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from oarlock.collective.connections import Connections
+from oarlock.collective.tcp import TcpCollective
+from oarlock.errors import describe, machine_fault
+from oarlock.model.device import Device, faster_blas
+from oarlock.runtime.child import Parent, without_collections
+from oarlock.runtime.rank import LINK, PEERS, SupervisedRank
+from oarlock.train.rank.state import Assignment
+
+LAST_RESORT_SECONDS = 7 * 86400.0
+"""The client watches for stalls, and ends its ranks. An evaluator may rightly wait for hours."""
+
+
+def main(parent: Parent) -> None:
+    rank = SupervisedRank(parent)
+    rank.run(partial(_work, rank), partial(_explain, rank))
+
+
+def _work(rank: SupervisedRank, work: Assignment) -> dict[str, Any]:
+    with suppress(OSError):
+        os.chdir(work.directory)
+    device = Device.current()
+    # Numba compiles the kernels if this machine has not run them before.
+    with (
+        rank.activity.doing("loading spaCy and the kernels", manner="loads"),
+        without_collections(),
+    ):
+        from oarlock.train.rank import evaluator, loop
+
+        if not work.options.no_accel and not work.solves:
+            device.accelerators()
+    work.code.load()
+
+    def join(which: int, ranks: Sequence[int]) -> Connections:
+        return rank.join(which, ranks, work.generation, work.secret, LAST_RESORT_SECONDS)
+
+    trains, link = rank.number < work.ranks, None
+    with rank.activity.doing("waiting for the other ranks", manner="waits"):
+        everyone = range(work.ranks + work.evaluators)
+        peers = join(PEERS, everyone[: work.ranks] if trains else everyone[work.ranks :])
+        if work.evaluators and peers.rank == 0:
+            link = TcpCollective(join(LINK, [0, work.ranks]))
+        chosen = (work.blas or faster_blas()).encode()
+        blas = TcpCollective(peers).broadcast(link.broadcast(chosen) if link else chosen).decode()
+    device.activate(blas)
+    if trains:
+        return loop.train(replace(work, blas=blas), device.collective(peers), rank, link)
+    evaluator.serve(work, TcpCollective(peers), link, rank.activity)
+    return {}
+
+
+def _explain(rank: SupervisedRank, work: Assignment, error: Exception) -> str:
+    activity, message = rank.activity, describe(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return (
+            f"The disk was full while {activity.name} in {work.folder}. "
+            "The last checkpoint is whole. Free some space and run the same command."
+        )
+    message = str(machine_fault(error) or message)
+    place, line = traceback.extract_tb(error.__traceback__)[-1], work.code.line_of(error)
+    where = f"{work.code.path}, line {line}" if line else f"{place.filename}, line {place.lineno}"
+    step = "" if activity.step is None else f" at step {activity.step}"
+    return f"Rank {rank.number} failed{step} while {activity.name} ({where}): {message}"

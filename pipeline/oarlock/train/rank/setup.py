@@ -1,0 +1,192 @@
+"""From an assignment to an initialised pipeline and its data, alike on every rank."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from copy import copy
+from functools import partial
+from itertools import chain
+
+from spacy import util
+from spacy.language import Language
+from spacy.training import Example
+from spacy.training.initialize import init_nlp
+from thinc.api import Config
+
+from oarlock import log
+from oarlock.accel.shared.alignment import ALIGNMENT, AlignedExample
+from oarlock.collective.interface import Collective
+from oarlock.corpus.reader import reader_of_rows
+from oarlock.corpus.views import CorpusView
+from oarlock.errors import InputError
+from oarlock.model.config import blamed_on, parse_config, training_settings
+from oarlock.model.device import Device
+from oarlock.model.loading import TokenizerSpec
+from oarlock.patches.tensors import scalers_of
+from oarlock.recipe.recipe import (
+    OwnReading,
+    corpus_block,
+    has_custom_components,
+    needs_only_lengths,
+    with_path,
+)
+from oarlock.runtime.rank import Activity
+from oarlock.train.rank import labels
+from oarlock.train.rank.checks import check_additive, start_alike
+from oarlock.train.rank.data import batches
+from oarlock.train.rank.examples import Examples, ReaderExamples, StagedRows, TableExamples, staged
+from oarlock.train.rank.state import Assignment
+from oarlock.train.rank.step import Replica
+
+_READER = "oarlock.ThisRank.v1"
+
+
+def set_up(
+    work: Assignment, collective: Collective, activity: Activity, trains: bool = True
+) -> Replica:
+    """Unless it `trains`, the pipeline is only there to take the weights of checkpoints."""
+    config, device = parse_config(work.config), Device.current()
+    config["training"]["seed"] = work.seed
+    accelerators = [] if work.options.no_accel else device.accelerators()
+    name = hashlib.sha256(work.secret + bytes([trains])).hexdigest()[:24]
+    with activity.doing("reading the corpus"), blamed_on("The config"):
+        kind = AlignedExample if ALIGNMENT in accelerators else Example
+        examples = _train_examples(config, work, name, kind, collective, activity.tick)
+    with activity.doing("initialising the pipeline", manner="loads"), blamed_on("The config"):
+        started, labelled = _for_labels(config, examples, work)
+        nlp = initialised(started, labelled, device)
+        nlp.config["initialize"]["components"] = config["initialize"]["components"]
+        replica = Replica(nlp, examples, work, device, collective, labelled)
+    if scalers_of(replica.tensors) and not device.has_mixed_precision:
+        if not work.options.dry_run:
+            raise InputError("The config has mixed_precision on. Turn it off, or use --gpus.")
+    elif trains:
+        with activity.doing("comparing the ranks"):
+            start_alike(replica, collective)
+            if work.shares > 1 and has_custom_components(nlp.config):
+                check_additive(replica, work.options.precision == "bf16")
+            replica.join(collective)
+            device.seed_rank(work.seed, collective.rank, work.state.step)
+    if trains:
+        with activity.doing("counting the examples"), blamed_on("The config"):
+            _count_left_out(replica, work)
+    return replica
+
+
+def _for_labels(
+    config: Config, examples: Examples, work: Assignment
+) -> tuple[Config, Callable[[Language], Iterable[Example]]]:
+    """A config and a few examples that initialise the pipeline as all the examples would."""
+    if not (isinstance(examples, TableExamples) and examples.is_one_to_one):
+        return config, examples.scan
+    is_whole = config.interpolate()["training"]["max_epochs"] >= 0 and not corpus_block(
+        config, "train"
+    ).get("limit")
+    is_plain = config["nlp"].get("tokenizer", {}).get("@tokenizers", "spacy.").startswith("spacy.")
+    numbers = (
+        labels.first_uses(config, work.corpora["train"], examples.rows)
+        if is_whole and is_plain
+        else None
+    )
+    if numbers is None:
+        return config, examples.scan
+    # spaCy infers shapes from the first ten.
+    numbers = sorted({*range(min(examples.rows.count, 10)), *numbers})
+    return labels.with_moves(config, examples.rows), partial(examples.some, numbers=numbers)
+
+
+def _count_left_out(replica: Replica, work: Assignment) -> None:
+    """Ahead of the training, which may end before an epoch does."""
+    nlp, corpus, epochs = replica.nlp, work.corpora.get("train"), replica.settings["max_epochs"]
+    if replica.left_out.is_expected and (corpus or epochs >= 0):
+        epoch = partial(copy(replica.examples).epoch, nlp, shuffle=epochs >= 0)
+        for _ in batches(epoch, training_settings(nlp)["batcher"], 1, work.seed, replica.left_out):
+            pass
+    reading = corpus_block(nlp.config, "train")
+    if (
+        corpus
+        and reading.get("max_length")
+        and not (reading.get("limit") or reading.get("augmenter"))
+    ):
+        kept = sum(len(example.y) for example in replica.examples.scan(nlp))
+        if kept < corpus.tokens and not nlp.config.get("oarlock", {}).get("real_text"):
+            log.warning(
+                f"The reader leaves out {corpus.tokens - kept:,} of the {corpus.tokens:,} training "
+                "tokens, in sentences or documents that reach its max_length. Set "
+                "corpora.train.max_length to 0, or split them with --max-tokens."
+            )
+
+
+def reader_of(
+    config: Config, role: str, work: Assignment
+) -> Callable[[Language], Iterable[Example]]:
+    block = corpus_block(config, role)
+    if role not in work.corpora:
+        return _own_reader(config, role, work.own)
+    rules = {name: block[name] for name in ("gold_preproc", "max_length", "limit") if name in block}
+    made = block.get("augmenter")
+    augmenter = util.registry.resolve({"made": made})["made"] if made else None
+    view = CorpusView.of(work.corpora[role], config.get("oarlock", {}))
+    return reader_of_rows(view.rows, augmenter=augmenter, **rules)
+
+
+def _own_reader(
+    config: Config, role: str, own: OwnReading
+) -> Callable[[Language], Iterable[Example]]:
+    configs = [with_path(config, role, file) for file in own.files.get(role, ())] or [config]
+    readers = [
+        util.resolve_dot_names(whole, [whole["training"][f"{role}_corpus"]])[0]
+        for whole in map(Config.interpolate, configs)
+    ]
+    held_out = own.held_out.rows(["text"]) if role == "train" and own.held_out else ()
+    held = {"".join(row["text"].split()) for row in held_out}
+
+    def read(nlp: Language) -> Iterator[Example]:
+        unmet = set(held)
+        for example in chain.from_iterable(reader(nlp) for reader in readers):
+            if held and (text := "".join(example.reference.text.split())) in held:
+                unmet.discard(text)
+            else:
+                yield example
+        if unmet:
+            raise InputError(
+                f"The config's own reader changes or leaves out {len(unmet):,} of the documents "
+                "that were held out, so they cannot be kept from the training. Give --dev."
+            )
+
+    return read
+
+
+def _train_examples(
+    config: Config,
+    work: Assignment,
+    name: str,
+    kind: type[Example],
+    collective: Collective,
+    tick: Callable[[], None],
+) -> Examples:
+    block = corpus_block(config, "train")
+    batcher = config.interpolate()["training"]["batcher"]
+    if "train" not in work.corpora or block.get("augmenter") or not needs_only_lengths(batcher):
+        return ReaderExamples(reader_of(config, "train", work), tick)
+    view = CorpusView.of(work.corpora["train"], config.get("oarlock", {}))
+    rows = StagedRows(staged(view, name, collective, tick), view.sentences, block.get("limit", 0))
+    # Custom components may change the examples that they are shown, or keep their vocabulary.
+    if has_custom_components(config):
+        return TableExamples(rows, block, None, tick)
+    blank = TokenizerSpec.from_config(config, work.code).build
+    return TableExamples(rows, block, blank, tick, kind, collective)
+
+
+def initialised(
+    config: Config, scan: Callable[[Language], Iterable[Example]], device: Device
+) -> Language:
+    """spaCy's own initialisation on our examples. The model's config keeps no trace of that."""
+    util.registry.readers.register(_READER, func=lambda: scan)
+    ours = config.copy()
+    ours["corpora"]["oarlock"] = {"@readers": _READER}
+    ours["training"].update(train_corpus="corpora.oarlock", dev_corpus="corpora.oarlock")
+    nlp = init_nlp(ours, use_gpu=device.gpu_id)
+    nlp.config["corpora"] = config["corpora"]
+    for key in ("train_corpus", "dev_corpus"):
+        nlp.config["training"][key] = config["training"][key]
+    return nlp

@@ -1,0 +1,62 @@
+"""What a search tries: the user's grid, or a short list for the task."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any
+
+from thinc.api import Config
+
+from oarlock.recipe.recipe import leaves
+
+Settings = dict[str, Any]
+"""Overrides of the default config and, without a dot in their names, wishes for a generated one."""
+
+WISHES = ("encoder", "vectors", "network")
+_AVERAGED = {"training.optimizer.use_averages": True}
+_TOK2VEC = "components.tok2vec.model"
+_FOR_NETWORKS: list[Settings] = [
+    {**_AVERAGED, "training.dropout": 0.25},
+    {**_AVERAGED, "training.dropout": 0.4},
+    {
+        **_AVERAGED,
+        "training.dropout": 0.3,
+        f"{_TOK2VEC}.encode.width": 128,
+        f"{_TOK2VEC}.encode.depth": 2,
+        f"{_TOK2VEC}.embed.rows": [20000, 1000, 5000, 2500],
+    },
+]
+
+
+def grid(tries: Mapping[str, Sequence[Any]]) -> list[Settings]:
+    every = (dict(zip(tries, values, strict=True)) for values in product(*tries.values()))
+    return list({name_of(settings): settings for settings in every}.values())
+
+
+def short_list(config: Config, is_generated: bool) -> list[Settings]:
+    """The default comes first. Settings that the config lacks are left out."""
+    values, section = dict(leaves(config.interpolate())), config.get("oarlock", {})
+    if solver := section.get("solver"):
+        found: list[Settings] = [{"oarlock.solver": "svm" if solver == "logistic" else "logistic"}]
+        if is_generated and not section.get("encoder"):
+            found += [{"network": True}, {"network": True, **_FOR_NETWORKS[0]}]
+    elif rate := values.get(key := "training.optimizer.learn_rate.initial_rate"):
+        found = [{key: rate * factor} for factor in (0.4, 2)]
+    else:
+        rows = f"{_TOK2VEC}.embed.rows"
+        usable = values.keys() - ({rows} if len(values.get(rows, ())) != 4 else set())
+        found = [{key: one[key] for key in one if key in usable} for one in _FOR_NETWORKS]
+    changed = ({k: v for k, v in one.items() if values.get(k) != v} for one in found)
+    return list({name_of(settings): settings for settings in [{}, *changed]}.values())
+
+
+def name_of(settings: Settings) -> str:
+    shown = (f"{key.rpartition('.')[2]}={cell_of(value)}" for key, value in settings.items())
+    ends = [key.rpartition(".")[2] for key in settings]
+    if len(set(ends)) < len(ends):
+        shown = (f"{key}={cell_of(value)}" for key, value in settings.items())
+    return ", ".join(shown) or "default"
+
+
+def cell_of(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
