@@ -5,71 +5,119 @@ import logging
 import os
 import signal
 import sys
-from contextlib import nullcontext, suppress
+import threading
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, is_dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from oarlock import api, log, spec
-from oarlock.errors import Interrupted, OarlockError, machine_fault
+from oarlock.errors import OarlockError, machine_fault
 from oarlock.patches.imports import hide_torch, may_need_torch
 from oarlock.results import HistoryResult
 from oarlock.runtime.signals import on_stop_signals
 from oarlock_flows.arguments import parse
+from oarlock_flows.handover import Ending
 
 
 def main() -> NoReturn:
+    """Do the command that the arguments name, and end the process with its exit code."""
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:  # Closed: the next file to be opened would get its number.
             log.discard(descriptor)
             setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
-    # Anything that a library or the user's code prints must not end up in the summary.
-    stdout = sys.stdout
     on_stop_signals(signal.default_int_handler)
     log.take_over()
-    code, as_json, result = 0, False, None
-    with log.Reporter() as reporter:
+    with log.Reporter():
+        invocation = _Invocation()
+        invocation.leave(Ending.of(invocation.execute))
+
+
+class _Invocation:
+    """One use of the command, from its arguments to the end of its process."""
+
+    def __init__(self) -> None:
+        self._stdout = sys.stdout
+        self._as_json = False
+        self._stack = ExitStack()
+        self._leaving = threading.Lock()
+
+    def execute(self) -> Any:
+        """Parse the arguments and do the work."""
+        reporter = log.reporter()
         try:
             given = parse(sys.argv[1:])
-            sys.stdout = sys.stderr
-            as_json, reporter.debug = given.pop("json", False), given.get("debug", False)
-            options = _checked(given.pop("command"), given)
-            reporter.debug = options.debug
-            result = _execute(options)
-            code = OarlockError.exit_code if getattr(result, "faults", 0) else 0
-        except SystemExit as ending:
-            if ending.code:
-                raise
-        except (Exception, KeyboardInterrupt) as error:
-            for message in log.account_of(error):
-                log.write(*message)
-            code, result = _ending(error, reporter.debug), getattr(error, "result", None)
-    if children := sys.modules.get("oarlock.runtime.child"):
-        children.close_children()
-    try:
-        with suppress(BrokenPipeError):  # As after `| head`.
-            if as_json and is_dataclass(result):
-                print(json.dumps(asdict(result), default=str), file=stdout)  # type: ignore[arg-type]
-            elif isinstance(result, HistoryResult):
-                print(*map(log.printable, result.lines()), sep="\n", file=stdout)
-            stdout.flush()
-    except OSError as error:
-        log.write(logging.ERROR, f"The result could not be printed: {error.strerror}.")
-        code = code or OarlockError.exit_code
-    with suppress(OSError):
-        sys.stderr.flush()
-    # Everything is closed by now. Unloading spaCy, Dask and Prefect would take another second.
-    os._exit(code)
+        except SystemExit:  # argparse has printed the help or the version.
+            return None
+        # Anything that a library or the user's code prints must not end up in the summary.
+        sys.stdout = sys.stderr
+        self._as_json, reporter.debug = given.pop("json", False), given.get("debug", False)
+        options = _checked(given.pop("command"), given)
+        reporter.debug = options.debug
+        with self._stack:
+            if isinstance(options, spec.Workers):
+                return self._on_workers(options)
+            return _without_workers(options)
+
+    def leave(self, ending: Ending) -> NoReturn:
+        """Close what is open, say how the work has ended, and end the process, from any thread."""
+        self._leaving.acquire()
+        with suppress(Exception):
+            self._stack.close()
+        if ending.error is not None:
+            _explain(ending.error)
+        if children := sys.modules.get("oarlock.runtime.child"):
+            children.close_children()
+        code = ending.exit_code
+        try:
+            with suppress(BrokenPipeError):  # As after `| head`.
+                self._print(ending.result)
+        except OSError as error:
+            log.write(logging.ERROR, f"The result could not be printed: {error.strerror}.")
+            code = code or OarlockError.exit_code
+        with suppress(OSError):
+            sys.stderr.flush()
+        # Everything is closed by now. Unloading spaCy, Dask and Prefect would take another second.
+        os._exit(code)
+
+    def _print(self, result: Any) -> None:
+        if self._as_json and is_dataclass(result) and not isinstance(result, type):
+            print(json.dumps(asdict(result), default=str), file=self._stdout)
+        elif isinstance(result, HistoryResult):
+            print(*map(log.printable, result.lines()), sep="\n", file=self._stdout)
+        self._stdout.flush()
+
+    def _on_workers(self, options: spec.Workers) -> Any:
+        """Under `srun`, the first task works, and the others are its workers unless it has some."""
+        from oarlock.runtime.slurm import SlurmTask
+        from oarlock.runtime.workers import Gpus
+
+        task, has_gpus = SlurmTask.current(), Gpus.of(options).count > 0
+        if task and task.number:
+            return task.serve(has_gpus) if options.cluster.is_local else None
+        if task and options.cluster.is_local:
+            client = self._stack.enter_context(task.lead(has_gpus, options.dashboard))
+            options = replace(options, client=client, dashboard=False)
+        if isinstance(options, spec.Doctor):
+            from oarlock.doctor import doctor
+
+            return doctor(options)
+        if isinstance(options, spec.Job | spec.Train | spec.Audit) and not _may_use_torch(options):
+            hide_torch()
+        if isinstance(options, spec.Job):
+            from oarlock_flows.run import run_job
+
+            return run_job(options, self._stack, self.leave)
+        return api.execute(options)
 
 
-def _ending(error: BaseException, debug: bool) -> int:
-    """The exit code. For an error that has no remedy of its own, say what to do."""
-    if isinstance(error, OarlockError | KeyboardInterrupt):
-        return getattr(error, "exit_code", Interrupted.exit_code)
-    if not machine_fault(error):
-        advice = "" if debug else " --debug shows where this happened."
+def _explain(error: BaseException) -> None:
+    """Say what has happened. For an error that has no remedy of its own, say what to do."""
+    for level, message in log.account_of(error):
+        log.write(level, message)
+    if not isinstance(error, OarlockError | KeyboardInterrupt) and not machine_fault(error):
+        advice = "" if log.reporter().debug else " --debug shows where this happened."
         log.info(f"What was finished is kept, and the same command resumes.{advice}")
-    return OarlockError.exit_code
 
 
 def _checked(command: str, given: dict[str, Any]) -> spec.Command:
@@ -80,9 +128,9 @@ def _checked(command: str, given: dict[str, Any]) -> spec.Command:
     return make_job(given.pop("job", None), given, kind)
 
 
-def _execute(options: spec.Command) -> Any:
+def _without_workers(options: spec.Command) -> Any:
     if isinstance(options, spec.Serve):
-        from oarlock_flows.jobs import serve_job
+        from oarlock_flows.serve import serve_job
 
         return serve_job(options)
     if isinstance(options, spec.Worker):
@@ -93,54 +141,37 @@ def _execute(options: spec.Command) -> Any:
         from oarlock.registry.wheel import package
 
         return package(options)
+    if isinstance(options, spec.Rollback):
+        from oarlock.registry.promotion import rollback
+
+        return rollback(options)
     if isinstance(options, spec.History):
-        from oarlock.registry.versions import history, rollback
+        from oarlock.registry.history import history
 
-        return rollback(options) if isinstance(options, spec.Rollback) else history(options)
-    if isinstance(options, spec.Export):
-        hide_torch()
-    if not isinstance(options, spec.Workers):
-        return api.execute(options)
-    from oarlock.runtime.slurm import SlurmTask
-    from oarlock.runtime.workers import Gpus
-
-    # Under `srun`, the first task works, and the others are its workers unless it has some.
-    task, gpus, needs_workers = SlurmTask.current(), Gpus.of(options), options.cluster.is_local
-    if task and task.number:
-        return task.serve(gpus.count > 0) if needs_workers else None
-    with task.lead(gpus.count > 0) if task and needs_workers else nullcontext() as client:
-        return _work(replace(options, client=client))
-
-
-def _work(options: spec.Workers) -> Any:
-    if isinstance(options, spec.Doctor):
-        from oarlock.doctor import doctor
-
-        return doctor(options)
-    if isinstance(options, spec.Job | spec.Train | spec.Audit) and not getattr(
-        options, "base", None
-    ):
-        with suppress(OSError, ValueError):  # What is wrong with the config is said later.
-            config = Path(options.config).read_text() if options.config else _generated(options)
-            if not may_need_torch(
-                config + json.dumps([options.overrides, getattr(options, "tries", None)]),
-                options.code,
-            ):
-                hide_torch()
-    if isinstance(options, spec.Job):
-        from oarlock_flows.jobs import run_job
-
-        return run_job(options)
+        return history(options)
+    hide_torch()
     return api.execute(options)
 
 
-def _generated(options: spec.Job | spec.Train | spec.Audit) -> str:
-    """The config that the output folder keeps, or what a new one would hold that needs PyTorch."""
-    given = [getattr(options, name, None) for name in ("encoder", "vectors")]
-    is_large = (
-        options.asks_for_gpus or any(given) or "encoder" in (getattr(options, "tries", None) or ())
-    )
-    if is_large or "://" in str(options.output):
-        return "transformer"
-    file = Path(options.output, "config.cfg")
-    return file.read_text() if file.exists() else ""
+def _may_use_torch(options: spec.Job | spec.Train | spec.Audit) -> bool:
+    """Say whether the recipe may need PyTorch, whose import otherwise only costs time."""
+    from oarlock.registry.layout import FolderLayout
+    from oarlock.storage.location import Location, is_url
+
+    tries = getattr(options, "tries", None) or {}
+    if getattr(options, "base", None):
+        return True
+    if options.config:
+        file = Path(options.config)
+    else:
+        is_pretrained = getattr(options, "encoder", None) or getattr(options, "vectors", None)
+        if is_pretrained or "encoder" in tries or options.asks_for_gpus:
+            return True
+        if is_url(str(options.output)):
+            return True
+        file = FolderLayout(Location.of(options.output)).config.path
+    try:
+        config = file.read_text() if options.config or file.exists() else ""
+        return may_need_torch(config + json.dumps([options.overrides, tries]), options.code)
+    except (OSError, ValueError):  # What is wrong with the config is said later.
+        return True

@@ -1,4 +1,4 @@
-"""Work inside Prefect's engine, as a deployment's run is, which has to outlive the server."""
+"""How Oarlock's flows and tasks are set up for Prefect's engine, which they have to outlive."""
 
 import importlib
 import os
@@ -7,18 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 from re import fullmatch
 from typing import Any
+from uuid import UUID
 
+from prefect import runtime
+from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
-from prefect.runtime import flow_run
-from prefect.states import Completed, Failed
 
-from oarlock import log, spec
-from oarlock.errors import InputError, OarlockError
+from oarlock import spec
+from oarlock.errors import InputError
 from oarlock.storage.location import Location
-from oarlock_flows.flow_run import FlowRun
-from oarlock_flows.outbox import Outbox
+from oarlock_flows.handover import HANDOVER
 
-PATIENCE_SECONDS = 120.0
 LEASE = "prefect.flow_engine", "maintain_concurrency_lease"
 POLLING = [
     (f"prefect.{module}", "critical_service_loop")
@@ -26,23 +25,46 @@ POLLING = [
 ]
 
 
-def reported(work: Callable[[FlowRun], dict[str, Any]], debug: bool) -> Any:
-    """Its failure is a state: for an exception there would be a traceback."""
-    with log.Reporter(debug), Outbox(PATIENCE_SECONDS) as outbox:
-        current, failure = FlowRun(outbox, str(flow_run.id)), None
-        try:
-            with current.logging():
-                summary = work(current)
-            result: Any = Completed(data=summary, **current.ending)  # type: ignore[arg-type]
-        except OarlockError as error:
-            result, failure = Failed(data=error, **{"message": str(error), **current.ending}), error  # type: ignore[arg-type]
-        if not outbox.flush():  # The engine will fail to tell it too.
-            current.end(failure)
-        return result
+def job_name() -> str:
+    """Return the name of the flow run's job: its own, its deployment's, or else its output's."""
+    handover = HANDOVER.get()
+    name = handover.run.job.name if handover else runtime.deployment.name
+    if name and (handover or name != "default"):
+        return name
+    parameters = runtime.flow_run.parameters
+    is_evaluation = runtime.flow_run.flow_name == "oarlock-evaluate"
+    path = parameters.get("model" if is_evaluation else "output")
+    return Path(str(path or "job")).name or "job"
+
+
+FLOW_SETTINGS: dict[str, Any] = {
+    "flow_run_name": job_name,
+    "persist_result": True,
+    # A run may give part of a section, so `spec` checks the options once they are merged.
+    "validate_parameters": False,
+}
+TASK_SETTINGS: dict[str, Any] = {
+    # A stage knows from its output what is done, and retries by itself after a lost cluster.
+    "cache_policy": NO_CACHE,
+    "persist_result": False,
+    "retries": 0,
+}
+
+
+def is_deployments_process() -> bool:
+    """Say whether a runner or a worker has started this process for the current flow run."""
+    started_for = os.environ.get("PREFECT__FLOW_RUN_ID")
+    return bool(started_for) and UUID(started_for) == UUID(runtime.flow_run.id)
+
+
+def tasks_begun() -> int:
+    """Return how many task runs the current flow run has begun."""
+    context = FlowRunContext.get()
+    return len(context.task_run_dynamic_keys) if context else 0
 
 
 def check_lasting(*outputs: spec.File | None) -> None:
-    """A process worker starts each run in a temporary folder, unless its pool names another."""
+    """Refuse an output in the temporary folder in which a process worker starts each run."""
     for output in map(Location.of, filter(None, outputs)):
         parts = Path(output.url).parts if output.is_local else ()
         if any(fullmatch(r"tmp\w{8}prefect|runner_storage", part) for part in parts):
@@ -61,7 +83,7 @@ def _adjust(place: tuple[str, str], settings: Callable[[], dict[str, Any]]) -> N
 
 
 def keep_polling() -> None:
-    """`serve` would end, and cancel its runs, after the third poll in a row that fails."""
+    """Keep `serve` from ending, and cancelling its runs, when three polls in a row fail."""
     for place in POLLING:
         _adjust(place, lambda: {"consecutive": 100_000})
 

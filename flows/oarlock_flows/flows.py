@@ -1,42 +1,80 @@
-"""The Prefect flows `oarlock` and `oarlock-tune`: a run, with a subflow for each stage."""
+"""The Prefect flows `oarlock` and `oarlock-tune`, with a task for each stage."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
-from prefect.runtime import deployment
+from prefect import flow, runtime, task
 
 from oarlock import spec
-from oarlock.api import run_of
+from oarlock.results import RunResult
+from oarlock.run import data, scoring, training
 from oarlock.run.job import job_of
-from oarlock_flows.engine import check_lasting, reported
-from oarlock_flows.flow_run import FlowRun
-from oarlock_flows.parameters import flow_with
+from oarlock.run.opening import Run, open_run
+from oarlock.tune import stage as tuning
+from oarlock_flows.engine import FLOW_SETTINGS, TASK_SETTINGS, check_lasting, job_name
+from oarlock_flows.handover import HANDOVER
+from oarlock_flows.parameters import with_parameters
+from oarlock_flows.reporting import reported
 
 
-@flow_with(
-    "oarlock",
-    fields(spec.Job),
-    "output data config base code ranks gpus batch_scale overrides gate cluster max_time "
-    "checkpoint_every stall_timeout keep retries restart",
-)
-def pipeline(**parameters: Any) -> dict[str, Any]:
+@task(**TASK_SETTINGS)
+def preprocess(run: Run) -> data.Corpora:
+    """Turn the annotation files into Parquet corpora."""
+    return data.preprocess(run)
+
+
+@task(**TASK_SETTINGS)
+def train(run: Run, corpora: data.Corpora) -> training.Trained:
+    """Train on the workers, from the last checkpoint if there is one."""
+    return training.train(run, corpora)
+
+
+@task(**TASK_SETTINGS)
+def search(run: Run, corpora: data.Corpora) -> training.Trained:
+    """Train the trials, and make the one that does best on the dev data the folder's training."""
+    return tuning.search(run, corpora)
+
+
+@task(**TASK_SETTINGS)
+def evaluate(run: Run, corpora: data.Corpora, trained: training.Trained) -> RunResult:
+    """Score the best model, apply the gate and write the report."""
+    return scoring.evaluate(run, corpora, trained, runtime.flow_run.id)
+
+
+@flow(name="oarlock", **FLOW_SETTINGS)
+@with_parameters(fields(spec.Job))
+@reported
+def pipeline(parameters: dict[str, Any]) -> RunResult:
     """Preprocess, train and evaluate a spaCy pipeline."""
+    with _opened(spec.Job, parameters) as run:
+        corpora = preprocess(run)
+        trained = train(run, corpora)
+        result = evaluate(run, corpora, trained)
+        return scoring.conclude(run, result)
 
-    return _reported(spec.Job, parameters)
 
-
-@flow_with("oarlock-tune", fields(spec.Tune), "output data tries seeds folds budget")
-def tune(**parameters: Any) -> dict[str, Any]:
+@flow(name="oarlock-tune", **FLOW_SETTINGS)
+@with_parameters(fields(spec.Tune))
+@reported
+def tune(parameters: dict[str, Any]) -> RunResult:
     """Train several recipes side by side, and keep the one that does best on the dev data."""
-    return _reported(spec.Tune, parameters)
+    with _opened(spec.Tune, parameters) as run:
+        corpora = preprocess(run)
+        trained = search(run, corpora)
+        result = evaluate(run, corpora, trained)
+        return scoring.conclude(run, result)
 
 
-def _reported(kind: type[spec.Job], parameters: dict[str, Any]) -> dict[str, Any]:
-    def work(current: FlowRun) -> dict[str, Any]:
-        name = None if deployment.name == "default" else deployment.name
-        job = job_of({**parameters, "name": name}, kind=kind)
-        check_lasting(job.output)
-        with (run := run_of(job)).opened():
-            return current.execute(run)
-
-    return reported(work, parameters["debug"])
+@contextmanager
+def _opened(kind: type[spec.Job], parameters: dict[str, Any]) -> Iterator[Run]:
+    """Hold the job's workers and folder, which `oarlock run` has opened while Prefect started."""
+    if handover := HANDOVER.get():
+        with handover.resources:
+            yield handover.run
+        return
+    job = job_of({**parameters, "name": job_name()}, kind=kind)
+    check_lasting(job.output)
+    with open_run(job) as run:
+        yield run

@@ -6,44 +6,42 @@ from dataclasses import MISSING, Field, field, fields, make_dataclass
 from functools import cache, update_wrapper
 from typing import Any, get_args, get_origin
 
-from prefect import Flow, flow
 from prefect.context import FlowRunContext
 
 from oarlock import spec
 from oarlock.run.job import dotted
 
 
-def flow_with(
-    name: str, options: Iterable[Field], order: str
-) -> Callable[[Callable[..., dict[str, Any]]], Flow]:
-    """Make a flow of a function that takes every one of `options` as a keyword.
+def with_parameters(
+    options: Iterable[Field],
+) -> Callable[[Callable[[dict[str, Any]], Any]], Callable[..., Any]]:
+    """Give a flow's function these options as its parameters, and hand them on as one dict.
 
-    `order` names those that callers may give by position. A new option needs no entry there.
+    Those that the Python function of the same name takes by position can be given so here too.
     """
-    named = {one.name: one for one in options if one.name not in spec.NOT_PARAMETERS}
-    ordered = [named[name] for name in dict.fromkeys([*order.split(), *named])]
-    signature = inspect.Signature(list(map(_parameter, ordered)))
-    described = "".join(f"\n    {one.name}: {one.metadata['description']}" for one in ordered)
+    taken = [one for one in options if one.name not in spec.NOT_PARAMETERS]
+    taken.sort(key=lambda one: bool(one.kw_only))
+    signature = inspect.Signature([_parameter(one) for one in taken])
+    described = "".join(f"\n    {one.name}: {one.metadata['description']}" for one in taken)
 
-    def made(work: Callable[..., dict[str, Any]]) -> Flow:
-        def call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    def decorate(body: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            return work(**merged(_stored(), bound.arguments))
+            return body(merged(_stored(), bound.arguments))
 
-        update_wrapper(call, work, ("__module__", "__name__", "__qualname__"))
+        update_wrapper(call, body, ("__module__", "__name__", "__qualname__"), ())
+        del call.__wrapped__  # type: ignore[attr-defined]
         call.__signature__ = signature  # type: ignore[attr-defined]
-        call.__doc__ = f"{work.__doc__}\n\nArgs:{described}"
-        # A run may give part of a section, so `spec` checks the options once they are merged.
-        settings: Any = {"persist_result": True, "validate_parameters": False}
-        return flow(name=name, description=work.__doc__, **settings)(call)
+        call.__doc__ = f"{body.__doc__}\n\nArgs:{described}"
+        return call
 
-    return made
+    return decorate
 
 
 @cache
 def _partial(section: Any) -> Any:
-    """For the form, which Prefect's server enforces: any key may be left out, or be null."""
+    """Return a section for Prefect's form, in which any key may be left out or be null."""
 
     def relaxed(one: Field) -> tuple[str, Any, Any]:
         kind: Any = one.type
@@ -59,7 +57,7 @@ def _partial(section: Any) -> Any:
 
 
 def _stored() -> dict[str, Any]:
-    """The parameters of the deployment that this run is of, if it is of one."""
+    """Return the parameters of the deployment that this run is of, if it is of one."""
     context: Any = FlowRunContext.get()
     if not (context and context.flow_run and context.flow_run.deployment_id):
         return {}
@@ -67,24 +65,28 @@ def _stored() -> dict[str, Any]:
 
 
 def merged(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Prefect lets a run's section replace the deployment's. Here it adds to it."""
+    """Return a run's parameters, with each section added to the deployment's.
+
+    Prefect would let it replace that. A null removes a key that the deployment has.
+    """
     found = dict(given)
     for name, section in given.items():
-        before = stored.get(name) if isinstance(stored.get(name), dict) else {}
-        if isinstance(section, dict) and name == "overrides":
-            before, section = dotted(before or {}), dotted(section)
-            found[name] = {
-                k: v
-                for k, v in (before | section).items()
-                if v is not None or before.get(k) is None
-            }
-        elif isinstance(section, dict):
-            if name == "cluster" and _is_elsewhere(before or {}, section):
-                before = {
-                    key: one for key, one in (before or {}).items() if key in ("workers", "wait")
-                }
-            found[name] = _joined(before or {}, section, keeps_nulls=False)
+        if not isinstance(section, dict):
+            continue
+        before = stored[name] if isinstance(stored.get(name), dict) else {}
+        if name == "overrides":
+            found[name] = _merged_overrides(dotted(before), dotted(section))
+            continue
+        if name == "cluster" and _is_elsewhere(before, section):
+            before = {key: before[key] for key in ("workers", "wait") if key in before}
+        found[name] = _joined(before, section, keeps_nulls=False)
     return found
+
+
+def _merged_overrides(before: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A null that removes nothing is a value for spaCy."""
+    removed = {key for key, value in given.items() if value is None and before.get(key) is not None}
+    return {key: value for key, value in (before | given).items() if key not in removed}
 
 
 def _is_elsewhere(before: dict[str, Any], given: dict[str, Any]) -> bool:
@@ -113,5 +115,7 @@ def _parameter(one: Field) -> inspect.Parameter:
         default = inspect.Parameter.empty
     elif section:
         annotation |= None
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    kind = (
+        inspect.Parameter.KEYWORD_ONLY if one.kw_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
+    )
     return inspect.Parameter(one.name, kind, default=default, annotation=annotation)

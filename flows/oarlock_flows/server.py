@@ -5,7 +5,8 @@ import secrets
 import signal
 import socket
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,19 +15,33 @@ from urllib.request import getproxies
 import psutil
 
 from oarlock import log
-from oarlock.errors import OarlockError
+from oarlock.errors import InputError, OarlockError, describe
 from oarlock.runtime.child import Child, Exited, Parent, without_collections
 from oarlock.runtime.signals import on_stop_signals
+from oarlock.storage.location import Location
 from oarlock.threads import every
 
 START_SECONDS = 300.0
 MOST_RESTARTS = 2
 """In a row, of a server that does not come up."""
 USUAL_PORT = 4200
+REQUEST_SECONDS = 5.0
+_FOR_ONE_RUN = {
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_CSRF_PROTECTION_ENABLED": "false",
+    "PREFECT_UI_ENABLED": "false",
+    # The database may be a standing server's too, whose automations are that server's to run.
+    "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
+    # It ends with the run, so it cannot keep events back for a later batch.
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "1",
+}
 
 
 class PrefectServer(ExitStack):
-    """Begins to start at once, so that other work can overlap it. Use before importing Prefect."""
+    """The server that a command reports to. It must be made before Prefect is imported.
+
+    An embedded one begins to start at once, so that other work can overlap that.
+    """
 
     def __init__(self, standing: bool = False) -> None:
         """A standing server has a UI and runs schedules. Any other only records one run."""
@@ -34,18 +49,11 @@ class PrefectServer(ExitStack):
         self.url: str | None = None
         """Of the embedded server, once `configure` has found that there is one."""
         self.password: str | None = None
-        self.home = ""
-        self.takes_logs = True
-        """Prefect's settings, as the embedded server's process has read them."""
         self._standing = standing
         self._settings = {"PREFECT_SERVER_API_HOST": "127.0.0.1", "PREFECT_UI_API_URL": "/api"}
         if not standing:
-            self._settings.update(
-                PREFECT_SERVER_API_AUTH_STRING=f"oarlock:{secrets.token_hex(16)}",
-                PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
-                PREFECT_SERVER_CSRF_PROTECTION_ENABLED="false",
-                PREFECT_UI_ENABLED="false",
-            )
+            password = f"oarlock:{secrets.token_hex(16)}"
+            self._settings.update(_FOR_ONE_RUN, PREFECT_SERVER_API_AUTH_STRING=password)
         self._is_ready = False
         self._fault: str | None = None
         self._restarts = 0
@@ -54,29 +62,26 @@ class PrefectServer(ExitStack):
             self._start(USUAL_PORT if standing else 0)
             self.callback(self._stop)
 
-    @property
-    def is_starting(self) -> bool:
-        return bool(self.url) and not self._is_ready and not self._fault
-
     def configure(self) -> None:
         """Point this process's Prefect at the server."""
+        bypass_proxies()
         if self._child is None:
             return
         answer = self._child.answer(START_SECONDS)
         if not isinstance(answer, tuple):
             raise OarlockError(f"The embedded Prefect server {answer or 'did not start in time.'}")
-        self.url, self.password, self.home, self.takes_logs = answer
+        self.url, self.password = answer
         if self.url:
             self._child.send("go")
             os.environ["PREFECT_API_URL"] = self.url
             if self.password:
                 os.environ["PREFECT_API_AUTH_STRING"] = self.password
-            self.enter_context(every(0.1, self._watch))
+            self.enter_context(every(0.05, self._watch))
 
     def wait(self) -> None:
-        with log.phase("Starting an embedded Prefect server"):
-            while self.is_starting:
-                time.sleep(0.05)
+        """Wait until an embedded server answers, or raise if it cannot be started."""
+        while self.url and not self._is_ready and not self._fault:
+            time.sleep(0.01)
         if self._fault:
             raise OarlockError(self._fault)
 
@@ -96,7 +101,8 @@ class PrefectServer(ExitStack):
         if self._fault:
             return
         message, cause = self._child.answer(0), None
-        self._is_ready |= message == "ready"
+        if message == "ready":
+            self._is_ready = True
         with suppress(psutil.Error):
             if psutil.Process(self._child.pid).status() == psutil.STATUS_STOPPED:
                 cause = "was stopped"
@@ -116,8 +122,45 @@ class PrefectServer(ExitStack):
         self._child.send("go")
 
 
+def quieten() -> None:
+    """Keep Prefect's own log off the console, here and in the runs that start from here."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+
+
+@contextmanager
+def connected() -> Iterator[Any]:
+    """Give a client of Prefect's that does not retry, and waits only briefly for an answer."""
+    from prefect.client.orchestration import get_client
+    from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+
+    with (
+        temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
+        get_client({"timeout": REQUEST_SECONDS}, sync_client=True) as client,
+    ):
+        yield client
+
+
+def why_unusable() -> str | None:
+    """Return why the configured server cannot be used, if it cannot."""
+    with connected() as client:
+        where = f"The Prefect server at {Location(str(client.api_url))}"
+        try:
+            client.request("POST", "/flows/count", json={})
+        except Exception as error:
+            if getattr(getattr(error, "response", None), "status_code", 0) == 401:
+                return f"{where} wants a password. Set PREFECT_API_AUTH_STRING to it."
+            return f"{where} does not answer ({describe(error).splitlines()[0]})."
+    return None
+
+
+def check_answers() -> None:
+    """Refuse to begin with a configured server that cannot be used."""
+    if fault := why_unusable():
+        raise InputError(f"{fault} Without PREFECT_API_URL, an embedded server is used.")
+
+
 def bypass_proxies() -> None:
-    """HTTP clients send even a request for loopback to a proxy, unless they are told not to."""
+    """Keep HTTP clients from sending a request for loopback to a proxy, as they would."""
     proxies = getproxies()
     if proxies.keys() - {"no"} and (given := proxies.get("no", "")) != "*":
         hosts = ",".join(dict.fromkeys(filter(None, [*given.split(","), "127.0.0.1", "localhost"])))
@@ -127,7 +170,7 @@ def bypass_proxies() -> None:
 
 
 def main(parent: Parent) -> None:
-    """In the embedded server's process. If it is needed, it sends its address and settings."""
+    """Be the embedded server, and send its address and password, unless a profile names another."""
     # SLURM and systemd signal every process of a job, and the run has yet to record its end.
     on_stop_signals(signal.SIG_IGN)
     standing, port = parent.receive()
@@ -138,25 +181,18 @@ def main(parent: Parent) -> None:
 
     settings = get_current_settings()
     if settings.api.url:
-        parent.send((None, None, "", True))
+        parent.send((None, None))
         return
     listener, secret = _listen(port), settings.server.api.auth_string
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-    parent.send(
-        (
-            url,
-            secret and secret.get_secret_value(),
-            str(settings.home),
-            settings.logging.to_api.enabled,
-        )
-    )
+    parent.send((url, secret.get_secret_value() if secret else None))
 
     with without_collections():
         import locket
         import uvicorn
         from prefect.server.api.server import create_app
 
-        app = create_app(ephemeral=not standing, webserver_only=not standing, final=True)
+        app = create_app(ephemeral=not standing, final=True)
     # Only now is the database touched: a run that fails its checks kills this process.
     parent.receive()
     Path(settings.home).mkdir(0o700, parents=True, exist_ok=True)

@@ -1,95 +1,94 @@
 """Each stage as a flow of its own, to be deployed. They do what the commands of their names do."""
 
-from dataclasses import Field, asdict, dataclass, fields
-from pathlib import Path
+from dataclasses import Field, dataclass, fields
 from typing import Any
+
+from prefect import flow, task
 
 from oarlock import api, spec
 from oarlock.errors import InputError
-from oarlock.storage.location import Location
-from oarlock_flows.engine import check_lasting, reported
-from oarlock_flows.flow_run import FlowRun
-from oarlock_flows.parameters import flow_with
+from oarlock_flows.engine import FLOW_SETTINGS, TASK_SETTINGS, check_lasting
+from oarlock_flows.parameters import with_parameters
+from oarlock_flows.reporting import reported
 
 _RETRIES = [one for one in fields(spec.Job) if one.name == "retries"]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Paths:
     train: str | None = spec.option(None, "", "The training data, if the config does not name it.")
     dev: str | None = spec.option(None, "", "The dev data, if the config does not name it.")
 
 
 def _options(kind: Any, reading: Any = None) -> list[Field]:
-    """Those of a stage. The ones that say how to read files are one parameter, `reading`."""
+    """Return a stage's options. Those that say how to read files are one parameter, `reading`."""
     if reading is None:
         return [*fields(kind), *_RETRIES]
     grouped = spec.option(None, "", reading.__doc__)
-    grouped.name, grouped.type = "reading", reading
+    grouped.name, grouped.type, grouped.kw_only = "reading", reading, True
     return [grouped, *(one for one in _options(kind) if one not in fields(reading))]
 
 
-def _execute(kind: Any, retries: int, reading: Any = None, **given: Any) -> dict[str, Any]:
-    def work(current: FlowRun) -> dict[str, Any]:
-        how = reading.table() if isinstance(reading, spec.Options) else reading
-        options = spec.checked(kind, {**given, **(how or {})})
-        try:
-            spec.refuse_credentials(options.table())
-        except ValueError as error:
-            raise InputError(f"The flow's parameters: {error}.") from None
-        check_lasting(options.output, given.get("report"))
-        with current.progress_bar(Location.of(options.output or Path.cwd() / "scores").name):
-            result = api.execute(options, retries)
-        if kind is spec.Evaluate:
-            current.publish(Location.of(options.model).name, result.scores, result.intervals)
-        return asdict(result)
-
-    return reported(work, given["debug"])
+@task(**TASK_SETTINGS)
+def _stage(options: spec.Command, retries: int) -> Any:
+    """Do the stage that these are the options of."""
+    return api.execute(options, retries)
 
 
-@flow_with(
-    "oarlock-preprocess",
-    _options(spec.Preprocess, spec.Annotations),
-    "inputs output config code reading cluster retries",
-)
-def preprocess(**parameters: Any) -> dict[str, Any]:
+def _execute(kind: Any, parameters: dict[str, Any]) -> Any:
+    """Check the parameters, and do the stage as a task that has its name."""
+    given = dict(parameters)
+    retries, reading = given.pop("retries"), given.pop("reading", None)
+    how = reading.table() if isinstance(reading, spec.Options) else reading
+    options = spec.checked(kind, {**given, **(how or {})})
+    try:
+        spec.refuse_credentials(options.table())
+    except ValueError as error:
+        raise InputError(f"The flow's parameters: {error}.") from None
+    check_lasting(options.output, given.get("report"))
+    return _stage.with_options(name=kind.__name__.lower())(options, retries)
+
+
+@flow(name="oarlock-preprocess", **FLOW_SETTINGS)
+@with_parameters(_options(spec.Preprocess, spec.Annotations))
+@reported
+def preprocess(parameters: dict[str, Any]) -> Any:
     """Turn annotation files into a Parquet corpus. Only new and changed files are read."""
-    return _execute(spec.Preprocess, **parameters)
+    return _execute(spec.Preprocess, parameters)
 
 
-@flow_with(
-    "oarlock-train",
-    [*_options(spec.Train), *fields(_Paths)],
-    "config output train dev code ranks gpus batch_scale overrides cluster max_time "
-    "checkpoint_every stall_timeout keep retries",
-)
-def train(train: str | None, dev: str | None, overrides: Any, **parameters: Any) -> dict[str, Any]:
+@flow(name="oarlock-train", **FLOW_SETTINGS)
+@with_parameters([*_options(spec.Train), *fields(_Paths)])
+@reported
+def train(parameters: dict[str, Any]) -> Any:
     """Train a spaCy config on several workers, from the last checkpoint if there is one."""
-    paths = {f"paths.{role}": path for role, path in (("train", train), ("dev", dev)) if path}
-    return _execute(spec.Train, overrides={**(overrides or {}), **paths}, **parameters)
+    given = dict(parameters)
+    overrides = dict(given["overrides"] or {})
+    for role in ("train", "dev"):
+        if path := given.pop(role):
+            overrides[f"paths.{role}"] = path
+    return _execute(spec.Train, {**given, "overrides": overrides})
 
 
-@flow_with(
-    "oarlock-evaluate",
-    _options(spec.Evaluate),
-    "model data output report code gpus cluster retries",
-)
-def evaluate(**parameters: Any) -> dict[str, Any]:
+@flow(name="oarlock-evaluate", **FLOW_SETTINGS)
+@with_parameters(_options(spec.Evaluate))
+@reported
+def evaluate(parameters: dict[str, Any]) -> Any:
     """Score a model on annotated data."""
-    return _execute(spec.Evaluate, **parameters)
+    return _execute(spec.Evaluate, parameters)
 
 
-@flow_with(
-    "oarlock-annotate",
-    _options(spec.Annotate, spec.Texts),
-    "model inputs output code reading gpus cluster retries",
-)
-def annotate(**parameters: Any) -> dict[str, Any]:
+@flow(name="oarlock-annotate", **FLOW_SETTINGS)
+@with_parameters(_options(spec.Annotate, spec.Texts))
+@reported
+def annotate(parameters: dict[str, Any]) -> Any:
     """Write a model's predictions. For a corpus, only new and changed files are predicted."""
-    return _execute(spec.Annotate, **parameters)
+    return _execute(spec.Annotate, parameters)
 
 
-@flow_with("oarlock-audit", _options(spec.Audit, spec.Annotations), "data output test")
-def audit(**parameters: Any) -> dict[str, Any]:
+@flow(name="oarlock-audit", **FLOW_SETTINGS)
+@with_parameters(_options(spec.Audit, spec.Annotations))
+@reported
+def audit(parameters: dict[str, Any]) -> Any:
     """List the labels that are most likely wrong, with models that never saw them."""
-    return _execute(spec.Audit, **parameters)
+    return _execute(spec.Audit, parameters)

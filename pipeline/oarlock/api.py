@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from distributed import Client
 
-    from oarlock.run.stages import Run
+    from oarlock.run.opening import Run
     from oarlock.runtime.cluster import Cluster
 
 P = ParamSpec("P")
@@ -103,18 +103,24 @@ def _run(job: spec.File | None, options: dict[str, Any], kind: type[spec.Job]) -
     with log.Reporter() as reporter, as_files(options) as paths:
         checked = make_job(job, paths, kind)
         reporter.debug = checked.debug
-        with log.phase("Checking the job"):
-            work = run_of(checked)
-        with work.opened():
-            return work.execute()
+        with log.phase("Loading spaCy"):
+            from oarlock.run.opening import open_run
+
+        with open_run(checked) as opened:
+            return run_stages(opened)
 
 
-def run_of(job: spec.Job) -> "Run":
-    """The job, checked and ready to be opened."""
-    from oarlock.run.stages import Run
-    from oarlock.tune.stage import Search
+def run_stages(opened: "Run") -> RunResult:
+    """Do the stages of a job that has been opened, as its Prefect flow does."""
+    from oarlock.run import data, scoring, training
+    from oarlock.tune.stage import search
 
-    return Search(job) if isinstance(job, spec.Tune) else Run(job)
+    corpora = data.preprocess(opened)
+    if isinstance(opened.job, spec.Tune):
+        trained = search(opened, corpora)
+    else:
+        trained = training.train(opened, corpora)
+    return scoring.conclude(opened, scoring.evaluate(opened, corpora, trained))
 
 
 @_stage(spec.Preprocess)
@@ -153,7 +159,7 @@ def evaluate(options: spec.Evaluate, cluster: "Cluster") -> EvaluateResult:
 
     `output` is a JSON file to write, and `report` an HTML page.
     """
-    from oarlock.evaluate.stage import evaluate
+    from oarlock.report.evaluate_command import evaluate
 
     return evaluate(options, cluster)
 

@@ -22,8 +22,9 @@ from oarlock.model.device import Device
 from oarlock.runtime import cuda
 from oarlock.runtime.child import Parent, usable_cores
 from oarlock.runtime.cluster import Cluster
-from oarlock.runtime.group import Group, Program, Reservation
+from oarlock.runtime.group import Program
 from oarlock.runtime.rank import PEERS, SupervisedRank
+from oarlock.runtime.reservation import Reservation
 from oarlock.runtime.workers import Gpus, slots_of, wait_for_workers
 from oarlock.storage.location import Location, unique_name
 
@@ -46,7 +47,9 @@ class Diagnosis:
 def doctor(options: spec.Doctor) -> Diagnosis:
     here = cuda.probe() if options.cluster.is_local and not options.client else None
     gpus, folders = len(here["devices"]) if here and not here["fault"] else 0, options.folders
-    with Cluster(options.cluster, Gpus(gpus), options.client) as cluster:
+    with Cluster(
+        options.cluster, Gpus(gpus), options.client, has_dashboard=options.dashboard
+    ) as cluster:
         cluster.connect()
         client = cluster.client()
         wait_for_workers(client)
@@ -132,9 +135,10 @@ def _time_role(client: Client, gpu: bool) -> dict[str, Any] | None:
         if (ranks := len(reservation.workers)) < 2:
             log.info(f"A training holds the {role} workers, so no allreduce was timed.")
             return None
-        program = Program("oarlock.doctor", pickle.dumps((ranks, os.urandom(32))), gpu)
+        work = pickle.dumps((ranks, os.urandom(32)))
+        program = Program("oarlock.doctor", work, gpu, stage="doctor")
         try:
-            with Group(client, program, reservation.workers, DEADLINE_SECONDS) as group:
+            with reservation.start(program, DEADLINE_SECONDS) as group:
                 for _ in group.events(ranks):
                     pass
         except OarlockError as error:

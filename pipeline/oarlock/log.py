@@ -14,9 +14,9 @@ import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from shutil import get_terminal_size
 from typing import Any, Self
 
@@ -25,8 +25,10 @@ from oarlock.threads import every
 
 TERMINAL_SECONDS = 0.25
 LOG_SECONDS = 10.0
+BAR_COLUMNS = 12
 _PREFIXES = {logging.DEBUG: "Debug: ", logging.WARNING: "Warning: ", logging.ERROR: "Error: "}
-_CLEAR_LINE = "\r\x1b[K"
+_MESSAGE, _TICK, _DONE = "message", "tick", "done"
+"""The kinds of record. A phase writes a tick every so often, and says when it is done."""
 # Messages quote users' files, whose escape sequences must not drive the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LIBRARIES = {
@@ -36,8 +38,6 @@ _LIBRARIES = {
 
 _logger = logging.getLogger("oarlock")
 _reporter: "ContextVar[Reporter | None]" = ContextVar("reporter", default=None)
-_bars: list["Phase"] = []
-_terminal = threading.RLock()
 
 
 class Reporter:
@@ -62,8 +62,15 @@ class Reporter:
     def __exit__(self, *_: object) -> None:
         _reporter.reset(self._token)
 
+    def calling(self, take: Callable[[logging.LogRecord], None]) -> AbstractContextManager[None]:
+        """Call `take` with each record, for as long as the block lasts."""
+        handler = logging.Handler()
+        handler.emit = take  # type: ignore[method-assign, assignment]
+        return self.handled_by(handler)
+
     @contextmanager
     def handled_by(self, handler: logging.Handler) -> Iterator[None]:
+        """Give each record to a handler too, for as long as the block lasts."""
         self.handlers.append(handler)
         try:
             yield
@@ -72,14 +79,14 @@ class Reporter:
 
 
 def reporter() -> Reporter:
+    """Return the reporter of the call that is under way."""
     return _reporter.get() or Reporter()
 
 
-def write(level: int, message: str, is_progress: bool = False) -> None:
+def write(level: int, message: str, kind: str = _MESSAGE) -> None:
+    """Give a message to the call's handlers, and to the logger `oarlock`."""
     own = reporter()
-    record = record_of(
-        level, own.advised(message) if level < logging.ERROR else message, is_progress
-    )
+    record = record_of(level, own.advised(message) if level < logging.ERROR else message, kind)
     own.records.append(record)
     for handler in list(own.handlers):
         handler.handle(record)
@@ -92,17 +99,24 @@ info = partial(write, logging.INFO)
 warning = partial(write, logging.WARNING)
 
 
-def record_of(level: int, message: str, is_progress: bool = False) -> logging.LogRecord:
-    extra = {"is_progress": is_progress}
+def record_of(level: int, message: str, kind: str = _MESSAGE) -> logging.LogRecord:
+    """Return a message as a record of Python's logging."""
+    extra = {"kind": kind}
     return _logger.makeRecord(_logger.name, level, "", 0, printable(message), (), None, extra=extra)
 
 
+def is_progress(record: logging.LogRecord) -> bool:
+    """Say whether a record only tells how far a phase has come."""
+    return getattr(record, "kind", _MESSAGE) != _MESSAGE
+
+
 def line_of(record: logging.LogRecord) -> str:
+    """Return a record's message, with a prefix such as "Warning: " for its level."""
     return _PREFIXES.get(record.levelno, "") + record.getMessage()
 
 
 def account_of(error: BaseException) -> list[tuple[int, str]]:
-    """The messages, with their levels, by which a call ends in this error."""
+    """Return the messages, with their levels, by which a call ends in this error."""
     if isinstance(error, KeyboardInterrupt):
         return [(logging.INFO, "Interrupted. The same command resumes.")]
     if isinstance(error, Interrupted | GateFailed):
@@ -113,7 +127,7 @@ def account_of(error: BaseException) -> list[tuple[int, str]]:
 
 
 def traceback_of(error: BaseException) -> str:
-    """With the frames of a cause that was hidden, but not its message, which may hold a secret."""
+    """Return a traceback. Of a hidden cause it has only the frames, as a message may be secret."""
     text, cause = "".join(traceback.format_exception(error)), error.__context__
     if cause is not None and error.__suppress_context__ and error.__cause__ is None:
         frames = "".join(traceback.format_tb(cause.__traceback__))
@@ -122,22 +136,25 @@ def traceback_of(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
+    """Return the text with its control characters spelt out."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match.group()):02x}", text)
 
 
 def markdown(text: str) -> str:
-    """Text that Markdown shows as it is."""
+    """Return the text on one line, escaped so that Markdown shows it as it is."""
     return re.sub(r"[\\`*_\[\]<>|~&#!@]|:(?=/)|(?<=www)\.", r"\\\g<0>", " ".join(text.split()))
 
 
 def plural(count: int, noun: str, verb: str = "") -> str:
-    """Such as "1 worker joins" and "2,000 workers join", from a noun and the plural's verb."""
-    if count == 1:
-        verb = {"": "", "are": "is", "have": "has"}.get(verb, f"{verb}s")
-    return f"{count:,} {noun}{'s' * (count != 1)} {verb}".rstrip()
+    """Return "1 worker joins" or "2,000 workers join", given a noun and the plural's verb."""
+    if count != 1:
+        return f"{count:,} {noun}s {verb}".rstrip()
+    verb = {"": "", "are": "is", "have": "has"}.get(verb, f"{verb}s")
+    return f"1 {noun} {verb}".rstrip()
 
 
 def duration(seconds: float) -> str:
+    """Return a time as minutes and seconds, with the hours if there are any."""
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
@@ -153,10 +170,12 @@ class _Console(logging.Handler):
             and handler.level <= record.levelno
             for handler in theirs
         )
-        with _terminal:
-            _show(_CLEAR_LINE if _bars else "")
-            if not is_shown and not (_bars and getattr(record, "is_progress", False)):
-                _show(f"{line_of(record)}\n")
+        has_bars = _is_terminal()
+        if is_shown or (has_bars and getattr(record, "kind", None) == _TICK):
+            return
+        above_bars = _tqdm().external_write_mode(sys.stderr) if has_bars else nullcontext()
+        with suppress(OSError, ValueError), above_bars:
+            _show(f"{line_of(record)}\n")
 
 
 def _show(text: str) -> None:
@@ -170,7 +189,7 @@ def _show(text: str) -> None:
 
 
 def discard(descriptor: int) -> None:
-    """From now on, what this process and its children write there goes nowhere, and cannot fail."""
+    """Have all that this process and its children write to a descriptor go nowhere."""
     if (nowhere := os.open(os.devnull, os.O_RDWR)) == descriptor:
         os.set_inheritable(nowhere, True)
     else:
@@ -183,7 +202,7 @@ _logger.setLevel(_logger.level or logging.INFO)
 
 
 def take_over(send: Callable[[int, str], None] | None = None) -> None:
-    """For a process that is Oarlock's own: libraries' warnings become debug messages.
+    """Turn libraries' warnings into debug messages, in a process that is Oarlock's own.
 
     With `send`, every message goes to it in place of stderr.
     """
@@ -240,27 +259,28 @@ class Phase:
 
     @property
     def elapsed(self) -> float:
+        """The seconds since the phase began."""
         return time.monotonic() - self._started
 
+    @property
+    def share(self) -> float:
+        """How much of the work is done, from 0 to 1. It stays 0 if the total is not known."""
+        return min(self.done / self.total, 1.0) if self.total else 0.0
+
     def reach(self, done: int) -> None:
+        """Note how many units are done."""
         self.done = done
 
-    def fitted(self, columns: int) -> str:
-        """The detail is what moves while the count stands still, so it is the last to be cut."""
-        line = self.line(width=12)
-        if len(line) > columns and self.detail:
-            count = f"{self.done:,}/{self.total:,}" if self.total else duration(self.elapsed)
-            line = printable(f"{self.name} {count}, {self.detail}")
-        return line[:columns]
+    def line(self) -> str:
+        """Return the phase's name, progress and time left, as a line for a log."""
+        return f"{printable(self.name)}: {self.status()}"
 
-    def line(self, width: int = 0) -> str:
+    def status(self) -> str:
+        """Return the progress and time left in words."""
         parts = []
         if self.total:
-            share = min(self.done / self.total, 1.0)
-            bar = f"[{'#' * int(share * width):<{width}}] " if width else ""
-            parts.append(
-                f"{bar}{share:.0%} ({f'{self.done:,}/{self.total:,} {self.unit}'.strip()})"
-            )
+            count = f"{self.done:,}/{self.total:,} {self.unit}".strip()
+            parts.append(f"{self.share:.0%} ({count})")
         elif self.done:
             parts.append(f"{self.done:,} {self.unit}")
         parts.append(f"{duration(self.elapsed)} elapsed")
@@ -269,35 +289,81 @@ class Phase:
             parts.append(f"{duration(max(self.total - self.done, 0) * pace)} left")
         if self.detail:
             parts.append(self.detail)
-        return printable(f"{self.name}: {', '.join(parts)}")
+        return printable(", ".join(parts))
 
 
 @contextmanager
 def phase(name: str, total: int | None = None, unit: str = "", done: int = 0) -> Iterator[Phase]:
     """Show a phase until the block ends. One that is over within a second leaves no line."""
     state, phases = Phase(name, total, unit, done), reporter().phases
-    terminal, next_line = bool(reporter().is_shown and sys.stderr and sys.stderr.isatty()), 1.0
+    bar = _Bar(state) if reporter().is_shown and _is_terminal() else None
+    next_line = 1.0
 
     def tick() -> None:
         nonlocal next_line
-        with _terminal:
-            if terminal and _bars[-1] is state:
-                _show(_CLEAR_LINE + state.fitted(get_terminal_size().columns - 1))
+        if bar:
+            bar.draw()
         if state.elapsed >= next_line:
             next_line = state.elapsed + LOG_SECONDS
-            write(logging.INFO, state.line(), is_progress=True)
+            write(logging.INFO, state.line(), _TICK)
 
-    if terminal:
-        _bars.append(state)
     phases.append(state)
     try:
         with every(TERMINAL_SECONDS, tick):
             yield state
     finally:
         phases.remove(state)
-        if terminal:
-            with _terminal:
-                _bars.remove(state)
-                _show(_CLEAR_LINE)
+        if bar:
+            bar.close()
     if state.elapsed >= 1:
-        info(f"{name}: done in {duration(state.elapsed)}")
+        write(logging.INFO, f"{name}: done in {duration(state.elapsed)}", _DONE)
+
+
+class _Bar:
+    """A phase's line on a terminal, which appears when it is first drawn."""
+
+    def __init__(self, state: Phase) -> None:
+        self._state = state
+        self._bar: Any = None
+
+    def draw(self) -> None:
+        """Show the phase as it is now."""
+        state, columns = self._state, get_terminal_size().columns - 1
+        name, status = printable(state.name), state.status()
+        room = columns - len(state.line())
+        if room < 0 and state.detail:
+            # The detail is what moves while the count stands still, so it is the last to be cut.
+            count = f"{state.done:,}/{state.total:,}" if state.total else duration(state.elapsed)
+            status = printable(f"{count}, {state.detail}")
+        has_bar = bool(state.total) and room > BAR_COLUMNS + 2
+        layout = f"{{desc}}: |{{bar:{BAR_COLUMNS}}}| {{unit}}" if has_bar else "{desc}: {unit}"
+        with suppress(OSError, ValueError):  # Work goes on when the terminal is gone.
+            if self._bar is None:
+                self._bar = _tqdm()(desc=name, total=1, unit=status, bar_format=layout, leave=False)
+            self._bar.n, self._bar.unit = state.share, status
+            self._bar.bar_format, self._bar.ncols = layout, columns
+            self._bar.refresh()
+
+    def close(self) -> None:
+        """Take the line off the terminal."""
+        if self._bar is not None:
+            with suppress(OSError, ValueError):
+                self._bar.close()
+
+
+@cache
+def _tqdm() -> Any:
+    from tqdm import tqdm
+
+    class OwnBar(tqdm):
+        monitor_interval = 0
+
+    # tqdm's default is a lock between processes, which `os._exit` would leave behind.
+    OwnBar.set_lock(threading.RLock())
+    return OwnBar
+
+
+def _is_terminal() -> bool:
+    with suppress(ValueError, AttributeError):
+        return sys.stderr.isatty()
+    return False

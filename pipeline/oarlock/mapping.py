@@ -14,7 +14,8 @@ from oarlock.errors import InputError
 from oarlock.formats.sources import find_sources
 from oarlock.results import MapResult
 from oarlock.runtime.cluster import Cluster
-from oarlock.runtime.dispatch import TRACE_FILE, Stage, run_task
+from oarlock.runtime.dispatch import TRACE_FILE, Pass, collect_partitions
+from oarlock.runtime.graph import Graph
 from oarlock.runtime.journal import Journal, Segment
 from oarlock.runtime.partitions import Chunk, Partition
 from oarlock.spec import as_list
@@ -38,13 +39,13 @@ def run_map(
         raise InputError(f"batch_size must be 1 or more, not {batch_size}.")
     parts.check_usable(output)
     run = unique_name()
-    stage = Stage("Mapping", "rows", first=batch_size, in_process=True)
+    how = Pass("batches", "Mapping", "rows", first=batch_size, in_process=True)
     inputs: list[ParquetInput] | list[TableInput]
     if isinstance(source, pa.Table | pa.RecordBatch):
         table = TableInput(pa.table(source), output / commits.STATE / "pieces" / f"{run}.input")
         inputs = [table]
-        stage = replace(
-            stage,
+        how = replace(
+            how,
             handover=table.hand_over,
             handover_seconds=source.nbytes / HANDOVER_BYTES_PER_SECOND,
         )
@@ -59,7 +60,8 @@ def run_map(
             gap for item in inputs for gap in journal.missing(item.key, Chunk(item, 0, item.rows))
         ]
         task = MapTask(fn, batch_size, journal.folder, run, reusable)
-        trace = run_task(task, work, cluster, stage, journal.note)
+        with Graph(cluster, "map") as graph:
+            trace = collect_partitions(task, work, graph, how, journal.note)
         segments = [segment for item in inputs for segment in journal.finished(item.key)]
         filled = [segment for segment in segments if segment.rows]
         _check_schemas(filled)

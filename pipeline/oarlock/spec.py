@@ -5,6 +5,7 @@ from these classes. `checked` validates an option at the edge, and it then trave
 """
 
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,6 +27,10 @@ else:  # What `checked` leaves of them, and what a form can show.
     Client, File, Files = Any, str, str | list[str]
 
 Tool = Literal["prodigy", "label-studio", "doccano"]
+
+MOST_TRIALS = 10_000
+RECIPE_OPTIONS = ("encoder", "vectors", "network")
+"""What a search can try besides a config's settings. Each changes which config is generated."""
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _WITH_CREDENTIALS = re.compile(
@@ -270,6 +275,7 @@ class Workers(Command):
     client: Client | None = option(
         None, "", "A Dask client whose workers are to be used.", flag=None, per_call=True
     )
+    dashboard: bool = switch("Serve Dask's dashboard on loopback, and print its address.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -415,6 +421,23 @@ class Tune(Job):
     seeds: int = option(1, "N", "Train each recipe with N seeds.", ge=1)
     folds: int | None = option(None, "N", "Cross-validate on N parts of the training data.", ge=2)
     budget: float | None = _time(None, "End within about this time, and stop weak trials early.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        tries = self.tries or {}
+        for key, values in tries.items():
+            is_option = key in RECIPE_OPTIONS and not (self.config or self.base)
+            is_setting = "." in key and key not in ("system.seed", "training.seed")
+            if not values or not (is_setting or is_option):
+                raise ValueError(
+                    f"--try {key} needs a config's setting and values, as in training.dropout=0.1,"
+                    "0.2. Seeds are set by --seeds, and encoder and vectors go without --config"
+                )
+        count = math.prod(map(len, tries.values())) * self.seeds * (self.folds or 1)
+        if count > MOST_TRIALS:
+            raise ValueError(
+                f"That is {count:,} trials, and the limit is {MOST_TRIALS:,}. Try fewer"
+            )
 
 
 @dataclass(frozen=True)

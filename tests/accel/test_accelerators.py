@@ -18,8 +18,8 @@ from oarlock.model.device import Cpu
 from oarlock.predict.predictor import Predictor
 from oarlock.runtime.rank import Activity
 from oarlock.storage.location import Location
+from oarlock.train.rank.assignment import Assignment
 from oarlock.train.rank.setup import set_up
-from oarlock.train.rank.state import Assignment
 from support import configs, documents
 from support.stepping_rank import whole, without_hidden_dropout
 from support.training import state, weights

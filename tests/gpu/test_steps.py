@@ -9,7 +9,7 @@ from oarlock.corpus.manifest import Corpus
 from oarlock.runtime.child import Child
 from oarlock.runtime.cuda import usable_devices
 from oarlock.storage.location import Location
-from oarlock.train.rank.state import Assignment
+from oarlock.train.rank.assignment import Assignment
 from support import stepping_rank
 from support.devices import needs_compiler, stand_in
 from support.steps import (

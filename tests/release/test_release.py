@@ -14,7 +14,7 @@ import oarlock
 from oarlock import spec
 from oarlock.formats.record import ReadOptions
 from oarlock.preprocess.edits import Edits
-from oarlock.registry.versions import history
+from oarlock.registry.history import history
 from oarlock.storage.fingerprint import fingerprint
 from release.record import RELEASE, interface
 from support.training import outcome, state, weights

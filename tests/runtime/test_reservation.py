@@ -2,7 +2,7 @@ import gc
 
 from distributed import Lock
 
-from oarlock.runtime.group import Reservation, _Lease
+from oarlock.runtime.reservation import Reservation, _Lease
 from support.commands import wait_until
 
 

@@ -8,7 +8,7 @@ import oarlock
 from oarlock.corpus.manifest import Corpus
 from oarlock.runtime.child import Exited
 from oarlock.storage.location import Location
-from oarlock.train.rank.state import Assignment
+from oarlock.train.rank.assignment import Assignment
 from support import configs, documents
 from support.oracle import Oracle
 from support.training import unsupervised

@@ -1,7 +1,11 @@
-"""An audit: a training for each fold, its disagreements, and the files that list them."""
+"""An audit: a training for each fold, its disagreements, and the files that list them.
 
-from collections import Counter, defaultdict
+corpus -> trial, for each fold -> model -> suspects, for each partition -> weigh -> merge, as a tree
+"""
+
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import orjson
@@ -9,26 +13,40 @@ from thinc.api import Config
 
 from oarlock import log, spec
 from oarlock.audit.phrases import Phrases
-from oarlock.audit.suspects import Confusions, Suspect, SuspectTask, TrainedFold, discounted
+from oarlock.audit.suspects import (
+    Disagreements,
+    HeldOut,
+    Suspect,
+    SuspectTask,
+    best_model_of,
+    merged,
+    weighed,
+)
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.near_duplicates import find_near_duplicates
-from oarlock.errors import InputError, OarlockError
+from oarlock.errors import InputError, Interrupted
 from oarlock.evaluate.mistakes import highlighted
 from oarlock.formats.sheets import write_csv
 from oarlock.formats.sources import find_sources
 from oarlock.formats.tools import TOOLS, beside, columns_of
 from oarlock.formats.writers import OutputFile
 from oarlock.preprocess.stage import as_corpus
+from oarlock.recipe.source import RecipeSource, StartingPoint
+from oarlock.registry.folder import OutputFolder
+from oarlock.registry.layout import FolderLayout
 from oarlock.report.pages import write_page
 from oarlock.results import AuditResult
-from oarlock.run.job import make_job
+from oarlock.run.job import dotted
+from oarlock.run.opening import checked_reading
 from oarlock.runtime.cluster import Cluster
-from oarlock.runtime.dispatch import Stage, run_task
+from oarlock.runtime.dispatch import Pass, run_partitions
+from oarlock.runtime.graph import Graph, Node, Tree
+from oarlock.runtime.partitions import Partition
 from oarlock.storage import commits, owned
 from oarlock.storage.location import Location
+from oarlock.tune.planner import Planner
+from oarlock.tune.runner import Runner
 from oarlock.tune.settings import Settings
-from oarlock.tune.stage import Search
-from oarlock.tune.trials import Runner
 
 SUSPECTS, PHRASES, LEAKS, REPORT = OUTPUTS = (
     "suspects.csv",
@@ -36,73 +54,38 @@ SUSPECTS, PHRASES, LEAKS, REPORT = OUTPUTS = (
     "leaks.csv",
     "report.html",
 )
-MOST_SUSPECTS = 20_000
 MOST_SHOWN = 500
 QUICK = {"training.max_steps": 2000, "training.optimizer.use_averages": True}
-"""For a generated network. Long training would learn the very mistakes that are looked for."""
-_PREDICTING = Stage(
-    "Comparing labels with predictions", "blocks", 1, predicts=True, kind="evaluating"
+"""Settings for a generated network. Long training would learn the mistakes that are looked for."""
+_PREDICTING = Pass(
+    "suspects", "Comparing labels with predictions", "blocks", predicts=True, kind="evaluating"
 )
 
 
-class Folds(Search):
-    """A search with one recipe, in which every record is in a fold."""
-
-    def __init__(self, job: spec.Tune, cluster: Cluster) -> None:
-        super().__init__(job)
-        self._cluster = cluster
-
-    def read(self) -> dict[str, Corpus]:
-        for role, given in self.job.data.inputs().items():
-            place = self._root / "corpus" / role
-            self._as_read[role] = as_corpus(given, place, self._reading, self._cluster)
-        self._corpora = dict.fromkeys(("train", "dev"), whole := self._as_read["train"])
-        if not whole.manifest["annotated"].keys() & {"ents", "spans", "cats"}:
+def audit(options: spec.Audit, cluster: Cluster) -> AuditResult:
+    """Train a model for each fold, and list the labels that it disagrees with."""
+    root = Location.of(options.output)
+    review = options.to and OutputFile(root / f"review{TOOLS[options.to][1][0]}", options.to)
+    _check_output(root, options)
+    with log.phase("Checking the job"):
+        source = _source_of(options, FolderLayout(root / "folds"))
+        reading = checked_reading(source)
+    with OutputFolder.open(source.layout):
+        cluster.start()
+        corpora = {
+            role: as_corpus(files, source.layout.corpus(role), reading, cluster)
+            for role, files in source.data.inputs().items()
+        }
+        corpus = corpora["train"]
+        if not corpus.manifest["annotated"].keys() & {"ents", "spans", "cats"}:
             raise InputError(
                 "The data has no entities, spans or categories, which are what an audit checks. "
                 "If a column holds them, name it with --label-column."
             )
-        return self._as_read
-
-    def trained(self) -> list[TrainedFold]:
-        (trials,) = self._planned()
-        Runner(self._options, self._cluster, self.job.debug).run(trials, "Training the folds")
-        for error in filter(None, (trial.error for trial in trials)):
-            raise (
-                error
-                if isinstance(error, OarlockError)
-                else OarlockError(f"A fold has failed: {error!r}")
-            )
-        return [
-            TrainedFold(
-                self._model(f"{t.root.url}/model-best"), t.corpora["dev"], t.recipe.trains_only_bags
-            )
-            for t in trials
-            if t.root and t.recipe
-        ]
-
-    def _recipes(self, default: Config) -> list[Settings]:
-        if self.job.config or "solver" in default["oarlock"] or self.job.encoder:
-            return [{}]
-        return [{key: one for key, one in QUICK.items() if key not in (self.job.overrides or ())}]
-
-
-def audit(options: spec.Audit, cluster: Cluster) -> AuditResult:
-    root = Location.of(options.output)
-    review = options.to and OutputFile(root / f"review{TOOLS[options.to][1][0]}", options.to)
-    _check_output(root, options)
-    given = {**options.table(), "output": (root / "folds").url, "train": options.data}
-    for name in ("data", "to", "client"):
-        given.pop(name, None)
-    job: Any = make_job(None, given, spec.Tune)
-    with log.phase("Checking the job"):
-        folds = Folds(job, cluster)
-    with folds.holding():
-        corpora = folds.read()
-        phrases = Phrases(corpus := corpora["train"])
+        phrases = Phrases(corpus)
         leaks = _leaks(corpora["test"], corpus) if options.test else []
-        suspects, kinds = _suspects(folds.trained(), phrases, cluster)
-        mixed = phrases.inconsistent()
+        disagreements = _cross_validate(source, corpus, options.folds, phrases, cluster)
+        suspects, kinds, mixed = disagreements.ranked(), disagreements.kinds, phrases.inconsistent()
         _write(
             root / SUSPECTS, "file line text given suggested score kind id", map(_row_of, suspects)
         )
@@ -129,7 +112,8 @@ def audit(options: spec.Audit, cluster: Cluster) -> AuditResult:
             leaks=leaks,
         )
     found = [log.plural(kinds.total(), "suspect"), log.plural(len(mixed), "inconsistent phrase")]
-    found += [f"{log.plural(len(leaks), 'test text')} with a near twin"] * bool(options.test)
+    if options.test:
+        found.append(f"{log.plural(len(leaks), 'test text')} with a near duplicate")
     log.info(f"In {log.plural(corpus.docs, 'document')}: {', '.join(found)}.")
     if kinds.total() > len(suspects):
         log.info(f"  {SUSPECTS} has the first {len(suspects):,}.")
@@ -146,39 +130,71 @@ def _check_output(root: Location, options: spec.Audit) -> None:
         owned.check_replaceable(root / name)
 
 
-def _suspects(
-    folds: list[TrainedFold], phrases: Phrases, cluster: Cluster
-) -> tuple[list[Suspect], Counter[str]]:
-    """Each record's firmest disagreement, in order, and how many there are of each kind."""
-    kept, kinds, confusions = (
-        list[Suspect](),
-        Counter[str](),
-        defaultdict[frozenset[str], float](float),
+def _source_of(options: spec.Audit, layout: FolderLayout) -> RecipeSource:
+    train, test = (
+        [Location.of(one).url for one in spec.as_list(files or [])]
+        for files in (options.data, options.test)
     )
+    data = spec.Data(**vars(options.part(spec.Annotations)), train=train, test=test or None)
+    training = options.part(spec.TrainingOptions)
+    training = replace(training, overrides=dotted(training.overrides or {}))
+    start = options.part(StartingPoint)
+    if start.config and start.encoder:
+        raise InputError("Give --config or --encoder, not both.")
+    return RecipeSource.of(start, data, training, layout)
 
-    def collect(result: tuple[list[list[Suspect]], Confusions]) -> None:
-        records, more = result
-        for pair, mass in more.items():
-            confusions[pair] += mass
-        found = [
-            max((one.weighed(phrases) for one in own), key=lambda one: one.score) for own in records
+
+def _cross_validate(
+    source: RecipeSource, corpus: Corpus, folds: int, phrases: Phrases, cluster: Cluster
+) -> Disagreements:
+    planner = Planner(source, {"train": corpus, "dev": corpus}, cluster)
+    planner.delete_old_trials(restart=False)
+    (trials,) = planner.trials([_settings(source, planner.default)], seeds=1, folds=folds)
+    with Graph(cluster, "audit") as graph:
+        trained = Runner(planner, graph).run(trials, "Training the folds")
+        for trial in trials:
+            if trial.error:
+                raise trial.error
+            if trial.is_due:
+                raise Interrupted("Stopped by a signal to a rank. The same command resumes.")
+        best_model = partial(best_model_of, source.options, source.code)
+        models = [
+            graph.call(f"model-fold{trial.fold}", best_model, node)
+            for trial, node in zip(trials, trained, strict=True)
         ]
-        kinds.update(one.kind for one in found)
-        kept.extend(found)
-        kept.sort(key=lambda one: (-one.score, one.row["file"], one.row["line"], one.row["text"]))
-        del kept[MOST_SUSPECTS:]
+        materials = map(planner.material_of, trials)
+        work = [
+            HeldOut(number, one.corpora["dev"], one.recipe.trains_only_bags).blocks
+            for number, one in enumerate(materials)
+        ]
+        known_phrases, tree = graph.put("phrases", phrases), Tree(graph, "merge", merged)
 
-    work = [fold.blocks for fold in folds]
-    run_task(SuspectTask(folds[0].model.isolation), work, cluster, _PREDICTING, collect)
-    return sorted(discounted(kept, confusions), key=lambda one: -one.score), kinds
+        def weigh(node: Node) -> None:
+            tree.add(graph.call("weigh", weighed, known_phrases, node))
+            graph.release(node)
+
+        def models_of(partition: Partition) -> list[Node]:
+            return [models[fold] for fold in {chunk.item.fold for chunk in partition}]
+
+        _, first_model = graph.result(models[0], "Looking at the models")
+        run_partitions(
+            SuspectTask(first_model.isolation), work, graph, _PREDICTING, weigh, models_of
+        )
+        return graph.result(tree.total(), "Ranking the suspects")
+
+
+def _settings(source: RecipeSource, default: Config) -> Settings:
+    if source.given or source.start.encoder or "solver" in default["oarlock"]:
+        return {}
+    return {key: one for key, one in QUICK.items() if key not in (source.options.overrides or ())}
 
 
 def _leaks(test: Corpus, train: Corpus) -> list[tuple[Any, ...]]:
-    twins, columns = find_near_duplicates(test, train), ["file", "line", "text"]
-    order = (-twins.similarities).argsort(kind="stable")
-    sides = test.take(twins.positions[order], columns), train.take(twins.others[order], columns)
+    pairs, columns = find_near_duplicates(test, train), ["file", "line", "text"]
+    order = (-pairs.similarities).argsort(kind="stable")
+    sides = test.take(pairs.positions[order], columns), train.take(pairs.others[order], columns)
     cells = [column.to_pylist() for side in sides for column in side.columns]
-    return list(zip(*cells, twins.similarities[order].round(2).tolist(), strict=True))
+    return list(zip(*cells, pairs.similarities[order].round(2).tolist(), strict=True))
 
 
 def _row_of(one: Suspect) -> tuple[Any, ...]:
@@ -187,7 +203,7 @@ def _row_of(one: Suspect) -> tuple[Any, ...]:
 
 
 def _for_review(one: Suspect) -> dict[str, Any]:
-    """The record with its own labels, and with the model's view among its columns."""
+    """Return the record with its own labels, and with the model's view among its columns."""
     said = {
         "kind": one.kind,
         "suggested": one.suggested,

@@ -1,12 +1,14 @@
 """Where a model disagrees with records that it never saw, and how firmly."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from heapq import nlargest
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from oarlock import spec
 from oarlock.audit.phrases import NO_LABEL, Phrases
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.marks import CATS, Mark, span_marks
@@ -14,6 +16,7 @@ from oarlock.corpus.schema import DOC_COLUMNS, Row
 from oarlock.errors import OarlockError
 from oarlock.evaluate import mistakes
 from oarlock.evaluate.mistakes import Outcome
+from oarlock.model.code import Code
 from oarlock.model.loading import ModelSpec
 from oarlock.predict.predictor import Predictor
 from oarlock.runtime.partitions import Chunk, Partition
@@ -21,8 +24,11 @@ from oarlock.runtime.partitions import Chunk, Partition
 if TYPE_CHECKING:
     from spacy.training import Example
 
+    from oarlock.tune.trials import Trial
+
 BLOCK_DOCS = 250
 RIVALS = 8
+MOST_SUSPECTS = 20_000
 UNSURE = 0.5
 """Stands for a model's confidence that a labelled span is none. Only other records can tell."""
 _KINDS = {
@@ -35,6 +41,8 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Suspect:
+    """One disagreement between a record and a model that never saw it."""
+
     row: Row
     outcome: Outcome
     """Its gold is what the record gives, and its prediction what the model suggests."""
@@ -44,21 +52,24 @@ class Suspect:
 
     @property
     def kind(self) -> str:
+        """The kind of mistake that the record seems to have."""
         return "wrong class" if self.outcome.task == CATS else _KINDS[self.outcome.kind or ""]
 
     @property
     def given(self) -> str:
+        """The record's own label, with its text if it is a span's."""
         return self._described(self.outcome.gold, self.outcome.gold_range)
 
     @property
     def suggested(self) -> str:
+        """The model's label, with its text if it is a span's."""
         return self._described(self.outcome.predicted, self.outcome.predicted_range)
 
     def _described(self, label: str, place: tuple[int, int] | None) -> str:
         return f"{label}: {self.row['text'][slice(*place)]}" if place else label
 
     def weighed(self, phrases: Phrases) -> "Suspect":
-        """A span's score is the mean of the model's confidence and the other records' word."""
+        """Return it with a span's score as the mean of the model's and the other records'."""
         one = self.outcome
         if not (place := one.predicted_range or one.gold_range):
             return self
@@ -74,31 +85,90 @@ Confusions = dict[frozenset[str], float]
 """For two classes, the probability that all records of either give to the other."""
 
 
-def discounted(suspects: list[Suspect], confusions: Confusions) -> list[Suspect]:
-    """Where the classes are often confused, it is more likely the model that is wrong."""
-    usual = [
-        0.05
-        + sum(p * (confusions[frozenset((one.outcome.gold, name))] - p) for name, p in one.rivals)
-        for one in suspects
-    ]
-    mean = sum(usual) / max(len(usual), 1)
-    return [
-        replace(one, score=one.score / (one.score + (1 - one.score) * own / mean))
-        if one.rivals
-        else one
-        for one, own in zip(suspects, usual, strict=True)
-    ]
+@dataclass
+class Disagreements:
+    """What some records' models disagree with."""
+
+    suspects: list[Suspect] = field(default_factory=list)
+    """Each record's firmest disagreement, up to `MOST_SUSPECTS` of them."""
+    kinds: Counter[str] = field(default_factory=Counter)
+    """How many records have each kind, whether or not they are kept."""
+    confusions: Confusions = field(default_factory=lambda: defaultdict(float))
+
+    def ranked(self) -> list[Suspect]:
+        """Return the suspects, the likeliest first.
+
+        Where two classes are often confused, it is more likely the model that is wrong.
+        """
+        usual = [self._usual_confusion(suspect) for suspect in self.suspects]
+        mean = sum(usual) / max(len(usual), 1)
+        discounted = []
+        for suspect, own in zip(self.suspects, usual, strict=True):
+            if suspect.rivals:
+                score = suspect.score / (suspect.score + (1 - suspect.score) * own / mean)
+                suspect = replace(suspect, score=score)
+            discounted.append(suspect)
+        return sorted(discounted, key=lambda one: -one.score)
+
+    def _usual_confusion(self, suspect: Suspect) -> float:
+        given = suspect.outcome.gold
+        others = (p * (self.confusions[frozenset((given, name))] - p) for name, p in suspect.rivals)
+        return 0.05 + sum(others)
+
+
+Candidates = tuple[list[list[Suspect]], Confusions]
+"""All the disagreements of each record that has any, and how the classes were confused."""
+
+
+def weighed(phrases: Phrases, *found: Candidates) -> Disagreements:
+    """Weigh each record's disagreements by the other records, and keep its firmest."""
+    parts = []
+    for records, confusions in found:
+        firmest = [
+            max((one.weighed(phrases) for one in own), key=lambda one: one.score) for own in records
+        ]
+        parts.append(Disagreements(firmest, Counter(one.kind for one in firmest), confusions))
+    return merged(*parts)
+
+
+def merged(*parts: Disagreements) -> Disagreements:
+    """Return the disagreements of all these records together."""
+    total = Disagreements()
+    for part in parts:
+        total.suspects += part.suspects
+        total.kinds += part.kinds
+        for pair, probability in part.confusions.items():
+            total.confusions[pair] += probability
+    total.suspects.sort(
+        key=lambda one: (-one.score, one.row["file"], one.row["line"], one.row["text"])
+    )
+    del total.suspects[MOST_SUSPECTS:]
+    return total
+
+
+FoldModel = tuple[int | None, ModelSpec]
+"""A fold's number, and the model that was trained without it."""
+
+
+def best_model_of(options: spec.Options, code: Code, trial: "Trial") -> FoldModel:
+    """Return the model that a fold's trial has left."""
+    assert trial.layout
+    return trial.fold, ModelSpec.of(trial.layout.best.url, options, code)
 
 
 @dataclass(frozen=True)
-class TrainedFold:
-    model: ModelSpec
+class HeldOut:
+    """The records that one fold's model never saw."""
+
+    fold: int
     corpus: Corpus
     is_bag: bool
+    """Whether that model is a bag of words."""
 
     @property
     def blocks(self) -> Chunk:
-        return Chunk(self, 0, -(-self.corpus.docs // BLOCK_DOCS))
+        """All of its work."""
+        return Chunk(self, 0, math.ceil(self.corpus.docs / BLOCK_DOCS))
 
     def __str__(self) -> str:
         return str(self.corpus.root)
@@ -106,43 +176,50 @@ class TrainedFold:
 
 @dataclass(frozen=True)
 class SuspectTask:
-    """Its unit is a block of a fold's documents. It gives each record's disagreements."""
+    """Compares blocks of held-out records with predictions. Its inputs are their folds' models."""
 
     isolation: str
 
     def prepare(self) -> None:
         import spacy  # noqa: F401
 
-    def run(self, partition: Partition) -> tuple[list[list[Suspect]], Confusions]:
-        from oarlock.corpus.docs import blank_of, to_doc
-
-        found, confusions = [], defaultdict[frozenset[str], float](float)
+    def run(self, partition: Partition, *models: FoldModel) -> Candidates:
+        records: list[list[Suspect]] = []
+        confusions = defaultdict[frozenset[str], float](float)
+        columns = [*DOC_COLUMNS, "id", "meta", "file", "line"]
         for chunk in partition:
-            predictor, ends = Predictor.of(chunk.item.model), (chunk.start, chunk.stop)
-            columns = [*DOC_COLUMNS, "id", "meta", "file", "line"]
-            rows = chunk.item.corpus.rows(columns, *(end * BLOCK_DOCS for end in ends))
+            held_out: HeldOut = chunk.item
+            predictor = Predictor.of(dict(models)[held_out.fold])
+            rows = held_out.corpus.rows(columns, chunk.start * BLOCK_DOCS, chunk.stop * BLOCK_DOCS)
             while block := list(islice(rows, BLOCK_DOCS)):
-                docs, doc_scores = predictor.predict_with_scores(
-                    [blank_of(predictor.nlp, row) for row in block]
-                )
-                for row, doc, scored in zip(block, docs, doc_scores, strict=True):
-                    example = predictor.example(doc, to_doc(predictor.nlp.vocab, row))
-                    own = [Suspect(row, *one) for one in _spans(example, scored.marks)]
-                    if not predictor.confidence.is_exclusive:
-                        own += (Suspect(row, *one) for one in _labels(example))
-                    elif any(example.y.cats.values()):
-                        # A bag of words grows surer with the length of a text, whatever it says.
-                        typical = chunk.item.corpus.tokens / chunk.item.corpus.docs
-                        temperature = (len(doc) / typical) ** 0.5 if chunk.item.is_bag else 1
-                        own += _class(row, example, temperature, confusions)
-                    found.append(own)
-        return list(filter(None, found)), confusions
+                records += filter(None, _compare(block, held_out, predictor, confusions))
+        return records, confusions
 
-    def give_up(self, chunk: Chunk, cause: str) -> None:
+    def give_up(self, chunk: Chunk, cause: str, *_: FoldModel) -> None:
         raise OarlockError(
             f"The model's process {cause}, twice, on {chunk.item}. Split long documents with "
             "--max-tokens."
         )
+
+
+def _compare(
+    rows: list[Row], held_out: HeldOut, predictor: Predictor, confusions: Confusions
+) -> Iterator[list[Suspect]]:
+    """Yield each record's disagreements, and add to `confusions`."""
+    from oarlock.corpus.docs import blank_of, to_doc
+
+    nlp, typical_length = predictor.nlp, held_out.corpus.tokens / held_out.corpus.docs
+    docs, doc_scores = predictor.predict_with_scores([blank_of(nlp, row) for row in rows])
+    for row, doc, scored in zip(rows, docs, doc_scores, strict=True):
+        example = predictor.example(doc, to_doc(nlp.vocab, row))
+        own = [Suspect(row, *one) for one in _spans(example, scored.marks)]
+        if not predictor.confidence.is_exclusive:
+            own += (Suspect(row, *one) for one in _labels(example))
+        elif any(example.y.cats.values()):
+            # A bag of words grows surer with the length of a text, whatever it says.
+            temperature = (len(doc) / typical_length) ** 0.5 if held_out.is_bag else 1
+            own += _class(row, example, temperature, confusions)
+        yield own
 
 
 def _spans(example: "Example", marks: list[Mark]) -> Iterator[tuple[Outcome, float]]:
@@ -155,7 +232,7 @@ def _spans(example: "Example", marks: list[Mark]) -> Iterator[tuple[Outcome, flo
 def _class(
     row: Row, example: "Example", temperature: float, confusions: Confusions
 ) -> list[Suspect]:
-    """The score is the probability of any class but the given one."""
+    """Return the suspect, if there is one. Its score is the probability of any other class."""
     given = max(example.y.cats, key=example.y.cats.__getitem__)
     weights = {label: value ** (1 / temperature) for label, value in example.x.cats.items()}
     total, own = sum(weights.values()), weights.pop(given, 0)
@@ -174,4 +251,4 @@ def _labels(example: "Example") -> Iterator[tuple[Outcome, float]]:
     for label in sorted(gold.keys() & predicted.keys()):
         if (gap := abs(gold[label] - predicted[label])) > 0.5:
             applies = gold[label] > predicted[label]
-            yield Outcome(CATS, label * applies, label * (not applies)), gap
+            yield (Outcome(CATS, label, "") if applies else Outcome(CATS, "", label)), gap

@@ -19,8 +19,6 @@ from oarlock.storage.location import Location, version_of
 
 MANIFEST_FILE = "_manifest.json"
 PROBLEMS_FILE = "_problems.jsonl"
-TRAINED_ON = "trained-on.npy"
-"""Beside a model in a run's folder: the hashes of its training texts."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +96,10 @@ class Corpus:
 
     def text_hashes(self) -> numpy.ndarray:
         return numpy.concatenate([t["text_hash"].to_numpy() for t in self.tables(["text_hash"])])
+
+    def copies_in(self, other: "Corpus") -> int:
+        """Return how many of these documents have a text that the other corpus has too."""
+        return int(numpy.isin(self.text_hashes(), other.text_hashes()).sum())
 
     def _groups(
         self, name: str, columns: Sequence[str], start: int, stop: int

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from oarlock.corpus.schema import Row, entities, offsets
+from oarlock.corpus.schema import Row, entities, hash_of, offsets
 
 ENTS, CATS, SPANS = "ents", "cats", "spans."
 """Kinds of mark. The last is followed by the name of a group."""
@@ -42,3 +42,8 @@ def span_marks(marks: list[Mark]) -> list[Mark]:
 def phrase_of(text: str) -> str:
     """What mentions of one name have in common, however they are spaced or capitalised."""
     return "".join(text.split()).casefold()
+
+
+def phrase_hash(text: str) -> int:
+    """Return a hash of a text that ignores its case and spacing, which a file of tokens changes."""
+    return hash_of(phrase_of(text).encode())

@@ -1,24 +1,13 @@
 """The most recall that a pipeline's tokenizer and span suggester allow, whatever it learns."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from itertools import islice
+from collections.abc import Iterable
 
 from spacy.language import Language
 from spacy.tokens import Doc, Span
 from thinc.api import NumpyOps
 
-from oarlock import log
-from oarlock.corpus.docs import blank_of, to_doc
-from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.schema import DOC_COLUMNS
-from oarlock.corpus.views import SOURCE_COLUMNS, in_real_text
-from oarlock.errors import InputError
-from oarlock.recipe.recipe import Recipe
-
 LOW = 0.95
-HOPELESS = 0.5
-SAMPLE = 300
 _OF_TOKENS = {"tagger", "morphologizer", "trainable_lemmatizer", "parser"}
 
 Reach = Counter[tuple[str, bool]]
@@ -72,27 +61,3 @@ def described(kind: str, share: float) -> str:
     return (
         f"The {makers} can produce only {share:.1%} of the gold {kind}, so recall cannot be higher."
     )
-
-
-def check_ceilings(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
-    """On the first training documents. A generated config that cannot work is refused."""
-    if (train := corpora.get("train")) is None or set(train.manifest["annotated"]) <= {"cats"}:
-        return []
-    section, nlp = recipe.config.get("oarlock", {}), recipe.nlp
-    rows = islice(
-        train.rows([*DOC_COLUMNS, *SOURCE_COLUMNS * section.get("real_text", False)]), SAMPLE
-    )
-    real = (row for row in map(in_real_text, rows) if len(row["text"]) < 20_000)
-    try:
-        low = ceilings(reach(nlp, ((blank_of(nlp, row), to_doc(nlp.vocab, row)) for row in real)))
-    except Exception as error:  # A tokenizer or a suggester may work only once it is initialised.
-        log.debug(log.traceback_of(error))
-        return []
-    for kind, share in low.items():
-        if share < HOPELESS and section:
-            other = "--nlp.tokenizer.segmenter jieba, after `pip install jieba`"
-            remedy = other if nlp.lang == "zh" else "--lang, or a --config with another tokenizer"
-            raise InputError(
-                f"{described(kind, share)} The language is {nlp.lang!r}. Give {remedy}."
-            )
-    return [described(kind, share) for kind, share in low.items()]

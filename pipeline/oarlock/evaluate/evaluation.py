@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy
+import orjson
 
+from oarlock import log
 from oarlock.evaluate.counts import SEPARATOR, Estimate
 from oarlock.evaluate.mistakes import Mistakes
 
@@ -12,10 +14,14 @@ HEADLINES = (
     *("ents_f", "cats_score", "tag_acc", "pos_acc", "morph_acc", "lemma_acc", "dep_uas", "dep_las"),
     *("sents_f", "spans_sc_f", "nel_score"),
 )
+MOST_ROWS = 300
+"""The most scores that a Markdown table lists."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """Everything that scoring one model on one corpus has found."""
+
     docs: int
     scores: dict[str, Any]
     weights: dict[str, float]
@@ -27,6 +33,7 @@ class Evaluation:
 
     @property
     def headlines(self) -> dict[str, Estimate]:
+        """The scores to show first: those that the config weighs, and each component's main one."""
         names = dict.fromkeys([*self.weights, *HEADLINES])
         found = {name: self.estimates[name] for name in names if name in self.estimates}
         # What is predicted for tokens or spans of them can be no better than the tokens are.
@@ -45,15 +52,44 @@ class Evaluation:
         return found
 
     def intervals(self) -> dict[str, Any]:
+        """Return the 95% interval of each score, under spaCy's keys."""
         return self._nested(lambda estimate: list(estimate.interval))
 
     def counts(self) -> dict[str, Any]:
+        """Return the true and false positives and the false negatives behind each score."""
         return self._nested(
             lambda one: one.counts and dict(zip(("tp", "fp", "fn"), one.counts, strict=True))
         )
+
+    def metrics(self) -> dict[str, Any]:
+        """Return the content of `metrics.json`: spaCy's scores, `intervals` and `counts`."""
+        ours = {"intervals": self.intervals(), "counts": self.counts()}
+        options = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
+        return orjson.loads(orjson.dumps(self.scores | ours, default=str, option=options))
 
     def _nested(self, fact: Any) -> dict[str, Any]:
         found = {name: fact(one) for name, one in self.estimates.items() if SEPARATOR not in name}
         for table, labels in self.tables.items():
             found[table] = {label: fact(estimate) for label, estimate in labels.items()}
         return {name: value for name, value in found.items() if value}
+
+
+def headlines(metrics: dict[str, Any]) -> dict[str, float]:
+    """Return each component's main score, from the content of a `metrics.json`."""
+    return {name: metrics[name] for name in HEADLINES if name in metrics.get("intervals", ())}
+
+
+def markdown_table(scores: dict[str, Any], intervals: dict[str, Any]) -> str:
+    """Return a table of the overall scores and then each label's F, in percent."""
+    overall, labels = [], []
+    for name, interval in intervals.items():
+        if isinstance(interval, dict):
+            for label, ends in interval.items():
+                labels.append((f"{name}: {label}", scores[name][label]["f"], ends))
+        elif name == "token_f" or not name.startswith("token_"):
+            overall.append((name, scores[name], interval))
+    rows = [
+        f"| {log.markdown(name)} | {100 * value:.2f} | {100 * low:.2f} to {100 * high:.2f} |"
+        for name, value, (low, high) in [*overall, *labels][:MOST_ROWS]
+    ]
+    return "\n".join(["| Score | Value | 95% interval |", "|---|---|---|", *rows])

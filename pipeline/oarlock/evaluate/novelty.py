@@ -9,9 +9,9 @@ import numpy
 
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.marks import marks_of, phrase_of, span_marks
+from oarlock.corpus.marks import marks_of, phrase_hash, span_marks
 from oarlock.corpus.near_duplicates import find_near_duplicates
-from oarlock.corpus.schema import SPANS_KEY, hash_of
+from oarlock.corpus.schema import SPANS_KEY
 
 if TYPE_CHECKING:
     from spacy.training import Example
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 class TrainOverlap:
     mentions: numpy.ndarray
     """The sorted hashes of the phrases that are labelled in the training data."""
-    twins: numpy.ndarray
-    """Positions of the test documents that have a near twin there."""
+    near_duplicates: numpy.ndarray
+    """Positions of the test documents that have a near duplicate there."""
     copies: int
     """Test documents whose very text is there."""
 
@@ -33,9 +33,11 @@ class TrainOverlap:
             with log.phase("Listing the training mentions", train.docs, "documents") as shown:
                 for row in train.rows(["text", "words", "spaces", "ents", "spans"]):
                     marks = span_marks(marks_of(row))
-                    mentions.update(_hash(row["text"][mark.start : mark.end]) for mark in marks)
+                    mentions.update(
+                        phrase_hash(row["text"][mark.start : mark.end]) for mark in marks
+                    )
                     shown.done += 1
-        copies = int(numpy.isin(test.text_hashes(), train.text_hashes()).sum())
+        copies = test.copies_in(train)
         ordered = numpy.array(sorted(mentions), "uint64")
         return cls(ordered, find_near_duplicates(test, train).positions, copies)
 
@@ -49,7 +51,7 @@ class TrainOverlap:
             )
             predicted = {(span.start_char, span.end_char, span.label) for span in x}
             for span in y if has_ents or SPANS_KEY in example.x.spans else ():
-                hashes.append(_hash(span.text))
+                hashes.append(phrase_hash(span.text))
                 found.append((span.start_char, span.end_char, span.label) in predicted)
         wanted = numpy.array(hashes, "uint64")
         seen = (
@@ -62,15 +64,11 @@ class TrainOverlap:
     def summary(
         self, recalled: Counter[tuple[bool, bool]], scores: dict[str, Any]
     ) -> dict[str, Any]:
-        """`scores` are those without the twins."""
+        """`scores` are those without the near duplicates."""
         mentions = {
             name: {"gold": gold, "recall": recalled[seen, True] / gold}
             for name, seen in (("seen", True), ("unseen", False))
             if (gold := recalled[seen, True] + recalled[seen, False])
         }
-        twins = {"copies": self.copies, "twins": len(self.twins), "without_twins": scores}
+        twins = {"copies": self.copies, "twins": len(self.near_duplicates), "without_twins": scores}
         return {"mentions": mentions, **twins}
-
-
-def _hash(mention: str) -> int:
-    return hash_of(phrase_of(mention).encode())

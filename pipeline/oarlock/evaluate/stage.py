@@ -1,64 +1,36 @@
-"""Scores a model on a corpus."""
+"""The graph that scores a model on a corpus.
 
-from contextlib import ExitStack, nullcontext
+predict and count, for each partition -> sum, as a tree -> scores
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
-import numpy
 import orjson
 
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.views import has_lone_sentences
-from oarlock.evaluate.counts import SEPARATOR
 from oarlock.evaluate.evaluation import Evaluation
-from oarlock.evaluate.mistakes import Mistake, Mistakes
+from oarlock.evaluate.mistakes import Mistake
 from oarlock.evaluate.novelty import TrainOverlap
-from oarlock.evaluate.tasks import LoadTask, PredictTask, ScoreTask, Shard
+from oarlock.evaluate.tasks import Detail, LoadTask, PredictTask, ScoreTask, add_up
 from oarlock.model.device import Cpu, Device, Gpu
 from oarlock.model.loading import ModelSpec
 from oarlock.predict.annotate import needs_all_workers
-from oarlock.preprocess.convert import Converter
-from oarlock.preprocess.stage import temporary_corpus
-from oarlock.report.charts import history_of
-from oarlock.report.pages import Report, write_report
-from oarlock.results import EvaluateResult
 from oarlock.runtime.cluster import Cluster
-from oarlock.runtime.dispatch import Stage, preparing_workers, run_task
+from oarlock.runtime.dispatch import Pass, preparing_workers, run_once, run_partitions
+from oarlock.runtime.graph import Graph, Node, Tree
 from oarlock.runtime.partitions import Chunk
 from oarlock.storage import owned
 from oarlock.storage.location import Location
 
 SENTENCES = 10
 """Sentence boundaries are scored on runs of this many, if each document is a lone sentence."""
-_PREDICTING = Stage("Predicting", "batches", first=1, predicts=True, kind="evaluating")
-_SCORING = Stage("Scoring", "steps", first=1, kind="evaluating")
-
-
-def evaluate(options: spec.Evaluate, cluster: Cluster) -> EvaluateResult:
-    model = ModelSpec.of(options.model, options)
-    metrics, page = (Location.of(p) if p else None for p in (options.output, options.report))
-    for target in filter(None, (metrics, page)):
-        owned.check_replaceable(target)
-    converter, beside = Converter(model, no_accel=options.no_accel), metrics or page
-    reading = temporary_corpus(options.data, converter, cluster, beside or model.shared_place)
-    loads_early = _has_own_gpus(cluster) or needs_all_workers(model, options.data, cluster)
-    with ExitStack() as stack:
-        with preparing_workers(LoadTask(model), cluster) if loads_early else nullcontext():
-            corpus = stack.enter_context(reading)
-        found = score(model, corpus, cluster, mistakes="sampled" if page else "unwanted")
-    announce(found)
-    if metrics:
-        write_json(metrics_of(found), metrics)
-    if page:
-        history = history_of(model.locations[0]) if model.locations else None
-        title = "/".join(str(model).split("/")[-2:])
-        write_report(
-            Report(title, found, {"test": corpus}, "test", history, cluster.timeline), page
-        )
-    return EvaluateResult(
-        found.scores, found.intervals(), found.counts(), corpus.docs, corpus.tokens
-    )
+_PREDICTING = Pass("predict", "Predicting", "batches", predicts=True, kind="evaluating")
+_SCORING = Pass("scores", "Scoring", kind="evaluating")
 
 
 def score(
@@ -67,68 +39,65 @@ def score(
     cluster: Cluster,
     unscored: tuple[str, ...] = (),
     skipped: frozenset[int] = frozenset(),
-    mistakes: Literal["unwanted", "sampled", "by document"] = "unwanted",
+    mistakes: Detail = "unwanted",
     trained_on: Corpus | None = None,
 ) -> Evaluation:
-    """`skipped` are positions in the corpus."""
+    """Score a model on a corpus, without the documents at the positions that are `skipped`."""
     cluster.check_visible([corpus.root, *model.locations], cluster.has_gpus)
-    task = PredictTask(model, corpus, _device(cluster), unscored, skipped, mistakes != "unwanted")
+    task = PredictTask(model, corpus, _device(cluster), unscored, skipped, mistakes)
     overlap = TrainOverlap.of(corpus, trained_on) if trained_on else None
-    found = _scored(replace(task, overlap=overlap), cluster, mistakes == "by document")
+    found = _scored(replace(task, overlap=overlap), cluster)
     if found.scores.get("sents_f") is not None and has_lone_sentences(corpus) and corpus.docs > 1:
         # A model that never splits would be right about every lone sentence.
-        runs = _scored(replace(task, sentences=SENTENCES, finds_mistakes=False), cluster, False)
+        runs = _scored(replace(task, sentences=SENTENCES, mistakes="unwanted"), cluster)
         for own, other in ((found.scores, runs.scores), (found.estimates, runs.estimates)):
             own.update({name: one for name, one in other.items() if name.startswith("sents_")})
         found.about["sentences"] = SENTENCES
     return found
 
 
-def _scored(task: PredictTask, cluster: Cluster, by_document: bool) -> Evaluation:
-    total, corpus = Shard(), task.corpus
-    mistake_counts = numpy.zeros(corpus.docs, "int32") if by_document else None
-
-    def collect(shard: Shard) -> None:
-        total.add(shard)
-        if mistake_counts is not None:
-            for positions, counts in shard.mistake_counts:
-                mistake_counts[positions] = counts
-
-    run_task(task, [Chunk(corpus.root, 0, task.blocks)], cluster, _PREDICTING, collect)
-    found: dict[str, Any] = {}
-    work = [Chunk(replace(total, mistakes=Mistakes()), 0, 1)]
-    # A GPU's process has the model loaded already, and on this machine no other job waits for it.
-    scoring = replace(_SCORING, predicts=_has_own_gpus(cluster))
-    run_task(ScoreTask(**vars(task)), work, cluster, scoring, found.update)
-    scores, estimates = found["scores"], {}
-    for name, estimate in {**total.grouped.estimates(), **found["estimates"]}.items():
-        table, separator, label = name.partition(SEPARATOR)
-        value = (
-            ((scores.get(table) or {}).get(label) or {}).get("f") if separator else scores.get(name)
-        )
-        # On partly parsed data spaCy's score is not quite the sum over documents. It stands.
-        if value is not None:
-            estimates[name] = estimate.at(value)
-    docs = corpus.docs - len(task.skipped)
-    return Evaluation(
-        docs, scores, found["weights"], estimates, found["about"], total.mistakes, mistake_counts
-    )
-
-
 def explain(
     model: ModelSpec, corpus: Corpus, cluster: Cluster, positions: list[int]
 ) -> dict[int, list[Mistake]]:
-    """Every mistake in some documents, which are predicted in the batches that they were before."""
-    task = PredictTask(model, corpus, _device(cluster), explained=frozenset(positions))
-    total = Shard()
+    """Return every mistake in some documents, which are predicted in the same batches as before."""
+    if not positions:
+        return {}
+    explained = frozenset(positions)
+    task = PredictTask(model, corpus, _device(cluster), mistakes="by document", explained=explained)
     blocks = sorted({position // task.block_docs for position in positions})
-    run_task(task, [Chunk(corpus.root, n, n + 1) for n in blocks], cluster, _PREDICTING, total.add)
-    return total.by_document
+    with Graph(cluster, "compare") as graph:
+        total = _counted(task, [Chunk(corpus.root, block, block + 1) for block in blocks], graph)
+        return graph.result(total, "Adding up the counts").by_document
+
+
+@contextmanager
+def loading_meanwhile(model: ModelSpec, data: spec.Files, cluster: Cluster) -> Iterator[None]:
+    """Have local workers load the model while the block reads the data, if they will be used."""
+    if _has_own_gpus(cluster) or needs_all_workers(model, data, cluster):
+        with Graph(cluster, "evaluate") as graph, preparing_workers(LoadTask(model), graph):
+            yield
+    else:
+        yield
+
+
+def _scored(task: PredictTask, cluster: Cluster) -> Evaluation:
+    with Graph(cluster, "evaluate") as graph:
+        total = _counted(task, [Chunk(task.corpus.root, 0, task.blocks)], graph)
+        # A GPU's process has the model loaded, and on this machine no other job waits for it.
+        how = replace(_SCORING, predicts=_has_own_gpus(cluster))
+        return graph.result(run_once(ScoreTask(task), graph, how, total), how.name)
+
+
+def _counted(task: PredictTask, work: list[Chunk], graph: Graph) -> Node:
+    tree = Tree(graph, "sum", add_up)
+    run_partitions(task, work, graph, _PREDICTING, tree.add)
+    return tree.total()
 
 
 def announce(evaluation: Evaluation) -> None:
+    """Write the headline scores to the log, with whatever limits or flatters them."""
     listed = ", ".join(
-        "{} {:.2f} ({:.2f} to {:.2f})".format(name, *(100 * v for v in (one.value, *one.interval)))
+        f"{name} {100 * one.value:.2f} ({100 * one.interval[0]:.2f} to {100 * one.interval[1]:.2f})"
         for name, one in evaluation.headlines.items()
     )
     nothing = "the data annotates nothing that this model predicts"
@@ -146,28 +115,22 @@ def announce(evaluation: Evaluation) -> None:
         )
     if rest := novelty.get("without_twins"):
         log.info(
-            f"  Without {log.plural(novelty['twins'], 'text')} with a near twin in training: "
+            f"  Without {log.plural(novelty['twins'], 'text')} with a near duplicate in training: "
             + ", ".join(f"{name} {100 * value:.2f}" for name, value in rest.items())
         )
     for ceiling in evaluation.about["ceilings"]:
         log.warning(ceiling)
 
 
-def metrics_of(evaluation: Evaluation) -> dict[str, Any]:
-    """spaCy's keys, and two of ours."""
-    ours = {"intervals": evaluation.intervals(), "counts": evaluation.counts()}
-    options = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
-    return orjson.loads(orjson.dumps(evaluation.scores | ours, default=str, option=options))
-
-
-def write_json(value: Any, output: Location) -> None:
+def write_metrics(metrics: dict[str, Any], output: Location) -> None:
+    """Write scores as a JSON file."""
     with owned.replacing(output) as stream:
-        stream.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
+        stream.write(orjson.dumps(metrics, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
     log.info(f"Wrote {output}")
 
 
 def _has_own_gpus(cluster: Cluster) -> bool:
-    return cluster.has_gpus and not cluster.is_given
+    return cluster.has_gpus and not cluster.is_given and not cluster.is_one_process
 
 
 def _device(cluster: Cluster) -> Device:

@@ -1,11 +1,11 @@
-"""Everything that is learnt from predicting some documents. It adds up without spaCy."""
+"""The tasks of an evaluation: predicting and counting, adding up the counts, and scoring them."""
 
 import time
 from collections import Counter
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy
 
@@ -14,12 +14,13 @@ from oarlock.corpus.schema import DOC_COLUMNS, Row
 from oarlock.corpus.views import SOURCE_COLUMNS, in_real_text, in_runs
 from oarlock.errors import OarlockError
 from oarlock.evaluate import calibration
-from oarlock.evaluate.counts import GROUPS, GroupedCounts, Tally
-from oarlock.evaluate.evaluation import HEADLINES
+from oarlock.evaluate.counts import GROUPS, SEPARATOR, Estimate, GroupedCounts, Tally
+from oarlock.evaluate.evaluation import HEADLINES, Evaluation
 from oarlock.evaluate.mistakes import Mistake, Mistakes, Outcome, highlighted, outcomes
 from oarlock.evaluate.novelty import TrainOverlap
 from oarlock.model.device import Device
 from oarlock.model.loading import ModelSpec
+from oarlock.predict.confidence import DocScores
 from oarlock.predict.predictor import Predictor
 from oarlock.runtime.partitions import Chunk, Partition
 
@@ -30,33 +31,39 @@ if TYPE_CHECKING:
 
 BLOCK_VALUES = 50_000
 """Of categories in a block. spaCy has Python objects for each."""
+Detail = Literal["unwanted", "sampled", "by document"]
+"""How much is to be known of mistakes: nothing, a sample for a report, or each document's."""
 _COLUMNS = [*DOC_COLUMNS, "file", "line", "text_hash", *SOURCE_COLUMNS]
 
 
 @dataclass
-class Shard:
+class Findings:
+    """Everything that is learnt from predicting some documents. It adds up without spaCy."""
+
     tally: Tally = field(default_factory=Tally)
     grouped: GroupedCounts = field(default_factory=GroupedCounts)
     mistakes: Mistakes = field(default_factory=Mistakes)
     by_document: dict[int, list[Mistake]] = field(default_factory=dict)
     """Only where the job names the documents."""
-    mistake_counts: list[tuple[list[int], list[int]]] = field(default_factory=list)
-    """Positions, and the number of mistakes at each. Taken out as each shard arrives."""
+    mistake_counts: list[numpy.ndarray] = field(default_factory=list)
+    """For each block, a row of positions and a row of the number of mistakes at each."""
     reach: Counter[tuple[str, bool]] = field(default_factory=Counter)
-    without_twins: Tally = field(default_factory=Tally)
+    without_near_duplicates: Tally = field(default_factory=Tally)
     recalled: Counter[tuple[bool, bool]] = field(default_factory=Counter)
 
-    def __str__(self) -> str:
-        return "the scorers"
 
-    def add(self, other: "Shard") -> None:
-        self.tally.add(other.tally)
-        self.grouped.add(other.grouped)
-        self.mistakes.add(other.mistakes)
-        self.by_document.update(other.by_document)
-        self.reach.update(other.reach)
-        self.without_twins.add(other.without_twins)
-        self.recalled.update(other.recalled)
+def add_up(total: Findings, *others: Findings) -> Findings:
+    """Add the others to the first, and return it."""
+    for other in others:
+        total.tally.add(other.tally)
+        total.grouped.add(other.grouped)
+        total.mistakes.add(other.mistakes)
+        total.by_document.update(other.by_document)
+        total.mistake_counts += other.mistake_counts
+        total.reach.update(other.reach)
+        total.without_near_duplicates.add(other.without_near_duplicates)
+        total.recalled.update(other.recalled)
+    return total
 
 
 @dataclass(frozen=True)
@@ -81,14 +88,14 @@ class LoadTask:
 
 @dataclass(frozen=True)
 class PredictTask:
-    """Its unit is a block of documents. Rounding depends on batches, so no batch crosses one."""
+    """Predicts blocks of documents, and counts them. No batch, and so no rounding, crosses one."""
 
     model: ModelSpec
     corpus: Corpus
     device: Device
     unscored: tuple[str, ...] = ()
     skipped: frozenset[int] = frozenset()
-    finds_mistakes: bool = True
+    mistakes: Detail = "unwanted"
     explained: frozenset[int] = frozenset()
     """Positions of documents whose mistakes are wanted in full."""
     sentences: int = 1
@@ -101,6 +108,7 @@ class PredictTask:
 
     @property
     def block_docs(self) -> int:
+        """The documents in a block, which is the unit of its partitions."""
         docs = self.device.batch_tokens * 2 * self.corpus.docs // self.corpus.tokens
         docs = min(
             docs, BLOCK_VALUES // max(len(self.corpus.manifest["labels"].get("cats", ())), 1)
@@ -109,12 +117,14 @@ class PredictTask:
 
     @property
     def blocks(self) -> int:
+        """The number of blocks in the corpus."""
         return -(-self.corpus.docs // self.block_docs)
 
     def prepare(self) -> None:
         Predictor.of(self.model).announce()
 
     def scoring(self, predictor: Predictor) -> "Scoring":
+        """Return the scorers that apply to this model on this corpus."""
         from oarlock.evaluate.scoring import Scoring
 
         fully_parsed = self.corpus.manifest["parsed_tokens"] in (0, self.corpus.tokens)
@@ -122,9 +132,9 @@ class PredictTask:
             predictor.nlp, fully_parsed, self.unscored, self.corpus.manifest["annotated"]
         )
 
-    def run(self, partition: Partition) -> Shard:
+    def run(self, partition: Partition) -> Findings:
         predictor = Predictor.of(self.model)
-        scoring, shard = self.scoring(predictor), Shard()
+        scoring, found = self.scoring(predictor), Findings()
         for chunk in partition:
             start, stop = chunk.start * self.block_docs, chunk.stop * self.block_docs
             rows = enumerate(self.corpus.gold_rows(_COLUMNS, start, stop), start)
@@ -132,58 +142,57 @@ class PredictTask:
                 kept = {at: in_real_text(row) for at, row in block if at not in self.skipped}
                 runs = in_runs(kept.values(), [self.sentences])
                 kept = dict(zip(list(kept)[:: self.sentences], runs, strict=True))
-                self._predict(kept, predictor, scoring, shard)
-        shard.mistakes.trim()
-        return shard
+                self._predict(kept, predictor, scoring, found)
+        found.mistakes.trim()
+        return found
 
     def _predict(
-        self, rows: dict[int, Row], predictor: Predictor, scoring: "Scoring", shard: Shard
+        self, rows: dict[int, Row], predictor: Predictor, scoring: "Scoring", found: Findings
     ) -> None:
         from oarlock.corpus.docs import blank_of, to_doc
         from oarlock.evaluate.ceilings import reach
 
-        nlp = scoring.nlp
+        nlp, positions = scoring.nlp, list(rows)
         golds = [to_doc(nlp.vocab, row) for row in rows.values()]
         blanks = [blank_of(nlp, row) for row in rows.values()]
-        shard.reach.update(reach(nlp, zip(blanks, golds, strict=True)))
+        found.reach.update(reach(nlp, zip(blanks, golds, strict=True)))
+        # Only a report shows how well the model's confidence fits.
+        doc_scores = [DocScores() for _ in blanks] if self.mistakes == "sampled" else []
         began = time.perf_counter()
-        predicted: Any
-        predicted, doc_scores = (
-            predictor.predict_with_scores(blanks)
-            if self.finds_mistakes
-            else (dict(predictor.predict(blanks)), [])
-        )
+        predicted = predictor.predict(blanks, doc_scores)
         seconds = time.perf_counter() - began
-        examples = [predictor.example(predicted[index], gold) for index, gold in enumerate(golds)]
+        examples = [
+            predictor.example(doc, gold) for doc, gold in zip(predicted, golds, strict=True)
+        ]
         groups = [row["text_hash"] % GROUPS for row in rows.values()]
-        numpy.add.at(shard.grouped.docs, groups, 1)
+        numpy.add.at(found.grouped.docs, groups, 1)
         tally = scoring.tally(
             examples,
-            list(zip(rows, groups, strict=True)),
+            list(zip(positions, groups, strict=True)),
             seconds,
-            lambda index, counts: shard.grouped.count_tree(groups[index], counts),
+            lambda index, counts: found.grouped.count_tree(groups[index], counts),
             doc_scores,
         )
-        shard.tally.add(tally)
+        found.tally.add(tally)
         if self.overlap:
-            shard.recalled.update(self.overlap.recalled(examples))
-        if self.overlap and len(self.overlap.twins):
-            positions = list(rows)
-            new = numpy.flatnonzero(~numpy.isin(positions, self.overlap.twins))
-            shard.without_twins.add(
+            found.recalled.update(self.overlap.recalled(examples))
+        if self.overlap and len(self.overlap.near_duplicates):
+            new = numpy.flatnonzero(~numpy.isin(positions, self.overlap.near_duplicates))
+            found.without_near_duplicates.add(
                 scoring.tally([examples[at] for at in new], [positions[at] for at in new], seconds)
             )
-        categorized = _categories(examples, tally, scoring, shard)
-        if self.finds_mistakes:
-            placed = zip(examples, categorized, rows, rows.values(), strict=True)
-            found = dict(zip(rows, (_inspect(*one, shard) for one in placed), strict=True))
-            shard.by_document.update({at: found[at] for at in self.explained & found.keys()})
-            shard.mistake_counts.append((list(found), list(map(len, found.values()))))
+        categorized = _categories(examples, tally, scoring, found)
+        if self.mistakes != "unwanted":
+            placed = zip(examples, categorized, positions, rows.values(), strict=True)
+            made = dict(zip(positions, (_inspect(*one, found) for one in placed), strict=True))
+            found.by_document.update({at: made[at] for at in self.explained & made.keys()})
+            if self.mistakes == "by document":
+                counts = list(map(len, made.values()))
+                found.mistake_counts.append(numpy.array([positions, counts], "int64"))
 
     def give_up(self, chunk: Chunk, cause: str) -> None:
-        (row,) = self.corpus.rows(
-            ["file", "line"], *(chunk.start * self.block_docs + i for i in (0, 1))
-        )
+        first = chunk.start * self.block_docs
+        (row,) = self.corpus.rows(["file", "line"], first, first + 1)
         raise OarlockError(
             f"The model's process {cause}, twice, on the documents from "
             f"{row['file']}, line {row['line']}. Split long ones with --max-tokens."
@@ -191,22 +200,22 @@ class PredictTask:
 
 
 def _categories(
-    examples: list["Example"], tally: Tally, scoring: "Scoring", shard: Shard
+    examples: list["Example"], tally: Tally, scoring: "Scoring", found: Findings
 ) -> list[list[Outcome]]:
-    """Each example's. They are counted, for their intervals."""
+    """Return the outcomes of each example's categories, and count them for their intervals."""
     from oarlock.evaluate import categories
 
-    found: list[list[Outcome]] = [[] for _ in examples]
+    each: list[list[Outcome]] = [[] for _ in examples]
     for positions, block in tally.categories:
         for at, pairs in enumerate(categories.outcomes(scoring.categorizer, block)):
             for pair in pairs:
-                categories.count(shard.grouped, int(positions[at, 1]), *pair)
-            found[at] += [Outcome("Categories", *pair) for pair in pairs if examples[at].y.cats]
-    return found
+                categories.count(found.grouped, int(positions[at, 1]), *pair)
+            each[at] += [Outcome("Categories", *pair) for pair in pairs if examples[at].y.cats]
+    return each
 
 
 def _inspect(
-    example: "Example", categories: list[Outcome], position: int, row: Row, shard: Shard
+    example: "Example", categories: list[Outcome], position: int, row: Row, found: Findings
 ) -> list[Mistake]:
     mistakes, text, place = [], "", f"{row.get('file')}, line {row.get('line')}"
     for outcome in (*outcomes(example), *categories):
@@ -218,58 +227,108 @@ def _inspect(
             labels = outcome.gold, outcome.predicted
             mistake = Mistake(lot, outcome.task, kind, *labels, place, highlighted(text, outcome))
             mistakes.append(mistake)
-        shard.mistakes.note(outcome, mistake)
+        found.mistakes.note(outcome, mistake)
     return mistakes
 
 
-class ScoreTask(PredictTask):
-    """Turns the counts into scores, where the model and the user's code are loaded."""
+@dataclass(frozen=True)
+class ScoreTask:
+    """Turns the sum of all counts into scores, where the model and the user's code are loaded."""
 
-    def run(self, partition: Partition) -> Any:
-        from oarlock.evaluate import categories
-        from oarlock.evaluate.ceilings import ceilings, described
-        from oarlock.evaluate.scoring import opaque_estimates
+    predicted_by: PredictTask
 
-        total: Shard = partition[0].item
-        scoring = self.scoring(predictor := Predictor.of(self.model))
-        nlp, examples = scoring.nlp, scoring.examples(total.tally)
+    @property
+    def isolation(self) -> str:
+        return self.predicted_by.isolation
+
+    def prepare(self) -> None:
+        self.predicted_by.prepare()
+
+    def run(self, _: Partition, total: Findings) -> Evaluation:
+        task = self.predicted_by
+        predictor = Predictor.of(task.model)
+        scoring = task.scoring(predictor)
+        examples = scoring.examples(total.tally)
         scores = scoring.scores(total.tally, examples)
-        stated = nlp.config.interpolate()["training"].get("score_weights", {})
+        stated = scoring.nlp.config.interpolate()["training"].get("score_weights", {})
         weights = {name: weight for name, weight in stated.items() if weight}
-        estimates = {}
-        # In the corpus's order, so that sums are rounded alike for any workers.
-        batches = sorted(total.tally.categories, key=lambda batch: batch[0][0, 0])
-        if scoring.categorizer and scores.get("cats_score") is not None:
-            groups = numpy.concatenate([positions[:, 1] for positions, _ in batches])
-            blocks = [block for _, block in batches]
-            estimates = categories.means(scores, total.grouped, scoring.categorizer, blocks, groups)
-        wanted = {
-            n: scores[n] for n in {*weights, "nel_score"} if isinstance(scores.get(n), int | float)
-        }
-        estimates.update(opaque_estimates(scoring.opaque, examples, wanted))
-        about: dict[str, Any] = {
+        about = self._about(predictor, total)
+        if task.overlap:
+            about["novelty"] = task.overlap.summary(
+                total.recalled, _without_near_duplicates(scoring, total, weights)
+            )
+        mistake_counts = None
+        if task.mistakes == "by document":
+            mistake_counts = numpy.zeros(task.corpus.docs, "int32")
+            for positions, counts in total.mistake_counts:
+                mistake_counts[positions] = counts
+        estimates = _estimates(scoring, total, examples, scores, weights)
+        docs = task.corpus.docs - len(task.skipped)
+        return Evaluation(docs, scores, weights, estimates, about, total.mistakes, mistake_counts)
+
+    def give_up(self, chunk: Chunk, cause: str, _: Findings) -> None:
+        raise OarlockError(f"The process that ran the scorers {cause}, twice. Check its memory.")
+
+    def _about(self, predictor: Predictor, total: Findings) -> dict[str, Any]:
+        from oarlock.evaluate.ceilings import ceilings, described
+
+        nlp, confidence = predictor.nlp, predictor.confidence
+        return {
             "config": nlp.config.to_str(),
             "pipeline": list(nlp.pipe_names),
             "language": nlp.lang,
             "trained in": nlp.meta.get("oarlock", {}).get("precision", "fp32"),
-            "predicted in": self.model.options.precision,
+            "predicted in": self.predicted_by.model.options.precision,
             "made with spaCy": nlp.meta.get("spacy_version"),
             "versions": {name: version(name) for name in ("oarlock", "spacy", "thinc", "numpy")},
+            "ceilings": [described(*low) for low in ceilings(total.reach).items()],
+            "confidence": {
+                kind: calibration.summary(histogram, kind in confidence.fits)
+                for kind, histogram in sorted(total.tally.confidence.items())
+                if kind in confidence.kinds and histogram[:-1].any()
+            },
         }
-        about["ceilings"] = [described(*low) for low in ceilings(total.reach).items()]
-        about["confidence"] = {
-            kind: calibration.summary(histogram, kind in predictor.confidence.fits)
-            for kind, histogram in sorted(total.tally.confidence.items())
-            if kind in predictor.confidence.kinds and histogram[:-1].any()
-        }
-        if self.overlap:
-            rest = scoring.scores(total.without_twins) if total.without_twins.words else {}
-            # Sentence F may be that of runs of documents, which the twins are part of.
-            shown = [
-                n for n in (*weights, *HEADLINES) if rest.get(n) is not None and n != "sents_f"
-            ]
-            about["novelty"] = self.overlap.summary(total.recalled, {n: rest[n] for n in shown})
-        return {"scores": scores, "weights": weights, "estimates": estimates, "about": about}
 
-    def give_up(self, chunk: Chunk, cause: str) -> None:
-        raise OarlockError(f"The process that ran the scorers {cause}, twice. Check its memory.")
+
+def _estimates(
+    scoring: "Scoring",
+    total: Findings,
+    examples: Any,
+    scores: dict[str, Any],
+    weights: dict[str, float],
+) -> dict[str, Estimate]:
+    """Return each score with its resampled values, from which its interval follows."""
+    from oarlock.evaluate import categories
+    from oarlock.evaluate.scoring import opaque_estimates
+
+    resampled = total.grouped.estimates()
+    if scoring.categorizer and scores.get("cats_score") is not None:
+        # In the corpus's order, so that sums are rounded alike for any workers.
+        batches = sorted(total.tally.categories, key=lambda batch: batch[0][0, 0])
+        groups = numpy.concatenate([positions[:, 1] for positions, _ in batches])
+        blocks = [block for _, block in batches]
+        resampled |= categories.means(scores, total.grouped, scoring.categorizer, blocks, groups)
+    numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
+    wanted = {name: numbers[name] for name in {*weights, "nel_score"} & numbers.keys()}
+    resampled |= opaque_estimates(scoring.opaque, examples, wanted)
+    estimates = {}
+    for name, estimate in resampled.items():
+        table, separator, label = name.partition(SEPARATOR)
+        value = scores.get(name)
+        if separator:
+            value = ((scores.get(table) or {}).get(label) or {}).get("f")
+        # On partly parsed data spaCy's score is not quite the sum over documents. It stands.
+        if value is not None:
+            estimates[name] = estimate.at(value)
+    return estimates
+
+
+def _without_near_duplicates(
+    scoring: "Scoring", total: Findings, weights: dict[str, float]
+) -> dict[str, Any]:
+    if not total.without_near_duplicates.words:
+        return {}
+    scores = scoring.scores(total.without_near_duplicates)
+    # Sentence F may be that of runs of documents, which the near duplicates are part of.
+    names = [name for name in (*weights, *HEADLINES) if name != "sents_f"]
+    return {name: scores[name] for name in names if scores.get(name) is not None}

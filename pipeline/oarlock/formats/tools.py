@@ -1,7 +1,7 @@
 """Documents as a spreadsheet shows them, and as Prodigy, Label Studio and doccano import them."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from xml.etree import ElementTree
@@ -53,18 +53,24 @@ def columns_of(row: Row) -> JsonRecord:
 
 
 def beside(own: JsonRecord, others: JsonRecord, reserved: Iterable[str] = ()) -> JsonRecord:
-    """The input's columns, and then ours. One whose name is taken becomes `input_NAME`."""
-    taken, kept = {*own, *reserved}, {}
+    """Return the input's columns, and then ours. One whose name is taken becomes `input_NAME`."""
+    taken = {*own, *reserved}
+    joined = {"id": own["id"]} if "id" in own else {}
     for name, value in others.items():
-        free = name
-        while free.strip().lower() in taken or (free != name and free in others):
-            free = f"input_{free}"
-        kept[free] = value
-    return {**({"id": own["id"]} if "id" in own else {}), **kept, **own}
+        is_taken = name.strip().lower() in taken
+        joined[input_name(name, {*others, *taken}) if is_taken else name] = value
+    return joined | own
 
 
-def _text_and_id(row: Row) -> JsonRecord:
-    return {**({"id": row["id"]} if row.get("id") else {}), "text": row["text"]}
+def input_name(name: str, taken: Container[str]) -> str:
+    """Return a free name for a column of the input, whose own name a prediction needs."""
+    free = f"input_{name}"
+    return input_name(free, taken) if free in taken else free
+
+
+def text_and_id(row: Row) -> JsonRecord:
+    """Return what every record begins with: the row's id, if it has one, and its text."""
+    return {"id": row["id"], "text": row["text"]} if row.get("id") else {"text": row["text"]}
 
 
 def _classes(marks: list[Mark]) -> list[Mark]:
@@ -108,7 +114,7 @@ def table(rows: Iterable[Row], contents: Contents) -> Iterator[list[Any]]:
     yield list(beside(dict.fromkeys(own), contents.columns, SPAN_KEYS))
     for row in rows:
         marks = marks_of(row)
-        cells = {**_text_and_id(row), "score": _lowest(marks)}
+        cells = {**text_and_id(row), "score": _lowest(marks)}
         if row.get("ents") or row.get("spans"):
             cells[ENTS] = span_records(row["text"], span_marks(marks))
         if row.get("cats"):
@@ -121,7 +127,7 @@ def table(rows: Iterable[Row], contents: Contents) -> Iterator[list[Any]]:
 
 
 def prodigy(row: Row, contents: Contents) -> JsonRecord:
-    record, marks = _text_and_id(row), marks_of(row)
+    record, marks = text_and_id(row), marks_of(row)
     if contents.has_spans:
         (starts, ends), text = offsets(row), row["text"]
         record["tokens"] = [
@@ -147,7 +153,7 @@ def prodigy(row: Row, contents: Contents) -> JsonRecord:
 
 def doccano(row: Row, contents: Contents) -> JsonRecord:
     """Its editor counts as JavaScript does, so an emoji takes two places."""
-    record, marks = _text_and_id(row), marks_of(row)
+    record, marks = text_and_id(row), marks_of(row)
     spans = [
         [*(len(row["text"][:at].encode("utf-16-le")) // 2 for at in mark[1:3]), mark.label]
         for mark in span_marks(marks)
@@ -176,7 +182,7 @@ def label_studio(row: Row, contents: Contents) -> JsonRecord:
     }
     if (lowest := _lowest(marks)) is not None:
         prediction["score"] = lowest
-    return {"data": beside(_text_and_id(row), columns_of(row)), "predictions": [prediction]}
+    return {"data": beside(text_and_id(row), columns_of(row)), "predictions": [prediction]}
 
 
 def labelling_config(contents: Contents) -> bytes:

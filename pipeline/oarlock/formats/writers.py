@@ -132,7 +132,7 @@ def _predicted(row: Row, contents: Contents) -> dict[str, Any]:
 def _json(row: Row) -> dict[str, Any]:
     """The shape of `Doc.to_json`, with the id, and with the scores of a model's spans."""
     starts, ends = offsets(row)
-    record: dict[str, Any] = {**({"id": row["id"]} if row.get("id") else {}), "text": row["text"]}
+    record = tools.text_and_id(row)
     tokens = record["tokens"] = [
         {"id": i, "start": s, "end": e} for i, (s, e) in enumerate(zip(starts, ends, strict=True))
     ]

@@ -29,8 +29,8 @@ FILES = (".csv", ".jsonl", ".json")
 
 
 def annotate(options: spec.Annotate, cluster: Cluster) -> CorpusResult:
-    if options.output is None:
-        raise InputError("Give --output: a .csv, .jsonl or .json file, or a folder for a corpus.")
+    """Write a model's predictions to the output, which is a corpus or a file."""
+    assert options.output is not None  # Without one, Python annotates a frame.
     model, how = ModelSpec.of(options.model, options), options.part(ReadOptions)
     reading = Reading(
         Annotator(model), replace(how, text_only=True), strict=options.strict, predicts=True
@@ -79,7 +79,12 @@ def _file(output: Location, tool: str | None) -> OutputFile | None:
 
 def needs_all_workers(model: ModelSpec, inputs: spec.Files, cluster: Cluster) -> bool:
     """Whether that is plain without a trial. A transformer takes seconds to load in each."""
-    if not model.has_transformer or cluster.has_gpus or cluster.is_running:
+    if (
+        not model.has_transformer
+        or cluster.has_gpus
+        or cluster.is_running
+        or cluster.is_one_process
+    ):
         return False
     size = sum(source.size for source in find_sources(spec.as_list(inputs)))
     return size > TRANSFORMER_BYTES * cluster.size()

@@ -15,19 +15,20 @@ from oarlock.errors import InputError, OarlockError
 from oarlock.formats.in_memory import Staging, as_table, kind_of, own_client
 from oarlock.formats.keys import TEXT_KEYS, listed
 from oarlock.formats.record import Record, Rejected
-from oarlock.formats.tools import class_columns, span_records
+from oarlock.formats.tools import class_columns, input_name, span_records
 from oarlock.model.loading import ModelSpec
 from oarlock.predict.predictor import Predictor
 from oarlock.preprocess.convert import check_runs, text_of
 from oarlock.runtime.cluster import Cluster
-from oarlock.runtime.dispatch import Stage, run_task
+from oarlock.runtime.dispatch import Pass, collect_partitions
+from oarlock.runtime.graph import Graph
 from oarlock.runtime.partitions import Chunk, Partition
 from oarlock.runtime.workers import Gpus
 
 BLOCK_CHARACTERS = 40_000
 _PLACE = [("start", pa.int64()), ("end", pa.int64()), ("label", pa.string())]
 _ENTS = pa.list_(pa.struct([*_PLACE, ("text", pa.string()), ("score", pa.float64())]))
-_PREDICTING = Stage("Predicting", "blocks", first=1, predicts=True, kind="evaluating")
+_PREDICTING = Pass("predict", "Predicting", "blocks", predicts=True, kind="evaluating")
 
 
 def annotate_frame(given: Mapping[str, Any]) -> Any:
@@ -90,10 +91,7 @@ def _texts(column: Any) -> list[Any]:
 def _with_columns(frame: Any, table: pa.Table, kind: str) -> Any:
     """A column of the frame whose name is needed becomes `input_NAME`."""
     names = list(frame.columns if kind == "pandas" else frame.column_names)
-    renamed = {name: f"input_{name}" for name in table.column_names if name in names}
-    for name, free in renamed.items():
-        while free in names:
-            free = renamed[name] = f"input_{free}"
+    renamed = {name: input_name(name, names) for name in table.column_names if name in names}
     if kind == "pandas":
         import pandas
 
@@ -114,9 +112,10 @@ def _with_columns(frame: Any, table: pa.Table, kind: str) -> Any:
 def _lazily(frame: Any, column: Any, task: "TextTask", options: spec.Annotate, client: Any) -> Any:
     import pandas
 
-    if options.workers or not options.cluster.is_local:
+    if options.workers or options.dashboard or not options.cluster.is_local:
         raise InputError(
-            "A Dask frame is annotated where it is computed. Leave out workers and cluster."
+            "A Dask frame is annotated where it is computed. Leave out workers, cluster and "
+            "dashboard."
         )
     if (gpus := Gpus.of(options)).count and client is None:
         raise InputError("For GPUs, connect a Client to a cluster with GPU workers first.")
@@ -169,7 +168,9 @@ class TextTask:
                 size = 0
             blocks[-1].texts.append(text)
             size += len(text) if isinstance(text, str) else 1
-        run_task(self, [Chunk(block, 0, 1) for block in blocks], cluster, _PREDICTING, found.update)
+        work = [Chunk(block, 0, 1) for block in blocks]
+        with Graph(cluster, "annotate") as graph:
+            collect_partitions(self, work, graph, _PREDICTING, found.update)
         return pa.concat_tables([self.schema.empty_table(), *map(found.get, sorted(found))])
 
     def prepare(self) -> None:

@@ -1,17 +1,17 @@
 """The texts most worth labelling: doubtful, unlike each other, and not labelled already."""
 
 import heapq
-from contextlib import suppress
 
 import numpy
 import pyarrow as pa
 
 from oarlock import log
-from oarlock.corpus.manifest import TRAINED_ON, Corpus, is_corpus
-from oarlock.corpus.marks import phrase_of
-from oarlock.corpus.schema import SCHEMA, hash_of
+from oarlock.corpus.manifest import Corpus
+from oarlock.corpus.marks import phrase_hash
+from oarlock.corpus.schema import SCHEMA
 from oarlock.errors import InputError
 from oarlock.model.loading import ModelSpec
+from oarlock.registry.texts import all_trained_on, corpora_in
 from oarlock.storage.location import Location
 
 POOL = 5
@@ -21,26 +21,14 @@ READ_CHARACTERS = 2000
 
 
 def labelled_texts(model: ModelSpec) -> list[numpy.ndarray]:
-    """Sorted hashes of the texts in the model's run folder: with its test set, and without."""
+    """Return the sorted hashes of the texts in a model's folder, with and without its test set."""
     found, tested = [numpy.empty(0, "uint64")], list[numpy.ndarray]()
     for root in _run_folders(model):
-        places = [
-            root / kind / name
-            for kind in ("trainings", "promoted")
-            for name in (root / kind).names()
-        ]
-        for place in places:
-            with (
-                suppress(FileNotFoundError, NotADirectoryError),
-                (place / TRAINED_ON).open() as stream,
-            ):
-                found.append(numpy.load(stream, allow_pickle=False))
-        for role, hashes in (("train", found), ("dev", found), ("test", tested)):
-            place = root / "corpus" / role
-            for table in Corpus.open(place).tables(["text"]) if is_corpus(place) else ():
-                hashes.append(
-                    numpy.array(list(map(_loose_hash, table["text"].to_pylist())), "uint64")
-                )
+        found += all_trained_on(root)
+        for role, corpus in corpora_in(root).items():
+            for table in corpus.tables(["text"]):
+                hashes = numpy.array(list(map(phrase_hash, table["text"].to_pylist())), "uint64")
+                (tested if role == "test" else found).append(hashes)
     if len(found) == 1:
         log.warning(
             f"{model} is not in the folder of its training, so the texts that it was trained on "
@@ -55,11 +43,6 @@ def _run_folders(model: ModelSpec) -> set[Location]:
     if output := model.meta().get("oarlock", {}).get("output"):
         found.add(Location(output))
     return {place for place in found if place.is_local or place.url in model.name}
-
-
-def _loose_hash(text: str) -> int:
-    """A file of tokens gives a text with other spaces than it had."""
-    return hash_of(phrase_of(text).encode())
 
 
 def pick(corpus: Corpus, count: int, labelled: list[numpy.ndarray]) -> pa.Table:
@@ -98,7 +81,7 @@ def _most_doubtful(
             shown.done += 1
             if len(pool) == size and row["doubt"] <= pool[0][0]:
                 continue
-            key = _loose_hash(row["text"])
+            key = phrase_hash(row["text"])
             if not (key in held or is_labelled(key) or is_labelled(row["text_hash"])):
                 held.add(key)
                 heapq.heappush(pool, (row["doubt"], -position, key, row["text"][:READ_CHARACTERS]))

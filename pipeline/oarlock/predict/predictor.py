@@ -1,6 +1,6 @@
 """A model's predictions: loading it, accelerating it, and batching its documents."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -154,16 +154,17 @@ class Predictor:
         halves = docs[: len(docs) // 2], docs[len(docs) // 2 :]
         return [doc for half in halves for doc in self._through(name, pipe, half)]
 
-    def predict(self, docs: list["Doc"]) -> Iterator[tuple[int, "Doc"]]:
-        """Each predicted Doc with its index, in no particular order."""
+    def predict(self, docs: list["Doc"], doc_scores: list[DocScores] | None = None) -> list["Doc"]:
+        """Return the predicted Docs in their order. `doc_scores`, one for each, are filled in."""
+        predicted = list(docs)
         for batch in self.batches([len(doc) for doc in docs]):
-            yield from zip(batch, self.predict_batch([docs[at] for at in batch]), strict=True)
-
-    def predict_with_scores(self, docs: list["Doc"]) -> tuple[list["Doc"], list[DocScores]]:
-        """The predicted Docs in their order, and the confidence of each one's predictions."""
-        predicted, doc_scores = list(docs), [DocScores() for _ in docs]
-        for batch in self.batches([len(doc) for doc in docs]):
-            found = self.predict_batch([docs[at] for at in batch], [doc_scores[at] for at in batch])
+            own = doc_scores and [doc_scores[at] for at in batch]
+            found = self.predict_batch([docs[at] for at in batch], own)
             for at, doc in zip(batch, found, strict=True):
                 predicted[at] = doc
-        return predicted, doc_scores
+        return predicted
+
+    def predict_with_scores(self, docs: list["Doc"]) -> tuple[list["Doc"], list[DocScores]]:
+        """Return the predicted Docs in their order, and the model's confidence in each."""
+        doc_scores = [DocScores() for _ in docs]
+        return self.predict(docs, doc_scores), doc_scores

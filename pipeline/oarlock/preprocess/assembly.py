@@ -1,8 +1,9 @@
 """The last pass: pieces to Parquet parts, and those to a corpus that others can see."""
 
 import shutil
+from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
@@ -15,8 +16,8 @@ from oarlock.corpus.manifest import MANIFEST_FILE, PROBLEMS_FILE, Corpus, Counts
 from oarlock.corpus.schema import SCHEMA, completed
 from oarlock.errors import OarlockError
 from oarlock.preprocess import findings
+from oarlock.preprocess.order import Order
 from oarlock.preprocess.pieces import PieceReader, keep_pandas_unloaded
-from oarlock.preprocess.sequence import Placed, Sequence
 from oarlock.results import CorpusResult
 from oarlock.runtime.partitions import Chunk, Partition
 from oarlock.storage import commits, parts
@@ -26,48 +27,17 @@ from oarlock.storage.location import Location, unique_name, version_of
 GROUP_BYTES = 2 << 20
 
 
-@dataclass
-class Run:
-    """Rows that are neighbours in the corpus and in one piece. Many small files make one run."""
-
-    piece: str
-    first_row: int
-    position: int
-    rows: int = 0
-    lines_before: list[tuple[int, int]] = field(default_factory=list)
-    """For each of its segments, the number of rows and the lines of the file before them."""
-    keep: numpy.ndarray | None = None
-
-    def __str__(self) -> str:
-        return f"documents from number {self.position + 1}"
-
-    def continues_with(self, placed: Placed) -> bool:
-        segment = placed.segment
-        return (segment.piece, segment.first_row) == (self.piece, self.first_row + self.rows)
-
-
-def runs_of(sequence: Sequence, keep: numpy.ndarray) -> list[Chunk]:
-    runs: list[Run] = []
-    for placed in sequence.placed:
-        if segment_rows := placed.segment.rows:
-            if not runs or not runs[-1].continues_with(placed):
-                runs.append(Run(placed.segment.piece, placed.segment.first_row, placed.position))
-            runs[-1].rows += segment_rows
-            runs[-1].lines_before.append((segment_rows, placed.lines_before))
-    for run in runs:
-        kept = keep[run.position : run.position + run.rows]
-        run.keep = None if kept.all() else kept
-    return [Chunk(run, 0, run.rows, divisible=False) for run in runs]
-
-
 @dataclass(frozen=True)
 class Part:
+    """A Parquet file that is staged, with the number of rows before it."""
+
     position: int
     name: str
     counts: Counts
 
 
 def write_part(staging: Location, position: int, tables: Iterator[pa.Table]) -> Part:
+    """Stage one Parquet file, and count what it holds."""
     name, counts = unique_name(), Counts()
     with (
         (staging / name).writing() as stream,
@@ -84,52 +54,71 @@ def write_part(staging: Location, position: int, tables: Iterator[pa.Table]) -> 
 
 @dataclass(frozen=True)
 class AssemblyTask:
+    """Writes a Parquet part for each partition of the rows. Its input is their `Order`."""
+
     pieces: Location
     staging: Location
-    categories: tuple[str, ...]
     isolation: str
 
+    @staticmethod
+    def chunks(order: Order) -> list[Chunk]:
+        """Return the work: a chunk for each range of rows, since its piece is read whole."""
+        return [
+            Chunk(
+                f"documents from number {one.position + 1}",
+                one.position,
+                one.position + one.rows,
+                divisible=False,
+            )
+            for one in order.ranges
+        ]
+
     def prepare(self) -> None:
+        """Keep Arrow from loading pandas."""
         keep_pandas_unloaded()
 
-    def run(self, partition: Partition) -> Part:
-        position = partition[0].item.position + partition[0].start
-        return write_part(self.staging, position, self._tables(partition))
+    def run(self, partition: Partition, order: Order) -> Part:
+        """Write the partition's part."""
+        return write_part(self.staging, partition[0].start, self._tables(partition, order))
 
-    def give_up(self, chunk: Chunk, cause: str) -> None:
+    def give_up(self, chunk: Chunk, cause: str, _: Order) -> None:
+        """Fail, because every row here has been read without harm before."""
         raise OarlockError(f"The process that wrote {chunk.item} {cause}. Check its memory.")
 
-    def _tables(self, partition: Partition) -> Iterator[pa.Table]:
+    def _tables(self, partition: Partition, order: Order) -> Iterator[pa.Table]:
         reader = PieceReader(self.pieces)
         for chunk in partition:
-            run: Run = chunk.item
-            table = reader.rows(run.piece).slice(run.first_row, run.rows)
-            sizes, lines = zip(*run.lines_before, strict=True)
+            after = bisect_right(order.ranges, chunk.start, key=lambda one: one.position)
+            rows = order.ranges[after - 1]
+            table = reader.rows(rows.piece).slice(rows.first_row, rows.rows)
+            sizes, lines = zip(*rows.lines_before, strict=True)
             table = _with(table, "line", table["line"].to_numpy() + numpy.repeat(lines, sizes))
-            table = table.slice(chunk.start, chunk.units)
-            if run.keep is not None:
-                table = table.filter(run.keep[chunk.start : chunk.stop])
+            first = chunk.start - rows.position
+            table = table.slice(first, chunk.units)
+            if rows.keep is not None:
+                table = table.filter(rows.keep[first : first + chunk.units])
             if len(table):
-                yield completed(self._with_zeros(table), SCHEMA.names)
+                yield completed(_with_zeros(table, order.categories), SCHEMA.names)
 
-    def _with_zeros(self, table: pa.Table) -> pa.Table:
-        """Where a file lists only the labels that apply, write the zeros of all others."""
-        closed = table["only_positive"].fill_null(False).to_numpy()
-        if not closed.any():
-            return table
-        cats = table["cats"].combine_chunks()
-        entries = cats.flatten()
-        names = pa.array(self.categories, pa.string())
-        values = numpy.full((len(table), len(names)), numpy.nan)
-        values[closed] = 0.0
-        columns = pc.index_in(entries.field("label"), names).to_numpy()
-        values[cats.value_parent_indices().to_numpy(), columns] = entries.field("value").to_numpy()
-        known = ~numpy.isnan(values)
-        filled = pa.StructArray.from_arrays(
-            [names.take(known.nonzero()[1]), pa.array(values[known])], ["label", "value"]
-        )
-        offsets = numpy.concatenate([[0], known.sum(axis=1).cumsum()]).astype("int32")
-        return _with(table, "cats", pa.ListArray.from_arrays(offsets, filled, mask=cats.is_null()))
+
+def _with_zeros(table: pa.Table, categories: tuple[str, ...]) -> pa.Table:
+    """Where a file lists only the labels that apply, write the zeros of all others."""
+    closed = table["only_positive"].fill_null(False).to_numpy()
+    if not closed.any():
+        return table
+    cats = table["cats"].combine_chunks()
+    entries = cats.flatten()
+    names = pa.array(categories, pa.string())
+    values = numpy.full((len(table), len(names)), numpy.nan)
+    values[closed] = 0.0
+    columns = pc.index_in(entries.field("label"), names).to_numpy()
+    values[cats.value_parent_indices().to_numpy(), columns] = entries.field("value").to_numpy()
+    known = ~numpy.isnan(values)
+    filled = pa.StructArray.from_arrays(
+        [names.take(known.nonzero()[1]), pa.array(values[known])], ["label", "value"]
+    )
+    offsets = numpy.concatenate([[0], known.sum(axis=1).cumsum()]).astype("int32")
+    return _with(table, "cats", pa.ListArray.from_arrays(offsets, filled, mask=cats.is_null()))
 
 
 def _with(table: pa.Table, name: str, values: pa.Array | numpy.ndarray) -> pa.Table:
@@ -138,6 +127,7 @@ def _with(table: pa.Table, name: str, values: pa.Array | numpy.ndarray) -> pa.Ta
 
 
 def is_current(writer: commits.Writer, wanted: str) -> bool:
+    """Say whether the committed corpus is whole, and made from the inputs that are `wanted`."""
     manifest = writer.state
     if manifest is None or manifest["inputs"] != wanted:
         return False
@@ -152,20 +142,27 @@ def is_current(writer: commits.Writer, wanted: str) -> bool:
     return is_whole
 
 
-def reveal_parts(writer: commits.Writer, written: list[Part]) -> dict[str, Any]:
-    """Give staged parts their names, and return the manifest's entries about them."""
-    written = sorted((part for part in written if part.counts.docs), key=lambda p: p.position)
-    mark = unique_name()
-    named = [(part, parts.part_name(index, mark)) for index, part in enumerate(written)]
-    parts.reveal(writer, [(part.name, name) for part, name in named])
+def manifest_of(*written: Part) -> dict[str, Any]:
+    """Return a manifest's counts, and its list of parts, which have their staged names."""
+    in_order = sorted((part for part in written if part.counts.docs), key=lambda p: p.position)
     counts = Counts()
-    for part in written:
+    for part in in_order:
         counts += part.counts
-    listed = [
-        {"name": name, "docs": part.counts.docs, "version": version_of((writer.root / name).info())}
-        for part, name in named
-    ]
+    listed = [{"name": part.name, "docs": part.counts.docs} for part in in_order]
     return {**counts.as_manifest(), "parts": listed}
+
+
+def commit_corpus(writer: commits.Writer, manifest: dict[str, Any]) -> None:
+    """Give the manifest's staged parts their final names, and commit it."""
+    mark = unique_name()
+    final = {
+        part["name"]: {**part, "name": parts.part_name(index, mark)}
+        for index, part in enumerate(manifest["parts"])
+    }
+    parts.reveal(writer, [(staged, part["name"]) for staged, part in final.items()])
+    for part in final.values():
+        part["version"] = version_of((writer.root / part["name"]).info())
+    writer.commit({**manifest, "parts": list(final.values())})
 
 
 def show_corpus(writer: commits.Writer) -> None:
@@ -183,22 +180,25 @@ def show_corpus(writer: commits.Writer) -> None:
 def summarise(
     output: Location, manifest: dict[str, Any], reused: bool, scratch: bool
 ) -> CorpusResult:
+    """Say what the corpus holds and what was wrong with its input, and return the same."""
     counts = ("docs", "tokens", "records", "repaired", "rejected", "dropped", "labels", "warnings")
     result = CorpusResult(str(output), reused=reused, **{name: manifest[name] for name in counts})
-    log.info(
-        f"{'Read' if scratch else f'{output}:'} {log.plural(result.docs, 'document')}, "
-        f"{log.plural(result.tokens, 'token')}"
-        f"{' (unchanged)' * reused}. "
-        f"Of {log.plural(result.records, 'record')}, {result.repaired:,} repaired, "
-        f"{result.rejected:,} rejected"
-        + (f", {result.dropped:,} dropped." if result.dropped else ".")
-    )
+    size = f"{log.plural(result.docs, 'document')}, {log.plural(result.tokens, 'token')}"
+    if reused:
+        size += " (unchanged)"
+    fates = f"{result.repaired:,} repaired, {result.rejected:,} rejected"
+    if result.dropped:
+        fates += f", {result.dropped:,} dropped"
+    subject = "Read" if scratch else f"{output}:"
+    log.info(f"{subject} {size}. Of {log.plural(result.records, 'record')}, {fates}.")
     for line in findings.label_lines(result.labels):
         log.info(f"  {line}")
     for kind in manifest["problems"]:
-        log.info(
-            f"  {kind['count']:,} {kind['action']} ({kind['kind']}), first {findings.where(kind)}"
-        )
+        said = f"{kind['count']:,} {kind['action']} ({kind['kind']}), first {findings.where(kind)}"
+        if kind["action"] == "rejected":
+            log.warning(said)
+        else:
+            log.info(f"  {said}")
     if manifest["problems"]:
         table = "`oarlock preprocess` on these files" if scratch else output / PROBLEMS_FILE
         log.info(f"  For every problem, see {table}")

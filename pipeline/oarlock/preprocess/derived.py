@@ -1,8 +1,9 @@
-"""A corpus made from another: its training or dev part, or with a base model's entities."""
+"""A corpus that is made from another, such as its training part, its dev part or a fold."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import numpy
 import pyarrow as pa
@@ -10,15 +11,15 @@ import pyarrow.compute as pc
 
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.schema import DOC_COLUMNS, SCHEMA, entities
+from oarlock.corpus.schema import DOC_COLUMNS, SCHEMA
 from oarlock.errors import InputError, OarlockError
 from oarlock.model.code import Code
-from oarlock.model.loading import ModelSpec
-from oarlock.predict.predictor import Predictor
 from oarlock.preprocess import assembly
 from oarlock.preprocess.assembly import Part, write_part
+from oarlock.preprocess.stage import graph_for
 from oarlock.runtime.cluster import Cluster
-from oarlock.runtime.dispatch import Stage, run_task
+from oarlock.runtime.dispatch import Pass, run_partitions
+from oarlock.runtime.graph import Node
 from oarlock.runtime.partitions import Chunk, Partition
 from oarlock.storage import commits, parts
 from oarlock.storage.commits import CORPUS
@@ -26,13 +27,34 @@ from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
 
 DEV_PERCENT = 10
-Tags = list[str | None]
+
+
+class Derivation(Protocol):
+    """How each table of a corpus becomes one of the new corpus."""
+
+    @property
+    def predicts(self) -> bool:
+        """Whether it runs a model, and so goes to GPU workers if there are any."""
+
+    @property
+    def isolation(self) -> str:
+        """See `Task.isolation`."""
+
+    @property
+    def digest(self) -> str:
+        """It changes whenever the result would."""
+
+    def prepare(self) -> None:
+        """Load what is needed, if anything."""
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        """Return the rows that the new corpus has for these."""
 
 
 @dataclass(frozen=True)
 class _DeriveTask:
     source: Corpus
-    derivation: "Side | Fold | PseudoLabels"
+    derivation: Derivation
     staging: Location
 
     @property
@@ -58,53 +80,60 @@ class _DeriveTask:
 
 def derive(
     source: Corpus,
-    derivation: "Side | Fold | PseudoLabels",
+    derivation: Derivation,
     output: Location,
     cluster: Cluster,
     name: str,
 ) -> Corpus:
+    """Make the derived corpus, unless `output` has it already. `name` is that of the phase."""
     named = fingerprint(source.fingerprint, derivation.digest)
     real = source.manifest.get("source_texts")
     wanted = fingerprint(named, real) if real else named
     parts.check_usable(output)
     with commits.writing(output, CORPUS) as writer:
         if not assembly.is_current(writer, wanted):
-            written: list[Part] = []
             task = _DeriveTask(source, derivation, parts.staging(writer))
-            work = [Chunk(source.root, 0, source.docs)]
-            stage = Stage(
-                name, "documents", first=500, predicts=isinstance(derivation, PseudoLabels)
-            )
-            run_task(task, work, cluster, stage, written.append)
-            manifest = assembly.reveal_parts(writer, written)
-            writer.commit({**manifest, "inputs": wanted, "fingerprint": named})
+            how = Pass("derive", name, "documents", first=500, predicts=derivation.predicts)
+            with graph_for(output, "preprocess", cluster) as graph:
+                written: list[Node] = []
+                run_partitions(
+                    task, [Chunk(source.root, 0, source.docs)], graph, how, written.append
+                )
+                manifest = graph.result(
+                    graph.call("manifest", assembly.manifest_of, *written), name
+                )
+            assembly.commit_corpus(writer, {**manifest, "inputs": wanted, "fingerprint": named})
         assembly.show_corpus(writer)
     return Corpus.open(output)
 
 
 def write_corpus(table: pa.Table, output: Location) -> None:
-    """Of a few rows, which are at hand."""
+    """Write a corpus of a few rows, which are at hand."""
     with commits.writing(output, CORPUS) as writer:
         part = write_part(parts.staging(writer), 0, iter([table]))
         named = fingerprint(table.select(DOC_COLUMNS).to_pylist())
-        writer.commit(
-            {**assembly.reveal_parts(writer, [part]), "inputs": named, "fingerprint": named}
-        )
+        manifest = assembly.manifest_of(part)
+        assembly.commit_corpus(writer, {**manifest, "inputs": named, "fingerprint": named})
         assembly.show_corpus(writer)
     log.info(f"Wrote {log.plural(len(table), 'document')} to {output}")
 
 
 @dataclass(frozen=True)
 class Side:
-    """Duplicates stay together, as do a document's pieces. None changes side as more are added."""
+    """The training or the dev side of a held-out split.
+
+    Duplicates stay together, as do the excerpts of one document. None changes side as more come.
+    """
 
     dev: bool
-    has_pieces: bool = False
+    has_excerpts: bool = False
     isolation: str = Code().isolation()
+    predicts: bool = False
 
     @property
     def digest(self) -> str:
-        return f"dev={self.dev} of {DEV_PERCENT}{' by document' * self.has_pieces}"
+        split = f"dev={self.dev} of {DEV_PERCENT}"
+        return f"{split} by document" if self.has_excerpts else split
 
     def prepare(self) -> None:
         pass
@@ -120,6 +149,7 @@ class Fold:
     count: int
     kept: tuple[int, ...]
     isolation: str = Code().isolation()
+    predicts: bool = False
 
     @property
     def digest(self) -> str:
@@ -137,7 +167,8 @@ def _hashes(table: pa.Table) -> numpy.ndarray:
 
 
 def hold_out(whole: Corpus, train: Location, dev: Location, cluster: Cluster) -> None:
-    side = partial(Side, has_pieces=bool(whole.manifest.get("pieces")))
+    """Split a corpus into one to train on and one for dev scores."""
+    side = partial(Side, has_excerpts=bool(whole.manifest.get("pieces")))
     kept = derive(whole, side(dev=False), train, cluster, "Splitting off the training set")
     held = derive(whole, side(dev=True), dev, cluster, "Splitting off the dev set")
     if not kept.docs or not held.docs:
@@ -146,51 +177,3 @@ def hold_out(whole: Corpus, train: Location, dev: Location, cluster: Cluster) ->
             "out. Give a dev set."
         )
     log.info(f"No dev set was given. Holding out {held.docs:,} of {whole.docs:,} documents.")
-
-
-@dataclass(frozen=True)
-class PseudoLabels:
-    base: ModelSpec
-    labels: tuple[str, ...]
-    alone: bool = False
-    """Keep only what the base finds, to measure how much of it a new model retains."""
-
-    @property
-    def isolation(self) -> str:
-        return self.base.isolation
-
-    @property
-    def digest(self) -> str:
-        return fingerprint(
-            self.base.digest,
-            self.labels,
-            self.alone,
-            *["bf16"] * (self.base.options.precision == "bf16"),
-        )
-
-    def prepare(self) -> None:
-        Predictor.of(self.base).announce()
-
-    def apply(self, table: pa.Table) -> pa.Table:
-        from spacy.tokens import Doc
-
-        from oarlock.corpus.docs import to_row
-
-        predictor = Predictor.of(self.base)
-        nlp = predictor.nlp
-        rows = table.select(["words", "spaces", "ents"]).to_pylist()
-        docs = [Doc(nlp.vocab, words=row["words"], spaces=row["spaces"]) for row in rows]
-        for index, doc in predictor.predict(docs):
-            # A pipeline that merges tokens gives tags that no longer line up.
-            if rows[index]["ents"] and len(doc) == len(rows[index]["words"]):
-                doc.user_data.clear()
-                rows[index]["ents"] = self._merged(rows[index]["ents"], to_row(doc).get("ents", []))
-        tags = pa.array([row["ents"] for row in rows], SCHEMA.field("ents").type)
-        return table.set_column(SCHEMA.get_field_index("ents"), "ents", tags)
-
-    def _merged(self, gold: Tags, found: Tags) -> Tags:
-        merged = [tag if tag == "O" or not self.alone else None for tag in gold]
-        for start, end, label in entities(found):
-            if label in self.labels and gold[start:end].count("O") == end - start:
-                merged[start:end] = found[start:end]
-        return merged

@@ -107,12 +107,12 @@ def absent_labels(sequence: Sequence, named: set[str]) -> list[str]:
     return [warning] * bool(named)
 
 
-def folders(sequence: Sequence, manifest: dict[str, Any]) -> list[str]:
-    texts = (p.file for p in sequence.placed if p.segment.facts.get("format") == "text")
-    is_likely = not manifest["annotated"] and len({file.rpartition("/")[0] for file in texts}) > 1
-    return [
-        "These texts have no labels. If each folder is a class, use --format folders."
-    ] * is_likely
+def folders(sequence: Sequence) -> list[str]:
+    """Return the warning for texts in several folders, which holds if they have no labels."""
+    texts = (one.file for one in sequence.placed if one.segment.facts.get("format") == "text")
+    if len({file.rpartition("/")[0] for file in texts}) < 2:
+        return []
+    return ["These texts have no labels. If each folder is a class, use --format folders."]
 
 
 def file_notes(sequence: Sequence) -> list[str]:

@@ -14,7 +14,7 @@ from oarlock.corpus.schema import ANNOTATIONS, SCHEMA, Row, hash_of, to_batch
 from oarlock.formats.record import Rejected
 from oarlock.preprocess.edits import label_count
 from oarlock.runtime.journal import damage_in
-from oarlock.storage.location import Location, unique_name
+from oarlock.storage.location import Location
 
 PIECE_SCHEMA = SCHEMA.append(pa.field("only_positive", pa.bool_()))
 KEY = numpy.dtype([("text", "<u8"), ("annotation", "<u8"), ("labels", "<u4"), ("line", "<i8")])
@@ -83,8 +83,8 @@ class PieceWriter:
 
 
 @contextmanager
-def new_piece(folder: Location) -> Iterator[PieceWriter]:
-    name = unique_name()
+def new_piece(folder: Location, name: str) -> Iterator[PieceWriter]:
+    """Give a writer whose rows, keys and problems are on storage when the block ends."""
     options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
     with (
         (folder / f"{name}.rows").writing() as stream,

@@ -2,10 +2,10 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Protocol
 
 from oarlock.corpus.schema import Row
@@ -28,8 +28,8 @@ from oarlock.preprocess.pieces import (
     new_piece,
     rare_collections,
 )
-from oarlock.preprocess.survey import Item, entry_of
-from oarlock.runtime.journal import Segment
+from oarlock.preprocess.survey import Item, entry_of, surveyed
+from oarlock.runtime.journal import Segment, Segments, noted, piece_name
 from oarlock.runtime.partitions import Chunk, Partition
 from oarlock.storage.location import Location
 
@@ -59,7 +59,10 @@ class Conversion(Protocol):
 
 @dataclass(frozen=True)
 class ReadTask:
+    """Reads chunks of files. Its inputs are the surveys of the large ones among them."""
+
     folder: Location
+    mark: str
     options: ReadOptions
     conversion: Conversion
     needs_tokens: bool
@@ -75,20 +78,29 @@ class ReadTask:
         if not self.predicts:
             keep_pandas_unloaded()
 
-    def run(self, partition: Partition) -> list[Segment]:
-        with (
-            nullcontext() if self.predicts else rare_collections(),
-            new_piece(self.folder) as piece,
-        ):
-            return [self._read(chunk, piece) for chunk in partition]
+    def run(self, partition: Partition, *surveys: list[Segment]) -> list[Segment]:
+        """Write the partition's piece, and return a segment for each chunk."""
+        with nullcontext() if self.predicts else rare_collections():
+            return self._piece(partition, surveys, None)
 
-    def give_up(self, chunk: Chunk, cause: str) -> list[Segment]:
+    def give_up(self, chunk: Chunk, cause: str, *surveys: list[Segment]) -> list[Segment]:
+        """Write a piece in which the chunk's record is rejected."""
         detail = f"the process that read this record {cause}, twice"
-        with new_piece(self.folder) as piece:
-            return [self._read(chunk, piece, Problem("crash", detail))]
+        return self._piece([chunk], surveys, Problem("crash", detail))
 
-    def _read(self, chunk: Chunk, piece: PieceWriter, verdict: Problem | None = None) -> Segment:
-        item: Item = chunk.item
+    def _piece(
+        self, partition: Partition, surveys: Iterable[list[Segment]], crash: Problem | None
+    ) -> list[Segment]:
+        name, found = piece_name(self.mark, partition), Segments(chain(*surveys))
+        if finished := noted(self.folder, name):
+            return finished
+        with new_piece(self.folder, name) as piece:
+            return [
+                self._read(surveyed(chunk.item, found, self.folder), chunk, piece, crash)
+                for chunk in partition
+            ]
+
+    def _read(self, item: Item, chunk: Chunk, piece: PieceWriter, crash: Problem | None) -> Segment:
         tally = _Tally(piece, self.conversion, str(item.source))
         facts: dict[str, Any] = {}
         try:
@@ -101,8 +113,8 @@ class ReadTask:
             view = _view(item, layout, chunk)
             parse = READERS[layout.format].parse
             for line, raw in _raw_records(item, view, chunk):
-                if verdict:
-                    tally.reject(line, verdict)
+                if crash:
+                    tally.reject(line, crash)
                 else:
                     tally.add(line, parse, raw, layout)
             tally.flush()

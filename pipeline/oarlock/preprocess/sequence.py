@@ -10,8 +10,8 @@ import numpy
 
 from oarlock.corpus.manifest import to_rows
 from oarlock.preprocess.pieces import LABEL_BITS, PieceReader
-from oarlock.preprocess.survey import Item
-from oarlock.runtime.journal import Journal, Segment
+from oarlock.runtime.journal import Segment, Segments
+from oarlock.storage.location import Location
 
 KEYS_PER_PASS = 250_000
 MOST_PASSES = 32
@@ -27,14 +27,17 @@ class Placed:
 
 
 class Sequence:
-    def __init__(self, items: list[Item], journal: Journal) -> None:
+    """The segments of all files in input order, from which the corpus is made."""
+
+    def __init__(self, files: dict[str, str], segments: Segments, folder: Location) -> None:
+        """`files` has each file's name under its key, in order. `folder` holds the pieces."""
         self.placed: list[Placed] = []
         self.rows = 0
-        self._reader = PieceReader(journal.folder)
-        for item in items:
+        self._reader = PieceReader(folder)
+        for key, file in files.items():
             lines = 0
-            for segment in journal.finished(item.key):
-                self.placed.append(Placed(segment, str(item.source), self.rows, lines))
+            for segment in segments.finished(key):
+                self.placed.append(Placed(segment, file, self.rows, lines))
                 self.rows += segment.rows
                 lines += segment.facts.get("lines", 0)
 

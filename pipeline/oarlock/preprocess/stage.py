@@ -1,17 +1,16 @@
-"""Runs the passes that make a corpus, and commits it."""
+"""The graph that makes a corpus from files, and the commit of its result.
 
-import hashlib
+survey -> read, for each partition -> order -> assemble, for each part -> manifest
+"""
+
 import tempfile
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
-
-import numpy
-import orjson
 
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus, is_corpus
@@ -22,17 +21,19 @@ from oarlock.formats.sources import Source, find_sources
 from oarlock.formats.view import View
 from oarlock.model.code import Code
 from oarlock.model.loading import ModelSpec, TokenizerSpec
-from oarlock.preprocess import assembly, findings, sense
-from oarlock.preprocess.assembly import AssemblyTask, Part, runs_of
+from oarlock.preprocess import assembly, findings
+from oarlock.preprocess.assembly import AssemblyTask, Part
 from oarlock.preprocess.convert import Converter, text_of
 from oarlock.preprocess.edits import Edits
+from oarlock.preprocess.order import Order, OrderTask
 from oarlock.preprocess.reading import Conversion, ReadTask
-from oarlock.preprocess.sequence import Sequence, find_duplicates
 from oarlock.preprocess.survey import Item, SurveyTask, is_large, survey_key, surveyed
 from oarlock.results import CorpusResult
 from oarlock.runtime.cluster import Cluster
-from oarlock.runtime.dispatch import TRACE_FILE, Stage, Trace, run_task
+from oarlock.runtime.dispatch import TRACE_FILE, Pass, Trace, run_once, run_partitions
+from oarlock.runtime.graph import Graph, Known, Node
 from oarlock.runtime.journal import Journal
+from oarlock.runtime.partitions import Partition
 from oarlock.storage import commits, parts
 from oarlock.storage.commits import CORPUS
 from oarlock.storage.fingerprint import fingerprint
@@ -42,10 +43,16 @@ RULES = 3
 """Raise this when a file would be read differently, so that finished ranges are read again."""
 _PRETOKENIZED = ("columns", "conllu", "word-tag", "spacy", "webanno")
 MOST_FILES = 20
+_SURVEYING = Pass("survey", "Opening large files", "bytes", first=1 << 20)
+_READING = Pass("read", "Reading", "bytes", first=32 << 10)
+_ORDERING = Pass("order", "Looking for duplicates", in_process=True)
+_ASSEMBLING = Pass("assemble", "Writing the corpus", "documents", first=20_000)
 
 
 @dataclass(frozen=True)
 class Reading:
+    """Everything that decides which documents some files give."""
+
     conversion: Conversion
     options: ReadOptions = field(default_factory=ReadOptions)
     dedupe: bool = False
@@ -59,11 +66,13 @@ class Reading:
     def of(
         cls, options: spec.Annotations, tokenizer: TokenizerSpec | ModelSpec, no_accel: bool
     ) -> "Reading":
+        """Return the reading that a command's options ask for."""
         converter = Converter(tokenizer, options.part(Edits), no_accel)
         return cls(converter, options.part(ReadOptions), options.dedupe, options.strict)
 
     @property
     def edits(self) -> Edits:
+        """The changes that the options make to the documents."""
         return getattr(self.conversion, "edits", Edits())
 
     def __post_init__(self) -> None:
@@ -74,6 +83,7 @@ class Reading:
 
 
 def preprocess(options: spec.Preprocess, cluster: Cluster) -> CorpusResult:
+    """Make a corpus of files, as `oarlock preprocess` does."""
     tokenizer = TokenizerSpec.of(options.config, options.lang, Code.read(options.code))
     reading = Reading.of(options, tokenizer, options.no_accel)
     check_options(spec.as_list(options.inputs), reading.options)
@@ -87,7 +97,7 @@ def make_corpus(
     cluster: Cluster,
     skip: Location | None = None,
 ) -> CorpusResult:
-    """`skip` is what the corpus will be made into, which is no input either."""
+    """Make or update a corpus. `skip` is what it will be made into, which is no input either."""
     with log.phase("Listing input files"):
         sources = find_sources(inputs, skip=skip or output)
     if any(source.location.parent == output for source in sources):
@@ -100,7 +110,10 @@ def make_corpus(
         reused = assembly.is_current(writer, wanted)
         if not reused:
             cluster.check_visible([output, sources[0].file, sources[-1].file])
-            _build(writer, items, reading, cluster, wanted)
+            with graph_for(
+                output, "annotate" if reading.predicts else "preprocess", cluster
+            ) as graph:
+                _build(writer, items, reading, graph, wanted)
         assert writer.state
         assembly.show_corpus(writer)
         return assembly.summarise(output, writer.state, reused, reading.scratch)
@@ -110,129 +123,118 @@ def _key(source: Source, settings: str) -> str:
     return fingerprint(source.location.url, source.version, source.named, settings)
 
 
+def graph_for(output: Location, stage: str, cluster: Cluster) -> Graph:
+    """Return a graph whose keys name the corpus that it makes, if that has a plain name."""
+    return Graph(cluster, stage, output.name if output.name.isidentifier() else "")
+
+
 def _build(
-    writer: commits.Writer, items: list[Item], reading: Reading, cluster: Cluster, wanted: str
+    writer: commits.Writer, items: list[Item], reading: Reading, graph: Graph, wanted: str
 ) -> None:
-    journal = Journal(writer.root)
-    items, traces = _read(items, journal, reading, cluster)
-    sequence = Sequence(items, journal)
-    _check_every_file_gave_records(sequence)
-    doubts = [] if reading.predicts else sense.check(sequence, reading.options)
-    with log.phase("Looking for duplicates"):
-        duplicates = find_duplicates(sequence)
-    removed = duplicates.surplus if reading.dedupe else duplicates.surplus[:0]
-    keep = numpy.ones(sequence.rows, dtype=bool)
-    keep[removed] = False
-    mark = unique_name()
-    problems = _write_problems(sequence, removed, journal.folder / f"{mark}.table", reading.strict)
-
-    categories = {name for p in sequence.placed for name in p.segment.facts.get("categories", ())}
+    journal, mark = Journal(writer.root), unique_name()
     isolation = reading.conversion.isolation
-    task = AssemblyTask(journal.folder, parts.staging(writer), tuple(sorted(categories)), isolation)
-    written: list[Part] = []
-    stage = Stage("Writing the corpus", "documents", first=20_000)
-    traces.append(run_task(task, runs_of(sequence, keep), cluster, stage, written.append))
-
-    manifest = {**assembly.reveal_parts(writer, written), **reading.conversion.describe()}
-    warnings = doubts + findings.file_notes(sequence)
-    if not reading.predicts:
-        warnings += findings.rare_labels(manifest["labels"]) + findings.folders(sequence, manifest)
-        warnings += findings.absent_labels(sequence, reading.edits.labels)
-        warnings += findings.look_alike_labels(manifest["labels"])
-        warnings += findings.duplicate_texts(duplicates, sequence, reading.dedupe)
-        warnings += findings.unlabelled_runs(sequence)
-    manifest.update(
-        {fact: sequence.total(fact) for fact in ("records", "repaired", "rejected")},
-        dropped=sequence.total("dropped") + len(removed),
-        duplicates=len(duplicates.surplus),
-        conflicting_duplicates=duplicates.conflicts,
-        warnings=warnings,
-        problems=problems,
+    surveys, surveying = _survey(items, journal, reading, graph, mark)
+    read, reading_trace = _read(items, surveys, journal, reading, graph, mark)
+    ordering = OrderTask(
+        journal.folder,
+        files={item.key: str(item.source) for item in items},
         problems_file=f"{mark}.table",
-        inputs=wanted,
-        fingerprint=_content_fingerprint(sequence, keep),
+        options=reading.options,
+        edited_labels=reading.edits.labels,
+        dedupe=reading.dedupe,
+        strict=reading.strict,
+        predicts=reading.predicts,
+        isolation=isolation,
     )
-    writer.commit(manifest)
+    order = run_once(ordering, graph, _ORDERING, *read)
+    written: list[Node] = []
+    assembling = run_partitions(
+        AssemblyTask(journal.folder, parts.staging(writer), isolation),
+        AssemblyTask.chunks(graph.result(order, _ORDERING.name)),
+        graph,
+        _ASSEMBLING,
+        written.append,
+        inputs=lambda _: [order],
+    )
+    manifest = graph.call("manifest", partial(_manifest, reading.predicts), order, *written)
+    entries = graph.result(manifest, "Counting the labels")
+    assembly.commit_corpus(writer, {**entries, **reading.conversion.describe(), "inputs": wanted})
+
+    traces = surveying, reading_trace, assembling
     (writer.root / TRACE_FILE).write_json([asdict(trace) for trace in traces])
-    surveys = [segment for item in items for segment in journal.finished(survey_key(item))]
-    used = [placed.segment for placed in sequence.placed] + surveys
-    journal.keep_only({mark, *(segment.piece for segment in used)})
+    keys = [key for item in items for key in (item.key, survey_key(item))]
+    journal.keep_only({mark, *(one.piece for key in keys for one in journal.finished(key))})
+
+
+def _survey(
+    items: list[Item], journal: Journal, reading: Reading, graph: Graph, mark: str
+) -> tuple[dict[str, Node], Trace]:
+    """Survey the large files. Return the node that has each one's survey, under its survey key."""
+    nodes: dict[str, Node] = {}
+    work = []
+    for item in (item for item in items if is_large(item.source)):
+        if finished := journal.finished(survey_key(item)):
+            nodes[survey_key(item)] = Known([finished])
+        else:
+            work.append(item.whole)
+
+    def note(node: Node) -> None:
+        for segments in graph.values(node):
+            journal.note(segments)
+            nodes.update({segment.key: node for segment in segments})
+
+    task = SurveyTask(journal.folder, mark, reading.options, reading.conversion.isolation)
+    return nodes, run_partitions(task, work, graph, _SURVEYING, note)
 
 
 def _read(
-    items: list[Item], journal: Journal, reading: Reading, cluster: Cluster
-) -> tuple[list[Item], list[Trace]]:
-    large = [item for item in items if is_large(item.source)]
-    work = [item.whole for item in large if not journal.finished(survey_key(item))]
-    survey = SurveyTask(journal.folder, reading.options, reading.conversion.isolation)
-    stage = Stage("Opening large files", "bytes", 1 << 20)
-    traces = [run_task(survey, work, cluster, stage, journal.note)]
-    items = [
-        surveyed(item, done[0], journal.folder)
-        if (done := journal.finished(survey_key(item)))
-        else item
-        for item in items
-    ]
-    work = [gap for item in items for gap in journal.missing(item.key, item.whole)]
-    layouts = [chunk.item.layout for chunk in work]
-    needs_tokens = any(layout and layout.format not in _PRETOKENIZED for layout in layouts)
+    items: list[Item],
+    surveys: dict[str, Node],
+    journal: Journal,
+    reading: Reading,
+    graph: Graph,
+    mark: str,
+) -> tuple[list[Node], Trace]:
+    """Read what the journal lacks. Return the nodes that have the segments of all the files."""
+    nodes: list[Node] = [Known([[one for item in items for one in journal.finished(item.key)]])]
+    work, needs_tokens = [], False
+    for item in items:
+        opened = surveyed(item, journal, journal.folder)
+        gaps = journal.missing(item.key, replace(opened.whole, item=item))
+        work += gaps
+        if gaps and opened.layout and opened.layout.format not in _PRETOKENIZED:
+            needs_tokens = True
+
+    def note(node: Node) -> None:
+        for segments in graph.values(node):
+            journal.note(segments)
+        nodes.append(node)
+
+    def surveys_of(partition: Partition) -> list[Node]:
+        own = (surveys.get(survey_key(chunk.item)) for chunk in partition)
+        return list({id(node): node for node in own if node is not None}.values())
+
     task = ReadTask(
-        journal.folder, reading.options, reading.conversion, needs_tokens, reading.predicts
+        journal.folder, mark, reading.options, reading.conversion, needs_tokens, reading.predicts
     )
-    stage = Stage("Reading", "bytes", 32 << 10, predicts=reading.predicts)
-    traces.append(run_task(task, work, cluster, stage, journal.note))
-    return items, traces
+    how = replace(_READING, predicts=reading.predicts)
+    return nodes, run_partitions(task, work, graph, how, note, surveys_of)
 
 
-def _check_every_file_gave_records(sequence: Sequence) -> None:
-    usable: Counter[str] = Counter()
-    for placed in sequence.placed:
-        facts = placed.segment.facts
-        usable[placed.file] += placed.segment.rows + facts.get("dropped", 0) + ("skipped" in facts)
-    for file in (file for file, records in usable.items() if not records):
-        if first := next((p for p in sequence.problems() if p["file"] == file), None):
-            raise InputError(f"{findings.where(first)} No record of this file is usable.")
-        raise InputError(f"{file} is empty: it holds no records. Leave it out, or give another.")
-    if not sequence.rows:
-        first = next(sequence.problems())
-        raise InputError(f"No document is left for the corpus. {findings.where(first)}")
-
-
-def _write_problems(
-    sequence: Sequence, removed: numpy.ndarray, table: Location, strict: bool
-) -> list[dict[str, Any]]:
-    """Write the table, and return each kind of problem with its count and first example."""
-    kinds: dict[tuple[str, str], dict[str, Any]] = {}
-    with table.writing() as stream:
-
-        def write(problem: dict[str, Any]) -> None:
-            if strict and problem["action"] != "dropped":
-                raise InputError(f"{findings.where(problem)} Fix it, or leave out --strict.")
-            stream.write(orjson.dumps(problem, option=orjson.OPT_APPEND_NEWLINE))
-            kind = kinds.setdefault((problem["action"], problem["kind"]), {**problem, "count": 0})
-            kind["count"] += 1
-
-        for problem in sequence.problems():
-            write(problem)
-        for row in removed.tolist():
-            file, line = sequence.place_of(row)
-            detail = "another document has the same text, and at least as many labels"
-            what = {"kind": "duplicate", "action": "dropped", "detail": detail}
-            write({"file": file, "line": line, **what})
-    return list(kinds.values())
-
-
-def _content_fingerprint(sequence: Sequence, keep: numpy.ndarray) -> str:
-    total = hashlib.sha256()
-    for placed in sequence.placed:
-        if placed.segment.rows:
-            keys = sequence.keys(placed)[keep[placed.position :][: placed.segment.rows]]
-            total.update(numpy.column_stack([keys["text"], keys["annotation"]]).tobytes())
-    return total.hexdigest()[:20]
+def _manifest(predicts: bool, order: Order, *written: Part) -> dict[str, Any]:
+    manifest = assembly.manifest_of(*written)
+    warnings = list(order.file_warnings)
+    if not predicts:
+        warnings += findings.rare_labels(manifest["labels"])
+        warnings += findings.look_alike_labels(manifest["labels"])
+        warnings += order.label_warnings
+        if not manifest["annotated"]:
+            warnings += order.folder_warnings
+    return {**manifest, **order.entries, "warnings": warnings}
 
 
 def as_corpus(inputs: list[str], output: Location, reading: Reading, cluster: Cluster) -> Corpus:
-    """A corpus is taken as it is, unless an option changes its documents."""
+    """Return the inputs as a corpus. One is taken as it is, unless an option changes it."""
     is_plain = reading.edits == Edits() and not reading.dedupe and not reading.options.format
     if len(inputs) == 1 and is_plain and is_corpus(root := Location.of(inputs[0])):
         return Corpus.open(root)
@@ -242,7 +244,7 @@ def as_corpus(inputs: list[str], output: Location, reading: Reading, cluster: Cl
 
 @contextmanager
 def _scratch_folder(cluster: Cluster, beside: Location | None) -> Iterator[Location]:
-    """A folder that is deleted afterwards. Other machines' workers need it on shared storage."""
+    """Give a folder that is deleted afterwards. Other machines need it on shared storage."""
     parent = Location.of(tempfile.gettempdir())
     if cluster.is_given:
         parent = beside.parent if beside else Location.of(Path.cwd())
@@ -254,7 +256,7 @@ def _scratch_folder(cluster: Cluster, beside: Location | None) -> Iterator[Locat
 
 
 def check_inputs(inputs: list[str], reading: Reading) -> None:
-    """A quick look, so that a plain mistake is reported before a server or a cluster starts."""
+    """Take a quick look, so that a plain mistake is reported before a cluster starts."""
     small = (source for source in find_sources(inputs) if not is_large(source))
     for source in islice(small, MOST_FILES):
         if not _has_a_record(source, reading):
@@ -282,6 +284,6 @@ def _has_a_record(source: Source, reading: Reading) -> bool:
 def temporary_corpus(
     data: spec.Files, converter: Converter, cluster: Cluster, beside: Location | None
 ) -> Iterator[Corpus]:
-    """The data as a corpus, which is deleted afterwards unless the data was one."""
+    """Give the data as a corpus, which is deleted afterwards unless the data was one."""
     with _scratch_folder(cluster, beside) as scratch:
         yield as_corpus(spec.as_list(data), scratch, Reading(converter, scratch=True), cluster)

@@ -8,9 +8,9 @@ from oarlock.formats.detect import READERS, detect
 from oarlock.formats.record import Entry, Layout, NotAnnotations, ReadOptions
 from oarlock.formats.sources import Source
 from oarlock.formats.view import View
-from oarlock.runtime.journal import Segment
+from oarlock.runtime.journal import Segment, Segments, noted, piece_name
 from oarlock.runtime.partitions import Chunk, Partition
-from oarlock.storage.location import Location, unique_name
+from oarlock.storage.location import Location
 
 LARGE_BYTES = 128 << 10
 LARGE_COMPRESSED_BYTES = 16 << 10
@@ -46,21 +46,27 @@ def entry_of(layout: Layout) -> Entry:
     return entry if entry is Entry.ROW or layout.seekable else Entry.START
 
 
-def surveyed(item: Item, segment: Segment, folder: Location) -> Item:
-    facts = segment.facts
-    if "layout" not in facts:
-        return item
-    spool = Source(folder / f"{segment.piece}.rows", facts["spool"], "") if facts["spool"] else None
-    return replace(item, layout=Layout(**facts["layout"]), spool=spool)
+def surveyed(item: Item, surveys: Segments, folder: Location) -> Item:
+    """Return the item with the layout and the spool that its survey has found, if it has one."""
+    for segment in surveys.finished(survey_key(item)):
+        if "layout" in (facts := segment.facts):
+            spool = Source(folder / f"{segment.piece}.rows", facts["spool"], "")
+            layout = Layout(**facts["layout"])
+            return replace(item, layout=layout, spool=spool if facts["spool"] else None)
+    return item
 
 
 def survey_key(item: Item) -> str:
+    """Return the key under which the journal has an item's survey."""
     return f"survey {item.key}"
 
 
 @dataclass(frozen=True)
 class SurveyTask:
+    """Surveys large files, each of which is one chunk."""
+
     folder: Location
+    mark: str
     options: ReadOptions
     isolation: str
 
@@ -75,7 +81,9 @@ class SurveyTask:
         raise InputError(f"{chunk.item}: the process that opened it {cause}, twice. Leave it out.")
 
     def _survey(self, item: Item) -> Segment:
-        name, facts = unique_name(), {}
+        name, facts = piece_name(f"survey {self.mark}", [item.whole]), {}
+        if finished := noted(self.folder, name):
+            return finished[0]
         with (self.folder / f"{name}.rows").writing() as spool:
             try:
                 layout = detect(item.source, self.options)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-import numpy
 from spacy import util
 from spacy.language import Language
 from thinc.api import Config
@@ -15,6 +14,7 @@ from oarlock.errors import InputError
 from oarlock.model.code import Code
 from oarlock.model.config import blamed_on, build, load_config, training_settings
 from oarlock.model.loading import TokenizerSpec
+from oarlock.recipe.own_reading import OwnReading
 
 ROLES = ("train", "dev")
 NEEDS = {
@@ -88,16 +88,6 @@ def _is_trusted(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class OwnReading:
-    """What a run adds to the config, for readers of the user's own."""
-
-    files: Mapping[str, list[str]] = field(default_factory=dict)
-    """For a role that has several: the reader is called with each as `paths.ROLE`."""
-    held_out: Corpus | None = None
-    """Documents that the training reader yields, and that must not be trained on."""
-
-
-@dataclass(frozen=True)
 class Recipe:
     config: Config
     nlp: Language
@@ -105,7 +95,7 @@ class Recipe:
     code: Code
     unscored: tuple[str, ...] = ()
     """Entity labels that the dev set's scores leave out."""
-    own: OwnReading = OwnReading()
+    own: OwnReading = field(default_factory=OwnReading)
 
     @property
     def tokenizer(self) -> TokenizerSpec:
@@ -264,47 +254,3 @@ def is_annotated(factory: str, pipe: Any, corpus: Corpus) -> bool:
     if kinds[0] in ("ents", "spans", "cats"):
         return bool(manifest["labels"].get(label_kind(factory, pipe)))
     return any(kind in manifest["annotated"] for kind in kinds)
-
-
-def check_data(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
-    """Raise if training cannot work. Returns warnings."""
-    nlp, train, dev = recipe.nlp, corpora.get("train"), corpora.get("dev")
-    if not (trained := recipe.trained):
-        raise InputError("The config has no component to train. Add one, or unfreeze one.")
-    warnings = []
-    for name, pipe in trained.items():
-        factory = nlp.get_pipe_meta(name).factory
-        if factory not in NEEDS or train is None:
-            continue
-        kind = label_kind(factory, pipe)
-        if not is_annotated(factory, pipe, train):
-            has = ", ".join(train.manifest["annotated"]) or "no annotation"
-            raise InputError(
-                f"{name} has nothing to learn from: it needs {kind}, and the training data has "
-                f"{has}. Remove it from the pipeline, or add it to training.frozen_components."
-            )
-        if dev is None:
-            continue
-        if not is_annotated(factory, pipe, dev):
-            warnings.append(f"The dev set has no {kind}, so it cannot tell how good {name} is.")
-        known = {label for label, count in train.manifest["labels"].get(kind, {}).items() if count}
-        met = {label for label, count in dev.manifest["labels"].get(kind, {}).items() if count}
-        if unknown := sorted(met - known - set(getattr(pipe, "labels", ()))):
-            warnings.append(
-                f"{name} cannot learn labels that only the dev set has: {', '.join(unknown)}."
-            )
-    return warnings
-
-
-def overlaps(corpora: Mapping[str, Corpus]) -> list[str]:
-    """Texts of dev and test that are in the training data too."""
-    if "train" not in corpora:
-        return []
-    seen, warnings = corpora["train"].text_hashes(), []
-    for role, corpus in corpora.items():
-        if role != "train" and (count := int(numpy.isin(corpus.text_hashes(), seen).sum())):
-            warnings.append(
-                f"{count:,} of {corpus.docs:,} {role} documents are also in the training data, "
-                "which flatters the scores."
-            )
-    return warnings

@@ -1,6 +1,5 @@
 """How a run's data differs from that of the folder's last training."""
 
-import hashlib
 from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -12,13 +11,14 @@ from oarlock.corpus.manifest import Corpus, is_corpus
 from oarlock.corpus.marks import MARK_COLUMNS, marks_of
 from oarlock.formats.sources import find_sources
 from oarlock.preprocess.findings import listed, main_labels
-from oarlock.registry.folder import RunFolder
+from oarlock.registry.layout import INPUTS, FolderLayout
+from oarlock.registry.state import Training
+from oarlock.storage.fingerprint import stream_digest
 from oarlock.storage.location import Location
 
-INPUTS = "inputs.json"
 FORMAT_VERSION = 1
 RARER = 0.5
-"""Of its former share of all labels, under which a label is much rarer."""
+"""A label is much rarer when it has less than this part of its former share of all labels."""
 FEWEST = 10
 
 Sets = dict[str, dict[str, Any]]
@@ -27,6 +27,8 @@ Sets = dict[str, dict[str, Any]]
 
 @dataclass
 class Changes:
+    """The files and the counts of labels that differ between two trainings."""
+
     files: list[str] = field(default_factory=list)
     labels: list[tuple[str, str, int, int]] = field(default_factory=list)
     """The role, the label, and its counts before and now."""
@@ -36,6 +38,7 @@ class Changes:
         return bool(self.files or self.labels)
 
     def announce(self) -> None:
+        """Write the changes to the log."""
         moved = sorted(self.labels, key=lambda row: -abs(row[3] - row[2]))
         lines = list(self.files)
         for role in dict.fromkeys(row[0] for row in self.labels):
@@ -47,41 +50,53 @@ class Changes:
             log.warning(warning)
 
 
-def read(place: Location) -> tuple[Sets, Changes]:
-    """What a training's data was, and how that had changed."""
+@dataclass(frozen=True)
+class Inputs:
+    """What a training's data was, and how that differed from the last training's."""
+
+    sets: Sets = field(default_factory=dict)
+    changes: Changes = field(default_factory=Changes)
+
+
+def read_inputs(place: Location) -> Inputs:
+    """Return the record in a training's folder. It is empty if the training has none."""
     with suppress(FileNotFoundError, ValueError):
         if (stored := (place / INPUTS).read_json())["version"] <= FORMAT_VERSION:
-            return stored["sets"], Changes(**stored["changes"])
-    return {}, Changes()
+            return Inputs(stored["sets"], Changes(**stored["changes"]))
+    return Inputs()
 
 
-def write(place: Location, sets: Sets, changes: Changes) -> None:
-    (place / INPUTS).write_json(
-        {"version": FORMAT_VERSION, "sets": sets, "changes": asdict(changes)}
-    )
+def write_inputs(place: Location, inputs: Inputs) -> None:
+    """Keep the record in a training's folder."""
+    (place / INPUTS).write_json({"version": FORMAT_VERSION, **asdict(inputs)})
 
 
-def last_sets(folder: RunFolder) -> Sets:
-    """Of a training that has no record of them, the corpora that it left give the labels."""
-    if not folder.trainings:
+def sets_of_training(layout: FolderLayout, training: Training | None) -> Sets:
+    """Return what a training's data was. Ask before the folder's corpora are replaced.
+
+    Where it has no record, as after `oarlock train`, the corpus that it left gives the labels.
+    """
+    if training is None:
         return {}
-    if sets := read(folder.place_of(folder.trainings[-1]))[0]:
+    if sets := read_inputs(layout.training(training.name)).sets:
         return sets
-    places = (folder.root / "corpus" / name for name in ("all", "train"))
-    return next(
-        ({"train": {"labels": _counts(Corpus.open(p))}} for p in places if is_corpus(p)), {}
-    )
+    for place in map(layout.corpus, ("all", "train")):
+        if is_corpus(place):
+            return {"train": {"labels": _counts(Corpus.open(place))}}
+    return {}
 
 
-def sets_of(inputs: dict[str, list[str]], corpora: dict[str, Corpus], before: Sets) -> Sets:
+def inputs_of(paths: dict[str, list[str]], corpora: dict[str, Corpus], before: Sets) -> Inputs:
+    """Record each role's files and labels, and how they differ from those `before`."""
     with log.phase("Looking for changed files"):
-        return {
+        sets: Sets = {
             role: {
                 "labels": _counts(corpora[role]),
                 "files": _files(given, corpora[role], before.get(role, {}).get("files", {})),
             }
-            for role, given in inputs.items()
+            for role, given in paths.items()
         }
+    return Inputs(sets, _compare(before, sets, corpora))
 
 
 def _counts(corpus: Corpus) -> dict[str, int]:
@@ -90,7 +105,7 @@ def _counts(corpus: Corpus) -> dict[str, int]:
 
 
 def _files(given: list[str], corpus: Corpus, known: dict[str, list[str]]) -> dict[str, list[str]]:
-    """A file that has been written again with the same content has not changed."""
+    """Return each file's version and digest. A file is read only if its version is new."""
     if given == [corpus.root.url]:
         return {str(corpus.root): ["", corpus.fingerprint]}
     found = {}
@@ -98,12 +113,12 @@ def _files(given: list[str], corpus: Corpus, known: dict[str, list[str]]) -> dic
         version, digest = known.get(name := str(source), ["", ""])
         if version != source.version and source.file.is_local:
             with source.open() as stream:
-                digest = hashlib.file_digest(stream, "sha256").hexdigest()[:20]  # type: ignore[call-overload]
+                digest = stream_digest(stream)[:20]
         found[name] = [source.version, digest if source.file.is_local else source.version]
     return found
 
 
-def compare(before: Sets, now: Sets, corpora: dict[str, Corpus]) -> Changes:
+def _compare(before: Sets, now: Sets, corpora: dict[str, Corpus]) -> Changes:
     found = Changes()
     for role in {**now, **before} if before else ():
         old, new = (sets.get(role, {}) for sets in (before, now))
@@ -146,16 +161,15 @@ def _label_warnings(
         for label, count in before.items()
         if count >= FEWEST and 0 < now[label] < RARER * count * max(growth, 1)
     ]
-    return warnings + [f"Labels that are much rarer in the {role} data: {listed(rarer)}."] * bool(
-        rarer
-    )
+    if rarer:
+        warnings.append(f"Labels that are much rarer in the {role} data: {listed(rarer)}.")
+    return warnings
 
 
 def _are_alike(label: str, other: str) -> bool:
     short, long = sorted((label.casefold(), other.casefold()), key=len)
-    return (len(short) > 2 and long.startswith(short)) or SequenceMatcher(
-        None, short, long
-    ).ratio() >= 0.8
+    is_abbreviation = len(short) > 2 and long.startswith(short)
+    return is_abbreviation or SequenceMatcher(None, short, long).ratio() >= 0.8
 
 
 def _files_with(labels: list[str], corpus: Corpus) -> dict[str, list[str]]:

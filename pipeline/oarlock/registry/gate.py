@@ -1,38 +1,30 @@
-"""The gate: whether a new model may replace the current one, and promoting it if so."""
+"""The gate's decision on whether a new model may replace the current one. It does no I/O."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import numpy
-
 from oarlock import log, spec
-from oarlock.corpus.manifest import TRAINED_ON, Corpus
-from oarlock.errors import InputError
 from oarlock.evaluate.counts import NOTHING, SEPARATOR, Estimate, weighted
-from oarlock.evaluate.evaluation import Evaluation
-from oarlock.recipe.recipe import Recipe
-from oarlock.registry.folder import CODE, RunFolder
-from oarlock.registry.history import ROLLED_BACK
-from oarlock.storage.location import Location, copy_folder, unique_name
 
 Estimates = Mapping[str, Estimate]
 
 STRICT_ERRORS = 3.29
 """Half of a 99.9% interval. A test that is tried every night is passed by luck at 95%."""
 
-Scorer = Callable[[Location, frozenset[int]], Evaluation]
-"""Scores a model on the test corpus, without the documents at some positions."""
-
 
 @dataclass(frozen=True)
 class Check:
+    """One condition of the gate, and a sentence on how the model stands to it."""
+
     passed: bool
     text: str
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The gate's checks of one model."""
+
     checks: list[Check]
     is_new_reference: bool = False
     summary: str = ""
@@ -42,27 +34,17 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
+        """Whether the model may be promoted."""
         return all(check.passed for check in self.checks)
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the form that is stored, and that `RunResult.gate` has."""
         found = {"summary": self.summary, "labels": list(map(list, self.labels))}
         return {"passed": self.passed, "checks": list(map(asdict, self.checks)), **found}
 
 
-def check_names(gate: spec.Gate, recipe: Recipe, corpora: dict[str, Corpus]) -> None:
-    """A misspelt name would otherwise show only after the training."""
-    scores = [n for n in recipe.nlp.config["training"]["score_weights"] if "_per_" not in n]
-    for name in filter(None, [gate.score, *gate.floors]):
-        if name not in scores:
-            raise InputError(f"The gate names the score {name!r}. Choose from {', '.join(scores)}.")
-    labels = {
-        label for c in corpora.values() for kind in c.manifest["labels"].values() for label in kind
-    }
-    if unknown := sorted(set(gate.label_floors) - labels):
-        raise InputError(f"gate.label_floors names {unknown[0]!r}, which the data does not have.")
-
-
 def enough_documents(gate: spec.Gate, docs: int) -> Check:
+    """Check that there are enough documents to judge a model by."""
     found = f"{log.plural(docs, 'document')} that none of the models trained on"
     if docs >= gate.min_documents:
         return Check(True, f"Scored on {found}.")
@@ -72,7 +54,7 @@ def enough_documents(gate: spec.Gate, docs: int) -> Check:
 def decide(
     gate: spec.Gate, docs: int, weights: dict[str, float], new: Estimates, **rivals: Estimates
 ) -> Verdict:
-    """The rivals are the `current` model and, unless that is it, the `reference` model."""
+    """Judge a new model beside the `current` one and, if that is another, the `reference` one."""
     checks = [enough_documents(gate, docs)]
     checks += [_floor(name, new.get(name), floor) for name, floor in gate.floors.items()]
     for label, floor in gate.label_floors.items():
@@ -123,57 +105,10 @@ def _within_margin(other: str, gain: Estimate, low: float, level: str, gate: spe
     )
 
 
-def run_gate(
-    gate: spec.Gate,
-    folder: RunFolder,
-    train: Corpus,
-    test: Corpus,
-    whole: Evaluation,
-    score: Scorer,
-) -> Verdict:
-    """`whole` is `model-best` on all of `test`."""
-    weights = {gate.score: 1.0} if gate.score else whole.weights
-    best, promoted = folder.trainings[-1].state.best, folder.promoted
-    assert best
-    if ROLLED_BACK in folder.verdicts_on(best["digest"]):
-        return Verdict([Check(False, "This model has been rolled back.")])
-    is_current = promoted.get("current", {}).get("digest") == best["digest"]
-    roles = ("current", "reference") if promoted and not is_current else ()
-    rivals = {role: promoted[role]["name"] for role in roles}
-    if rivals and rivals["reference"] == rivals["current"]:
-        del rivals["reference"]
-    own = numpy.unique(train.text_hashes())
-    seen = [own, *(_trained_on(folder.promoted_place(name)) for name in rivals.values())]
-    known = numpy.isin(test.text_hashes(), numpy.concatenate(seen))
-    skipped = frozenset(numpy.flatnonzero(known).tolist())
-    docs = test.docs - len(skipped)
-    if not (enough := enough_documents(gate, docs)).passed:
-        verdict = Verdict([enough], summary=_summary(weights, whole.estimates, None, False))
-    else:
-        new = score(folder.root / "model-best", skipped) if skipped else whole
-        others = {
-            role: score(folder.promoted_place(name) / "model", skipped).estimates
-            for role, name in rivals.items()
-        }
-        verdict = decide(gate, docs, weights, new.estimates, **others)
-        if is_current and verdict.passed:
-            verdict = Verdict(
-                [*verdict.checks[:-1], Check(True, "It is the current model already.")]
-            )
-        current = others.get("current")
-        verdict = replace(
-            verdict,
-            summary=_summary(weights, new.estimates, current, verdict.passed),
-            labels=_label_gains(new.estimates, current) if current else [],
-        )
-    if verdict.passed and not is_current:
-        _promote(folder, best, own, verdict.is_new_reference)
-    return verdict
-
-
-def _summary(
+def summary(
     weights: dict[str, float], new: Estimates, current: Estimates | None, passed: bool
 ) -> str:
+    """Return a sentence on the new model's score, and what it shows beside the current one's."""
     if (own := weighted(dict(new), weights)) is None:
         return ""
     name = (
@@ -184,7 +119,9 @@ def _summary(
         return f"{said}."
     low, high = (gain := _gain(own, current, weights)).interval
     if high < 0:
-        finding = "is shown to be worse" + ", though within the margin" * passed
+        finding = (
+            "is shown to be worse, though within the margin" if passed else "is shown to be worse"
+        )
     elif low > 0:
         finding = "is shown to be better"
     else:
@@ -193,39 +130,12 @@ def _summary(
     return f"{said}, {beside}. The model {finding}."
 
 
-def _label_gains(new: Estimates, current: Estimates) -> list[tuple[str, float, float, float]]:
-    """The worst first. A label that a model never predicts, and the data lacks, has F 0."""
+def label_gains(new: Estimates, current: Estimates) -> list[tuple[str, float, float, float]]:
+    """Return each label's gain in F with its interval, the worst first.
+
+    A label that a model never predicts, and that the data lacks, has F 0.
+    """
     names = [name for name in {**new, **current} if SEPARATOR in name]
     gains = {name: new.get(name, NOTHING) - current.get(name, NOTHING) for name in names}
     rows = [(name.partition(SEPARATOR)[2], one.value, *one.interval) for name, one in gains.items()]
     return sorted(rows, key=lambda row: row[1])
-
-
-def _trained_on(place: Location) -> numpy.ndarray:
-    try:
-        with (place / TRAINED_ON).open() as stream:
-            return numpy.load(stream, allow_pickle=False)
-    except (FileNotFoundError, ValueError, EOFError):
-        raise InputError(
-            f"{place / TRAINED_ON} is missing or damaged, so the gate cannot compare fairly. "
-            "Restore it, or choose another output."
-        ) from None
-
-
-def _promote(
-    folder: RunFolder, best: dict[str, Any], trained_on: numpy.ndarray, is_reference: bool
-) -> None:
-    """The model gets a copy of its own, which outlives its training's folder."""
-    entry = {"name": unique_name(), "digest": best["digest"]}
-    place, source = folder.promoted_place(entry["name"]), folder.root / "model-best"
-    with log.phase("Promoting the model", sum(source.files().values()), "bytes") as shown:
-        copy_folder(source, place / "model", shown.reach, durable=True)
-        with (place / TRAINED_ON).writing() as stream:
-            numpy.save(stream, trained_on)
-    if (code := folder.place_of(folder.trainings[-1]) / CODE).exists():
-        (place / CODE).write(code.read())
-    before = folder.promoted
-    previous = {"previous": before["current"]} if "current" in before else {}
-    folder.promote(
-        {**previous, "current": entry, "reference": entry if is_reference else before["reference"]}
-    )

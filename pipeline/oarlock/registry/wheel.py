@@ -5,7 +5,6 @@ import json
 import re
 import subprocess
 import sys
-from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,10 +12,12 @@ from typing import Any
 
 from oarlock import log, spec
 from oarlock.errors import InputError, OarlockError
+from oarlock.evaluate.evaluation import headlines, markdown_table
 from oarlock.model.code import Code
-from oarlock.registry.folder import CODE
-from oarlock.registry.history import METRICS, Entry, committed, entries_of, headlines
-from oarlock.registry.outcome import package_name
+from oarlock.registry.layout import CODE, FolderLayout
+from oarlock.registry.migration import metrics_beside, require_state
+from oarlock.registry.provenance import package_name
+from oarlock.registry.state import HistoryEntry
 from oarlock.results import PackageResult
 from oarlock.storage import owned
 from oarlock.storage.fingerprint import META
@@ -28,18 +29,20 @@ _BUILD = "import setuptools.build_meta as backend; backend.build_wheel('dist')"
 
 
 def package(options: spec.Package) -> PackageResult:
-    root = Location.of(options.folder)
-    source, papers, entry = _chosen(root)
-    code = Code.read(options.code or ((papers / CODE).url if (papers / CODE).exists() else None))
-    metrics = (papers / METRICS).read_json() if entry.scores else {}
+    """Make a wheel of the folder's current model, or else of its best one."""
+    layout = FolderLayout(Location.of(options.folder))
+    source, entry = _chosen(layout)
+    kept_code = source.parent / CODE
+    code = Code.read(options.code or (kept_code.url if kept_code.exists() else None))
+    metrics = metrics_beside(layout, source.parent).read_json() if entry.scores else {}
     with TemporaryDirectory(prefix="oarlock-") as name, log.phase("Packaging the model"):
         scratch = Path(name)
         copy_folder(source, Location.of(model := scratch / "model"))
-        meta = _meta(json.loads((model / META).read_bytes()), root, entry, code)
+        meta = _meta(json.loads((model / META).read_bytes()), layout.root, entry, code)
         (model / META).write_text(json.dumps(meta, indent=2))
         (model / "README.md").write_text(_card(meta, entry, metrics), "utf-8")
         (scratch / CODE).write_text(code.source, "utf-8")
-        given = ["--code", CODE] * bool(code.source)
+        given = ["--code", CODE] if code.source else []
         _python(scratch, "-m", "spacy", "package", "model", ".", "--build", "none", *given)
         (project,) = (setup.parent for setup in scratch.glob("*/setup.py"))
         _python(project, "-c", _BUILD)
@@ -51,29 +54,22 @@ def package(options: spec.Package) -> PackageResult:
     return PackageResult(str(wheel), loaded_as, meta["version"], headlines(metrics))
 
 
-def _chosen(root: Location) -> tuple[Location, Location, Entry]:
-    """The model's folder, the one that holds its papers, and its entry."""
-    stored = committed(root)
-    entries = entries_of(root, stored)[::-1]
-    if current := stored.get("promoted", {}).get("current"):
-        papers = root / "promoted" / current["name"]
-        model, digest = papers / "model", current["digest"]
-    elif finished := [one for one in stored["trainings"][-1:] if one["state"]["finished"]]:
-        papers, best = root / "trainings" / finished[0]["name"], finished[0]["state"]["best"]
-        model, digest = papers / best["name"], best["digest"]
-    else:
-        raise InputError(f"The training in {root} is not finished. Its command resumes it.")
-    entry = next(entry for entry in entries if entry.digest == digest)
-    if not current:
-        log.info(f"No model has been promoted in {root}, so the best one is packaged.")
-    if not current and entry.verdict == "rejected":
+def _chosen(layout: FolderLayout) -> tuple[Location, HistoryEntry]:
+    """Return the model to package, whose code and scores lie beside it, and its entry."""
+    state = require_state(layout)
+    if current := state.promotions.current:
+        return layout.promoted_model(current.name), state.entries_with(current.digest)[-1]
+    training = state.training
+    if not (training and training.state.finished):
+        raise InputError(f"The training in {layout.root} is not finished. Its command resumes it.")
+    log.info(f"No model has been promoted in {layout.root}, so the best one is packaged.")
+    entry = state.entries_with(training.best["digest"])[-1]
+    if entry.verdict == "rejected":
         log.warning(f"this model did not pass its gate. {entry.message}")
-    if entry.scores and not (papers / METRICS).exists():  # As the first release left it.
-        (papers / METRICS).write((root / METRICS).read())
-    return model, papers, entry
+    return layout.training(training.name) / training.best["name"], entry
 
 
-def _meta(meta: dict[str, Any], root: Location, entry: Entry, code: Code) -> dict[str, Any]:
+def _meta(meta: dict[str, Any], root: Location, entry: HistoryEntry, code: Code) -> dict[str, Any]:
     own = meta.setdefault("oarlock", {})
     if "job" not in own and meta["name"] == "pipeline":
         meta["name"] = package_name(root.name)
@@ -89,7 +85,7 @@ def _meta(meta: dict[str, Any], root: Location, entry: Entry, code: Code) -> dic
 
 
 def _requirements(code: Code) -> set[str]:
-    """What the code imports. spaCy adds the packages of the pipeline's components."""
+    """Return the packages that the code imports. spaCy adds those of the components."""
     modules = set[str]()
     for node in ast.walk(ast.parse(code.source)):
         if isinstance(node, ast.Import):
@@ -99,61 +95,50 @@ def _requirements(code: Code) -> set[str]:
     wanted = {name.partition(".")[0] for name in modules} - {*sys.stdlib_module_names, "spacy"}
     providers, found = metadata.packages_distributions() if wanted else {}, set()
     for module in sorted(wanted):
-        with suppress(KeyError):
-            found.add(
-                f"{(name := providers[module][0])}>={metadata.version(name).partition('+')[0]}"
+        if module in providers:
+            name = providers[module][0]
+            found.add(f"{name}>={metadata.version(name).partition('+')[0]}")
+        else:
+            log.warning(
+                f"{code.path} imports {module}, which is in no package. The wheel lacks it."
             )
-            continue
-        log.warning(f"{code.path} imports {module}, which is in no package. The wheel lacks it.")
     return found
 
 
-def _card(meta: dict[str, Any], entry: Entry, metrics: dict[str, Any]) -> str:
-    own, name = meta["oarlock"], f"{meta['lang']}_{meta['name']}"
-    lines = [f"# {name} {meta['version']}", "", log.markdown(meta["description"]), ""]
-    lines += [
-        "```python",
-        "import spacy",
-        "",
-        f'nlp = spacy.load("{name}")',
-        "```",
-        "",
-        "## Scores",
-        "",
-    ]
+def _card(meta: dict[str, Any], entry: HistoryEntry, metrics: dict[str, Any]) -> str:
+    """Return spaCy's model card, with the run's scores in place of the training's dev scores."""
+    from spacy.cli.package import generate_readme
+
+    own = meta["oarlock"]
     if metrics:
-        chose = " That also chose the model, so they are a little optimistic."
-        lines += [
-            f"On the {entry.scored_on} data, in percent.{chose * (entry.scored_on == 'dev')}",
-            "",
-        ]
-        lines += ["| Score | Value | 95% interval |", "|---|---|---|"]
-        rows = [
-            (key, value, metrics["intervals"][key]) for key, value in headlines(metrics).items()
-        ]
-        for table, labels in metrics["intervals"].items():
-            for label, ends in labels.items() if isinstance(labels, dict) else ():
-                rows.append((f"F of {log.markdown(label)}", metrics[table][label]["f"], ends))
-        lines += [
-            f"| {key} | {100 * value:.2f} | {100 * a:.2f} to {100 * b:.2f} |"
-            for key, value, (a, b) in rows
-        ]
+        source = f"These scores are on the {entry.scored_on} data, in percent."
+        if entry.scored_on == "dev":
+            source += " That also chose the model, so they are a little optimistic."
+        notes = [source, markdown_table(metrics, metrics["intervals"])]
     else:
-        lines.append("No test scores are on record. `performance` in meta.json has the dev scores.")
-    facts = {
+        notes = ["No test scores are on record. `performance` in meta.json has the dev scores."]
+    origin = {
         "Trained": entry.date,
-        "spaCy": meta["spacy_version"],
         "Prefect flow run": own.get("flow_run_id"),
         **{f"Fingerprint of the {what}": one for what, one in own.get("fingerprints", {}).items()},
-        **{f"Labels of {part}": ", ".join(some) for part, some in meta.get("labels", {}).items()},
     }
-    lines += ["", "## Origin", ""]
-    lines += [f"- {log.markdown(f'{key}: {value}')}" for key, value in facts.items() if value]
-    return "\n".join([*lines, ""])
+    listed = [f"- {log.markdown(f'{key}: {value}')}" for key, value in origin.items() if value]
+    # spaCy puts each label between backticks, which the label's own must not end.
+    labels = {
+        component: [" ".join(label.replace("`", "'").split()) for label in own_labels]
+        for component, own_labels in meta.get("labels", {}).items()
+    }
+    shown = {
+        "description": log.markdown(meta["description"]),
+        "labels": labels,
+        "performance": headlines(metrics),
+        "notes": "\n\n".join([*notes, "### Origin", "\n".join(listed)]),
+    }
+    return generate_readme(meta | shown) + "\n"
 
 
 def _python(folder: Path, *arguments: str) -> None:
-    """In a process of its own, as it runs the user's code and prints much."""
+    """Run Python in a process of its own, because it runs the user's code and prints much."""
     try:
         done = subprocess.run(
             [sys.executable, *arguments],

@@ -5,41 +5,15 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
+from oarlock.registry.history import LearningCurve
+from oarlock.report.search import SearchSummary
 from oarlock.report.tables import name_of
 from oarlock.runtime.cluster import Timeline
-from oarlock.storage import commits
-from oarlock.storage.commits import RUN
-from oarlock.storage.fingerprint import folder_fingerprint
-from oarlock.storage.location import Location
 
 LEFT, RIGHT, TOP, BOTTOM = 46, 408, 12, 196
 MOST_POINTS = 400
 MOST_WORKERS = 32
 SLICES = 600
-
-
-@dataclass(frozen=True)
-class History:
-    evaluations: list[dict[str, Any]]
-    step: int
-    """Of the model."""
-    shares: int
-    seed: int
-
-
-def history_of(model: Location) -> History | None:
-    """None for a model that no training in its parent folder has made."""
-    if commits.kind_of(model.parent) != RUN.kind:
-        return None
-    digest = folder_fingerprint(model)
-    for training in (commits.latest(model.parent, RUN) or {})["trainings"]:
-        state = training["state"]
-        for saved in (state["best"], state["last"]):
-            if saved and saved["digest"] == digest:
-                return History(
-                    state["evaluations"], saved["step"], training["shares"], training["seed"]
-                )
-    return None
 
 
 @dataclass(frozen=True)
@@ -59,8 +33,8 @@ class Chart:
         return list(dict.fromkeys(name for name, _ in self.lines))
 
 
-def learning_curves(history: History, weights: dict[str, float]) -> list[Chart]:
-    evaluations = history.evaluations
+def learning_curves(learning_curve: LearningCurve, weights: dict[str, float]) -> list[Chart]:
+    evaluations = learning_curve.evaluations
     scores = {
         name_of(key): [
             (e["step"], 100 * e["scores"][key]) for e in evaluations if key in e["scores"]
@@ -74,16 +48,20 @@ def learning_curves(history: History, weights: dict[str, float]) -> list[Chart]:
     }
     charts = (("Dev scores", scores), ("Training loss between evaluations", losses))
     return [
-        _chart(title, list(lines.items()), history.step)
+        _chart(title, list(lines.items()), learning_curve.step)
         for title, series in charts
         if (lines := {name: points for name, points in series.items() if points})
     ]
 
 
-def search_curves(search: dict[str, Any], history: History | None) -> list[Chart]:
-    trials = [(name, [(x, 100 * y) for x, y in curve]) for name, curve in search["curves"] if curve]
-    found = [_chart("Every trial's dev score", trials, history.step if history else 0, True)]
-    if sizes := [(docs, 100 * score) for docs, score in search["sizes"]]:
+def search_curves(search: SearchSummary, learning_curve: LearningCurve | None) -> list[Chart]:
+    trials = [(name, [(x, 100 * y) for x, y in curve]) for name, curve in search.curves if curve]
+    found = [
+        _chart(
+            "Every trial's dev score", trials, learning_curve.step if learning_curve else 0, True
+        )
+    ]
+    if sizes := [(docs, 100 * score) for docs, score in search.sizes]:
         title = "The winner on part of the data"
         found.append(
             replace(_chart(title, [("dev score", sizes)], sizes[-1][0], True), axis="documents")

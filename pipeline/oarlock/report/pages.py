@@ -14,8 +14,10 @@ from oarlock import log
 from oarlock.corpus.manifest import Corpus
 from oarlock.evaluate.evaluation import Evaluation
 from oarlock.evaluate.mistakes import shortened
+from oarlock.registry.changes import Changes
+from oarlock.registry.history import LearningCurve
 from oarlock.report import charts, tables
-from oarlock.report.charts import History
+from oarlock.report.search import SearchSummary
 from oarlock.runtime.cluster import Timeline
 from oarlock.storage import owned
 from oarlock.storage.location import Location
@@ -26,21 +28,22 @@ _SECRET_SETTING = re.compile(r"(?im)^(\w*(?:password|secret|api_?key|_token)|tok
 
 @dataclass(frozen=True)
 class Report:
+    """Everything that the page about one model shows."""
+
     title: str
     evaluation: Evaluation
     corpora: dict[str, Corpus]
     scored_on: str
-    history: History | None
+    learning_curve: LearningCurve | None
     timeline: Timeline
     gate: dict[str, Any] | None = None
-    search: dict[str, Any] | None = None
-    """Of `tune`: its verdict, recipes, trials' curves and learning curve."""
-    changes: Any = None
-    """Of `run`: how the data differs from the last training's."""
+    search: SearchSummary | None = None
+    changes: Changes | None = None
+    """How a run's data differs from the last training's."""
 
 
 def write_report(report: Report, output: Location) -> None:
-    evaluation, history = report.evaluation, report.history
+    evaluation, learning_curve = report.evaluation, report.learning_curve
     config = _SECRET_SETTING.sub(
         r"\1 = (left out)", _URL_SECRETS.sub("", evaluation.about["config"])
     )
@@ -51,10 +54,10 @@ def write_report(report: Report, output: Location) -> None:
         report=report,
         evaluation=evaluation,
         name_of=tables.name_of,
-        curves=charts.learning_curves(history, evaluation.weights)
-        if history and history.evaluations[1:]
+        curves=charts.learning_curves(learning_curve, evaluation.weights)
+        if learning_curve and learning_curve.evaluations[1:]
         else [],
-        search_curves=charts.search_curves(report.search, history) if report.search else [],
+        search_curves=charts.search_curves(report.search, learning_curve) if report.search else [],
         timeline=charts.timeline_chart(report.timeline),
         label_tables=tables.label_tables(evaluation),
         matrices=tables.matrices(evaluation.mistakes),

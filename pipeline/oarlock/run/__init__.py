@@ -1,1 +1,1 @@
-"""One job, from files to a gated model. Prefect is not used here."""
+"""A job from its files to a gated model: the job file, and a plain function for each stage."""

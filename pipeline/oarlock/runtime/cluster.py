@@ -2,15 +2,17 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError
+from oarlock.runtime import dashboard
 from oarlock.runtime.child import usable_cores
 from oarlock.runtime.workers import (
     WORKER_SECONDS,
@@ -34,28 +36,48 @@ JOINED_SECONDS = 0.02
 """Intervals of one kind that are this close are kept as one."""
 
 
+_is_one_process = ContextVar("is_one_process", default=False)
+
+
+@contextmanager
+def in_one_process() -> Iterator[None]:
+    """Have the calls in this block do all their work in this process, for a test or a debugger.
+
+    Partitions and trials run one after another, and the trainer takes every share of a batch.
+    No worker or child is started, so nothing is supervised.
+    """
+    token = _is_one_process.set(True)
+    try:
+        yield
+    finally:
+        _is_one_process.reset(token)
+
+
 class Cluster:
+    """The workers of one call. Local ones are started only when something needs them."""
+
     def __init__(
         self,
         settings: spec.ClusterOptions,
         gpus: Gpus | None = None,
         client: "Client | None" = None,
         shared: Path | None = None,
+        has_dashboard: bool = False,
     ) -> None:
         """A `client` wins over the settings' address or kind. Workers see the folder `shared`."""
         self.gpus = gpus or Gpus()
+        self.is_one_process = _is_one_process.get()
         self.timeline = Timeline()
         self.began = time.monotonic()
         """When the call began, from which `--max-time` counts."""
-        self.halted_by: str | None = None
-        """Set from another thread, to have a training save and stop."""
         self.warm_worker: str | None = None
         """The last to finish a partition. Its process has imported and loaded what that needed."""
         self.has_children = False
         """Earlier partitions have started this process's own children, which now cost nothing."""
         self.said: set[str] = set()
-        """What partitions have printed. Every worker says the same, and it is passed on once."""
+        """What partitions and trials have said. They say the same, and it is passed on once."""
         self._settings = settings
+        self._has_dashboard = has_dashboard
         self._shared = shared or Path.cwd()
         self._theirs = self._given = client
         self._scale: Callable[[bool], None] | None = None
@@ -66,19 +88,28 @@ class Cluster:
 
     @classmethod
     def of(cls, options: spec.Command) -> "Cluster":
+        """Return the cluster that a command's options ask for. It is not connected yet."""
         where = options.part(spec.Workers)
         output = Location.of(getattr(options, "output", "") or ".")
         shared = output.parent.path if output.is_local and output.path != Path.cwd() else None
-        return cls(where.cluster, Gpus.of(options), where.client, shared)
+        return cls(where.cluster, Gpus.of(options), where.client, shared, where.dashboard)
 
     def connect(self, again: bool = False) -> None:
-        """`again`: the cluster has answered before, so its address is not to blame."""
+        """Reach the cluster. If this is done `again`, its address is not to blame for a failure."""
         self._close()
         settings, enter = self._settings, self._stack.enter_context
+        if self._has_dashboard:
+            if self._theirs or settings.address:
+                raise InputError(
+                    "A scheduler that is running already serves its own dashboard, if it has "
+                    "one. Leave out --dashboard."
+                )
+            dashboard.check_installed()
         if self._theirs is None and settings.kind != "local":
             from oarlock.runtime.managed import managed_cluster
 
-            self._given, self._scale = enter(managed_cluster(settings, self.gpus, self._shared))
+            managed = managed_cluster(settings, self.gpus, self._shared, self._has_dashboard)
+            self._given, self._scale = enter(managed)
         elif self._theirs is None and settings.address:
             self._given = enter(connect(settings.address, again))
         if self._given is None:
@@ -86,6 +117,8 @@ class Cluster:
         elif self.gpus.count and not self._scale:
             _wait_for_gpus(self._given, self.gpus, min(settings.wait, WORKER_SECONDS))
         self._is_connected = True
+        if self._has_dashboard:
+            dashboard.announce(self._given or self.client())
 
     def retrying(self, attempt: Callable[[], T], retries: int) -> T:
         """Connect if need be, and try again after a fault of the cluster or the storage."""
@@ -102,8 +135,9 @@ class Cluster:
                 pause = min(RETRY_SECONDS * 4**number, 300)
                 log.debug(log.traceback_of(error))
                 log.warning(f"{error}\nRetry {number + 1} of {retries} in {pause:.0f} s.")
-                with log.phase("Waiting to retry"):
-                    time.sleep(pause)
+                with log.phase("Waiting to retry") as wait:
+                    while wait.elapsed < pause:
+                        time.sleep(0.1)
                 number += 1
 
     @property
@@ -113,32 +147,40 @@ class Cluster:
 
     @property
     def is_given(self) -> bool:
+        """Whether the workers are not local ones that this call starts for itself."""
         return self._given is not None
 
     @property
     def is_running(self) -> bool:
+        """Whether Dask's workers can be used without a wait for their start."""
         return self.is_given or (self._starting is not None and self._starting.done())
 
+    @property
+    def uses_dask(self) -> bool:
+        """Whether partitions go to Dask's workers, and not to children of this process."""
+        return self.is_running and not self.is_one_process
+
     def size(self, gpu: bool = False) -> int:
-        """How many tasks of a role can run at once."""
+        """Return how many tasks of a role can run at once."""
         if self._given is None or self._scale:
             return self.limit(gpu)
         present = sum(slots_of(self.client(gpu), gpu).values())
         return min(present or 1, self.limit(gpu))  # One that has none may grow.
 
     def limit(self, gpu: bool = False) -> int:
-        """The most workers of a role to use, even if more join later."""
+        """Return the most workers of a role to use, even if more join later."""
         if gpu:
             return self.gpus.count
         return self._settings.workers or (1 << 30 if self.is_given else usable_cores())
 
     def start(self) -> None:
         """Begin to start the workers, without waiting for them."""
-        if self._given is None and self._starting is None:
+        if self._given is None and self._starting is None and not self.is_one_process:
             self._starting = Future()
             threading.Thread(target=self._start, args=(self._starting,), daemon=True).start()
 
     def client(self, gpu: bool = False) -> "Client":
+        """Return Dask's client, once the cluster has started or been asked for a role's workers."""
         if self._given is not None:
             if self._scale:
                 self._scale(gpu)
@@ -152,6 +194,7 @@ class Cluster:
                 raise ClusterError(f"The local Dask workers did not start: {error!r}") from None
 
     def check_visible(self, locations: list[Location], gpu: bool = False) -> None:
+        """Refuse places that the workers of a role cannot see."""
         if self.is_given:
             check_visible(self.client(gpu), locations)
 
@@ -159,7 +202,8 @@ class Cluster:
         try:
             from oarlock.runtime.local import local_cluster
 
-            outcome.set_result(self._stack.enter_context(local_cluster(self.size(), self._devices)))
+            local = local_cluster(self.size(), self._devices, has_dashboard=self._has_dashboard)
+            outcome.set_result(self._stack.enter_context(local))
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -193,18 +237,21 @@ def _wait_for_gpus(client: "Client", gpus: Gpus, seconds: float) -> None:
 
 @dataclass
 class Interval:
+    """A time that one worker has spent on one kind of work."""
+
     kind: str
     start: float
     end: float
 
 
 class Timeline:
-    """Times are the client's `time.monotonic`, so that no two clocks have to agree."""
+    """What each worker did when, by the client's clock, so that no two clocks have to agree."""
 
     def __init__(self) -> None:
         self.workers: dict[str, list[Interval]] = {}
 
     def add(self, worker: str, kind: str, start: float, end: float) -> None:
+        """Note that a worker has done one kind of work between two times."""
         intervals = self.workers.setdefault(worker, [])
         last = intervals[-1] if intervals else None
         if last and last.kind == kind and start - last.end < JOINED_SECONDS:

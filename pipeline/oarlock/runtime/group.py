@@ -1,38 +1,36 @@
-"""A group of ranks, as the client sees it: reserved, started and ended together."""
+"""A group of ranks, as the process that drives them sees it: started and ended together."""
 
 import itertools
 import pickle
 import queue
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
-from distributed import Client, Lock, Variable, get_client, get_worker, wait
+from distributed import Client, Variable, get_client, get_worker, wait
 
 from oarlock import log
-from oarlock.errors import ClusterError, InputError, OarlockError
+from oarlock.errors import ClusterError, InputError, OarlockError, describe
 from oarlock.runtime.child import Child, Exited, Printed, environment_for
+from oarlock.runtime.local import LOOPBACK
 from oarlock.runtime.stalls import Stalls
 from oarlock.runtime.workers import (
     addresses_of,
     cancellation,
     claimed,
     placement,
-    slots_of,
-    wait_for_workers,
 )
 from oarlock.storage.location import unique_name
 
 BEAT_SECONDS = 2.0
 CAUSE_SECONDS = 1.5
 """When a rank loses a peer, that peer's own account may still be on its way."""
-WAIT_SECONDS = 24 * 3600
-
-Slot = tuple[int, str]
-"""A thread's number, and its worker's address."""
 POLL_SECONDS = 0.5
 HEARTBEAT_SECONDS = 60.0
 """A rank is ended when its client has been silent for this long."""
@@ -40,23 +38,25 @@ HEARTBEAT_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class Program:
+    """What every rank of a group runs."""
+
     module: str
     """Its `main` runs in each rank's process."""
     work: bytes
-    """Pickled. A worker that had to open it would import spaCy."""
+    """It stays pickled until it reaches the rank."""
     gpu: bool
     isolation: str = ""
+    stage: str = "train"
+    """The first word of its tasks' keys."""
 
 
-class Group:
-    def __init__(
-        self, client: Client, program: Program, workers: list[str], stall_seconds: float
-    ) -> None:
-        self._printers: dict[str, int] = {}
+class Group(ABC):
+    """Ranks that are running: what they report, and the first fault among them."""
+
+    def __init__(self, workers: list[str], stall_seconds: float) -> None:
         self.workers = workers
         self.done: dict[int, dict[str, Any]] = {}
-        self._client = client
-        self._channel = f"oarlock-ranks-{unique_name()}"
+        self._printers: dict[str, int] = {}
         self._events: queue.Queue[dict[str, Any]] = queue.Queue()
         self._stalls = Stalls(workers, stall_seconds, time.monotonic())
         self._addresses: dict[int, Any] = {}
@@ -64,30 +64,16 @@ class Group:
         self._first_fault = 0.0
         self._orders: dict[str, Any] = {"beat": 0}
         self._changed = threading.Event()
-        self._control = Variable(self._channel, client=client)
-        self._control.set(self._orders)
-        client.subscribe_topic(self._channel, lambda event: self._events.put(event[1]))
-        self._futures = [
-            client.submit(
-                supervise,
-                program,
-                rank,
-                self._channel,
-                key=f"{self._channel}-{rank}",
-                # A rank must not move to an idle worker. `_look_around` notices a lost one.
-                **{**placement(program.gpu, []), "workers": [worker]},
-            )
-            for rank, worker in enumerate(workers)
-        ]
-        self._beater = threading.Thread(target=self._beat, daemon=True)
-        self._beater.start()
 
     def stop(self) -> None:
         """Have the ranks save a checkpoint after their current step, and end."""
         self._order(stop=True)
 
     def events(self, needed: int) -> Iterator[dict[str, Any]]:
-        """Events, and empty ones in between, until the first `needed` are done. Raises a fault."""
+        """Yield events, and empty ones in between, until the first `needed` ranks are done.
+
+        A rank's fault is raised.
+        """
         looked = time.monotonic()
         while not all(rank in self.done for rank in range(needed)):
             try:
@@ -135,14 +121,8 @@ class Group:
             log.write(level, line if rank == 0 else f"[rank {rank}] {line}")
 
     def _look_around(self) -> None:
-        present, now = addresses_of(self._client), time.monotonic()
-        for rank in list(self._stalls.ranks):
-            if self.workers[rank] not in present:
-                self._lose(rank, "lost its worker")
-            elif (future := self._futures[rank]).status in ("error", "cancelled"):
-                if future.status == "error" and isinstance(error := future.exception(), InputError):
-                    self._fault(0, error)
-                self._lose(rank, f"lost its supervisor ({future.status})")
+        self._check_supervisors()
+        now = time.monotonic()
         for warning in self._stalls.warnings(now):
             log.warning(warning)
         if stalled := self._stalls.overdue(now):
@@ -160,8 +140,67 @@ class Group:
             self._orders = {**self._orders, **orders}
             self._changed.set()
 
+    def _lose_supervisor(self, rank: int, error: BaseException | None, status: str) -> None:
+        if isinstance(error, InputError):
+            self._fault(0, error)
+        self._lose(rank, f"lost its supervisor ({status})")
+
+    @abstractmethod
+    def _check_supervisors(self) -> None:
+        """Note each rank that can no longer report its own end."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    @abstractmethod
+    def __exit__(self, *_: object) -> None:
+        """End the ranks that are still running."""
+
+
+class ClusterGroup(Group):
+    """Ranks under Dask tasks, one on each of some workers. Orders reach them in a variable."""
+
+    def __init__(
+        self, client: Client, program: Program, workers: list[str], stall_seconds: float
+    ) -> None:
+        super().__init__(workers, stall_seconds)
+        self._client = client
+        self._channel = f"oarlock-ranks-{unique_name()}"
+        self._control = Variable(self._channel, client=client)
+        self._control.set(self._orders)
+        client.subscribe_topic(self._channel, lambda event: self._events.put(event[1]))
+        mark = self._channel[-8:]
+        work = client.submit(
+            bytes, program.work, key=f"{program.stage}-assignment-0-{mark}", workers=workers
+        )
+        self._futures = [
+            client.submit(
+                _supervise,
+                replace(program, work=b""),
+                work,
+                rank,
+                self._channel,
+                key=f"{program.stage}-rank-{rank}-{mark}",
+                # A rank must not move to an idle worker. `_check_supervisors` notices a lost one.
+                **{**placement(program.gpu, []), "workers": [worker]},
+            )
+            for rank, worker in enumerate(workers)
+        ]
+        self._beater = threading.Thread(target=self._beat, daemon=True)
+        self._beater.start()
+
+    def _check_supervisors(self) -> None:
+        present = addresses_of(self._client)
+        for rank in list(self._stalls.ranks):
+            future = self._futures[rank]
+            if self.workers[rank] not in present:
+                self._lose(rank, "lost its worker")
+            elif future.status in ("error", "cancelled"):
+                error = future.exception() if future.status == "error" else None
+                self._lose_supervisor(rank, error, future.status)
+
     def _beat(self) -> None:
-        """On a thread of its own, because the client may spend long on copying a model."""
+        """Send the orders, on a thread of its own, as the client may spend long on a copy."""
         for beat in itertools.count(1):
             self._changed.wait(BEAT_SECONDS)
             self._changed.clear()
@@ -170,9 +209,6 @@ class Group:
                 self._control.set({**orders, "beat": beat}, timeout="10 s")
             if orders.get("over"):
                 return
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._order(over=True)
@@ -190,130 +226,78 @@ class Group:
             self._control.delete()
 
 
-class _Lease(Lock):
-    """Dask's lock renews itself for ever, and prints a traceback each time that fails."""
+class ChildGroup(Group):
+    """One rank that is a child of this process."""
 
-    async def _refresh_leases(self) -> None:
-        with suppress(Exception):  # The group reports a lost scheduler.
-            await super()._refresh_leases()
-
-    def abandon(self) -> None:
-        self.loop.add_callback(self.refresh_callback.stop)
-
-
-class Reservation:
-    """Leases on workers, so that two trainings never share one or each hold half of their need."""
-
-    def __init__(self, client: Client, wanted: int, gpu: bool) -> None:
-        self.wanted = wanted
-        self._gpu = gpu
-        self._client = client
-        self._held: dict[Slot, _Lease] = {}
-
-    @property
-    def workers(self) -> list[str]:
-        """One address for each rank. Ranks of one host are neighbours."""
-        return sorted(address for _, address in self._held)
-
-    def form(self, check: Callable[[], None]) -> None:
-        """Hold all that are wanted or, on a smaller cluster, all there are. `check` may raise."""
-        present = self._slots()
-        self._release([slot for slot in self._held if slot not in present])
-        if self._held:
-            self.grow()
-            return
-        wait_for_workers(self._client, self._gpu, check)
-        name = f"Waiting up to {WAIT_SECONDS // 3600} hours for workers that another training holds"
-        with log.phase(name) as wait:
-            while wait.elapsed < WAIT_SECONDS:
-                self.grow()
-                if self._held and len(self._held) >= min(self.wanted, len(self._slots())):
-                    return
-                self._release(list(self._held))
-                check()
-                # Two that collided must not try again at the same moment.
-                time.sleep(0.3 + time.monotonic_ns() % 500 / 1000)
-        raise ClusterError("No workers came free. Add some, or stop the training that holds them.")
-
-    def grow(self, spare: int = 0) -> bool:
-        """Take free workers, up to `spare` more than are wanted. Says whether there were any."""
-        before, most = len(self._held), self.wanted + spare
-        for slot in self._slots() if before < most else ():
-            if slot not in self._held and len(self._held) < most:
-                lock = _Lease(
-                    f"oarlock-{slot[1]}-{slot[0]}",
-                    scheduler_rpc=self._client.scheduler,
-                    loop=self._client.loop,
-                )
-                if lock.acquire(blocking=False):
-                    self._held[slot] = lock
-                else:
-                    lock.abandon()
-        return len(self._held) > before
-
-    def _slots(self) -> list[Slot]:
-        threads = slots_of(self._client, self._gpu)
-        return sorted(
-            (number, address) for address in threads for number in range(threads[address])
+    def __init__(self, program: Program, worker: str, stall_seconds: float) -> None:
+        super().__init__([worker], stall_seconds)
+        self._thread = ThreadPoolExecutor(1)
+        self._relay = self._thread.submit(
+            _relay, program, 0, LOOPBACK, self._events.put, lambda: self._orders
         )
 
-    def _release(self, slots: list[Slot]) -> None:
-        for lock in map(self._held.pop, slots):
-            with suppress(Exception):  # The lease of a lock that cannot be released runs out.
-                lock.abandon()
-                if self._client.status == "running":
-                    lock.release()
-
-    def __enter__(self) -> Self:
-        return self
+    def _check_supervisors(self) -> None:
+        if self._relay.done() and (error := self._relay.exception()):
+            self._lose_supervisor(0, error, describe(error))
 
     def __exit__(self, *_: object) -> None:
-        self._release(list(self._held))
+        self._order(over=True)
+        self._thread.shutdown()
 
 
-def supervise(program: Program, rank: int, channel: str) -> None:
-    """The Dask task that runs one rank as a child process, and relays between it and the client."""
-    worker = get_worker()
-
-    def tell(event: dict[str, Any]) -> None:
-        worker.log_event(channel, {**event, "rank": rank})
-
-    cancelled = cancellation()
+def _supervise(program: Program, work: bytes, rank: int, channel: str) -> None:
+    """Be the Dask task of one rank. The rank is ended when its client has gone or is silent."""
+    worker, cancelled = get_worker(), cancellation()
     control = Variable(channel, client=get_client())
     orders: dict[str, Any] = {}
     heard, polled = time.monotonic(), 0.0
-    with (
-        claimed(program.gpu) as device,
-        Child(
-            program.module,
-            {"OARLOCK_RANK": str(rank), **environment_for(program.isolation, device)},
-        ) as child,
-    ):
-        child.send((program.work, rank, worker.ip))
-        while not cancelled() and time.monotonic() - heard < HEARTBEAT_SECONDS:
-            try:
-                message = child.messages.get(timeout=0.2)
-            except queue.Empty:
-                message = None
-            if isinstance(message, Exited):
-                tell({"kind": "exited", "how": message.how})
-                return
-            if isinstance(message, Printed):
-                tell({"kind": "printed", "line": message.line, "level": message.level})
-            elif message is not None:
-                tell(message)
-            if time.monotonic() - polled > POLL_SECONDS:
-                polled = time.monotonic()
-                try:
-                    latest = control.get(timeout=10)
-                except (TimeoutError, OSError):
-                    continue
-                if latest.get("over"):
-                    return
-                if "addresses" in latest and "addresses" not in orders:
-                    child.send(latest["addresses"])
-                if "stop" in latest and "stop" not in orders:
+
+    def latest_orders() -> dict[str, Any]:
+        nonlocal orders, heard, polled
+        if time.monotonic() - polled > POLL_SECONDS:
+            polled = time.monotonic()
+            with suppress(TimeoutError, OSError):
+                if (latest := control.get(timeout=10)) != orders:
+                    orders, heard = latest, polled
+        is_abandoned = cancelled() or time.monotonic() - heard > HEARTBEAT_SECONDS
+        return {"over": True} if is_abandoned else orders
+
+    tell = partial(worker.log_event, channel)
+    _relay(replace(program, work=work), rank, worker.ip, tell, latest_orders)
+
+
+def _relay(
+    program: Program,
+    rank: int,
+    host: str,
+    send: Callable[[dict[str, Any]], None],
+    latest_orders: Callable[[], dict[str, Any]],
+) -> None:
+    """Run one rank as a child process. Send on what it reports, and pass it its orders."""
+
+    def tell(event: dict[str, Any]) -> None:
+        send({**event, "rank": rank})
+
+    passed: dict[str, Any] = {}
+    with claimed(program.gpu) as device:
+        environment = {"OARLOCK_RANK": str(rank), **environment_for(program.isolation, device)}
+        with Child(program.module, environment) as child:
+            child.send((program.work, rank, host))
+            while not (orders := latest_orders()).get("over"):
+                if "addresses" in orders and "addresses" not in passed:
+                    child.send(orders["addresses"])
+                if "stop" in orders and "stop" not in passed:
                     child.send("stop")
                     tell({"kind": "stopping"})
-                heard = heard if latest == orders else polled
-                orders = latest
+                passed = orders
+                try:
+                    message = child.messages.get(timeout=0.2)
+                except queue.Empty:
+                    continue
+                if isinstance(message, Exited):
+                    tell({"kind": "exited", "how": message.how})
+                    return
+                if isinstance(message, Printed):
+                    tell({"kind": "printed", "line": message.line, "level": message.level})
+                else:
+                    tell(message)

@@ -21,14 +21,18 @@ from distributed.utils import get_ip, get_ip_interface
 
 from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError, describe
+from oarlock.runtime import dashboard
 from oarlock.runtime.child import ONE_THREAD, close_children, usable_cores, wake_when_orphaned
 from oarlock.runtime.cuda import usable_devices
 from oarlock.runtime.keys import make_keys
 from oarlock.runtime.workers import gpu_worker
 
 LOOPBACK = "127.0.0.1"
-NO_DASHBOARD = f"{LOOPBACK}:0"
-"""Dask serves HTTP whether or not there is a dashboard, and by default on every interface."""
+HTTP_ADDRESS = f"{LOOPBACK}:0"
+"""A free port on loopback. Dask serves HTTP whether or not there is a dashboard.
+
+By default it does so on every interface.
+"""
 JOIN_SECONDS = 120.0
 LEAVE_SECONDS = 30.0
 
@@ -43,22 +47,24 @@ def local_cluster(
     devices: Sequence[str] = (),
     host: str = LOOPBACK,
     security: Security | None = None,
+    has_dashboard: bool = False,
 ) -> Iterator[Client]:
-    """Enter this on a thread of its own, which is left deaf to signals.
+    """Run a cluster here. Enter this on a thread of its own, which is left deaf to signals.
 
     Loopback is open to the machine's other users, so even there a connection needs the key.
     """
     with (
         spawning_workers(),
+        dashboard.serving(has_dashboard),
         LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
             host=host,
             security=security or make_keys(),
             preload=[__name__],
-            dashboard_address=NO_DASHBOARD,
-            worker_dashboard_address=NO_DASHBOARD,
-            scheduler_kwargs={"dashboard": False},
+            dashboard_address=HTTP_ADDRESS,
+            worker_dashboard_address=HTTP_ADDRESS,
+            scheduler_kwargs={"dashboard": has_dashboard},
             silence_logs=logging.CRITICAL,
             # The work is done by the workers' children, whose memory Dask does not see.
             memory_limit=0,
@@ -86,7 +92,7 @@ def dask_setup(worker: object) -> None:
 
 @contextmanager
 def spawning_workers() -> Iterator[None]:
-    """The settings for workers that are started from this thread."""
+    """Hold the settings for workers that are started from this thread."""
     _shield_from_signals()
     # They hold for the whole process, so they stay until the last of several clusters has closed.
     with _spawning_lock:
@@ -149,7 +155,7 @@ def _main_hidden() -> Iterator[None]:
 
 
 def offer_workers(options: spec.Worker) -> None:
-    """`oarlock worker`."""
+    """Offer this machine's cores or GPUs to a scheduler, as `oarlock worker` does."""
     if options.gpu:
         serve_workers(options.address, 0, usable_devices()[: options.workers])
     else:
@@ -159,8 +165,9 @@ def offer_workers(options: spec.Worker) -> None:
 def serve_workers(
     address: str, cpus: int, devices: Sequence[str], security: Security | None = None
 ) -> None:
-    """Until the scheduler closes. Each worker listens on the interface that leads to it."""
-    kinds: list[dict[str, Any]] = [*[{}] * cpus, *map(gpu_worker, devices)]
+    """Run workers until the scheduler closes. Each listens on the interface that leads to it."""
+    kinds: list[dict[str, Any]] = [{} for _ in range(cpus)]
+    kinds += map(gpu_worker, devices)
     stop, joined, over = threading.Event(), threading.Event(), Future[None]()
 
     def serve() -> None:
@@ -219,7 +226,7 @@ async def _serve(
             death_timeout=JOIN_SECONDS,
             preload=[__name__],
             dashboard=False,
-            dashboard_address=NO_DASHBOARD,
+            dashboard_address=HTTP_ADDRESS,
             silence_logs=logging.CRITICAL,
             **kind,
         )

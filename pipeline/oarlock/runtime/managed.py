@@ -19,8 +19,9 @@ from distributed import Client, LocalCluster, Security
 
 from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError, OarlockError, describe
+from oarlock.runtime import dashboard
 from oarlock.runtime.keys import make_keys
-from oarlock.runtime.local import NO_DASHBOARD
+from oarlock.runtime.local import HTTP_ADDRESS
 from oarlock.runtime.workers import RESOURCE, Gpus, slots_of
 from oarlock.storage.location import unique_name
 from oarlock.threads import every
@@ -32,7 +33,7 @@ _NAMED = {
     "slurm": "dask_jobqueue.SLURMCluster",
     "kubernetes": "dask_kubernetes.operator.KubeCluster",
 }
-_QUIET_WORKER = ["--no-dashboard", "--dashboard-address", NO_DASHBOARD]
+_QUIET_WORKER = ["--no-dashboard", "--dashboard-address", HTTP_ADDRESS]
 _WITH_GPU = ["--resources", f"{RESOURCE}=1"]
 _ASKS_FOR_GPU = re.compile(r"(?:^|\s)(?:--gpus|-G|--(?:gres|tres-per-task)[=\s]+\S*gpu)")
 _GRES = re.compile(r"\s*--gres[=\s]+(\S+)\s*")
@@ -60,26 +61,34 @@ def cluster_class(kind: str) -> type:
     return found
 
 
-def start_cluster(settings: spec.ClusterOptions, keys: Callable[[], Security]) -> tuple[Any, Scale]:
-    """A cluster without workers, where the class allows that."""
+def start_cluster(
+    settings: spec.ClusterOptions, keys: Callable[[], Security], has_dashboard: bool = False
+) -> tuple[Any, Scale]:
+    """Start a cluster, without workers if its class allows that. Return it, and how to scale it."""
     made = cluster_class(settings.kind)
     if hasattr(made, "job_cls"):
-        return _job_queue(made, settings, keys)
+        with dashboard.serving(has_dashboard):
+            return _job_queue(made, settings, keys, has_dashboard)
+    if has_dashboard:
+        raise InputError(
+            f"--dashboard is for local workers and job queues. Leave it out, and ask "
+            f"{settings.kind} for its own dashboard in [cluster.options]."
+        )
     if made.__name__ == "KubeCluster":
         return _kubernetes(made, settings)
     return _other(made, settings, keys)
 
 
 def _job_queue(
-    made: Any, settings: spec.ClusterOptions, keys: Callable[[], Security]
+    made: Any, settings: spec.ClusterOptions, keys: Callable[[], Security], has_dashboard: bool
 ) -> tuple[Any, Scale]:
     """A job is one worker, each of whose threads supervises a process."""
     options = {"cores": 1, **settings.options, "processes": 1}
     options.setdefault("memory", f"{4 * options['cores']}GB")
     options["security"] = options.get("security") or keys()
     options["worker_extra_args"] = [*_QUIET_WORKER, *options.get("worker_extra_args", [])]
-    quiet = {"dashboard": False, "dashboard_address": NO_DASHBOARD}
-    options["scheduler_options"] = {**quiet, **options.get("scheduler_options", {})}
+    pages = {"dashboard": has_dashboard, "dashboard_address": HTTP_ADDRESS}
+    options["scheduler_options"] = {**pages, **options.get("scheduler_options", {})}
     cluster = made(**options)
     cpu_job = cluster.new_spec
     changed = {**cpu_job["options"], **settings.gpu_options}
@@ -178,7 +187,7 @@ def _other(
         raise InputError(f"{settings.kind} has one kind of worker. Leave out cluster.gpu_options.")
     options = dict(settings.options)
     if issubclass(made, LocalCluster):
-        quiet = {"dashboard_address": NO_DASHBOARD, "worker_dashboard_address": NO_DASHBOARD}
+        quiet = {"dashboard_address": HTTP_ADDRESS, "worker_dashboard_address": HTTP_ADDRESS}
         options = {"n_workers": 0, "threads_per_worker": 1, **quiet, **options}
         keys = make_keys
     is_decided = options.keys() & {"security", "protocol"}
@@ -195,9 +204,9 @@ def _other(
 
 @contextmanager
 def managed_cluster(
-    settings: spec.ClusterOptions, gpus: Gpus, shared: Path
+    settings: spec.ClusterOptions, gpus: Gpus, shared: Path, has_dashboard: bool = False
 ) -> Iterator[tuple[Client, Callable[[bool], None]]]:
-    """Its client, and a function that gets the workers of the GPU role or else the CPU role.
+    """Start a cluster. Give its client, and a function that gets the GPU or the CPU workers.
 
     `shared` is a folder that the workers see, in which the cluster's key lies while it runs.
     """
@@ -209,7 +218,7 @@ def managed_cluster(
             return make_keys(Path(stack.enter_context(folder)))
 
         with log.phase(f"Starting a {settings.kind} cluster"), _blamed_on(settings):
-            cluster, scale = start_cluster(settings, keys)
+            cluster, scale = start_cluster(settings, keys, has_dashboard)
             stack.callback(_close, cluster)
             client = stack.enter_context(Client(cluster, set_as_default=False))
         scaler = _Scaler(client, settings, scale, gpus.count)

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -22,18 +22,22 @@ class Chunk:
 
     @property
     def units(self) -> int:
+        """Its size."""
         return self.stop - self.start
 
     def cut(self, units: int) -> tuple["Chunk", "Chunk"]:
+        """Return its first units, and the rest."""
         middle = self.start + units
         return replace(self, stop=middle), replace(self, start=middle)
 
 
 Partition = list[Chunk]
+Inputs = Sequence[Any]
+"""The values of the tasks that a partition depends on."""
 
 
 class Task(Protocol):
-    """Pickled once and sent to every process that works on it."""
+    """Work that can be done on any partition. It is pickled once, and sent to each process."""
 
     @property
     def isolation(self) -> str:
@@ -45,14 +49,20 @@ class Task(Protocol):
     def prepare(self) -> None:
         """Load what is needed, if anything. Its time is start-up, not cost per unit."""
 
-    def run(self, partition: Partition) -> Any:
-        """Do the work, write any bulk to storage, and return something small."""
+    @property
+    def run(self) -> Callable[..., Any]:
+        """Takes a partition and its inputs, writes any bulk to storage, and returns a result."""
 
-    def give_up(self, chunk: Chunk, cause: str) -> Any:
-        """The result for one unit that has killed its process twice. Raise if there is none."""
+    @property
+    def give_up(self) -> Callable[..., Any]:
+        """Takes a chunk that has killed its process twice, how it died, and its inputs.
+
+        It returns the result for that chunk, or raises if there can be none.
+        """
 
 
 def units_of(partition: Iterable[Chunk]) -> int:
+    """Return the size of some chunks together."""
     return sum(chunk.units for chunk in partition)
 
 
@@ -70,7 +80,7 @@ def take(waiting: deque[Chunk], units: int) -> Partition:
 
 
 def divide(partition: Partition, ways: int = 8) -> list[Partition]:
-    """Smaller partitions with the same units. Each death costs a restart, hence more than two."""
+    """Split a partition into smaller ones. Each death costs a restart, hence more than two."""
     if len(partition) > 1:
         step = -(-len(partition) // ways)
         return [partition[index : index + step] for index in range(0, len(partition), step)]
@@ -82,6 +92,8 @@ def divide(partition: Partition, ways: int = 8) -> list[Partition]:
 
 @dataclass(frozen=True)
 class Measured:
+    """A partition's result, and what it cost."""
+
     value: Any
     seconds: float = 0.0
     cpu_seconds: float = 0.0
@@ -90,13 +102,14 @@ class Measured:
     """Bytes by which the process grew."""
 
 
-def measured(task: Task, partition: Partition) -> Measured:
+def measured(task: Task, partition: Partition, inputs: Inputs = ()) -> Measured:
+    """Run a partition in this process, and measure its time and memory."""
     began = time.perf_counter()
     task.prepare()
     process = psutil.Process()
     size, peak = process.memory_info().rss, _peak()
     start, cpu = time.perf_counter(), time.process_time()
-    value = task.run(partition)
+    value = task.run(partition, *inputs)
     seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
     reached = _peak() if _peak() > peak else process.memory_info().rss
     return Measured(value, seconds, cpu, start - began, max(reached - size, 0))

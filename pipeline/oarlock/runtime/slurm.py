@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from oarlock import log
 from oarlock.errors import ClusterError
+from oarlock.runtime import dashboard
 from oarlock.runtime.cuda import usable_devices
 from oarlock.runtime.signals import on_stop_signals
 from oarlock.runtime.workers import addresses_of
@@ -66,18 +67,25 @@ class SlurmTask:
         serve_workers(address, _cores(), devices, keys_in(self.folder))
 
     @contextmanager
-    def lead(self, gpus: bool) -> Iterator["Client"]:
+    def lead(self, gpus: bool, has_dashboard: bool = False) -> Iterator["Client"]:
+        """In the first task, run the scheduler, and give its client once the others have joined."""
         from oarlock.runtime.keys import make_keys
         from oarlock.runtime.local import local_cluster
 
         devices = _devices() if gpus else []
+        if has_dashboard:
+            dashboard.check_installed()
         with ExitStack() as stack:
             self.folder.mkdir(mode=0o700)
             stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
-            cluster = local_cluster(_cores(), devices, _host(), make_keys(self.folder))
+            cluster = local_cluster(
+                _cores(), devices, _host(), make_keys(self.folder), has_dashboard
+            )
             with log.phase("Starting the scheduler"), ThreadPoolExecutor(1) as thread:
                 client = thread.submit(stack.enter_context, cluster).result()
             Location.of(self.folder / _ADDRESS).write(client.scheduler.address.encode())
+            if has_dashboard:
+                dashboard.announce(client)
             self._gather(client, _cores() + len(devices))
             yield client
 

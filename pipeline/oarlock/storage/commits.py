@@ -34,6 +34,10 @@ class LeaseLost(OarlockError):
     """A newer writer has taken the folder over."""
 
 
+class LeaseHeld(InputError):
+    """Another process is writing the folder."""
+
+
 @dataclass(frozen=True)
 class Format:
     kind: str
@@ -178,7 +182,7 @@ def _wait_until_free(root: Location, lease: Location) -> None:
             if holder.get("released") or _has_died(holder):
                 return
             if holder != first and holder:
-                raise InputError(
+                raise LeaseHeld(
                     f"{root} is being written by process {holder['pid']} on "
                     f"{holder['machine'].split()[0]}. Wait for it, or choose another output."
                 )

@@ -19,7 +19,12 @@ def fingerprint(*values: Any) -> str:
 
 def digest(file: Location) -> str:
     with file.open() as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
+        return stream_digest(stream)
+
+
+def stream_digest(stream: Any) -> str:
+    """Return the SHA-256 of what is left in a binary stream."""
+    return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def folder_fingerprint(folder: Location) -> str:

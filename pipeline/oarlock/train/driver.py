@@ -1,77 +1,83 @@
 """Keeps a training going: forms groups of ranks, commits what they save, and replaces them."""
 
-import math
+import itertools
 import os
 import pickle
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from oarlock import log
 from oarlock.errors import ClusterError, Interrupted
-from oarlock.registry.folder import RunFolder, Training
-from oarlock.runtime.cluster import Cluster
-from oarlock.runtime.group import Group, Program, Reservation
-from oarlock.runtime.signals import stop_requests
+from oarlock.registry.folder import OutputFolder
+from oarlock.registry.state import Training
+from oarlock.runtime.cluster import Timeline
+from oarlock.runtime.group import Group, Program
+from oarlock.runtime.reservation import Reservation, ThisWorker
 from oarlock.storage.outages import StorageOut
 from oarlock.threads import Background
 from oarlock.train.display import Display, say_pace
-from oarlock.train.rank.state import Assignment
+from oarlock.train.rank.assignment import Assignment
 
 MOST_FAILURES = 5
-"""Groups in a row that may fail without reaching a new checkpoint."""
+"""How many groups in a row may fail without reaching a new checkpoint."""
 REGROUP_SECONDS = 3.0
 
 
 class Driver:
+    """Drives one training's ranks, on the workers that are held for it."""
+
     def __init__(
-        self, cluster: Cluster, work: Assignment, folder: RunFolder, training: Training
+        self,
+        work: Assignment,
+        folder: OutputFolder,
+        training: Training,
+        workers: Reservation | ThisWorker,
+        gpu: bool,
+        stop_cause: Callable[[], str | None],
+        timeline: Timeline,
     ) -> None:
-        self._cluster = cluster
-        self._gpu = cluster.has_gpus
-        self._client = cluster.client(self._gpu)
+        """`stop_cause` names why the training is to save and stop, once it is."""
         self._work = work
         self._options = work.options
         self._folder = folder
         self._training = training
-        self._signals: list[str] = []
-        self._size = 0
+        self._workers = workers
+        self._gpu = gpu
+        self._stop_cause = stop_cause
+        self._timeline = timeline
 
-    def run(self) -> None:
-        """Until the training is finished. Raises `Interrupted` if it is stopped before that."""
-        training = self._training
-        failures = generation = 0
-        workers = self._cluster.limit(self._gpu)
-        ranks = min(training.shares, workers)
-        spare = 0 if self._options.dry_run or self._work.solves else min(workers - ranks, ranks)
-        with (
-            stop_requests() as self._signals,
-            Reservation(self._client, ranks, self._gpu) as reservation,
-        ):
-            while True:
-                self._cluster.client(self._gpu)  # Waits, if the cluster has to replace its workers.
-                reservation.form(self._check_not_stopped)
-                reservation.grow(spare)
-                generation += 1
-                reached = training.state.step
-                try:
-                    self._generation(reservation, generation)
-                except StorageOut:
-                    raise
-                except ClusterError as error:
-                    self._check_not_stopped()
-                    failures = 1 if training.state.step > reached else failures + 1
-                    if failures >= MOST_FAILURES or self._client.status != "running":
-                        raise ClusterError(
-                            f"{error}\nGiving up after {log.plural(failures, 'failure')}, "
-                            f"with step {training.state.step} saved."
-                        ) from None
-                    log.debug(log.traceback_of(error))
-                    log.warning(f"{error}\nGoing on from step {training.state.step}.")
-                    continue
-                if training.state.finished or self._options.dry_run:
-                    return
-                self._check_not_stopped(rank_asked=len(reservation.workers) == self._size)
+    def run(self, spare: int = 0, wait_for_workers: Callable[[], object] = lambda: None) -> None:
+        """Finish the training, with up to `spare` further workers as evaluators.
+
+        It raises `Interrupted` if it is stopped before that.
+        """
+        training, failures = self._training, 0
+        for generation in itertools.count(1):
+            wait_for_workers()
+            self._workers.form(self._check_not_stopped)
+            self._workers.grow(spare)
+            size, reached = len(self._workers.workers), training.state.step
+            try:
+                self._generation(generation)
+            except StorageOut:
+                raise
+            except ClusterError as error:
+                self._check_not_stopped()
+                failures = 1 if training.state.step > reached else failures + 1
+                if failures >= MOST_FAILURES or not self._workers.is_connected:
+                    raise ClusterError(
+                        f"{error}\nGiving up after {log.plural(failures, 'failure')}, "
+                        f"with step {training.state.step} saved."
+                    ) from None
+                log.debug(log.traceback_of(error))
+                log.warning(f"{error}\nGoing on from step {training.state.step}.")
+                continue
+            if training.state.finished or self._options.dry_run:
+                return
+            # The ranks stop early to take in a new worker, or because one of them was signalled.
+            self._check_not_stopped(rank_asked=len(self._workers.workers) == size)
 
     def _check_not_stopped(self, rank_asked: bool = False) -> None:
         cause = self._stop_cause() or ("a signal to a rank" if rank_asked else None)
@@ -81,17 +87,12 @@ class Driver:
                 "The same command resumes."
             )
 
-    def _stop_cause(self) -> str | None:
-        is_late = time.monotonic() - self._cluster.began > (self._options.max_time or math.inf)
-        return "--max-time" if is_late else next(iter(self._signals), self._cluster.halted_by)
-
-    def _generation(self, reservation: Reservation, generation: int) -> None:
+    def _generation(self, generation: int) -> None:
         training, folder = self._training, self._folder
         if not self._options.dry_run:
             folder.admit_group(training)
-        workers = reservation.workers
-        self._size = len(workers)
-        ranks = min(len(workers), reservation.wanted)
+        workers = self._workers.workers
+        ranks = min(len(workers), self._workers.wanted)
         work = replace(
             self._work,
             state=training.state,
@@ -107,19 +108,17 @@ class Driver:
         program = Program("oarlock.train.rank.process", pickle.dumps(work), self._gpu, isolation)
         try:
             with (
-                Group(self._client, program, workers, work.options.stall_timeout) as group,
-                Display(training.state.step, workers, ranks, self._cluster.timeline) as display,
+                self._workers.start(program, work.options.stall_timeout) as group,
+                Display(training.state.step, workers, ranks, self._timeline) as display,
             ):
-                self._watch(work, group, reservation, display)
+                self._watch(work, group, display)
         finally:
             if not self._options.dry_run:
                 folder.catch_up(training)
         say_pace(group.done[0], ranks, self._gpu, final=True)
 
-    def _watch(
-        self, work: Assignment, group: Group, reservation: Reservation, display: Display
-    ) -> None:
-        looked, training = time.monotonic(), False
+    def _watch(self, work: Assignment, group: Group, display: Display) -> None:
+        looked, has_begun = time.monotonic(), False
         # Copying a model to slow storage must not hold up the progress that is shown.
         with Background() as committer:
             for event in group.events(work.ranks):
@@ -129,20 +128,20 @@ class Driver:
                 elif kind == "ready" and leads:
                     self._announce(event, work)
                     display.begin_training()
-                    training = True
+                    has_begun = True
                 elif kind == "pace" and leads and (self._gpu or work.ranks > 1):
                     say_pace(event, work.ranks, self._gpu, final=False)
                 elif kind == "saved":
                     committer.add(self._folder.catch_up, self._training)
                 committer.check()
                 if self._stop_cause():
-                    if not training:
+                    if not has_begun:
                         self._check_not_stopped()
                     group.stop()
-                if training and time.monotonic() - looked > REGROUP_SECONDS:
+                if has_begun and time.monotonic() - looked > REGROUP_SECONDS:
                     looked = time.monotonic()
                     self._folder.check_lease()
-                    if reservation.grow():
+                    if self._workers.grow():
                         log.info("A worker has joined. Training will go on with it.")
                         group.stop()
 

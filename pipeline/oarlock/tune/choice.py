@@ -1,33 +1,53 @@
 """Which recipe has won, and whether that is more than luck. No clock and no test set enters."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import mean
 from typing import Any
 
 import numpy
 
 from oarlock import log
-from oarlock.errors import describe
+from oarlock.report.search import RecipeRow
 from oarlock.tune.settings import cell_of, name_of
 from oarlock.tune.trials import Trial
-
-Group = Sequence[Trial]
-"""One recipe's trials: each of its seeds on each fold."""
 
 SMALL_GAIN = 0.005
 
 
-def scores_of(group: Group) -> list[float]:
-    return [trial.score for trial in group if trial.score is not None]
+@dataclass(frozen=True)
+class RecipeScores:
+    """The dev scores of one recipe's trials."""
+
+    recipe_number: int
+    scores: list[float]
+    is_complete: bool
+    """Whether each of its trials has a score."""
 
 
-def ranked(groups: Sequence[Group]) -> list[Group]:
-    """Best first, and of equals the earlier. One that lacks a score is behind all others."""
-    scored = [group for group in groups if scores_of(group)]
-    return sorted(scored, key=lambda one: (len(scores_of(one)) < len(one), -mean(scores_of(one))))
+def scores_of(trials: Sequence[Trial]) -> list[float]:
+    """Return the scores of those trials that have one."""
+    return [trial.score for trial in trials if trial.score is not None]
 
 
-def verdict(order: Sequence[Group]) -> str:
+def scores_of_recipe(*trials: Trial) -> RecipeScores:
+    """Gather the scores of one recipe, from its trial for each seed on each fold."""
+    scores = scores_of(trials)
+    return RecipeScores(trials[0].recipe_number, scores, len(scores) == len(trials))
+
+
+def best_first(*recipes: RecipeScores) -> list[int]:
+    """Return the numbers of the recipes that have a score. Of equals, the earlier comes first.
+
+    One that lacks the score of a trial is behind all that have every one.
+    """
+    scored = [recipe for recipe in recipes if recipe.scores]
+    scored.sort(key=lambda recipe: (not recipe.is_complete, -mean(recipe.scores)))
+    return [recipe.recipe_number for recipe in scored]
+
+
+def verdict(order: Sequence[Sequence[Trial]]) -> str:
+    """Say which recipe has won, and whether its lead is beyond seed noise. The best is first."""
     from scipy import stats
 
     best = scores_of(order[0])
@@ -53,7 +73,7 @@ def verdict(order: Sequence[Group]) -> str:
 
 
 def more_data(sizes: Sequence[tuple[int, float]], is_whole: bool) -> str:
-    """`sizes` are numbers of training documents, each with its dev score."""
+    """Say whether more data would pay, from the dev score at each number of training documents."""
     if len(sizes) < 2:
         return "There is no learning curve: the data or the budget was too small for one."
     listed = ", ".join(
@@ -61,17 +81,16 @@ def more_data(sizes: Sequence[tuple[int, float]], is_whole: bool) -> str:
     )
     gain = sizes[-1][1] - sizes[-2][1]
     advice = "is likely to pay" if gain > SMALL_GAIN else "of the same kind may not pay"
-    cut = (
-        ""
-        if is_whole
-        else " The budget cut the smaller trainings short, so they may score too low."
-    )
-    return f"The winner scores {listed}. More annotation {advice}.{cut}"
+    said = f"The winner scores {listed}. More annotation {advice}."
+    if is_whole:
+        return said
+    return f"{said} The budget cut the smaller trainings short, so they may score too low."
 
 
 def status_of(trial: Trial) -> str:
+    """Say in a few words how a trial has ended."""
     if trial.error:
-        return f"failed: {describe(trial.error).splitlines()[0]}"
+        return f"failed: {str(trial.error).splitlines()[0]}"
     if trial.score is None:
         return "not started"
     if trial.is_finished and trial.training and trial.steps == trial.training.state.step - 1:
@@ -79,29 +98,27 @@ def status_of(trial: Trial) -> str:
     return "stopped by the budget" if trial.is_due else "stopped early"
 
 
-def summary(groups: Sequence[Group], order: Sequence[Group]) -> dict[str, Any]:
-    """For the report."""
-    rest = [group for group in ranked(groups) if group not in order]
-    rows = [
-        {
-            "name": name_of(group[0].settings),
-            "scores": scores_of(group),
-            "steps": max(trial.steps for trial in group),
-            "remark": "; ".join(sorted(set(map(status_of, group)) - {"finished"})),
-        }
-        for group in [*order, *rest, *(group for group in groups if not scores_of(group))]
-    ]
-    curves = [(name_of(trial.settings), trial.curve) for group in groups for trial in group]
-    return {"verdict": verdict(order), "recipes": rows, "curves": curves}
+def recipe_rows(recipes: Sequence[Sequence[Trial]], order: Sequence[int]) -> list[RecipeRow]:
+    """Return the report's table: the recipes in `order`, then those that stopped or failed."""
+    ranking = best_first(*(scores_of_recipe(*trials) for trials in recipes))
+    rows = []
+    for number in dict.fromkeys([*order, *ranking, *range(len(recipes))]):
+        trials = recipes[number]
+        remark = "; ".join(sorted(set(map(status_of, trials)) - {"finished"}))
+        steps = max(trial.steps for trial in trials)
+        rows.append(RecipeRow(name_of(trials[0].settings), scores_of(trials), steps, remark))
+    return rows
 
 
 def table(trials: Sequence[Trial]) -> list[list[Any]]:
+    """Return the rows of `trials.csv`, with its header."""
     keys = list(dict.fromkeys(key for trial in trials for key in trial.settings))
     rows: list[list[Any]] = [
         ["recipe", *keys, "seed", "fold", "steps", "score", "status", "folder"]
     ]
     for trial in trials:
         settings = [cell_of(trial.settings[key]) if key in trial.settings else "" for key in keys]
-        facts = trial.seed, trial.fold, trial.steps, trial.score, status_of(trial), trial.root
+        folder = trial.layout.root if trial.layout else None
+        facts = trial.seed, trial.fold, trial.steps, trial.score, status_of(trial), folder
         rows.append([name_of(trial.settings), *settings, *facts])
     return rows

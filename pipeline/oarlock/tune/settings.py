@@ -3,16 +3,14 @@
 import json
 from collections.abc import Mapping, Sequence
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from thinc.api import Config
-
-from oarlock.recipe.recipe import leaves
+if TYPE_CHECKING:
+    from thinc.api import Config
 
 Settings = dict[str, Any]
-"""Overrides of the default config and, without a dot in their names, wishes for a generated one."""
+"""Overrides of the default config and, if their names have no dot, options for generating it."""
 
-WISHES = ("encoder", "vectors", "network")
 _AVERAGED = {"training.optimizer.use_averages": True}
 _TOK2VEC = "components.tok2vec.model"
 _FOR_NETWORKS: list[Settings] = [
@@ -29,12 +27,15 @@ _FOR_NETWORKS: list[Settings] = [
 
 
 def grid(tries: Mapping[str, Sequence[Any]]) -> list[Settings]:
+    """Return every combination of the values to try, each once."""
     every = (dict(zip(tries, values, strict=True)) for values in product(*tries.values()))
     return list({name_of(settings): settings for settings in every}.values())
 
 
-def short_list(config: Config, is_generated: bool) -> list[Settings]:
-    """The default comes first. Settings that the config lacks are left out."""
+def short_list(config: "Config", is_generated: bool) -> list[Settings]:
+    """Return a few recipes, the default first. Settings that the config lacks are left out."""
+    from oarlock.recipe.recipe import leaves
+
     values, section = dict(leaves(config.interpolate())), config.get("oarlock", {})
     if solver := section.get("solver"):
         found: list[Settings] = [{"oarlock.solver": "svm" if solver == "logistic" else "logistic"}]
@@ -51,6 +52,7 @@ def short_list(config: Config, is_generated: bool) -> list[Settings]:
 
 
 def name_of(settings: Settings) -> str:
+    """Return a recipe's name, which lists its settings as briefly as tells them apart."""
     shown = (f"{key.rpartition('.')[2]}={cell_of(value)}" for key, value in settings.items())
     ends = [key.rpartition(".")[2] for key in settings]
     if len(set(ends)) < len(ends):
@@ -59,4 +61,5 @@ def name_of(settings: Settings) -> str:
 
 
 def cell_of(value: Any) -> str:
+    """Return a setting's value as `--try` takes it."""
     return value if isinstance(value, str) else json.dumps(value)

@@ -1,204 +1,223 @@
-"""Trials: ordinary trainings, each on one worker and in a folder of its own."""
+"""A trial: an ordinary training on one worker, in a folder of its own, as one Dask task.
+
+The task holds the folder's lease and supervises the one rank. When Dask repeats it after a lost
+worker, it goes on from the last checkpoint. Nothing here needs spaCy.
+"""
 
 import logging
-import math
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
-from copy import copy
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
 
-from oarlock import log, spec
+from oarlock import log
 from oarlock.corpus.manifest import Corpus
-from oarlock.errors import ClusterError, Interrupted, describe, machine_fault
-from oarlock.recipe.recipe import Recipe
-from oarlock.registry.folder import RunFolder, Training
-from oarlock.runtime.cluster import Cluster
-from oarlock.runtime.signals import stop_requests
-from oarlock.runtime.workers import Gpus, addresses_of, wait_for_workers
-from oarlock.storage import commits
-from oarlock.storage.fingerprint import fingerprint
-from oarlock.storage.location import Location
+from oarlock.errors import Interrupted, OarlockError, describe, machine_fault
+from oarlock.registry.folder import OutputFolder
+from oarlock.registry.layout import FolderLayout
+from oarlock.registry.migration import read_state
+from oarlock.registry.state import Training
+from oarlock.runtime.cluster import Timeline
+from oarlock.runtime.graph import teller
+from oarlock.runtime.reservation import Reservation, ThisWorker
+from oarlock.runtime.workers import cancellation
+from oarlock.storage.commits import LeaseHeld
 from oarlock.storage.outages import StorageOut
-from oarlock.train import identity
-from oarlock.train.rank.state import State
-from oarlock.train.stage import run_training
+from oarlock.threads import every
+from oarlock.train.driver import Driver
+from oarlock.train.plan import MAX_STEPS, TrainingPlan
+from oarlock.train.rank.assignment import Assignment
+from oarlock.train.resume import Launch, carry_out, select
 from oarlock.tune.settings import Settings, name_of
 
-BUDGET = "the budget"
+NEWS_SECONDS = 0.5
+LEASE_SECONDS = 120.0
+"""How long a trial waits for an earlier task of the same trial, which is stopping, to end."""
 
 
-@dataclass(eq=False)
+@dataclass
 class Trial:
+    """One recipe with one seed on one fold, and how far it has come."""
+
+    recipe_number: int
     settings: Settings
     seed: int
     fold: int | None
-    recipe: Recipe | None = None
-    corpora: dict[str, Corpus] = field(default_factory=dict)
-    root: Location | None = None
-    training: Training | None = None
-    """As it stood when the trial last stopped."""
-    error: Exception | None = None
+    layout: FolderLayout | None = None
+    """Its folder. It has none if its recipe could not be made."""
+    most_steps: int = 0
+    """The config's own `max_steps`."""
     upto: int | None = None
     """The step at which it is judged, or None for its end."""
+    training: Training | None = None
+    """Its training, as that stood when the trial last stopped."""
+    error: OarlockError | None = None
 
     def __str__(self) -> str:
         fold = "" if self.fold is None else f", fold {self.fold}"
         return f"{name_of(self.settings)} (seed {self.seed}{fold})"
 
-    def place(self, parent: Location, options: spec.TrainingOptions) -> None:
-        """Its folder is named for all that shapes it, so any later search finds it again."""
-        assert self.recipe
-        used = {role: self.corpora[role] for role in self.recipe.roles_read_by_oarlock}
-        shaped = identity.identity(self.recipe, used, options), identity.limits(self.recipe)
-        self.root = parent / fingerprint(shaped, options.ranks)[:12]
+    @property
+    def key(self) -> str:
+        """Its name in the keys of Dask's tasks."""
+        fold = "" if self.fold is None else f"-fold{self.fold}"
+        return f"recipe{self.recipe_number}-seed{self.seed}{fold}"
 
     def look(self) -> None:
-        assert self.root
-        for stored in (commits.latest(self.root, commits.RUN) or {}).get("trainings", [])[-1:]:
-            self.training = Training(**{**stored, "state": State(**stored["state"])})
+        """Read how far it has come from its folder."""
+        if self.layout and (state := read_state(self.layout)):
+            self.training = state.training
 
     @property
     def curve(self) -> list[tuple[int, float]]:
-        every = self.training.state.evaluations if self.training and not self.error else []
+        """Its dev score at each evaluation, up to the step at which it is judged."""
+        scored = self.training.state.evaluations if self.training and not self.error else []
         return [
-            (e["step"], e["score"]) for e in every if self.upto is None or e["step"] <= self.upto
+            (e["step"], e["score"]) for e in scored if self.upto is None or e["step"] <= self.upto
         ]
 
     @property
     def score(self) -> float | None:
+        """The best of those scores."""
         return max((score for _, score in self.curve), default=None)
 
     @property
     def steps(self) -> int:
+        """The number of its last step that counts."""
         taken = max(self.training.state.step - 1, 0) if self.training else 0
         return min(taken, self.upto or taken)
 
     @property
     def is_finished(self) -> bool:
         """Whether its own config has ended it."""
-        if not (self.recipe and self.training and self.training.state.finished):
+        if not (self.training and self.training.state.finished):
             return False
-        limit = self.training.limits["training.max_steps"]
-        return limit == self._most_steps or self.training.state.step - 1 < limit
+        limit = self.training.limits[MAX_STEPS]
+        return limit == self.most_steps or self.training.state.step - 1 < limit
 
     @property
     def is_due(self) -> bool:
         """Whether it has steps to take before it can be judged."""
-        has_arrived = self.upto and self.training and self.training.state.step > self.upto
-        pending = self.training and self.training.state.pending
-        return not (self.error or self.is_finished or (has_arrived and not pending))
-
-    @property
-    def _most_steps(self) -> int:
-        assert self.recipe
-        return identity.limits(self.recipe)["training.max_steps"]
-
-    def train(self, options: spec.TrainingOptions, cluster: Cluster) -> None:
-        assert self.recipe and self.root
-        config = self.recipe.config.copy()
-        if self.upto and not self.recipe.solver:
-            config["training"]["max_steps"] = min(self._most_steps or self.upto, self.upto)
-        try:
-            with RunFolder.open(self.root) as folder:
-                run_training(
-                    replace(self.recipe, config=config), self.corpora, folder, options, cluster
-                )
-        finally:
-            self.look()
+        if self.error or self.is_finished:
+            return False
+        if not (self.upto and self.training):
+            return True
+        return self.training.state.step <= self.upto or bool(self.training.state.pending)
 
 
-class Runner:
-    """Runs trials side by side, until a deadline."""
+@dataclass(frozen=True)
+class News:
+    """What a trial's task tells the client while it runs."""
 
-    def __init__(self, options: spec.TrainingOptions, cluster: Cluster, debug: bool) -> None:
-        self._options = replace(options, keep=1, restart=False, max_time=None)
-        self._max_time = options.max_time
-        self._cluster = cluster
-        self._debug = debug
-        self._running: dict[Trial, tuple[Cluster, log.Reporter]] = {}
-        self._halted_by: str | None = None
-        self._said: set[str] = set()
+    trial: int
+    """Its number among the trials that are being run."""
+    worker: str
+    kind: Literal["started", "progress", "warning"]
+    text: str = ""
+    """A warning, or else the trial's step or what it is waiting for."""
+    activity: str = "starting"
+    """What the worker is doing, for the timeline."""
 
-    def run(self, trials: Sequence[Trial], name: str, deadline: float = math.inf) -> None:
-        """A trial's own failure is noted in it. One of the cluster or the machine is raised."""
-        due = [trial for trial in trials if trial.is_due]
-        if not due or time.monotonic() > deadline:
-            return
-        gpu, reporter, self._halted_by = self._cluster.has_gpus, log.reporter(), None
-        client = self._cluster.client(gpu)
-        wait_for_workers(client, gpu)
-        with (
-            stop_requests() as signals,
-            log.phase(name, len(trials), "trials", len(trials) - len(due)) as shown,
-            ThreadPoolExecutor(self._cluster.size(gpu)) as threads,
-        ):
-            waiting = {threads.submit(self._train, one, client, reporter): one for one in due}
+
+def take_trial(
+    trial: Trial, plan: TrainingPlan, launch: Launch, is_stopped: Callable[[], object]
+) -> Trial:
+    """Train until the trial can be judged or is stopped, and return it as it then stands.
+
+    Its own failure is noted in it. One of the storage or the machine is raised.
+    """
+    trial = replace(trial)
+    trial.look()
+    try:
+        if trial.is_due and not is_stopped():
+            with suppress(Interrupted), _opened(trial, is_stopped) as folder:
+                carry_out(plan, select(plan, folder, lambda: 1), folder, launch)
+    except Exception as error:
+        if isinstance(error, StorageOut) or machine_fault(error):
+            raise
+        log.debug(log.traceback_of(error))
+        trial.error = error if isinstance(error, OarlockError) else OarlockError(describe(error))
+    trial.look()
+    return trial
+
+
+@contextmanager
+def _opened(trial: Trial, is_stopped: Callable[[], object]) -> Iterator[OutputFolder]:
+    assert trial.layout
+    deadline = time.monotonic() + LEASE_SECONDS
+    with ExitStack() as stack:
+        while True:
             try:
-                while waiting:
-                    for future in wait(waiting, 0.2).done:
-                        future.result()
-                        shown.done += 1
-                        self._announce(waiting.pop(future))
-                    is_late = (
-                        self._max_time and time.monotonic() - self._cluster.began > self._max_time
-                    )
-                    causes = [
-                        *signals,
-                        *["--max-time"] * bool(is_late),
-                        *[BUDGET] * (time.monotonic() > deadline),
-                    ]
-                    self._halt(next(iter(causes), None))
-                    shown.detail = self._progress()
-            finally:
-                self._halt(self._halted_by or ("an interruption" if waiting else None))
-            if self._halted_by not in (None, BUDGET):
-                raise Interrupted(f"Stopped by {self._halted_by}. The same command resumes.")
+                folder = stack.enter_context(OutputFolder.open(trial.layout))
+                break
+            except LeaseHeld:
+                if is_stopped():
+                    raise Interrupted("The trial was stopped before it began.") from None
+                if time.monotonic() > deadline:
+                    raise
+        yield folder
 
-    def _halt(self, cause: str | None) -> None:
-        self._halted_by = cause
-        for cluster, _ in list(self._running.values()):
-            cluster.halted_by = cause
 
-    def _progress(self) -> str:
-        phases = (one for _, own in list(self._running.values()) for one in own.phases[:1])
-        steps = [f"{phase.done:,}" if phase.unit == "steps" else "starting" for phase in phases]
-        return f"at steps {', '.join(steps[:8])}" if steps else ""
+@dataclass(frozen=True)
+class TrialTask:
+    """The function of a trial's Dask task. It takes the trial's corpora for train and dev."""
 
-    def _announce(self, trial: Trial) -> None:
-        if trial.error:
-            log.warning(f"the trial {trial} has failed: {describe(trial.error)}")
-        elif trial.score is not None:
-            log.info(
-                f"  {trial}: dev score {trial.score:.4f} after {log.plural(trial.steps, 'step')}"
-            )
+    number: int
+    trial: Trial
+    plan: TrainingPlan
+    gpu: bool
+    topic: str
+    """The name of the graph's messages, and of the variable that says why to stop, if at all."""
+    debug: bool
 
-    def _train(self, trial: Trial, client: Any, parent: log.Reporter) -> None:
-        def pass_on(record: logging.LogRecord) -> None:
-            if (message := record.getMessage()) not in self._said:
-                self._said.add(message)
-                with copy(parent):
-                    log.write(record.levelno, message)
+    def __call__(self, train: Corpus, dev: Corpus) -> list[Trial]:
+        from distributed import Reschedule, Variable, get_client, get_worker
 
-        warnings = logging.Handler(logging.WARNING)
-        warnings.emit = pass_on  # type: ignore[method-assign]
-        warnings.addFilter(lambda record: record.levelno == logging.WARNING)
-        gpus = Gpus(min(self._cluster.gpus.count, 1))
-        with Cluster(spec.ClusterOptions(workers=1), gpus, client) as cluster:
-            cluster.timeline, cluster.halted_by = self._cluster.timeline, self._halted_by
-            with log.Reporter(self._debug, is_shown=False) as own, own.handled_by(warnings):
-                self._running[trial] = cluster, own
-                try:
-                    if not self._halted_by:
-                        with suppress(Interrupted):
-                            trial.train(self._options, cluster)
-                except Exception as error:
-                    if isinstance(error, ClusterError):
-                        addresses_of(client)  # Raises if the scheduler is gone.
-                    if isinstance(error, StorageOut) or machine_fault(error):
-                        raise
-                    trial.error = error
-                finally:
-                    del self._running[trial]
+        address, client, cancelled = get_worker().address, get_client(), cancellation()
+        tell, news = teller(self.topic), partial(News, self.number, address)
+        orders, timeline = Variable(self.topic, client=client), Timeline()
+        stop_cause = None
+
+        def keep_in_touch() -> None:
+            nonlocal stop_cause
+            phase = reporter.phases[0] if reporter.phases else None
+            text = f"{phase.done:,}" if phase and phase.unit == "steps" else "starting"
+            activities = timeline.workers.get(address)
+            tell(news("progress", text, activities[-1].kind if activities else "starting"))
+            with suppress(TimeoutError, OSError):
+                stop_cause = stop_cause or orders.get(timeout=2)
+
+        def cause() -> str | None:
+            return "the end of its search" if cancelled() else stop_cause
+
+        def launch(work: Assignment, folder: OutputFolder, training: Training) -> None:
+            Driver(work, folder, training, ThisWorker(address), self.gpu, cause, timeline).run()
+
+        with Reservation(client, 1, self.gpu, only=address) as reservation:
+            # Two trainings never share a worker, and another may hold this one between its groups.
+            if not reservation.grow() and not orders.get(timeout=10):
+                tell(news("progress", "waiting for a worker", "waiting"))
+                time.sleep(1)
+                raise Reschedule
+            tell(news("started"))
+            with passing_on_warnings(
+                self.debug, lambda text: tell(news("warning", text))
+            ) as reporter:
+                keep_in_touch()
+                with every(NEWS_SECONDS, keep_in_touch):
+                    plan = replace(self.plan, corpora={"train": train, "dev": dev})
+                    return [take_trial(self.trial, plan, launch, cause)]
+
+
+@contextmanager
+def passing_on_warnings(debug: bool, send: Callable[[str], None]) -> Iterator[log.Reporter]:
+    """Keep what a trial says for its own log, and give only its warnings to `send`."""
+
+    def pass_on(record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING:
+            send(record.getMessage())
+
+    with log.Reporter(debug, is_shown=False) as reporter, reporter.calling(pass_on):
+        yield reporter

@@ -7,8 +7,8 @@ import oarlock
 from oarlock import log
 from oarlock.runtime.rank import Rank
 from oarlock.storage.location import Location
+from oarlock.train.rank.assignment import Assignment
 from oarlock.train.rank.loop import train
-from oarlock.train.rank.state import Assignment
 from support import configs, documents
 from support.training import weights
 

@@ -13,9 +13,10 @@ from oarlock.model.device import beside, host_copy
 from oarlock.patches import internals
 from oarlock.patches.corrections import unseen_classes
 from oarlock.patches.tensors import scalers_of
+from oarlock.registry.layout import checkpoint_name
+from oarlock.registry.state import SavedModel, TrainingState
 from oarlock.storage.location import Location
 from oarlock.threads import Background
-from oarlock.train.rank.state import State
 from oarlock.train.rank.step import Replica
 
 _MOMENTS = ("mom1", "mom2", "averages")
@@ -93,10 +94,10 @@ class Saver(Background):
         self._written: Future[None] | None = None
         self._digests: dict[str, str] = {}
 
-    def name_of(self, state: State) -> str:
-        return f"checkpoint-{state.step:08}-{self._tag}{'-end' * state.finished}"
+    def name_of(self, state: TrainingState) -> str:
+        return checkpoint_name(state.step, self._tag, state.finished)
 
-    def save(self, replica: Replica, state: State) -> Future[None]:
+    def save(self, replica: Replica, state: TrainingState) -> Future[None]:
         """The result is there once the checkpoint can be read."""
         if self._written:
             self._written.result()
@@ -105,7 +106,7 @@ class Saver(Background):
         self._written = self.add(self._write, self._state, capture(replica))
         return self._written
 
-    def finish_model(self, model: dict[str, Any], finish: Callable[[], str]) -> None:
+    def finish_model(self, model: SavedModel, finish: Callable[[], str]) -> None:
         """Complete a saved model and its digest, before any checkpoint that names it."""
 
         def run() -> None:
@@ -113,7 +114,7 @@ class Saver(Background):
 
         self.add(run)
 
-    def amend(self, state: State) -> None:
+    def amend(self, state: TrainingState) -> None:
         """Add to the last checkpoint the scores and models that have come in since."""
         now = asdict(state)
         self._state = {**self._state, **{name: now[name] for name in _RESULTS}}

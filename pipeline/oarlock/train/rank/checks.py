@@ -15,8 +15,8 @@ from oarlock.errors import NotAdditive, OarlockError
 from oarlock.model.device import beside, module_of, on_host, reduced
 from oarlock.patches import internals
 from oarlock.patches.tensors import Tensor, component_of, scalers_of
+from oarlock.registry.state import TrainingState
 from oarlock.train.rank.probes import shaken
-from oarlock.train.rank.state import State
 from oarlock.train.rank.step import Replica
 
 FEWEST_STEPS = 20
@@ -40,7 +40,7 @@ class Health:
             if not math.isfinite(loss):
                 raise OarlockError(f"The loss of {name} is {loss} at step {step}. {_NOT_FINITE}")
 
-    def note_gradients(self, state: State) -> None:
+    def note_gradients(self, state: TrainingState) -> None:
         if len(state.with_gradient) < len(self._initial):
             for name, tensor in self._replica.tensors.items():
                 if component_of(name) not in state.with_gradient:
@@ -67,7 +67,7 @@ class Health:
                     "Custom code must change weights alike on all ranks; or use --ranks 1."
                 )
 
-    def check_learning(self, state: State, ending: bool) -> None:
+    def check_learning(self, state: TrainingState, ending: bool) -> None:
         due = state.step >= FEWEST_STEPS and (state.epoch > 0 or ending or state.step >= MOST_STEPS)
         if self._has_checked or not due:
             return

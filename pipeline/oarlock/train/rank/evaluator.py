@@ -24,15 +24,17 @@ from oarlock.evaluate.counts import Tally
 from oarlock.evaluate.scoring import Scoring
 from oarlock.model.config import blamed_on, parse_config
 from oarlock.predict.confidence import DocScores
+from oarlock.registry.layout import model_name
+from oarlock.registry.state import SavedModel
 from oarlock.runtime.rank import Activity
 from oarlock.storage.fingerprint import folder_fingerprint
 from oarlock.storage.location import Location, copy_folder
 from oarlock.threads import every
 from oarlock.train.rank import checkpoints
+from oarlock.train.rank.assignment import Assignment
 from oarlock.train.rank.data import seed_python
 from oarlock.train.rank.examples import ReaderExamples
 from oarlock.train.rank.setup import reader_of, set_up
-from oarlock.train.rank.state import Assignment
 from oarlock.train.rank.step import Replica
 
 BLOCK_TOKENS = 50_000
@@ -146,7 +148,7 @@ class Evaluator:
         self._bytes: int | None = None
 
     def evaluate(self, dev: DevSet, due: dict[str, Any]) -> dict[str, Any]:
-        """`due` is an entry of `State.pending`, whose weights the replica holds."""
+        """`due` is an entry of `TrainingState.pending`, whose weights the replica holds."""
         nlp = self._replica.nlp
         with nlp.use_params(self._replica.optimizer.averages):
             scores, fitted = dev.scores(self._activity)
@@ -164,10 +166,10 @@ class Evaluator:
         score: float | None,
         performance: dict[str, Any],
         fitted: dict[str, Any] | None = None,
-    ) -> dict[str, Any]:
+    ) -> SavedModel:
         """`fitted` is the calibration, which only a model that has just been scored has."""
-        name, nlp = f"model-{step:08}-{self._work.tag}", self._replica.nlp
-        model = {"name": name, "digest": "", "step": step, "score": score}
+        name, nlp = model_name(step, self._work.tag), self._replica.nlp
+        model = SavedModel(name=name, digest="", step=step, score=score)
         nlp.meta["performance"] = performance
         nlp.meta["oarlock"] = {"calibration": fitted} if fitted else {}
         if self._work.options.precision != "fp32":

@@ -30,13 +30,14 @@ from oarlock.model.device import Device
 from oarlock.predict.confidence import Confidence, DocScores
 from oarlock.predict.predictor import Predictor
 from oarlock.recipe.recipe import corpus_block
+from oarlock.registry.layout import checkpoint_name, model_name
 from oarlock.runtime.rank import Rank
 from oarlock.storage.fingerprint import folder_fingerprint
 from oarlock.storage.location import Location, copy_folder
 from oarlock.threads import every
+from oarlock.train.rank.assignment import Assignment
 from oarlock.train.rank.evaluator import weighted_score
 from oarlock.train.rank.setup import initialised, reader_of
-from oarlock.train.rank.state import Assignment
 
 BLOCK_DOCS = 2000
 MOST_NGRAMS = 2
@@ -234,7 +235,7 @@ def _save(nlp: Language, found: dict[str, Any], work: Assignment) -> None:
     update_meta(
         settings, nlp, {"other_scores": scores, "losses": dict.fromkeys(nlp.pipe_names, 0.0)}
     )
-    name = f"model-{0:08}-{work.tag}"
+    name = model_name(0, work.tag)
     with TemporaryDirectory(prefix="oarlock-") as scratch:
         create_before_to_disk_callback(settings["before_to_disk"])(nlp).to_disk(scratch)
         digest = folder_fingerprint(Location.of(scratch))
@@ -245,5 +246,6 @@ def _save(nlp: Language, found: dict[str, Any], work: Assignment) -> None:
     state.record(
         {"score": score, "scores": scores, "performance": nlp.meta["performance"], "model": model}
     )
-    state.step, state.finished, state.checkpoint = 1, True, f"checkpoint-{1:08}-{work.tag}-end"
+    state.step, state.finished = 1, True
+    state.checkpoint = checkpoint_name(1, work.tag, is_final=True)
     (work.folder / f"{state.checkpoint}.json").write_json(asdict(state))

@@ -20,10 +20,10 @@ from oarlock.runtime.rank import Rank
 from oarlock.storage.location import Location, on_local_disk
 from oarlock.threads import Background
 from oarlock.train.rank import checkpoints, linear
+from oarlock.train.rank.assignment import Assignment
 from oarlock.train.rank.checks import Health
 from oarlock.train.rank.evaluator import DevSet, Evaluator, ask_evaluators
 from oarlock.train.rank.setup import set_up
-from oarlock.train.rank.state import Assignment
 from oarlock.train.rank.step import Replica
 
 MOST_PENDING = 2

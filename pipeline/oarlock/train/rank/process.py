@@ -15,7 +15,7 @@ from oarlock.errors import describe, machine_fault
 from oarlock.model.device import Device, faster_blas
 from oarlock.runtime.child import Parent, without_collections
 from oarlock.runtime.rank import LINK, PEERS, SupervisedRank
-from oarlock.train.rank.state import Assignment
+from oarlock.train.rank.assignment import Assignment
 
 LAST_RESORT_SECONDS = 7 * 86400.0
 """The client watches for stalls, and ends its ranks. An evaluator may rightly wait for hours."""

@@ -22,8 +22,8 @@ from oarlock.model.config import blamed_on, parse_config, training_settings
 from oarlock.model.device import Device
 from oarlock.model.loading import TokenizerSpec
 from oarlock.patches.tensors import scalers_of
+from oarlock.recipe.own_reading import OwnReading
 from oarlock.recipe.recipe import (
-    OwnReading,
     corpus_block,
     has_custom_components,
     needs_only_lengths,
@@ -31,10 +31,10 @@ from oarlock.recipe.recipe import (
 )
 from oarlock.runtime.rank import Activity
 from oarlock.train.rank import labels
+from oarlock.train.rank.assignment import Assignment
 from oarlock.train.rank.checks import check_additive, start_alike
 from oarlock.train.rank.data import batches
 from oarlock.train.rank.examples import Examples, ReaderExamples, StagedRows, TableExamples, staged
-from oarlock.train.rank.state import Assignment
 from oarlock.train.rank.step import Replica
 
 _READER = "oarlock.ThisRank.v1"

@@ -21,6 +21,7 @@ from oarlock.predict.predictor import Predictor
 from oarlock.recipe.recipe import has_custom_components
 from oarlock.runtime.rank import Activity
 from oarlock.train.rank import probes
+from oarlock.train.rank.assignment import Assignment
 from oarlock.train.rank.data import (
     LeftOut,
     MicroBatch,
@@ -32,7 +33,6 @@ from oarlock.train.rank.data import (
 )
 from oarlock.train.rank.examples import Examples, TableExamples
 from oarlock.train.rank.gradients import Gradients
-from oarlock.train.rank.state import Assignment
 
 STREAM_SAMPLE = 100
 """As in spaCy, initialisation sees this many examples of a corpus that may never end."""

@@ -1,4 +1,4 @@
-"""What makes two runs the same training, and what may change when one is resumed."""
+"""From a recipe to a plan: what makes two runs the same training, and how many ranks it uses."""
 
 import os
 from collections.abc import Mapping
@@ -6,36 +6,85 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from oarlock import spec
+from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.formats.sources import find_sources
 from oarlock.model.config import training_settings
-from oarlock.recipe.recipe import Recipe, leaves
+from oarlock.recipe.recipe import Recipe, leaves, needs_only_lengths
+from oarlock.registry.state import TrainingState
 from oarlock.storage.fingerprint import digest, fingerprint
 from oarlock.storage.location import version_of
-from oarlock.train.rank.state import State
+from oarlock.train.plan import LIMITS, TrainingPlan
+from oarlock.train.rank.data import worthwhile_shares
 
-_LIMITS = ("training.max_steps", "training.max_epochs", "training.patience")
 _PATH_KEYS = ("source", "path", "vectors", "init_tok2vec", "vocab_data", "name", "kb_path")
 
 
-def identity(
+PLANNED_STEPS = 2000
+"""Batch sizes often grow. The number of shares is chosen for this many steps at most."""
+
+
+def plan_of(
+    recipe: Recipe, corpora: Mapping[str, Corpus], options: spec.TrainingOptions
+) -> TrainingPlan:
+    """Return the plan for training a recipe. A test set among the corpora plays no part in it."""
+    read = {role: corpora[role] for role in recipe.roles_read_by_oarlock}
+    settings = recipe.config.interpolate()
+    return TrainingPlan(
+        config=recipe.config.to_str(),
+        code=recipe.code,
+        corpora={role: corpus for role, corpus in corpora.items() if role != "test"},
+        roles_read=tuple(read),
+        options=options,
+        identity=_identity(recipe, read, options),
+        limits={name: one for name, one in leaves(dict(settings)) if _is_limit(name, one)},
+        seed=settings["training"]["seed"],
+        unscored=recipe.unscored,
+        own=recipe.own,
+        solves=bool(recipe.solver),
+        directory=os.getcwd(),
+    )
+
+
+def default_shares(recipe: Recipe, corpora: Mapping[str, Corpus], workers: int) -> int:
+    """Return into how many shares each batch is split, if `--ranks` does not say."""
+    section = recipe.config.interpolate()["training"]
+    if recipe.solver:  # Only a transformer's pass over the texts is worth sharing.
+        return workers if "transformer" in recipe.nlp.pipe_names else 1
+    if "train" not in recipe.roles_read_by_oarlock or not needs_only_lengths(section["batcher"]):
+        return workers
+    steps = min(section["max_steps"] or PLANNED_STEPS, PLANNED_STEPS)
+    batcher = training_settings(recipe.nlp)["batcher"]
+    train = corpora["train"]
+    sentences = recipe.config.get("oarlock", {}).get("sentences", 1)
+    length = max(train.tokens * (sentences + 1) // (2 * train.docs), 1)
+    shares = worthwhile_shares(batcher, length, steps, workers, recipe.trains_only_bags)
+    if shares < workers:
+        log.info(
+            f"The config's batches are large enough for only {shares} of the {workers} workers. "
+            "--ranks sets another number."
+        )
+    return shares
+
+
+def _identity(
     recipe: Recipe, corpora: Mapping[str, Corpus], options: spec.TrainingOptions
 ) -> dict[str, Any]:
-    """Everything that shapes the steps already taken, under names that a message can use."""
+    """Return everything that shapes the steps, under names that a message can use."""
     whole = recipe.config.interpolate()
     ignored = {f"{whole['training'][f'{role}_corpus']}.path" for role in corpora}
     found: dict[str, Any] = {f"the {role} data": c.fingerprint for role, c in corpora.items()}
-    for role, corpus in corpora.items() if whole.get("oarlock", {}).get("real_text") else ():
-        found[f"the real texts of the {role} data"] = corpus.manifest.get("source_texts", 0)
+    if whole.get("oarlock", {}).get("real_text"):
+        for role, corpus in corpora.items():
+            found[f"the real texts of the {role} data"] = corpus.manifest.get("source_texts", 0)
     found["the code"] = recipe.code.digest
     for name, value in leaves(dict(whole)):
         # [paths] matters only where it is referred to, and there it has been filled in.
         if (
             name in ignored
             or name.startswith(("paths.", "training.logger."))
-            or is_limit(name, value)
+            or _is_limit(name, value)
         ):
             continue
         found[name] = fingerprint(value)
@@ -52,16 +101,12 @@ def identity(
     return {**found, **options.changes()}
 
 
-def is_limit(name: str, value: Any) -> bool:
-    return name in _LIMITS or (name.startswith("training.") and name.endswith(".total_steps"))
-
-
-def limits(recipe: Recipe) -> dict[str, Any]:
-    return {n: v for n, v in leaves(dict(recipe.config.interpolate())) if is_limit(n, v)}
+def _is_limit(name: str, value: Any) -> bool:
+    return name in LIMITS or (name.startswith("training.") and name.endswith(".total_steps"))
 
 
 def _stamp(value: Any, is_read: bool, is_path: bool) -> str | None:
-    """Of the files that a setting names. One that a reader takes may be a glob or a URL."""
+    """Return a fingerprint of the files that a setting names, also by a glob or a URL."""
     if isinstance(value, list):
         stamps = [_stamp(one, is_read, is_path) for one in value]
         return fingerprint(stamps) if any(stamps) else None
@@ -80,20 +125,14 @@ def _stamp(value: Any, is_read: bool, is_path: bool) -> str | None:
     return None
 
 
-def has_gone_too_far(state: State, before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Whether new limits would have ended the training before the step that it has reached."""
-    steps, epochs, patience = (now[name] for name in _LIMITS)
-    epochs_before = before[_LIMITS[1]]
-    if epochs > 0 and epochs != epochs_before and state.epoch >= epochs:
-        return True
-    # Patience runs out, if at all, just before an evaluation or at the last step.
-    ends = [evaluation["step"] - 1 for evaluation in state.evaluations] + [state.step - 2]
-    return any(state.is_over(step, steps, patience) for step in ends if step >= 0)
-
-
-def check_can_continue(recipe: Recipe, state: State) -> None:
+def check_can_continue(recipe: Recipe, state: TrainingState) -> None:
+    """Refuse further steps of a training whose learning rate has run down to zero."""
     settings = training_settings(recipe.nlp)
-    if state.step < 2 or state.is_over(state.step - 1, settings["max_steps"], settings["patience"]):
+    if (
+        recipe.solver
+        or state.step < 2
+        or state.is_over(state.step - 1, settings["max_steps"], settings["patience"])
+    ):
         return
     optimizer = settings["optimizer"]
     for _ in range(state.step):

@@ -1,0 +1,147 @@
+"""`oarlock serve`: a job and each of its stages as deployments, run by this process."""
+
+import shlex
+from dataclasses import replace
+from typing import Any
+
+from oarlock import log, spec
+from oarlock.errors import InputError
+from oarlock.registry.layout import FolderLayout
+from oarlock.run.job import read_job
+from oarlock.storage.location import Location
+from oarlock.threads import every
+from oarlock_flows.server import PrefectServer, check_answers, quieten, why_unusable
+
+WATCH_SECONDS = 5.0
+
+
+def serve_job(options: spec.Serve) -> None:
+    """Check the job, create its deployments, and run them until the process is stopped."""
+    job = read_job(options.job)
+    job = replace(job, debug=job.debug or options.debug)
+    if job.gpu_id is not None:
+        raise InputError("A served job takes gpus, not gpu_id. CUDA_VISIBLE_DEVICES chooses them.")
+    quieten()
+    with PrefectServer(standing=True) as server:
+        with log.phase("Checking the job"):
+            from oarlock.run.opening import check_job
+
+            check_job(job)
+        with log.phase("Starting Prefect"):
+            server.configure()
+
+            from prefect import serve
+
+            from oarlock_flows import engine, unsent
+
+            deployments = _deployments(job, options)
+            server.wait()
+        if server.url is None:
+            check_answers()
+        unsent.send(is_embedded=server.url is not None)
+        _announce(job, server)
+        engine.keep_polling()
+        with every(WATCH_SECONDS, _Outages().check):
+            serve(*deployments, print_starting_message=False)
+
+
+def _announce(job: spec.Job, server: PrefectServer) -> None:
+    prefix = ""
+    if server.url:
+        prefix = f"PREFECT_API_URL={server.url} "
+        log.info(f"Prefect's UI is at {server.url.removesuffix('/api')}")
+        if server.password:
+            prefix += 'PREFECT_API_AUTH_STRING="$PREFECT_SERVER_API_AUTH_STRING" '
+        else:
+            log.warning(
+                "the Prefect server has no password, so any user of this machine can run code "
+                "as you. Set PREFECT_SERVER_API_AUTH_STRING to NAME:PASSWORD."
+            )
+    log.info(
+        f"Serving until Ctrl-C. Start a run with:\n"
+        f"  {prefix}prefect deployment run {shlex.quote(f'oarlock/{job.name}')} --watch"
+    )
+
+
+class _Outages:
+    """Says when the server goes out, and when it is back."""
+
+    def __init__(self) -> None:
+        self._is_out = False
+
+    def check(self) -> None:
+        """Ask the server once."""
+        fault = why_unusable()
+        if fault and not self._is_out:
+            log.warning(f"{fault} Runs that have begun go on, and others wait for it.")
+        elif self._is_out and not fault:
+            log.info("Prefect's server answers again.")
+        self._is_out = bool(fault)
+
+
+def _deployments(job: spec.Job, options: spec.Serve) -> list[Any]:
+    from oarlock_flows import flows, stages
+
+    layout = FolderLayout(Location.of(job.output))
+    try:
+        deployments = [_deployment(flows.pipeline, job, {}, options.cron)]
+    except ValueError:
+        raise InputError(
+            f"{options.cron!r} is not a cron expression. '0 3 * * *' is 03:00 UTC daily."
+        ) from None
+    tuned = replace(read_job(options.job, spec.Tune), debug=job.debug)
+    deployments.append(_deployment(flows.tune, tuned, {"output": layout.stage_output("tuned").url}))
+    for name, own in _stage_parameters(job, layout).items():
+        deployments.append(_deployment(getattr(stages, name), job, own))
+    return deployments
+
+
+def _deployment(flow: Any, job: spec.Job, own: dict[str, Any], cron: str | None = None) -> Any:
+    from prefect.types.entrypoint import EntrypointType
+
+    from oarlock_flows.path_lists import shortened
+
+    parameters = {
+        name: value
+        for name, value in {**job.table(), **own}.items()
+        if name in flow.parameters.properties and value is not None
+    }
+    return flow.to_deployment(
+        job.name,
+        cron=cron,
+        parameters=shortened(parameters),
+        concurrency_limit=1,
+        entrypoint_type=EntrypointType.MODULE_PATH,
+    )
+
+
+def _stage_parameters(job: spec.Job, layout: FolderLayout) -> dict[str, dict[str, Any]]:
+    """Return where each stage's deployment differs from the job. It has outputs of its own."""
+    inputs, reading = job.data.inputs(), job.data.part(spec.Annotations).table()
+    model = layout.current.url if job.gate else layout.best.url
+
+    def own(name: str) -> str:
+        return layout.stage_output(name).url
+
+    return {
+        "preprocess": {"inputs": inputs["train"], "output": own("corpus"), "reading": reading},
+        "train": {
+            "config": job.config or layout.config.url,
+            "output": own("trained"),
+            "train": layout.corpus("train").url,
+            "dev": layout.corpus("dev").url,
+        },
+        "evaluate": {
+            "model": model,
+            "data": inputs.get("test") or inputs.get("dev") or [layout.corpus("dev").url],
+            "output": own(layout.metrics.name),
+            "report": own(layout.report.name),
+        },
+        "annotate": {"model": model, "output": own("annotated")},
+        "audit": {
+            "data": inputs["train"],
+            "test": inputs.get("test"),
+            "output": own("audit"),
+            "reading": reading,
+        },
+    }

@@ -1,0 +1,177 @@
+"""The step between reading and assembly: what can be known only once every file has been read.
+
+It puts the rows in order, finds duplicates, and lists the problems.
+"""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy
+import orjson
+
+from oarlock.errors import InputError, OarlockError
+from oarlock.formats.record import ReadOptions
+from oarlock.preprocess import findings, sense
+from oarlock.preprocess.sequence import Placed, Sequence, find_duplicates
+from oarlock.runtime.journal import Segment, Segments
+from oarlock.runtime.partitions import Chunk, Partition
+from oarlock.storage.location import Location
+
+
+@dataclass
+class RowRange:
+    """Rows that are neighbours in the corpus and in one piece. Many small files make one range."""
+
+    piece: str
+    first_row: int
+    position: int
+    """The number of rows that were read before it."""
+    rows: int = 0
+    lines_before: list[tuple[int, int]] = field(default_factory=list)
+    """For each of its segments, the number of rows and the lines of the file before them."""
+    keep: numpy.ndarray | None = None
+    """Which of its rows stay, if any is removed as a duplicate."""
+
+    def continues_with(self, placed: Placed) -> bool:
+        """Say whether a segment's rows follow these in the same piece."""
+        segment = placed.segment
+        return (segment.piece, segment.first_row) == (self.piece, self.first_row + self.rows)
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the assembly and the manifest need to know of all that was read."""
+
+    ranges: list[RowRange]
+    categories: tuple[str, ...]
+    entries: dict[str, Any]
+    """Those of the manifest's entries that do not depend on the written parts."""
+    file_warnings: list[str]
+    label_warnings: list[str]
+    """These concern labels that people gave, and would mean nothing for a model's."""
+    folder_warnings: list[str]
+    """These hold only if the corpus turns out to have no annotation."""
+
+
+@dataclass(frozen=True)
+class OrderTask:
+    """Makes the `Order`. Its inputs are the segments of every partition that was read."""
+
+    folder: Location
+    files: dict[str, str]
+    """Each file's name under its key, in the order of the input."""
+    problems_file: str
+    options: ReadOptions
+    edited_labels: set[str]
+    dedupe: bool
+    strict: bool
+    predicts: bool
+    isolation: str
+
+    def prepare(self) -> None:
+        """Do nothing, because this task loads no model."""
+
+    def run(self, _: Partition, *read: list[Segment]) -> Order:
+        """Check what was read, write the table of problems, and return the order."""
+        sequence = Sequence(self.files, Segments(chain(*read)), self.folder)
+        _check_every_file_gave_records(sequence)
+        doubts = [] if self.predicts else sense.check(sequence, self.options)
+        duplicates = find_duplicates(sequence)
+        removed = duplicates.surplus if self.dedupe else duplicates.surplus[:0]
+        keep = numpy.ones(sequence.rows, dtype=bool)
+        keep[removed] = False
+        entries = {
+            **{fact: sequence.total(fact) for fact in ("records", "repaired", "rejected")},
+            "dropped": sequence.total("dropped") + len(removed),
+            "duplicates": len(duplicates.surplus),
+            "conflicting_duplicates": duplicates.conflicts,
+            "problems": _write_problems(
+                sequence, removed, self.folder / self.problems_file, self.strict
+            ),
+            "problems_file": self.problems_file,
+            "fingerprint": _content_fingerprint(sequence, keep),
+        }
+        categories = chain(*(one.segment.facts.get("categories", ()) for one in sequence.placed))
+        return Order(
+            _ranges_of(sequence, keep),
+            tuple(sorted(set(categories))),
+            entries,
+            file_warnings=doubts + findings.file_notes(sequence),
+            label_warnings=[
+                *findings.absent_labels(sequence, self.edited_labels),
+                *findings.duplicate_texts(duplicates, sequence, self.dedupe),
+                *findings.unlabelled_runs(sequence),
+            ],
+            folder_warnings=findings.folders(sequence),
+        )
+
+    def give_up(self, chunk: Chunk, cause: str, *_: list[Segment]) -> None:
+        """Fail, because no one record is to blame."""
+        raise OarlockError(f"The process that looked for duplicates {cause}. Check its memory.")
+
+
+def _ranges_of(sequence: Sequence, keep: numpy.ndarray) -> list[RowRange]:
+    ranges: list[RowRange] = []
+    for placed in sequence.placed:
+        if rows := placed.segment.rows:
+            if not ranges or not ranges[-1].continues_with(placed):
+                segment = placed.segment
+                ranges.append(RowRange(segment.piece, segment.first_row, placed.position))
+            ranges[-1].rows += rows
+            ranges[-1].lines_before.append((rows, placed.lines_before))
+    for one in ranges:
+        kept = keep[one.position : one.position + one.rows]
+        one.keep = None if kept.all() else kept
+    return ranges
+
+
+def _check_every_file_gave_records(sequence: Sequence) -> None:
+    usable: Counter[str] = Counter()
+    for placed in sequence.placed:
+        facts = placed.segment.facts
+        usable[placed.file] += placed.segment.rows + facts.get("dropped", 0)
+        if "skipped" in facts:
+            usable[placed.file] += 1
+    for file in (file for file, records in usable.items() if not records):
+        if first := next((p for p in sequence.problems() if p["file"] == file), None):
+            raise InputError(f"{findings.where(first)} No record of this file is usable.")
+        raise InputError(f"{file} is empty: it holds no records. Leave it out, or give another.")
+    if not sequence.rows:
+        first = next(sequence.problems())
+        raise InputError(f"No document is left for the corpus. {findings.where(first)}")
+
+
+def _write_problems(
+    sequence: Sequence, removed: numpy.ndarray, table: Location, strict: bool
+) -> list[dict[str, Any]]:
+    """Write the table, and return each kind of problem with its count and first example."""
+    kinds: dict[tuple[str, str], dict[str, Any]] = {}
+    with table.writing() as stream:
+
+        def write(problem: dict[str, Any]) -> None:
+            if strict and problem["action"] != "dropped":
+                raise InputError(f"{findings.where(problem)} Fix it, or leave out --strict.")
+            stream.write(orjson.dumps(problem, option=orjson.OPT_APPEND_NEWLINE))
+            kind = kinds.setdefault((problem["action"], problem["kind"]), {**problem, "count": 0})
+            kind["count"] += 1
+
+        for problem in sequence.problems():
+            write(problem)
+        for row in removed.tolist():
+            file, line = sequence.place_of(row)
+            detail = "another document has the same text, and at least as many labels"
+            what = {"kind": "duplicate", "action": "dropped", "detail": detail}
+            write({"file": file, "line": line, **what})
+    return list(kinds.values())
+
+
+def _content_fingerprint(sequence: Sequence, keep: numpy.ndarray) -> str:
+    total = hashlib.sha256()
+    for placed in sequence.placed:
+        if placed.segment.rows:
+            keys = sequence.keys(placed)[keep[placed.position :][: placed.segment.rows]]
+            total.update(numpy.column_stack([keys["text"], keys["annotation"]]).tobytes())
+    return total.hexdigest()[:20]

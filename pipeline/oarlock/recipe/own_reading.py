@@ -1,0 +1,16 @@
+"""What a run adds to a config whose corpora are read by the user's own readers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from oarlock.corpus.manifest import Corpus
+
+
+@dataclass(frozen=True)
+class OwnReading:
+    """The files and the held-out documents for such readers. It is unpickled without spaCy."""
+
+    files: Mapping[str, list[str]] = field(default_factory=dict)
+    """For a role that has several: the reader is called with each as `paths.ROLE`."""
+    held_out: Corpus | None = None
+    """Documents that the training reader yields, and that must not be trained on."""

@@ -1,0 +1,119 @@
+"""Where everything lies in an output folder. `docs/training.md` describes the same for users."""
+
+import re
+from dataclasses import dataclass
+
+from oarlock.storage.location import Location
+
+BEST, LAST, CURRENT, PREVIOUS = "model-best", "model-last", "model-current", "model-previous"
+SHOWN_MODELS = (BEST, LAST, PREVIOUS, CURRENT)
+"""The models at the top of the folder. Each is a copy of one that is kept further down."""
+METRICS, REPORT = "metrics.json", "report.html"
+REPORTS = (METRICS, REPORT)
+"""What a run writes about a model. The page is written last."""
+CONFIG = "config.cfg"
+CODE = "functions.py"
+"""The user's code, beside the models that need it."""
+TRAINED_ON = "trained-on.npy"
+"""The hashes of a model's training texts, beside the model."""
+INPUTS = "inputs.json"
+"""The files and labels that a training's data had."""
+TRAININGS, PROMOTED = "trainings", "promoted"
+SAVED_BY_A_RANK = re.compile(r"\.?(?:model|checkpoint)-(\d{8})-(\w+).*|\.\w+\.draft")
+"""Matches what ranks write in a training's folder, with its step and its group's tag."""
+
+
+@dataclass(frozen=True)
+class FolderLayout:
+    """The places in one output folder. Nothing is read or written here."""
+
+    root: Location
+
+    @property
+    def config(self) -> Location:
+        """The generated config, which later runs in the folder keep."""
+        return self.root / CONFIG
+
+    @property
+    def log(self) -> Location:
+        """The log of every run in the folder."""
+        return self.root / "oarlock.log"
+
+    @property
+    def metrics(self) -> Location:
+        """The scores of the best model."""
+        return self.root / METRICS
+
+    @property
+    def report(self) -> Location:
+        """The page about the best model."""
+        return self.root / REPORT
+
+    @property
+    def best(self) -> Location:
+        """The model of the current training that has the best dev score."""
+        return self.root / BEST
+
+    @property
+    def last(self) -> Location:
+        """The model that the current training has saved last."""
+        return self.root / LAST
+
+    @property
+    def current(self) -> Location:
+        """The model that the gate has promoted last."""
+        return self.root / CURRENT
+
+    @property
+    def previous(self) -> Location:
+        """The model that was current before that."""
+        return self.root / PREVIOUS
+
+    @property
+    def vectors(self) -> Location:
+        """The folder for files of static vectors that have been converted for spaCy."""
+        return self.root / "vectors"
+
+    @property
+    def trials(self) -> Location:
+        """The folder for the trials of a search, each of which is an output folder itself."""
+        return self.root / "trials"
+
+    @property
+    def trials_table(self) -> Location:
+        """The table that lists every trial of a search."""
+        return self.root / "trials.csv"
+
+    def corpus(self, name: str) -> Location:
+        """Return the place of a corpus: a role's, `all` before a split, or one made from those."""
+        return self.root / "corpus" / name
+
+    def training(self, name: str) -> Location:
+        """Return the folder that holds a training's config, checkpoints and models."""
+        return self.root / TRAININGS / name
+
+    def promotion(self, name: str) -> Location:
+        """Return the folder that holds a promoted model's own copy, with its reports."""
+        return self.root / PROMOTED / name
+
+    def promoted_model(self, name: str) -> Location:
+        """Return the model in that folder."""
+        return self.promotion(name) / "model"
+
+    def report_of_current(self, name: str) -> Location:
+        """Return where the current model's copy of one of `REPORTS` is shown."""
+        return self.root / name.replace(".", "-current.")
+
+    def stage_output(self, name: str) -> Location:
+        """Return where a served job's stage writes when it is run by itself."""
+        return self.root / "stages" / name
+
+
+def model_name(step: int, tag: str) -> str:
+    """Return the name of the model that the group with this tag saves at a step."""
+    return f"model-{step:08}-{tag}"
+
+
+def checkpoint_name(step: int, tag: str, is_final: bool) -> str:
+    """Return the name of a checkpoint, without its ending. A later one sorts after it."""
+    return f"checkpoint-{step:08}-{tag}-end" if is_final else f"checkpoint-{step:08}-{tag}"

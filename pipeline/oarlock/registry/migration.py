@@ -1,0 +1,89 @@
+"""Reading a folder's state, and the one migration that brings an older folder up to date.
+
+Folders of the first release have no history, and keep their reports only at the top.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+from oarlock.errors import InputError
+from oarlock.evaluate.evaluation import headlines
+from oarlock.registry.layout import CONFIG, METRICS, FolderLayout
+from oarlock.registry.state import FolderState, HistoryEntry, Training, differences
+from oarlock.storage import commits
+from oarlock.storage.location import Location
+
+
+def read_state(layout: FolderLayout) -> FolderState | None:
+    """Return the folder's committed state, or None if it has none. This takes no lease."""
+    stored = commits.latest(layout.root, commits.RUN)
+    return None if stored is None else state_of(layout, stored)
+
+
+def require_state(layout: FolderLayout) -> FolderState:
+    """Return the state of a folder that a user has named as the output of a run."""
+    if (state := read_state(layout)) is None:
+        raise InputError(
+            f"{layout.root} holds no training. Give the output folder of `oarlock run`."
+        )
+    return state
+
+
+def state_of(layout: FolderLayout, stored: dict[str, Any]) -> FolderState:
+    """Return the state that a commit of any release stands for."""
+    if not is_outdated(stored):
+        return FolderState.of(stored)
+    state = FolderState.of({**stored, "history": []})
+    _recover_history(layout, state)
+    return state
+
+
+def is_outdated(stored: dict[str, Any] | None) -> bool:
+    """Say whether a commit is the first release's. Its reports have yet to be filed."""
+    return stored is not None and "history" not in stored
+
+
+def metrics_beside(layout: FolderLayout, place: Location) -> Location:
+    """Return the scores of the scored model in `place`, even in a folder that is outdated."""
+    return place / METRICS if (place / METRICS).exists() else layout.metrics
+
+
+def _recover_history(layout: FolderLayout, state: FolderState) -> None:
+    finished = [one for one in state.trainings if one.state.finished and one.state.best]
+    known = {training.best["digest"] for training in finished}
+    for model in state.promotions.models:
+        if model.digest not in known:
+            known.add(model.digest)
+            entry = state.add_entry(None, [])
+            entry.digest = model.digest
+            entry.date = _date_of(layout.promoted_model(model.name) / CONFIG)
+    before: Training | None = None
+    for training in sorted(state.trainings, key=lambda training: int(training.name)):
+        changes = differences(before.identity, training.identity) if before else []
+        entry = state.add_entry(training.name, changes)
+        entry.date = _date_of(layout.training(training.name) / CONFIG)
+        if training in finished:
+            entry.verdict = "trained"
+            entry.digest, entry.dev_score = training.best["digest"], training.best["score"]
+        # The scores at the top are those of the finished training that was used last.
+        if state.assessment and [training] == finished[-1:]:
+            _recover_scores(layout, entry, state.assessment.gate)
+        before = training
+    for model in state.promotions.models:
+        for entry in state.entries_with(model.digest):
+            entry.verdict = "promoted"
+
+
+def _recover_scores(layout: FolderLayout, entry: HistoryEntry, gate: dict[str, Any] | None) -> None:
+    with suppress(FileNotFoundError, ValueError):
+        entry.scores = headlines(layout.metrics.read_json())
+        entry.scored_on = "test" if layout.corpus("test").exists() else "dev"
+    checks = gate["checks"] if gate else []
+    if failed := [check["text"] for check in checks if not check["passed"]]:
+        entry.verdict, entry.message = "rejected", failed[0]
+
+
+def _date_of(file: Location) -> str | None:
+    with suppress(OSError, NotImplementedError):
+        return file.ask(lambda system, path: system.modified(path)).isoformat(timespec="seconds")
+    return None

@@ -1,0 +1,99 @@
+"""A job that has passed its checks, and holds its workers and its output folder."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import TypeVar
+
+from thinc.api import Config
+
+from oarlock import log, spec
+from oarlock.formats.detect import check_options
+from oarlock.model.config import parse_config
+from oarlock.preprocess.stage import Reading, check_inputs
+from oarlock.recipe.source import RecipeSource, StartingPoint
+from oarlock.registry.changes import Sets, sets_of_training
+from oarlock.registry.folder import OutputFolder, check_output
+from oarlock.registry.layout import FolderLayout
+from oarlock.registry.migration import read_state
+from oarlock.runtime.cluster import Cluster
+from oarlock.storage import owned
+from oarlock.storage.location import Location
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Run:
+    """What every stage of a job is given."""
+
+    job: spec.Job
+    source: RecipeSource
+    reading: Reading
+    kept_config: Config | None
+    """The config that an earlier run has generated in this folder, and trained."""
+    last_sets: Sets
+    """The data of the folder's last training."""
+    folder: OutputFolder
+    cluster: Cluster
+
+    def retrying(self, attempt: Callable[[], T]) -> T:
+        """Do a stage's work, and try again after a fault of the cluster or the storage."""
+        return self.cluster.retrying(attempt, self.job.retries)
+
+
+def name_of(job: spec.Job) -> str:
+    """Return the job's name, which by default is that of its output folder."""
+    return job.name or Location.of(job.output).name
+
+
+@contextmanager
+def open_run(job: spec.Job) -> Iterator[Run]:
+    """Check the job, reach its cluster and hold its folder. Local workers start meanwhile."""
+    with Cluster.of(job) as cluster:
+        with log.phase("Checking the job"):
+            source, reading, kept_config = check_job(job)
+        cluster.connect()
+        with OutputFolder.open(source.layout) as folder:
+            cluster.start()
+            last_sets = sets_of_training(folder.layout, folder.state.training)
+            yield Run(job, source, reading, kept_config, last_sets, folder, cluster)
+
+
+def check_job(job: spec.Job) -> tuple[RecipeSource, Reading, Config | None]:
+    """Check all that can be checked in a second or two, and change nothing.
+
+    Returns the source of its recipe, how its data is read, and the config that its folder keeps.
+    """
+    layout = FolderLayout(Location.of(job.output))
+    check_output(layout)
+    written = [layout.metrics, layout.report]
+    if job.config is None:
+        written.append(layout.config)
+    if isinstance(job, spec.Tune):
+        written.append(layout.trials_table)
+    for file in written:
+        owned.check_replaceable(file)
+    kept = None if job.config or job.restart else _kept_config(layout)
+    start, options = job.part(StartingPoint), job.part(spec.TrainingOptions)
+    source = RecipeSource.of(
+        start, job.data, options, layout, kept["nlp"]["lang"] if kept else None
+    )
+    return source, checked_reading(source), kept
+
+
+def checked_reading(source: RecipeSource) -> Reading:
+    """Return how the data is to be read, after a quick look at whether it can be."""
+    inputs = source.data.inputs().values()
+    reading = Reading.of(source.data, source.tokenizer, source.options.no_accel)
+    for files in inputs:
+        check_inputs(files, reading)
+    check_options(list(chain(*inputs)), reading.options)
+    return reading
+
+
+def _kept_config(layout: FolderLayout) -> Config | None:
+    if layout.config.exists() and (state := read_state(layout)) and state.trainings:
+        return parse_config(layout.config.read().decode())
+    return None

@@ -1,0 +1,186 @@
+"""A run's last stage: the best model's scores, the gate, and the report."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from oarlock import log, spec
+from oarlock.errors import GateFailed
+from oarlock.evaluate.evaluation import Evaluation, headlines
+from oarlock.evaluate.stage import announce, score, write_metrics
+from oarlock.model.loading import ModelSpec
+from oarlock.recipe.pseudo_labels import only_pseudo_labels
+from oarlock.registry import outcome
+from oarlock.registry.changes import read_inputs, write_inputs
+from oarlock.registry.history import curve_of
+from oarlock.registry.promotion import apply_gate
+from oarlock.registry.provenance import stamp_best
+from oarlock.registry.state import Assessment, Promotions
+from oarlock.report.pages import Report, write_report
+from oarlock.results import RunResult, TuneResult
+from oarlock.run.data import Corpora
+from oarlock.run.opening import Run, name_of
+from oarlock.run.training import Trained
+from oarlock.storage.fingerprint import fingerprint
+from oarlock.storage.location import Location
+
+RULES = "0.1.0"
+"""The release whose scores are still right. Change it to have every folder's model scored again."""
+
+
+def evaluate(run: Run, data: Corpora, trained: Trained, flow_run: str | None = None) -> RunResult:
+    """Score the best model on test, or else on dev. Then apply the gate, and write the report.
+
+    `flow_run` is the id of the Prefect flow run, for the model's `meta.json`.
+    """
+    fields = {**asdict(trained.result), "output": str(run.folder.layout.root), "data": data.sizes()}
+    if not run.job.dry_run:
+        fields |= run.retrying(lambda: _assess(run, data, trained, flow_run))
+    if search := trained.search:
+        return TuneResult(**fields, settings=search.settings, verdict=search.verdict)
+    return TuneResult(**fields) if isinstance(run.job, spec.Tune) else RunResult(**fields)
+
+
+def conclude(run: Run, result: RunResult) -> RunResult:
+    """Say how the run has ended and return its result, or raise `GateFailed`."""
+    is_rejected = result.gate and not result.gate["passed"]
+    if is_rejected and not outcome.rollback_stands(run.folder.state, run.folder.entry):
+        raise GateFailed(result.message, result)
+    if result.message:
+        log.info(result.message)
+    return result
+
+
+def _assess(run: Run, data: Corpora, trained: Trained, flow_run: str | None) -> dict[str, Any]:
+    """Do what has not been done for this model, data and gate. Return the result's fields."""
+    folder, state, layout = run.folder, run.folder.state, run.folder.layout
+    last = state.assessment or Assessment()
+    inputs = _fingerprints(run, data, trained, last.before_rollback or state.promotions)
+    has_same_inputs = last.report_inputs == inputs.report_inputs
+    is_unchanged = has_same_inputs and layout.metrics.exists() and layout.report.exists()
+    word = outcome.UNCHANGED
+    if has_same_inputs or last.gate_inputs == inputs.gate_inputs:
+        if is_unchanged:
+            log.info(f"Nothing has changed since the last run. Its scores are in {layout.metrics}.")
+        else:
+            found = _score(run, data, trained, flow_run)
+            _report(run, data, trained, found, last.gate)
+        state.assessment = replace(inputs, gate=last.gate, before_rollback=last.before_rollback)
+    else:
+        state.assessment = Assessment()  # From now on, the reports at the top are a run's.
+        folder.commit()
+        before = state.promotions
+        found = _score(run, data, trained, flow_run)
+        verdict = _gate(run, data, trained, found)
+        _report(run, data, trained, found, verdict)
+        word = outcome.settle(state, folder.entry, verdict, state.promotions != before)
+        state.assessment = replace(
+            _fingerprints(run, data, trained, state.promotions), gate=verdict
+        )
+    folder.commit()
+    verdict = state.assessment.gate
+    if verdict and not outcome.rollback_stands(state, folder.entry):
+        _announce_gate(verdict, layout.current)
+    return {
+        "scores": layout.metrics.read_json(),
+        "gate": verdict,
+        "unchanged": is_unchanged,
+        "outcome": word,
+        "message": outcome.message_of(word, state, folder.entry),
+        "version": folder.entry.version,
+    }
+
+
+def _fingerprints(run: Run, data: Corpora, trained: Trained, promotions: Promotions) -> Assessment:
+    """Return two fingerprints: one of the report's inputs, and one of the gate's."""
+    best, gate, unscored = run.folder.training.best, run.job.gate, trained.unscored
+    contents = [corpus.fingerprint for corpus in data.as_read.values()]
+    files = [(one.fingerprint, one.manifest["inputs"]) for one in data.as_read.values()]
+    rules = (asdict(gate), promotions.stored()) if gate else None
+    search = [trained.search.shown()] if trained.search else []
+    return Assessment(
+        report_inputs=fingerprint(best, files, unscored, rules, RULES, *search),
+        gate_inputs=fingerprint(best, contents, unscored, rules),
+    )
+
+
+def _scored_on(data: Corpora) -> str:
+    return "test" if "test" in data.by_role else "dev"
+
+
+def _model(run: Run, place: Location) -> ModelSpec:
+    return ModelSpec.of(place.url, run.job, run.source.code)
+
+
+def _score(run: Run, data: Corpora, trained: Trained, flow_run: str | None) -> Evaluation:
+    """Score the best model, and write its scores to the folder, the history and the model."""
+    folder, role, train = run.folder, _scored_on(data), data.by_role["train"]
+    model, test = _model(run, folder.layout.best), data.by_role[role]
+    found = score(model, test, run.cluster, trained.unscored, mistakes="sampled", trained_on=train)
+    announce(found)
+    metrics = found.metrics() | {name: found.about[name] for name in ("confidence", "novelty")}
+    if trained.unscored:
+        metrics["retained"] = _retained(run, data, model, trained.unscored)
+    write_metrics(metrics, folder.layout.metrics)
+    entry = folder.entry
+    entry.scores, entry.scored_on = headlines(metrics), role
+    entry.flow_run = entry.flow_run or flow_run
+    stamp_best(folder, name_of(run.job), metrics)
+    return found
+
+
+def _retained(run: Run, data: Corpora, model: ModelSpec, labels: tuple[str, ...]) -> dict[str, Any]:
+    """Return how well a fine-tuned model agrees with its base on the labels that the data lacks."""
+    role = _scored_on(data)
+    taught = tuple(data.by_role["train"].manifest["labels"].get("ents", ()))
+    corpus = only_pseudo_labels(data.by_role[role], role, labels, run.source, run.cluster)
+    kept = score(model, corpus, run.cluster, taught).scores
+    if kept["ents_f"] is not None:
+        log.info(f"Agreement with the base on its other labels: F {100 * kept['ents_f']:.2f}")
+    return {key: value for key, value in kept.items() if key.startswith("ents_")}
+
+
+def _gate(run: Run, data: Corpora, trained: Trained, found: Evaluation) -> dict[str, Any] | None:
+    if not run.job.gate:
+        return None
+    train, test = data.by_role["train"], data.by_role[_scored_on(data)]
+
+    def score_without(place: Location, skipped: frozenset[int]) -> Evaluation:
+        model = _model(run, place)
+        # An earlier model may have no transformer for --precision to apply to.
+        if not model.has_transformer:
+            model = replace(model, options=replace(model.options, precision="fp32"))
+        return score(model, test, run.cluster, trained.unscored, skipped)
+
+    return apply_gate(run.job.gate, run.folder, train, test, found, score_without).as_dict()
+
+
+def _report(
+    run: Run, data: Corpora, trained: Trained, found: Evaluation, verdict: dict[str, Any] | None
+) -> None:
+    folder, layout = run.folder, run.folder.layout
+    place = folder.place_of(folder.training)
+    # A training that is reused shows the changes that led to it.
+    inputs = replace(data.inputs, changes=read_inputs(place).changes or data.inputs.changes)
+    write_inputs(place, inputs)
+    report = Report(
+        title=name_of(run.job),
+        evaluation=found,
+        corpora=data.as_read,
+        scored_on=_scored_on(data),
+        learning_curve=curve_of(layout.best),
+        timeline=run.cluster.timeline,
+        gate=verdict,
+        search=trained.search,
+        changes=inputs.changes,
+    )
+    write_report(report, layout.report)
+    folder.file_reports(folder.training)
+
+
+def _announce_gate(verdict: dict[str, Any], current: Location) -> None:
+    lines = ["The gate's checks:"]
+    if verdict["passed"]:
+        lines = [f"The model passed its gate, and is {current}:"]
+    for check in verdict["checks"]:
+        lines.append(f"  {'ok  ' if check['passed'] else 'FAIL'} {check['text']}")
+    log.info("\n".join(lines))

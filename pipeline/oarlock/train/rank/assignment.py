@@ -1,0 +1,40 @@
+"""What a rank is told at its start."""
+
+import os
+from dataclasses import dataclass, field
+
+from oarlock import spec
+from oarlock.corpus.manifest import Corpus
+from oarlock.model.code import Code
+from oarlock.recipe.own_reading import OwnReading
+from oarlock.registry.state import TrainingState
+from oarlock.storage.location import Location
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What to train, and where to put it. The same for every rank of one group."""
+
+    config: str
+    """The config's text."""
+    folder: Location
+    corpora: dict[str, Corpus] = field(default_factory=dict)
+    """For "train" and "dev". Without one, the config's own reader is used."""
+    code: Code = field(default_factory=Code)
+    options: spec.TrainingOptions = field(default_factory=spec.TrainingOptions)
+    seed: int = 0
+    shares: int = 1
+    blas: str | None = None
+    state: TrainingState = field(default_factory=TrainingState)
+    unscored: tuple[str, ...] = ()
+    own: OwnReading = field(default_factory=OwnReading)
+    solves: bool = False
+    """A solver fits the classifier, and no gradient step is taken."""
+    directory: str = "."
+    tag: str = "alone"
+    """Marks the files that this group writes."""
+    generation: int = 0
+    ranks: int = 1
+    evaluators: int = 0
+    """Further members of the group, which evaluate while the ranks go on."""
+    secret: bytes = field(default_factory=lambda: os.urandom(32), repr=False)

@@ -1,0 +1,206 @@
+"""From settings, seeds and folds to trials, each with its recipe, its data and its folder."""
+
+import re
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from thinc.api import Config
+
+from oarlock import log, spec
+from oarlock.corpus.manifest import Corpus
+from oarlock.errors import InputError
+from oarlock.model.code import LOADING
+from oarlock.model.config import blamed_on, load_config, parse_config
+from oarlock.preprocess.derived import Fold, derive
+from oarlock.recipe.checks import check_gate, check_training
+from oarlock.recipe.pseudo_labels import with_pseudo_labels
+from oarlock.recipe.recipe import Recipe, leaves
+from oarlock.recipe.source import RecipeSource
+from oarlock.registry.layout import FolderLayout
+from oarlock.runtime.cluster import Cluster
+from oarlock.storage.fingerprint import fingerprint
+from oarlock.storage.location import Location
+from oarlock.train.plan import MAX_STEPS, TrainingPlan
+from oarlock.train.planning import check_can_continue, plan_of
+from oarlock.tune.settings import Settings, name_of
+from oarlock.tune.trials import Trial
+
+
+@dataclass(frozen=True)
+class Material:
+    """What a trial is trained from. It stays in the client."""
+
+    recipe: Recipe
+    corpora: dict[str, Corpus]
+
+
+class Planner:
+    """Makes the trials of one set of corpora, for `tune` and for `audit`."""
+
+    def __init__(
+        self,
+        source: RecipeSource,
+        corpora: dict[str, Corpus],
+        cluster: Cluster,
+        tried: tuple[str, ...] = (),
+        gate: spec.Gate | None = None,
+    ) -> None:
+        """`tried` names the settings that will vary. Making one writes no trial yet."""
+        self.unscored: tuple[str, ...] = ()
+        """Entity labels that a base model knows and the data lacks."""
+        self.source = source
+        self._options = replace(source.options, keep=1, restart=False, max_time=None)
+        self._corpora = dict(corpora)
+        self._cluster = cluster
+        self._tried = tried
+        self._gate = gate
+        self._configs: dict[str, Config] = {}
+        self._materials: dict[FolderLayout, Material] = {}
+        with LOADING:
+            self.default = self.config_of({}, None)
+            self._check_known(self._recipe_of(self.default))
+        train = with_pseudo_labels(corpora["train"], self.unscored, source, cluster)
+        self._corpora["train"] = train
+        name = fingerprint([train.fingerprint, corpora["dev"].fingerprint])[:8]
+        self._parent = source.layout.trials / name
+
+    def delete_old_trials(self, restart: bool) -> None:
+        """Delete the trials of other data, and with `restart` those of this data too."""
+        for name in self._parent.parent.names():
+            if re.fullmatch("[0-9a-f]{8}", name) and (restart or name != self._parent.name):
+                log.info(f"Deleting the earlier trials in {self._parent.parent / name}.")
+                (self._parent.parent / name).remove()
+
+    def trials(self, recipes: list[Settings], seeds: int, folds: int | None) -> list[list[Trial]]:
+        """Return, for each recipe, a trial for each of its seeds on each fold."""
+        data: dict[int | None, dict[str, Corpus]] = {None: self._corpora}
+        if folds:
+            data = {number: self._fold(folds, number) for number in range(folds)}
+        first = self.default.interpolate()["training"].get("seed") or 0
+        with log.phase("Checking the recipes"):
+            return [
+                [
+                    self._placed(Trial(number, settings, seed, fold), corpora)
+                    for seed in range(first, first + seeds)
+                    for fold, corpora in data.items()
+                ]
+                for number, settings in enumerate(recipes)
+            ]
+
+    def like(self, trial: Trial, train: Corpus | None = None) -> Trial:
+        """Return a trial of the same recipe and seed on all the training data, or on `train`."""
+        corpora = self._corpora if train is None else {**self._corpora, "train": train}
+        return self._placed(Trial(trial.recipe_number, trial.settings, trial.seed, None), corpora)
+
+    def part(self, count: int, kept: tuple[int, ...]) -> Corpus:
+        """Return some of `count` equal parts of the training data."""
+        output = self._parent / f"corpus-{fingerprint(count, kept)[:8]}"
+        whole = self._corpora["train"]
+        return derive(whole, Fold(count, kept), output, self._cluster, "Splitting the data")
+
+    def material_of(self, trial: Trial) -> Material:
+        """Return the recipe and the corpora of a trial that has a folder."""
+        assert trial.layout
+        return self._materials[trial.layout]
+
+    def plan_of(self, trial: Trial) -> tuple[TrainingPlan, list[str]]:
+        """Check a trial that is about to run. Return the plan of its next steps, and warnings."""
+        material = self.material_of(trial)
+        config = material.recipe.config.copy()
+        if trial.upto and not material.recipe.solver:
+            config["training"]["max_steps"] = min(trial.most_steps or trial.upto, trial.upto)
+        recipe = replace(material.recipe, config=config)
+        warnings = check_training(recipe, material.corpora)
+        if trial.training:
+            check_can_continue(recipe, trial.training.state)
+        return plan_of(recipe, material.corpora, self._options), warnings
+
+    def config_of(self, settings: Settings, seed: int | None) -> Config:
+        """Return the config of a recipe, with the job's own overrides and this seed."""
+        source = self.source
+        asked = {key: value for key, value in settings.items() if key in spec.RECIPE_OPTIONS}
+        overrides = {key: value for key, value in settings.items() if key not in asked}
+        own = replace(self._options, overrides={**(self._options.overrides or {}), **overrides})
+        # All the recipes of a grid are of one kind, if any of them needs gradient steps.
+        tries_gradients = any(key.startswith("training.") for key in self._tried)
+        unchanged = self._unchanged_config(asked, own.asks_for_gradients or tries_gradients)
+        with blamed_on(source.start.config or "The generated config"):
+            config = parse_config(unchanged.to_str(), own.overrides)
+        if own.asks_for_gradients:
+            config.get("oarlock", {}).pop("solver", None)
+        if seed is not None:
+            config.setdefault("system", {})["seed"] = seed
+            if config.setdefault("training", {}).get("seed") != "${system.seed}":
+                config["training"]["seed"] = seed
+        return config
+
+    def _unchanged_config(self, asked: dict[str, Any], by_gradient: bool) -> Config:
+        """Return the config that overrides apply to. Each kind is made once."""
+        source, train = self.source, self._corpora["train"]
+        kind = name_of({**asked, "by gradient": by_gradient}) if source.is_generated else ""
+        if kind in self._configs:
+            return self._configs[kind]
+        if source.start.config:
+            config = load_config(source.start.config)
+        elif source.base:
+            plan = source.fine_tuning(train)
+            config, self.unscored = plan.config, plan.absent_labels
+        else:
+            options = replace(source.recipe_options(), **asked)
+            options = replace(options, by_gradient=options.by_gradient or by_gradient)
+            config, reasons = source.generate(train, options)
+            if not self._configs:
+                for reason in reasons:
+                    log.info(reason)
+        self._configs[kind] = config
+        return config
+
+    def _check_known(self, default: Recipe) -> None:
+        """spaCy passes over some misspelt settings, and every trial would then be the same."""
+        if set(self._tried) & set(spec.RECIPE_OPTIONS):
+            return  # Their configs have other settings than the default.
+        known = [f"{name}." for name, _ in leaves(dict(default.nlp.config))]
+        for key in self._tried:
+            if not key.startswith("oarlock.") and not any(n.startswith(f"{key}.") for n in known):
+                near = get_close_matches(f"{key}.", known, 1)
+                hint = f"Did you mean {near[0][:-1]}?" if near else "Give one that it has."
+                raise InputError(f"--try {key} is no setting of the config. {hint}")
+
+    def _fold(self, count: int, number: int) -> dict[str, Corpus]:
+        others = tuple(other for other in range(count) if other != number)
+        corpora = {"train": self.part(count, others), "dev": self.part(count, (number,))}
+        if not all(corpus.docs for corpus in corpora.values()):
+            raise InputError(f"The training data is too small for {count} folds. Use fewer.")
+        return corpora
+
+    def _placed(self, trial: Trial, corpora: dict[str, Corpus]) -> Trial:
+        """Give a trial its folder, which is named for all that shapes it, so a rerun finds it."""
+        try:
+            with LOADING:
+                recipe = self._recipe_of(self.config_of(trial.settings, trial.seed))
+            if trial.fold is not None and len(recipe.roles_read_by_oarlock) < 2:
+                raise InputError("--folds cannot split what the config's own reader reads.")
+            if self._gate:
+                check_gate(self._gate, recipe, self._corpora)
+            recipe = self.source.holding_out(recipe, corpora["dev"])
+            plan = plan_of(recipe, corpora, self._options)
+            name = fingerprint((plan.identity, plan.limits), self._options.ranks)[:12]
+            trial.layout, trial.most_steps = (
+                FolderLayout(self._parent / name),
+                plan.limits[MAX_STEPS],
+            )
+            self._materials[trial.layout] = Material(recipe, plan.corpora)
+            trial.look()
+        except InputError as error:
+            trial.error = error
+            log.warning(f"the trial {trial} has failed: {error}")
+        return trial
+
+    def _recipe_of(self, config: Config) -> Recipe:
+        with TemporaryDirectory(prefix="oarlock-") as scratch:
+            file = Location.of(scratch) / "config.cfg"
+            file.write(config.to_str().encode())
+            recipe = self.source.load(file.url, replace(self._options, overrides={}))
+        return replace(recipe, unscored=self.unscored)
