@@ -11,18 +11,14 @@ from oarlock import InputError
 from oarlock.corpus import near_duplicates as twins
 from oarlock.corpus.manifest import Corpus
 from oarlock.preprocess import assembly
-from oarlock.runtime.cluster import Cluster
 from oarlock.storage.location import Location
-from oarlock.tune import trials
 from support import commands, documents
 from support.browser import HOSTILE, chromium
 from support.corpora import jsonl, read, read_path
 
 
 @pytest.fixture
-def audit(in_process, monkeypatch):
-    monkeypatch.setattr(Cluster, "client", lambda *_: None)
-    monkeypatch.setattr(trials, "wait_for_workers", lambda *_: None)
+def audit(in_process):
     return lambda *given, **options: oarlock.audit(*given, folds=2, workers=1, **options)
 
 

@@ -6,7 +6,6 @@ import inspect
 import os
 import shlex
 import signal
-import sqlite3
 import subprocess
 import time
 from contextlib import ExitStack
@@ -15,13 +14,10 @@ import pytest
 
 from oarlock import OarlockError
 from oarlock.model.config import blamed_on
-from support import commands
 from support.commands import OARLOCK, background, free_port, run, wait_until
-from support.jobs import PREFECT, answers, prefect_server, write_job
+from support.jobs import PREFECT, STAGES, answers, prefect_server, recorded_in, write_job
 from support.marks import slow
 from support.training import FAULTS, fault, outcome
-
-STAGES = [(name, "COMPLETED") for name in ("tiny", "preprocess", "train", "evaluate")]
 
 
 @pytest.fixture
@@ -30,11 +26,6 @@ def held(ner_config, annotated, tmp_path):
     marker = tmp_path / "marker"
     keys = {"code": FAULTS, "ranks": 2, "overrides": fault("wait", 0, 5, marker)}
     return write_job(tmp_path / "job.toml", ner_config, annotated, **keys), marker
-
-
-def states(server):
-    runs = server.find("flow_runs", sort="START_TIME_ASC")
-    return [(one["name"], one["state_type"]) for one in runs]
 
 
 def test_what_is_adjusted_in_prefect_is_still_there():
@@ -64,27 +55,50 @@ def test_an_embedded_server_is_replaced_and_a_proxy_is_bypassed(
         wait_until(lambda: not running.family(), 5)
     assert "Starting it again" in running.output and "Traceback" not in running.output
     assert outcome(tmp_path / "out") == undisturbed
-    with sqlite3.connect(tmp_path / "home/prefect.db") as database:
-        query = "select name, state_type from flow_run order by start_time"
-        assert database.execute(query).fetchall() == STAGES
+    assert recorded_in(tmp_path / "home") == ([("tiny", "COMPLETED")], STAGES)
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, 3), slow(signal.SIGSTOP, 0)])
+def test_a_run_finishes_its_model_without_its_server_and_ends_with_its_own_code(
+    ner_config, annotated, undisturbed, tmp_path, number, code
+):
+    marker = tmp_path / "marker"
+    keys = {"code": FAULTS, "ranks": 2, "overrides": fault("wait", 0, 5, marker)}
+    gate = {"min_documents": 10_000 if code else 5}
+    job = write_job(tmp_path / "job.toml", ner_config, annotated, gate=gate, **keys)
+    with (
+        prefect_server(tmp_path / "server") as server,
+        background(*OARLOCK, "run", job, "--json", log=tmp_path / "log", env=server.env) as running,
+    ):
+        wait_until(marker.exists)
+        server.started.signal_all(number)
+        marker.write_text("go on")
+        wait_until((tmp_path / "out/report.html").exists)
+        assert running.process.wait(60) == code, running.output
+        wait_until(lambda: not running.family(), 5)
+    assert outcome(tmp_path / "out") == undisturbed
+    assert "has not heard how this run ended" in running.output
+    assert "Traceback" not in running.output and '"model_best"' in running.output
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_run_ends_without_its_server_and_the_next_reports_it(held, tmp_path, number):
+def test_a_run_reports_its_end_to_a_server_that_comes_back(held, tmp_path):
     job, marker = held
-    with prefect_server(tmp_path / "server") as server:
-        env = {**server.env, "PREFECT_HOME": str(tmp_path / "home")}
-        with background(*OARLOCK, "run", job, log=tmp_path / "log", env=env) as running:
+    port = free_port()
+    with ExitStack() as stack:
+        with prefect_server(tmp_path / "server", port) as server:
+            command = background(*OARLOCK, "run", job, log=tmp_path / "log", env=server.env)
+            running = stack.enter_context(command)
             wait_until(marker.exists)
-            server.started.signal_all(number)
+        running.wait_for("does not answer")
+        with prefect_server(tmp_path / "server", port) as server:
+            running.wait_for("answers again")
             marker.write_text("go on")
             assert running.process.wait(90) == 0, running.output
-    assert "does not answer" in running.output and "The next run will tell it" in running.output
-    with prefect_server(tmp_path / "server", server.port) as server:
-        commands.oarlock("run", job, env=env)
-        assert states(server) == STAGES * 2
-        assert "Best dev score" in server.log(server.find("flow_runs", sort="START_TIME_ASC")[0])
+            (flow_run,) = server.find("flow_runs")
+            assert flow_run["state_type"] == "COMPLETED"
+            wait_until(lambda: server.stages(flow_run)[1:] == STAGES[1:], 30)
+    assert "Traceback" not in running.output
 
 
 @pytest.mark.slow

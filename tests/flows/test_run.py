@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import signal
-import sqlite3
 import subprocess
 import sys
 from contextlib import suppress
@@ -15,6 +14,7 @@ import spacy
 
 from support import commands
 from support.commands import EXAMPLE, OARLOCK, background, free_port, oarlock, wait_until
+from support.jobs import STAGES, recorded_in, write_job
 from support.marks import slow
 
 TRAIN = ["--train", EXAMPLE / "train.conll", "--dev", EXAMPLE / "dev.conll"]
@@ -35,11 +35,7 @@ def test_the_example_trains_a_model_and_records_each_stage(tmp_path):
     log = (tmp_path / "out/oarlock.log").read_text()
     assert all(line in log for line in done.stderr.splitlines()) and "Warning" not in done.stderr
     assert spacy.load(tmp_path / "out/model-best").pipe_names == ["tok2vec", "ner"]
-    with sqlite3.connect(tmp_path / "prefect/prefect.db") as database:
-        runs = database.execute(
-            "select name, state_type from flow_run order by start_time"
-        ).fetchall()
-    assert runs == [(name, "COMPLETED") for name in ("harbour", "preprocess", "train", "evaluate")]
+    assert recorded_in(tmp_path / "prefect") == ([("harbour", "COMPLETED")], STAGES)
 
 
 @pytest.fixture
@@ -81,6 +77,14 @@ def test_a_failure_inside_the_flow_is_one_message_too(tmp_path):
     (tmp_path / "plain.txt").write_text("".join(f"Line number {n}.\n" for n in range(100)))
     said = oarlock("run", "--train", tmp_path / "plain.txt", "-o", tmp_path / "out", code=2).stderr
     assert said.count("no labels to learn from") == 1
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_where_the_embedded_server_cannot_start(ner_config, annotated, tmp_path):
+    job = write_job(tmp_path / "job.toml", ner_config, annotated)
+    (tmp_path / "home/prefect.db").mkdir(parents=True)
+    said = oarlock("run", job, env={"PREFECT_HOME": str(tmp_path / "home")}).stderr
+    assert "goes on without Prefect" in said and (tmp_path / "out/report.html").exists()
 
 
 @pytest.mark.parametrize("moment", ["Checking the job", slow("Training:")])
@@ -127,7 +131,7 @@ def test_a_terminal_gets_a_bar_that_is_redrawn(ner_config, tmp_path):
         with open(master, "rb", buffering=0) as terminal, suppress(OSError):
             while more := terminal.read(4096):
                 shown += more
-                if shown.count(b"\r\x1b[KTraining: [") > 1 and b" left" in shown:
+                if shown.count(b"\rTraining: |") > 1 and b" left" in shown:
                     process.terminate()
                     terminal.read()
     assert process.returncode == 75, shown
@@ -154,7 +158,7 @@ def test_help_and_import_load_nothing_heavy():
 
 
 def test_the_processes_that_compute_do_not_load_dask():
-    modules = "preprocess.stage", "evaluate.tasks", "runtime.executors", "train.rank.loop"
+    modules = "preprocess.stage", "evaluate.tasks", "runtime.process", "train.rank.loop"
     script = "".join(f"import oarlock.{name}\n" for name in modules)
     script += "import sys\nprint('distributed' in sys.modules)"
     assert commands.run(sys.executable, "-c", script).stdout == "False\n"

@@ -12,11 +12,10 @@ import pytest
 
 from support import clusters, configs, documents
 from support.commands import OARLOCK, background, run, wait_until
-from support.jobs import PREFECT, answers, prefect_server, write_job
+from support.jobs import PREFECT, STAGES, answers, prefect_server, write_job
 from support.training import FAULTS
 
 ROOT = Path(__file__).parents[2]
-STAGES = ("preprocess", "train", "evaluate", "annotate")
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +42,6 @@ def start(server, deployment, *watch, code=0, **parameters):
     return run(*PREFECT, "deployment", "run", deployment, *given, *watch, env=server.env, code=code)
 
 
-@pytest.mark.slow
 def test_a_deployment_run_trains_a_model_and_publishes_what_it_found(
     server, ner_config, annotated, tmp_path
 ):
@@ -55,16 +53,17 @@ def test_a_deployment_run_trains_a_model_and_publishes_what_it_found(
     with served(server, job, "served") as serving:
         start(server, "oarlock/served", "--watch", overrides={"training.max_steps": 30})
         assert "Traceback" not in serving.output
-    runs = server.find("flow_runs", sort="START_TIME_ASC")
-    assert [(one["name"], one["state_type"]) for one in runs[-3:]] == [
-        (stage, "COMPLETED") for stage in STAGES[:3]
-    ]
-    log = server.log(server.runs("served")[0])
-    assert "at step 30" in log and re.search(r"(?m)^30 Warning: \[rank 1\].*afar", log)
+    (flow_run,) = server.find("flow_runs")
+    assert (flow_run["name"], flow_run["state_name"]) == ("served", "Promoted")
+    wait_until(lambda: server.stages(flow_run) == STAGES, 20)
+    log = server.log(flow_run)
+    assert "at step 30" in log and re.search(r"(?m)^30 \[rank 1\].*afar", log)
+    assert "elapsed" not in log
     assert json.loads((tmp_path / "out/metrics.json").read_text())["ents_f"] > 0.7
     artifacts = {one["key"]: one for one in server.find("artifacts")}
     assert artifacts["oarlock-served-progress"]["data"] == 100
     assert artifacts["oarlock-served-gate"]["description"] == "Passed the gate"
+    assert (tmp_path / "out/report.html").as_uri() in artifacts["oarlock-served-report"]["data"]
     assert r"| ents\_per\_type: PER |" in artifacts["oarlock-served-scores"]["data"]
     for deployment in (deployments := server.find("deployments")):
         schema = deployment["parameter_openapi_schema"]
@@ -144,6 +143,50 @@ def test_a_cancelled_run_leaves_no_rank(server, annotated, tmp_path, own_cluster
             wait_until(lambda: not any(process.is_running() for process in ranks + dask), 60)
             print(f"gone after {time.monotonic() - began:.1f} s")
             wait_until(lambda: server.runs(name)[0]["state_type"] == "CANCELLED")
+
+
+@pytest.mark.slow
+def test_cancel_in_prefect_stops_a_plain_run(server, paced, annotated, tmp_path):
+    keys = {"name": "plain", "code": FAULTS, "overrides": {"training.max_steps": 10**6}}
+    job = write_job(tmp_path / "job.toml", paced(0.1), annotated, **keys)
+
+    def flow_run():
+        return server.find("flow_runs", flow_runs={"name": {"any_": ["plain"]}})[0]
+
+    with background(*OARLOCK, "run", job, log=tmp_path / "log", env=server.env) as running:
+        wait_until((tmp_path / "out/model-last").exists)
+        run(*PREFECT, "flow-run", "cancel", flow_run()["id"], env=server.env)
+        assert running.process.wait(60) == 75, running.output
+        wait_until(lambda: not running.family(), 5)
+    assert "cancelled in Prefect" in running.output and "Traceback" not in running.output
+    assert re.search(r"with step \d+ saved", running.output)
+    assert flow_run()["state_type"] == "CANCELLED"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["run", "serve"])
+def test_a_job_with_7000_paths_has_a_flow_run_that_warns_of_rejected_records(
+    server, ner_config, annotated, tmp_path, how
+):
+    folder = tmp_path / ("a folder with a long name " * 3).strip()
+    folder.mkdir()
+    files = [folder / f"{number}.jsonl" for number in range(7000)]
+    for number, file in enumerate(files):
+        file.write_text(json.dumps({"text": f"Ann has {number}", "label": [[0, 3, "PER"]]}) + "\n")
+    files[5].write_text(files[5].read_text() + "{broken\n")
+    data = {"train": files, "dev": annotated["paths.dev"]}
+    keys = {"name": f"many-{how}", "data": data, "overrides": {"training.max_steps": 2}}
+    job = write_job(tmp_path / "job.toml", ner_config, annotated, **keys)
+    assert job.stat().st_size > 512 << 10
+    if how == "run":
+        run(*OARLOCK, "run", job, env=server.env)
+    else:
+        with served(server, job, "many-serve"):
+            start(server, "oarlock/many-serve", "--watch")
+    (flow_run,) = server.find("flow_runs", flow_runs={"name": {"any_": [f"many-{how}"]}})
+    assert flow_run["state_type"] == "COMPLETED"
+    assert json.loads((tmp_path / "out/corpus/train/_manifest.json").read_text())["docs"] == 7000
+    assert re.search(r"(?m)^30 .*/5\.jsonl, line 2", server.log(flow_run))
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ def test_a_week(server, ner_config, annotated, tmp_path):
         assert found == [state, kind] and "ents_f" in message, message
         assert (summary["outcome"], summary["last_step"]) == (state, 50)
         assert [one["verdict"] for one in history()] == verdicts
-        nights.assert_papers_match(out)
+        nights.assert_reports_match(out)
         return run_id, message
 
     with background(*OARLOCK, "serve", job, log=tmp_path / "serve", env=server.env) as serving:
@@ -91,9 +91,12 @@ def test_a_week(server, ner_config, annotated, tmp_path):
         run(*PREFECT, "flow-run", "cancel", server.runs("week")[-1]["id"], env=server.env)
         wait_until(lambda: server.runs("week")[-1]["state_type"] == "CANCELLED")
         wait_until(lambda: all(one["end_time"] for one in server.find("flow_runs")))
-        last = server.find("flow_runs", sort="START_TIME_DESC")[0]
-        assert (last["name"], last["state_type"]) == ("train", "CANCELLED")
-        nights.assert_papers_match(out)
+        wait_until(lambda: all(one["end_time"] for one in server.find("task_runs")), 30)
+        assert [name for name, _ in server.stages(server.runs("week")[-1])] == [
+            "preprocess",
+            "train",
+        ]
+        nights.assert_reports_match(out)
 
         assert "rolled back" in commands.oarlock("rollback", out).stdout
         night("Unchanged", "COMPLETED", ["promoted", "rolled back", "rejected", "unfinished"])

@@ -198,7 +198,11 @@ def test_a_damaged_file_gives_a_result_or_a_clear_error(tmp_path, name, edits):
         data = data[:place] + piece + data[place + length :]
     (tmp_path / name).write_bytes(data)
     job = ReadTask(
-        Location.of(tmp_path / "pieces"), ReadOptions(), Converter(TokenizerSpec()), False
+        Location.of(tmp_path / "pieces"),
+        uuid.uuid4().hex,
+        ReadOptions(),
+        Converter(TokenizerSpec()),
+        False,
     )
     try:
         (segment,) = job.run([Item(find_sources([tmp_path / name])[0], "key").whole])

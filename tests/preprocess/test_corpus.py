@@ -9,7 +9,7 @@ from oarlock import spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.preprocess import sequence
 from oarlock.preprocess.derived import hold_out
-from oarlock.recipe.recipe import overlaps
+from oarlock.recipe.checks import overlaps
 from oarlock.runtime.cluster import Cluster
 from oarlock.storage.location import Location
 from support import configs

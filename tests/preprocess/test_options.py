@@ -12,6 +12,9 @@ from oarlock import InputError, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.schema import DOC_COLUMNS
 from oarlock.preprocess.pieces import key_of
+from oarlock.run.data import preprocess
+from oarlock.run.job import make_job
+from oarlock.run.opening import open_run
 from oarlock.storage.location import Location
 from support import documents
 from support.corpora import jsonl, read, read_path
@@ -54,14 +57,10 @@ def test_these_tests_know_every_option():
 
 @pytest.mark.parametrize("kind", ["corpus", "jsonl", "spacy", "conllu"])
 def test_a_run_edits_every_kind_of_input(kinds, kind, tmp_path):
-    from oarlock.run.job import make_job
-    from oarlock.run.stages import Run
-
     def fingerprint(name, **options):
         given = {"train": kinds[kind], "dev": kinds[kind], "output": tmp_path / name, **options}
-        with (run := Run(make_job(None, given))).opened():
-            run.preprocess()
-        return run._corpora["train"].fingerprint
+        with open_run(make_job(None, given)) as run:
+            return preprocess(run).by_role["train"].fingerprint
 
     plain = fingerprint("plain")
     assert [

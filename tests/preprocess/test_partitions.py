@@ -60,13 +60,14 @@ def read_in_chunks(file, cuts, survey):
         journal, options = Journal(Location.of(scratch), durable=False), ReadOptions()
         item = Item(find_sources([file])[0], "key")
         if survey:
-            (segment,) = SurveyTask(journal.folder, options, "").run([item.whole])
-            item = surveyed(item, segment, journal.folder)
-        task = ReadTask(journal.folder, options, Converter(TokenizerSpec()), False)
+            journal.note(SurveyTask(journal.folder, "mark", options, "").run([item.whole]))
+            item = surveyed(item, journal, journal.folder)
+        task = ReadTask(journal.folder, "mark", options, Converter(TokenizerSpec()), False)
         size = item.whole.stop
         for start, stop in pairwise(sorted({0, size, *(cut % size for cut in cuts)})):
             journal.note(task.run([Chunk(item, start, stop)]))
-        sequence, reader = Sequence([item], journal), PieceReader(journal.folder)
+        sequence = Sequence({item.key: str(item.source)}, journal, journal.folder)
+        reader = PieceReader(journal.folder)
         rows = [row for p in sequence.placed for row in reader.rows(p.segment.piece).to_pylist()]
         rows = [{**row, "line": sequence.place_of(number)} for number, row in enumerate(rows)]
         return rows, list(sequence.problems())

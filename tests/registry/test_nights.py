@@ -31,7 +31,7 @@ def night(in_process, ner_config, tmp_path):
         except oarlock.GateFailed as failure:
             return failure.result, True
         finally:
-            nights.assert_papers_match(tmp_path / "out")
+            nights.assert_reports_match(tmp_path / "out")
         return result, False
 
     return call

@@ -1,6 +1,6 @@
 """Records what a release makes and offers. Run it with that release's source on PYTHONPATH:
 
-python record.py FOLDER    # fills a new FOLDER, which is then packed as made.tar.xz
+python record.py FOLDER    # fills a new FOLDER, which is then packed as made-COMMIT.tar.xz
 """
 
 import dataclasses

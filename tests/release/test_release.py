@@ -1,4 +1,4 @@
-"""What release 0.1.0 offered and stored keeps working. `record.py` made the stored folders."""
+"""What the releases offered and stored keeps working. `record.py` made the stored folders."""
 
 import json
 import re
@@ -20,9 +20,9 @@ from release.record import RELEASE, interface
 from support.training import outcome, state, weights
 
 
-@pytest.fixture
-def made(tmp_path):
-    with tarfile.open(RELEASE / "made.tar.xz") as archive:
+@pytest.fixture(params=["f56cb66", "b8784d2"])
+def made(request, tmp_path):
+    with tarfile.open(RELEASE / f"made-{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     for name in ("script.py", "job.toml"):
         shutil.copy(RELEASE / name, tmp_path)
@@ -38,9 +38,25 @@ def test_every_name_argument_field_flag_and_flow_parameter_is_still_there(made):
     for name, before in recorded(made, "interface").items():
         if name == "annotate":  # Its output has become optional.
             before = [re.sub("output=.*", "output=None", one) for one in before]
+        before = [one.replace("=Cluster(", "=ClusterOptions(") for one in before]
+        if name.startswith("flow "):  # A flow takes by position only what its function does.
+            before, now[name] = (
+                [one.partition(" ")[2] for one in some] for some in (before, now[name])
+            )
         assert set(before) <= set(now[name]), name
         by_position = [one for one in before if one.startswith("POSITIONAL")]
         assert now[name][: len(by_position)] == by_position, name
+
+
+def test_the_flows_take_by_position_what_the_docs_have_shown():
+    now = interface()
+    for flow, first in (
+        ("preprocess", ["inputs", "output"]),
+        ("train", ["config", "output"]),
+        ("evaluate", ["model", "data"]),
+    ):
+        found = [re.match(r"POSITIONAL\w+ (\w+)", one) for one in now[f"flow oarlock-{flow}"][:2]]
+        assert [one[1] for one in found] == first
 
 
 def test_reading_options_keep_their_fingerprints():
@@ -67,8 +83,10 @@ def test_a_script_goes_on_from_its_checkpoint_corpus_and_table(
 def test_a_job_file_finds_its_gated_run_unchanged(in_process, made):
     before, models = recorded(made, "run"), outcome(made / "gated")
     after = asdict(oarlock.run(made / "job.toml"))
-    assert after["reused"] and after["unchanged"]
-    assert (after["scores"], after["gate"]) == (before["scores"], before["gate"])
+    assert after["reused"]
+    # The folder has moved, so its report may be written anew, to name the files where they are.
+    assert after["scores"] | {"speed": 0} == before["scores"] | {"speed": 0}
+    assert after["gate"] == before["gate"]
     assert outcome(made / "gated") == models
     assert weights(made / "gated/model-current") == models["model-best"]
     (entry,) = history(spec.History(made / "gated")).trainings

@@ -12,18 +12,18 @@ import pytest
 
 from support import commands, documents
 from support.commands import OARLOCK, background, run, wait_until
-from support.jobs import PREFECT, answers, prefect_server, write_job
-from support.training import outcome
+from support.jobs import PREFECT, STAGES, answers, prefect_server, write_job
+from support.training import FAULTS, fault, outcome
 
-RELEASE = "f56cb66"
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
+@pytest.fixture(scope="module", params=["f56cb66", "b8784d2"])
+def release(request, tmp_path_factory):
     """Its source folder."""
     folder, root = tmp_path_factory.mktemp("release"), Path(__file__).parents[2]
-    if subprocess.run(["git", "archive", "-o", folder / "a.tar", RELEASE], cwd=root).returncode:
+    archive = ["git", "archive", "-o", folder / "a.tar", request.param]
+    if subprocess.run(archive, cwd=root).returncode:
         pytest.skip("needs the repository's history")
     shutil.unpack_archive(folder / "a.tar", folder)
     found = run(sys.executable, "-c", "import oarlock; print(oarlock.__file__)", env=using(folder))
@@ -44,6 +44,17 @@ def test_its_corpora_generated_config_and_model_are_reused(release, tmp_path):
     after = json.loads(done.stdout)
     assert "(unchanged)" in done.stderr and after["reused"] and after["unchanged"]
     assert after["scores"] == before["scores"] and outcome(tmp_path / "out") == models
+
+
+def test_its_interrupted_training_resumes(release, ner_config, annotated, tmp_path):
+    marker = tmp_path / "marker"
+    keys = {"code": FAULTS, "ranks": 2, "overrides": fault("wait", 0, 15, marker)}
+    job = write_job(tmp_path / "job.toml", ner_config, annotated, **keys)
+    with background(*OARLOCK, "run", job, log=tmp_path / "log", env=using(release)):
+        wait_until(marker.exists)
+    done = commands.oarlock("run", job, "--json")
+    assert "Resuming from step 11" in done.stderr
+    assert json.loads(done.stdout)["scores"]["ents_f"] > 0.7
 
 
 def test_its_table_is_reused(release, corpora, tmp_path):
@@ -83,7 +94,8 @@ def test_its_deployments_run(release, ner_config, annotated, tmp_path):
         with background(*worker, log=tmp_path / "worker", env=server.env, cwd=tmp_path):
             start = [*PREFECT, "deployment", "run", "oarlock/default", "--params", given, "--watch"]
             run(*start, env=server.env)
+        # In the releases, the stages were subflows, so this code has done the work.
+        for name in ("tiny", "default"):
+            wait_until(lambda name=name: server.stages(server.runs(name)[0]) == STAGES, 20)
     for output in ("out", "out/stages", "pooled"):
         assert json.loads((tmp_path / output / "metrics.json").read_text())["ents_f"] > 0.7
-    # The release kept no log, so this code has done the work.
-    assert (tmp_path / "out/oarlock.log").exists() and (tmp_path / "pooled/oarlock.log").exists()

@@ -11,7 +11,8 @@ from oarlock import spec
 from oarlock.errors import InputError
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.controller import Controller, Decision
-from oarlock.runtime.dispatch import Stage, run_task
+from oarlock.runtime.dispatch import Pass, collect_partitions
+from oarlock.runtime.graph import Graph
 from oarlock.runtime.partitions import Chunk
 from support.commands import wait_until
 
@@ -39,7 +40,9 @@ def run(work, count, jobs=1):
     with Cluster(spec.ClusterOptions(workers=2)) as cluster, pytest.MonkeyPatch.context() as patch:
         patch.setattr(Controller, "next_size", lambda *_: 1)
         for _ in range(jobs):
-            trace = run_task(Task(), chunks, cluster, Stage("Working", "units", 1), found.extend)
+            with Graph(cluster, "test") as graph:
+                how = Pass("work", "Working", "units")
+                trace = collect_partitions(Task(), chunks, graph, how, found.extend)
         assert not cluster.is_running
     return found, trace
 
@@ -92,7 +95,8 @@ def test_large_tasks_and_partitions_stay_out_of_dasks_graph(client):
         )
 
     found, before, large = [], parked(), bytes(12_000_000)
-    with Cluster(spec.ClusterOptions(), client=client) as cluster:
-        run_task(Task(large), [Chunk(large, 0, 1)], cluster, Stage("Sizing", "", 1), found.append)
+    with Cluster(spec.ClusterOptions(), client=client) as cluster, Graph(cluster, "test") as graph:
+        how = Pass("size", "Sizing")
+        collect_partitions(Task(large), [Chunk(large, 0, 1)], graph, how, found.append)
     assert found == [24_000_000]
     wait_until(lambda: parked() <= before, 10)

@@ -1,8 +1,9 @@
 """Job files, and a Prefect server to run them on."""
 
 import json
+import sqlite3
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import httpx
 
@@ -10,6 +11,7 @@ import oarlock_flows  # noqa: F401  (turns the server's telemetry off)
 from support.commands import background, free_port, wait_until
 
 PREFECT = [sys.executable, "-m", "prefect"]
+STAGES = [(name, "COMPLETED") for name in ("preprocess", "train", "evaluate")]
 
 
 def _toml(value):
@@ -28,6 +30,16 @@ def write_job(file, config, annotated, **keys):
 def answers(url):
     with suppress(httpx.HTTPError):
         return httpx.get(url).is_success
+
+
+def recorded_in(home):
+    """The flow runs and the task runs that an embedded server has stored, with their states."""
+    with closing(sqlite3.connect(home / "prefect.db")) as database:
+        flows, tasks = (
+            database.execute(f"select name, state_type from {table} order by start_time").fetchall()
+            for table in ("flow_run", "task_run")
+        )
+    return flows, [(name.partition("-")[0], state) for name, state in tasks]
 
 
 class Server:
@@ -50,6 +62,12 @@ class Server:
             "sort": "EXPECTED_START_TIME_ASC",
         }
         return [run for run in self.find("flow_runs", **wanted) if run["start_time"]]
+
+    def stages(self, run):
+        """The name and state of each of a flow run's tasks, in order."""
+        wanted = {"flow_runs": {"id": {"any_": [run["id"]]}}, "sort": "EXPECTED_START_TIME_ASC"}
+        found = self.find("task_runs", **wanted)
+        return [(one["name"].partition("-")[0], one["state_type"]) for one in found]
 
     def log(self, run):
         wanted = {"logs": {"flow_run_id": {"any_": [run["id"]]}}}

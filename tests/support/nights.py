@@ -34,7 +34,7 @@ def add(folder, name, seed, person="PER", count=100):
     _write(folder / "data" / f"{name}.jsonl", count, seed, person)
 
 
-def assert_papers_match(out):
+def assert_reports_match(out):
     for model, suffix in (("model-best", ""), ("model-current", "-current")):
         meta = out / model / "meta.json"
         scores = meta.exists() and json.loads(meta.read_text()).get("oarlock", {}).get("scores")

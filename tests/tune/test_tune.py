@@ -11,8 +11,7 @@ import spacy
 
 import oarlock
 from oarlock import InputError, spec
-from oarlock.runtime.cluster import Cluster
-from oarlock.tune import choice, trials
+from oarlock.tune import choice
 from support import clusters, commands
 from support.commands import OARLOCK, background, run, wait_until
 from support.jobs import PREFECT, answers, prefect_server, write_job
@@ -22,10 +21,8 @@ RATE = "training.optimizer.learn_rate"
 
 
 @pytest.fixture
-def tune(in_process, ner_config, corpora, tmp_path, monkeypatch):
+def tune(in_process, ner_config, corpora, tmp_path):
     """One trial at a time, in this process."""
-    monkeypatch.setattr(Cluster, "client", lambda *_: None)
-    monkeypatch.setattr(trials, "wait_for_workers", lambda *_: None)
     sets = {role: corpora[f"paths.{role}"] for role in ("train", "dev")}
 
     def call(**options):
@@ -106,9 +103,9 @@ def test_a_search_that_cannot_work_is_refused(tune, tries, message):
 )
 def test_a_lead_is_weighed_against_the_seeds(first, second, words):
     groups = [
-        [SimpleNamespace(score=s, settings={}, fold=None) for s in one] for one in (second, first)
+        [SimpleNamespace(score=s, settings={}, fold=None) for s in one] for one in (first, second)
     ]
-    assert words in choice.verdict(choice.ranked(groups))
+    assert words in choice.verdict(groups)
 
 
 def test_values_to_try_are_json_or_text():

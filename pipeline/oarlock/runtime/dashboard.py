@@ -1,7 +1,8 @@
 """Dask's dashboard, which a scheduler in this process serves on loopback if it is asked for."""
 
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -11,18 +12,9 @@ from oarlock.errors import InputError
 if TYPE_CHECKING:
     from distributed import Client
 
-_SETTINGS = {
-    # Dask's own list has a proxy too, which would lead to the workers' ports.
-    "distributed.scheduler.http.routes": [
-        "distributed.http.scheduler.info",
-        "distributed.http.statics",
-    ],
-    # By default, any web page that is open in the user's browser could read the dashboard.
-    "distributed.scheduler.dashboard.bokeh-application.allow_websocket_origin": [
-        "127.0.0.1:*",
-        "localhost:*",
-    ],
-}
+USUAL_PORT = 8787
+_ROUTES = ["distributed.http.scheduler.info", "distributed.http.statics"]
+"""Dask's own list has a proxy too, which would lead to the workers' ports."""
 
 
 def check_installed() -> None:
@@ -32,12 +24,29 @@ def check_installed() -> None:
 
 
 @contextmanager
-def serving(is_wanted: bool) -> Iterator[None]:
-    """Have a scheduler that starts in this block serve the dashboard's pages, if it is wanted."""
+def serving(is_wanted: bool) -> Iterator[str]:
+    """Give the HTTP address for a scheduler that starts in this block, which is on loopback."""
     import dask
 
-    with dask.config.set(_SETTINGS if is_wanted else {}):
-        yield
+    if not is_wanted:
+        yield "127.0.0.1:0"
+        return
+    port = _free_port()
+    # By default, any web page that is open in the user's browser could read the dashboard.
+    origins = [f"127.0.0.1:{port}", f"localhost:{port}"]
+    settings = {
+        "distributed.scheduler.http.routes": _ROUTES,
+        "distributed.scheduler.dashboard.bokeh-application.allow_websocket_origin": origins,
+    }
+    with dask.config.set(settings):
+        yield f"127.0.0.1:{port}"
+
+
+def _free_port() -> int:
+    with suppress(OSError), socket.create_server(("127.0.0.1", USUAL_PORT)):
+        return USUAL_PORT
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def announce(client: "Client") -> None:

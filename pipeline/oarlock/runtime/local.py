@@ -55,14 +55,14 @@ def local_cluster(
     """
     with (
         spawning_workers(),
-        dashboard.serving(has_dashboard),
+        dashboard.serving(has_dashboard) as http_address,
         LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
             host=host,
             security=security or make_keys(),
             preload=[__name__],
-            dashboard_address=HTTP_ADDRESS,
+            dashboard_address=http_address,
             worker_dashboard_address=HTTP_ADDRESS,
             scheduler_kwargs={"dashboard": has_dashboard},
             silence_logs=logging.CRITICAL,

@@ -67,8 +67,9 @@ def start_cluster(
     """Start a cluster, without workers if its class allows that. Return it, and how to scale it."""
     made = cluster_class(settings.kind)
     if hasattr(made, "job_cls"):
-        with dashboard.serving(has_dashboard):
-            return _job_queue(made, settings, keys, has_dashboard)
+        with dashboard.serving(has_dashboard) as http_address:
+            pages = {"dashboard": has_dashboard, "dashboard_address": http_address}
+            return _job_queue(made, settings, keys, pages)
     if has_dashboard:
         raise InputError(
             f"--dashboard is for local workers and job queues. Leave it out, and ask "
@@ -80,14 +81,13 @@ def start_cluster(
 
 
 def _job_queue(
-    made: Any, settings: spec.ClusterOptions, keys: Callable[[], Security], has_dashboard: bool
+    made: Any, settings: spec.ClusterOptions, keys: Callable[[], Security], pages: dict[str, Any]
 ) -> tuple[Any, Scale]:
     """A job is one worker, each of whose threads supervises a process."""
     options = {"cores": 1, **settings.options, "processes": 1}
     options.setdefault("memory", f"{4 * options['cores']}GB")
     options["security"] = options.get("security") or keys()
     options["worker_extra_args"] = [*_QUIET_WORKER, *options.get("worker_extra_args", [])]
-    pages = {"dashboard": has_dashboard, "dashboard_address": HTTP_ADDRESS}
     options["scheduler_options"] = {**pages, **options.get("scheduler_options", {})}
     cluster = made(**options)
     cpu_job = cluster.new_spec

@@ -84,7 +84,7 @@ def carry_out(
 
 
 def launch_in_this_process(work: Assignment, folder: OutputFolder, training: Training) -> None:
-    """Take the steps here, with no supervision. See `runtime.cluster.in_one_process`."""
+    """Take the steps here, with no supervision. This is for `in_one_process`."""
     from oarlock.train.rank import loop
 
     if not work.options.dry_run:
