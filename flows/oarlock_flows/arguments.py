@@ -39,9 +39,9 @@ class _Version(argparse.Action):
 
 
 def options_of(kind: type[spec.Command]) -> dict[str, list[Field]]:
-    """A command's options under the titles of their groups. A job's data has flags too."""
+    """Return a command's options under the titles of their groups. A job's data has flags too."""
     grouped: dict[str, list[Field]] = {title: [] for title in _GROUPS.values()}
-    every = [*(fields(spec.Data) if issubclass(kind, spec.Job) else ()), *fields(kind)]
+    every = fields(spec.Data) + fields(kind) if issubclass(kind, spec.Job) else fields(kind)
     for one in sorted(every, key=lambda one: (one in fields(spec.Command), one.kw_only)):
         titles = (title for group, title in _GROUPS.items() if one in fields(group))
         grouped[next(titles, "options")].append(one)
@@ -49,13 +49,16 @@ def options_of(kind: type[spec.Command]) -> dict[str, list[Field]]:
 
 
 def is_positional(one: Field) -> bool:
+    """Say whether the command line takes this option without a flag."""
     return not one.kw_only and "flag" not in one.metadata
 
 
 def help_of(one: Field) -> str:
-    is_number = type(one.default) in (int, float)
-    unit = " s" * (one.metadata["metavar"] == "TIME")
-    return one.metadata["description"] + (f" Default: {one.default:g}{unit}." if is_number else "")
+    """Return an option's description, with its default if that is a number."""
+    if type(one.default) not in (int, float):
+        return one.metadata["description"]
+    unit = " s" if one.metadata["metavar"] == "TIME" else ""
+    return f"{one.metadata['description']} Default: {one.default:g}{unit}."
 
 
 def _add(add_argument: Callable[..., Any], one: Field, is_job: bool) -> None:
@@ -79,7 +82,7 @@ def _add(add_argument: Callable[..., Any], one: Field, is_job: bool) -> None:
 
 
 def _explaining(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    """argparse shows the cause of only this one kind of error."""
+    """Have a parser raise the one kind of error whose cause argparse shows."""
 
     def parsed(text: str) -> Any:
         try:
@@ -114,9 +117,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def parse(argv: list[str]) -> dict[str, Any]:
-    """The options that were given, under the names of the Python functions' arguments."""
-    rest, overrides = _split_overrides(argv) if _OVERRIDDEN & set(argv[:1]) else (argv, {})
-    if argv[:1] == ["train"]:
+    """Return the options that were given, under the names of the Python functions' arguments."""
+    command = argv[0] if argv else None
+    rest, overrides = _split_overrides(argv) if command in _OVERRIDDEN else (argv, {})
+    if command == "train":
         # As in spaCy, these win over the command line.
         overrides.update(_split_overrides(shlex.split(os.getenv("SPACY_CONFIG_OVERRIDES", "")))[1])
     options = vars(_parser().parse_args(rest))
@@ -126,7 +130,10 @@ def parse(argv: list[str]) -> dict[str, Any]:
 
 
 def _split_overrides(argv: list[str]) -> tuple[list[str], dict[str, Any]]:
-    """As in spaCy: the value is JSON if it can be, and an override without one is true."""
+    """Return the other words, and the dotted overrides among them.
+
+    As in spaCy, a value is JSON if it can be, and an override without one is true.
+    """
     rest, overrides = [], {}
     words = list(argv)
     while words:

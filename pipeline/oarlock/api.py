@@ -166,7 +166,7 @@ def evaluate(options: spec.Evaluate, cluster: "Cluster") -> EvaluateResult:
 
 @_stage(spec.Compare)
 def compare(options: spec.Compare, cluster: "Cluster") -> CompareResult:
-    """How B differs from A, with up to `show` of the documents in which B makes more mistakes."""
+    """Compare model B with A, and list up to `show` documents in which B makes more mistakes."""
     from oarlock.evaluate.compare import compare
 
     return compare(options, cluster)

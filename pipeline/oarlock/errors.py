@@ -11,7 +11,7 @@ class OarlockError(Exception):
 
 
 class InputError(OarlockError):
-    """Bad input or usage. Never retried."""
+    """The input or the usage is wrong. This is never retried."""
 
     exit_code = 2
 
@@ -21,7 +21,7 @@ class NotAdditive(InputError):
 
 
 class ClusterError(OarlockError):
-    """A worker, rank or scheduler was lost or stopped answering. Worth retrying."""
+    """A worker, rank or scheduler was lost or stopped answering. This is worth retrying."""
 
 
 class GateFailed(OarlockError):
@@ -35,7 +35,7 @@ class GateFailed(OarlockError):
 
 
 class Interrupted(OarlockError):
-    """Stopped on request. The same command resumes."""
+    """The work was stopped on request. The same command resumes."""
 
     exit_code = 75
 
@@ -51,7 +51,7 @@ _SHORTAGES = {
 
 
 def machine_fault(error: BaseException | None) -> OarlockError | None:
-    """The account of an error that the machine is to blame for, even if a library wrapped it."""
+    """Return the account of an error that the machine is to blame for, even if it was wrapped."""
     while error is not None and not isinstance(error, OarlockError):
         is_memory = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
         number = errno.ENOMEM if is_memory else getattr(error, "errno", None)
@@ -66,6 +66,6 @@ def machine_fault(error: BaseException | None) -> OarlockError | None:
 
 
 def describe(error: BaseException) -> str:
-    """One message for any exception: ours as written, others with their type."""
+    """Return an exception's message. One that is not Oarlock's has its type in front."""
     text = str(error).strip()
     return text if isinstance(error, OarlockError) else f"{type(error).__name__}: {text}"

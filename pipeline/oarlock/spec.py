@@ -39,7 +39,9 @@ _WITH_CREDENTIALS = re.compile(
 
 
 def option(default: Any, metavar: str, description: str, **more: Any) -> Any:
-    """`more` may hold pydantic's limits, such as `ge`, and these:
+    """Declare an option.
+
+    `more` may hold pydantic's limits, such as `ge`, and these:
 
     - `flag`: its flag, if that is not its name, or None for no flag; `short`: a second flag;
     - `parse`: makes its value from a flag's text; `repeat`: the flag may be given again;
@@ -53,10 +55,12 @@ def option(default: Any, metavar: str, description: str, **more: Any) -> Any:
 
 
 def switch(description: str, **more: Any) -> Any:
+    """Declare an option that is off unless its flag is given."""
     return option(False, "", description, **more)
 
 
 def duration(text: str) -> float:
+    """Return the seconds in a time such as 90, 30m or 12h."""
     if (match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", text)) is None:
         raise ValueError(f"{text!r} is not a time such as 90, 30m or 12h")
     return float(match[1]) * _SECONDS[match[2]]
@@ -96,22 +100,24 @@ def _tool(what: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """A frozen group of options."""
+
     __pydantic_config__: ClassVar[Any] = {"extra": "forbid"}
 
     def part(self, kind: type[T]) -> T:
-        """A dataclass of those of these options that it has a field for."""
+        """Return another dataclass, filled with those of these options that it has a field for."""
         given = {one.name: getattr(self, one.name, None) for one in fields(kind)}  # type: ignore[arg-type]
         known = {name: value for name, value in given.items() if value is not None}
         return kind(**{n: tuple(v) if isinstance(v, list) else v for n, v in known.items()})
 
     def changes(self) -> dict[str, Any]:
-        """The options that change the weights and are not at their defaults, under their flags."""
+        """Return the options that change the weights and are not at their defaults, by flag."""
         marked = [one for one in fields(self) if one.metadata.get("changes_weights")]
         given = [(one, getattr(self, one.name)) for one in marked]
         return {str(flag_of(one)): value for one, value in given if value != one.default}
 
     def table(self) -> dict[str, Any]:
-        """The options that are set, as plain values."""
+        """Return the options that are set, as plain values."""
         return _plain({one.name: getattr(self, one.name) for one in fields(self)})
 
 
@@ -200,6 +206,7 @@ class Data(Annotations, _Sets):
     """The annotated data, and how to read it."""
 
     def inputs(self) -> dict[str, list[str]]:
+        """Return the paths of each role that has any."""
         given = {"train": self.train, "dev": self.dev, "test": self.test}
         return {role: as_list(files) for role, files in given.items() if files is not None}
 
@@ -227,6 +234,7 @@ class ClusterOptions(Options):
 
     @property
     def is_local(self) -> bool:
+        """Whether the work runs on this machine's own workers."""
         return self.kind == "local" and not self.address
 
 
@@ -307,6 +315,7 @@ class Prediction(Pipeline):
 
     @property
     def asks_for_gpus(self) -> bool:
+        """Whether --gpus or --gpu-id asks for a GPU."""
         return bool(self.gpus) or (self.gpu_id is not None and self.gpu_id >= 0)
 
 
@@ -381,10 +390,8 @@ class Job(Workers, TrainingOptions):
     def __post_init__(self) -> None:
         if self.config and self.base:
             raise ValueError("give a config or a base, not both")
-        if (
-            len(given := [n for n in ("config", "base", "encoder", "vectors") if getattr(self, n)])
-            > 1
-        ):
+        given = [name for name in ("config", "base", "encoder", "vectors") if getattr(self, name)]
+        if len(given) > 1:
             raise ValueError(f"give {given[0]} or {given[1]}, not both")
         if "://" in str(self.base or "").removeprefix("file://"):
             raise ValueError("base must be a local folder or an installed package")
@@ -516,7 +523,7 @@ class Audit(Workers, Prediction, Annotations):
     data: Files = _data()
     output: File = _output("DIR", "The folder for the lists and the report.")
     _: KW_ONLY
-    test: Files | None = option(None, "DATA", "Test data, in which to look for near twins.")
+    test: Files | None = option(None, "DATA", "Test data, in which to look for near duplicates.")
     folds: int = option(4, "N", "Train N models, each without one part of the data.", ge=2, le=100)
     config: File | None = option(None, "CFG", "A spaCy config. By default, one is generated.")
     encoder: str | None = _like(Job, "encoder")
@@ -585,16 +592,20 @@ NOT_PARAMETERS = ("client", "dry_run", "gpu_id", "name", "workers")
 
 
 def is_required(one: Field) -> bool:
-    """In a command and a flow. Python can do without one that is only marked `required`."""
+    """Say whether a command and a flow need this option.
+
+    The Python function can do without one that is only marked `required`.
+    """
     return one.default is MISSING or "required" in one.metadata
 
 
 def flag_of(one: Field) -> str | None:
+    """Return an option's flag, or None if it has none."""
     return one.metadata.get("flag", f"--{one.name.replace('_', '-')}")
 
 
 def advised(message: str, command: type) -> str:
-    """The message, with where to give any option for reading that it names and a command lacks."""
+    """Return a message, with where to give any reading option that it names and a command lacks."""
     own = {one.name for one in fields(command)}
     flags = [str(flag_of(one)) for one in fields(Annotations) if one.name not in own]
     if named := [flag for flag in flags if re.search(rf"(?<!preprocess ){flag}\b", message)]:
@@ -606,16 +617,17 @@ def advised(message: str, command: type) -> str:
 
 
 def section_of(one: Field) -> Any:
-    """The group of options that a field holds, if it holds one."""
+    """Return the group of options that a field holds, if it holds one."""
     return next(filter(is_dataclass, (one.type, *get_args(one.type))), None)
 
 
 def as_list(files: Files) -> list[str]:
+    """Return one path or several as a list of strings."""
     return [os.fspath(one) for one in ([files] if isinstance(files, str | os.PathLike) else files)]
 
 
 def refuse_credentials(value: Any) -> None:
-    """Prefect stores and shows a run's parameters."""
+    """Refuse a URL that holds a secret, because Prefect stores and shows a run's parameters."""
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
             refuse_credentials(inner)
@@ -629,7 +641,7 @@ def refuse_credentials(value: Any) -> None:
 def checked(
     kind: type[T], given: Mapping[str, Any], place: Callable[[str], str] | None = None
 ) -> T:
-    """The options as an object. None stands for the default. Raises `InputError`.
+    """Return the options as an object, or raise `InputError`. None stands for the default.
 
     `place` says where in a file a key stands. Without it, a message names the option's flag.
     """
@@ -641,32 +653,52 @@ def checked(
         # A misspelt key also makes its right spelling missing, and is the better clue.
         faults = error.errors()
         fault: Any = min(faults, key=lambda f: ("unexpected" not in f["type"], len(f["loc"])))
-    keys, known, flag = [], {}, None
+    keys, siblings = _path_to(fault, kind)
+    field_at_fault = siblings.get(keys[-1]) if keys else None
+    name = ".".join(keys)
+    if field_at_fault and not place and keys[0] not in ("gate", "cluster"):
+        name = flag_of(field_at_fault) or name
+    choices = [key for key, one in siblings.items() if not (place and one.metadata.get("per_call"))]
+    cause = _cause_of(fault, name, choices)
+    raise InputError(f"{place(keys[-1] if keys else '')}: {cause}." if place else f"{cause}.")
+
+
+def _path_to(fault: Any, kind: Any) -> tuple[list[str], dict[str, Field]]:
+    """Return the keys that lead to the option at fault, and the options of its section."""
+    keys: list[str] = []
+    siblings: dict[str, Field] = {}
     for key in map(str, fault["loc"]):
-        if kind is not None:
-            keys.append(key)
-            known = {one.name: one for one in fields(kind)}  # type: ignore[arg-type]
-            flag, kind = (
-                (flag_of(one), section_of(one)) if (one := known.get(key)) else (None, kind)
-            )
-    is_flag = flag and not place and keys[0] not in ("gate", "cluster")
-    name = flag if is_flag else ".".join(keys)
-    choices = [key for key, one in known.items() if not (place and one.metadata.get("per_call"))]
+        if kind is None:  # The rest leads into the option's value.
+            break
+        keys.append(key)
+        siblings = {one.name: one for one in fields(kind)}
+        if key in siblings:
+            kind = section_of(siblings[key])
+    return keys, siblings
+
+
+def _cause_of(fault: Any, name: str, choices: list[str]) -> str:
+    """Return one of pydantic's errors in words."""
     limit, value = next(iter(fault.get("ctx", {}).values()), None), fault["input"]
-    limit = f"{limit:g}" if isinstance(limit, float) else limit
-    cause = {
+    if isinstance(limit, float):
+        limit = f"{limit:g}"
+    causes = {
         "unexpected_keyword_argument": f"{name} is not a setting. Choose from {', '.join(choices)}",
         "missing": f"{name} is missing. Add it",
         "greater_than_equal": f"{name} must be {limit} or more, not {value}",
         "greater_than": f"{name} must be more than {limit}, not {value}",
         "less_than_equal": f"{name} must be {limit} or less, not {value}",
         "less_than": f"{name} must be less than {limit}, not {value}",
-    }.get(fault["type"], f"{name}{': ' * bool(name)}{fault['msg'].removeprefix('Value error, ')}")
-    raise InputError(f"{place(keys[-1] if keys else '')}: {cause}." if place else f"{cause}.")
+    }
+    message = fault["msg"].removeprefix("Value error, ")
+    return causes.get(fault["type"], f"{name}: {message}" if name else message)
 
 
 def _prepared(kind: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Python and job files take a time as its flag does, and a cluster as its address."""
+    """Return the options as pydantic takes them.
+
+    Python and job files may give a time as its flag does, and a cluster as its address.
+    """
     table = _plain(given)
     for one in fields(kind):
         if one.metadata.get("parse") is duration and isinstance(table.get(one.name), str):
@@ -683,7 +715,7 @@ def _prepared(kind: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A None inside an option's value stays: it is how an override sets null."""
+    """Return the options that are set. A None inside a value stays, as an override's null."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Options):

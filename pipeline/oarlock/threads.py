@@ -28,18 +28,20 @@ def every(seconds: float, work: Callable[[], None]) -> Iterator[None]:
 
 
 class Background(ThreadPoolExecutor):
-    """Calls that run in order on one thread. Leaving its `with` waits for them."""
+    """Runs calls in order on one thread. Leaving its `with` waits for them."""
 
     def __init__(self) -> None:
         super().__init__(1)
         self._calls: deque[Future] = deque()
 
     def add(self, work: Callable[..., Any], *arguments: Any) -> Future:
+        """Queue a call, which runs in the caller's context."""
         self._calls.append(self.submit(copy_context().run, work, *arguments))
         return self._calls[-1]
 
     @property
     def has_result(self) -> bool:
+        """Whether the oldest call has finished."""
         return bool(self._calls) and self._calls[0].done()
 
     def take(self) -> Any:

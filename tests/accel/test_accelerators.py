@@ -1,5 +1,6 @@
 """Each accelerator alone, and all together, beside the code that they replace."""
 
+import sys
 from itertools import islice
 
 import numpy
@@ -20,7 +21,7 @@ from oarlock.runtime.rank import Activity
 from oarlock.storage.location import Location
 from oarlock.train.rank.assignment import Assignment
 from oarlock.train.rank.setup import set_up
-from support import configs, documents
+from support import commands, configs, documents
 from support.stepping_rank import whole, without_hidden_dropout
 from support.training import state, weights
 
@@ -111,3 +112,14 @@ def test_no_accel_reads_the_files_again_and_gives_the_same_corpus(in_process, tm
         assert not result.reused
         found.append(Corpus.open(Location.of(result.corpus)).fingerprint)
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize(("device", "other"), [("Gpu", "cpu"), ("Cpu", "cuda")])
+def test_a_device_loads_no_kernel_of_the_other(device, other):
+    script = (
+        "import sys, oarlock.train.rank.loop, oarlock.evaluate.tasks\n"
+        f"from oarlock.model.device import {device}\n"
+        f"assert {device}().accelerators()\n"
+        f"print([name for name in sys.modules if name.startswith('oarlock.accel.{other}')])"
+    )
+    assert commands.run(sys.executable, "-c", script).stdout == "[]\n"

@@ -44,6 +44,12 @@ def interface():
     return found
 
 
+def call_installed(folder, version):
+    """Have a Python with this folder on its path take Oarlock's version for this one."""
+    (about := folder / f"oarlock-{version}.dist-info").mkdir()
+    (about / "METADATA").write_text(f"Name: oarlock\nVersion: {version}\n")
+
+
 def make(folder):
     sys.path.insert(0, str(HERE.parent))
     from support import configs, documents

@@ -6,6 +6,7 @@ import runpy
 import shutil
 import tarfile
 from dataclasses import asdict
+from importlib.metadata import version
 
 import pandas
 import pytest
@@ -16,7 +17,7 @@ from oarlock.formats.record import ReadOptions
 from oarlock.preprocess.edits import Edits
 from oarlock.registry.history import history
 from oarlock.storage.fingerprint import fingerprint
-from release.record import RELEASE, interface
+from release.record import RELEASE, call_installed, interface
 from support.training import outcome, state, weights
 
 
@@ -93,3 +94,16 @@ def test_a_job_file_finds_its_gated_run_unchanged(in_process, made):
     assert (entry["verdict"], entry["current"], after["outcome"]) == ("promoted", True, "Unchanged")
     assert entry["scores"]["ents_f"] == before["scores"]["ents_f"] and entry["date"]
     assert recorded(made / "gated", "metrics-current") == before["scores"]
+
+
+def test_a_new_version_number_retrains_and_promotes_nothing(
+    in_process, ner_config, corpora, tmp_path, monkeypatch
+):
+    job = {"config": ner_config, "train": corpora["paths.train"], "dev": corpora["paths.dev"]}
+    job.update(output=tmp_path / "out", gate={"min_documents": 5})
+    assert oarlock.run(**job).outcome == "Promoted"
+    call_installed(tmp_path, "99.0")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert version("oarlock") == "99.0"
+    again = oarlock.run(**job)
+    assert (again.reused, again.unchanged, again.outcome) == (True, True, "Unchanged")

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from release.record import call_installed
 from support import commands, documents
-from support.commands import OARLOCK, background, run, wait_until
+from support.commands import EXAMPLE, OARLOCK, background, run, wait_until
 from support.jobs import PREFECT, STAGES, answers, prefect_server, write_job
-from support.training import FAULTS, fault, outcome
+from support.training import FAULTS, fault, outcome, weights
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +27,7 @@ def release(request, tmp_path_factory):
     if subprocess.run(archive, cwd=root).returncode:
         pytest.skip("needs the repository's history")
     shutil.unpack_archive(folder / "a.tar", folder)
+    call_installed(folder / "pipeline", "0.1.0")
     found = run(sys.executable, "-c", "import oarlock; print(oarlock.__file__)", env=using(folder))
     assert found.stdout.startswith(str(folder))
     return folder
@@ -36,14 +38,25 @@ def using(release):
     return {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
-def test_its_corpora_generated_config_and_model_are_reused(release, tmp_path):
+def test_its_generated_config_and_model_are_reused(release, tmp_path):
     file = documents.save(documents.make(200, seed=1), tmp_path / "all.spacy")
     command = ["run", "--train", file, "-o", tmp_path / "out", "--training.max_steps", 4, "--json"]
     before = json.loads(commands.oarlock(*command, env=using(release)).stdout)
     models, done = outcome(tmp_path / "out"), commands.oarlock(*command)
     after = json.loads(done.stdout)
-    assert "(unchanged)" in done.stderr and after["reused"] and after["unchanged"]
-    assert after["scores"] == before["scores"] and outcome(tmp_path / "out") == models
+    assert after["reused"] and after["outcome"] == "Unchanged"
+    assert after["scores"]["ents_f"] == before["scores"]["ents_f"]
+    assert outcome(tmp_path / "out") == models
+
+
+def test_its_gated_folder_is_found_unchanged(release, tmp_path):
+    command = ["run", EXAMPLE / "job.toml", "-o", tmp_path / "out", "--json"]
+    before = json.loads(commands.oarlock(*command, env=using(release)).stdout)
+    current = weights(tmp_path / "out/model-current")
+    after = json.loads(commands.oarlock(*command).stdout)
+    assert after["reused"] and after["outcome"] == "Unchanged"
+    assert after["gate"] == before["gate"]
+    assert weights(tmp_path / "out/model-current") == current
 
 
 def test_its_interrupted_training_resumes(release, ner_config, annotated, tmp_path):

@@ -4,6 +4,7 @@ import glob
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy
@@ -32,9 +33,11 @@ def fault(kind: str, rank: int, step: int, marker: str):
             os.kill(os.getpid(), signal.SIGSTOP)
         elif kind == "hang":
             hang_in_custom_code()
-        elif kind == "wait":
+        elif kind in ("wait", "wait, then hang in a save"):
             while Path(marker).read_text() != "go on":
                 time.sleep(0.05)
+            if kind != "wait":
+                numpy.savez = partial(hang_in_a_save, Path(marker))
         elif kind == "nan":
             bias[:] = numpy.nan
         elif kind == "drift":
@@ -43,6 +46,13 @@ def fault(kind: str, rank: int, step: int, marker: str):
             raise ValueError("a bug in the callback")
 
     return before_update
+
+
+def hang_in_a_save(marker, stream, **arrays):
+    stream.write(b"PK half a checkpoint")
+    stream.flush()
+    marker.write_text("saving")
+    time.sleep(600)
 
 
 def hang_in_custom_code():

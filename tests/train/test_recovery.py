@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 import spacy
+import thinc.compat
 from distributed import Client, LocalCluster
 
 import oarlock
@@ -116,6 +117,33 @@ def test_a_stopped_job_leaves_no_process_and_resumes(config, undisturbed, tmp_pa
     step = state(tmp_path / "out")["step"]
     assert step in ((26, 27) if saves else (21,))
     assert f"Resuming from step {step}" in commands.oarlock(*train).stderr
+    assert outcome(tmp_path / "out") == undisturbed
+
+
+@pytest.mark.slow
+def test_a_save_that_is_cut_off_leaves_the_last_checkpoint_whole(config, undisturbed, tmp_path):
+    marker = tmp_path / "marker"
+    train = command(config(fault("wait, then hang in a save", 0, 25, marker)), tmp_path / "out")
+    with background(*OARLOCK, *train, log=tmp_path / "log") as job:
+        wait_until(lambda: marker.exists() and (tmp_path / "out/model-last").exists())
+        job.process.terminate()
+        job.wait_for("Saving after this step")
+        marker.write_text("go on")
+        wait_until(lambda: marker.read_text() == "saving")
+        job.process.kill()  # Prefect does this 30 s after its SIGTERM.
+        wait_until(lambda: not job.family(), 40)
+    assert spacy.load(tmp_path / "out/model-last").pipe_names == ["tok2vec", "ner"]
+    assert "Resuming from step 21" in commands.oarlock(*train).stderr
+    assert outcome(tmp_path / "out") == undisturbed
+
+
+@pytest.mark.slow
+def test_pytorch_being_installed_changes_no_weight(config, undisturbed, tmp_path):
+    # The process that trained `undisturbed` has PyTorch, and the ranks of this command have none.
+    assert thinc.compat.has_torch
+    (tmp_path / "code.py").write_text("import thinc.compat\nassert not thinc.compat.has_torch\n")
+    train = ["train", config(), "-o", tmp_path / "out", "--code", tmp_path / "code.py"]
+    commands.oarlock(*train, "--ranks", 2)
     assert outcome(tmp_path / "out") == undisturbed
 
 

@@ -13,7 +13,10 @@ from oarlock.storage.location import Location, is_url
 
 
 def make_job(file: File | None, options: Mapping[str, Any], kind: type[Job] = Job) -> Job:
-    """Options replace the file's keys, and those of `[data]` may stand beside the others."""
+    """Return the job of a file and some options, which replace the file's keys.
+
+    The keys of `[data]` may stand beside the other options.
+    """
     given = {name: value for name, value in options.items() if value is not None}
     if file is None and not ("output" in given and given.keys() & {"train", "data"}):
         raise InputError("Give a job file, or --train and --output. See `oarlock run --help`.")
@@ -32,7 +35,7 @@ def make_job(file: File | None, options: Mapping[str, Any], kind: type[Job] = Jo
 
 
 def read_job(file: File, kind: type[Job] = Job) -> Job:
-    """Its table `[tune]` is for `tune` alone."""
+    """Return the job of a file. Its table `[tune]` is for `tune` alone."""
     try:
         text = Path(file).read_text(encoding="utf-8-sig")
         table = tomllib.loads(text)
@@ -60,12 +63,13 @@ def read_job(file: File, kind: type[Job] = Job) -> Job:
 def job_of(
     table: Mapping[str, Any], place: Callable[[str], str] | None = None, kind: type[Job] = Job
 ) -> Job:
+    """Return the job of some keys, after checking them."""
     job = checked(kind, table, place)
     return replace(job, overrides=dotted(job.overrides or {}))
 
 
 def _anchored(job: Job, folder: Path) -> Job:
-    """The job with its relative paths starting at a folder."""
+    """Return the job with its relative paths starting at a folder."""
 
     def anchor(path: File) -> str:
         return str(path) if is_url(str(path)) else Location.of(folder / Path(path).expanduser()).url
@@ -80,7 +84,7 @@ def _anchored(job: Job, folder: Path) -> Job:
 
 
 def dotted(table: Mapping[str, Any]) -> dict[str, Any]:
-    """TOML reads `training.max_steps = 5` without quotes as a table. It means the same."""
+    """Return overrides under dotted keys. TOML reads an unquoted `a.b = 5` as a table."""
     flat = {}
     for key, value in table.items():
         if isinstance(value, dict) and "." not in key and not any(k.startswith("@") for k in value):

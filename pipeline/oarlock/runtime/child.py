@@ -41,17 +41,22 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclass(frozen=True)
 class Printed:
+    """A line that a child has printed or logged."""
+
     line: str
     level: int = logging.INFO
 
 
 @dataclass(frozen=True)
 class Exited:
+    """The end of a child, with its exit code and the last lines that it printed."""
+
     code: int
     last_lines: str
 
     @property
     def how(self) -> str:
+        """How it ended, in words that can follow its name, such as "exited with 1"."""
         return f"was killed by signal {-self.code}" if self.code < 0 else f"exited with {self.code}"
 
     def __str__(self) -> str:
@@ -75,13 +80,13 @@ _children: "WeakSet[Child]" = WeakSet()
 
 
 def close_children() -> None:
-    """They would end by themselves with this process, but a moment after it."""
+    """End every child now. They would end with this process, but a moment after it."""
     for child in list(_children):
         child.close()
 
 
 class Child:
-    """Runs `main(parent)` of a module. The last message is always `Exited`."""
+    """A process that runs `main(parent)` of a module. Its last message is always `Exited`."""
 
     def __init__(self, module: str, environment: dict[str, str] | None = None) -> None:
         self.messages: queue.Queue[Any] = queue.Queue()
@@ -103,25 +108,30 @@ class Child:
 
     @property
     def is_alive(self) -> bool:
+        """Whether the process is still running."""
         return self._process.poll() is None
 
     @property
     def pid(self) -> int:
+        """The id of the process."""
         return self._process.pid
 
     def send(self, message: Any) -> None:
+        """Send a message, which the child gets from `Parent.receive`."""
         assert self._process.stdin
         with suppress(OSError, ValueError):  # A death is reported by `Exited`.
             _send(self._process.stdin, message)
 
     def answer(self, seconds: float) -> Any:
-        """The next message that is not a printed line, or None if there is none in time."""
+        """Return the next message that is not a printed line, or None if none comes in time."""
         with suppress(queue.Empty):
             while isinstance(message := self.messages.get(timeout=seconds), Printed):
                 pass
             return message
+        return None
 
     def close(self) -> None:
+        """Kill the process, and wait for its end."""
         assert self._process.stdin
         self._process.kill()
         with suppress(OSError):
@@ -174,11 +184,12 @@ class Parent:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def send(self, message: Any) -> None:
+        """Send a message, which arrives in `Child.messages`."""
         with self._lock, suppress(BrokenPipeError):
             _send(self._out, message)
 
     def receive(self, timeout: float | None = None) -> Any:
-        """The next message, or None if there is none in time."""
+        """Return the next message, or None if none comes in time."""
         try:
             return pickle.loads(self._inbox.get(timeout=timeout))
         except queue.Empty:
@@ -192,12 +203,13 @@ class Parent:
 
 
 def wake_when_orphaned() -> None:
-    """A process that a signal has stopped cannot notice that its parent is gone. Linux can."""
+    """Have Linux wake this process when its parent dies, in case a signal has stopped it."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
 
 
 def serve() -> None:
+    """Be a child: run the `main` of the module that the command line names."""
     wake_when_orphaned()
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_SETMASK, set())  # Local workers pass on a mask.
@@ -213,26 +225,37 @@ def serve() -> None:
 
 
 def usable_cores() -> int:
-    """The count that CPU affinity and cgroup limits allow."""
+    """Return how many cores CPU affinity and cgroup limits allow."""
     from dask.system import cpu_count
 
     return cpu_count()
 
 
 def for_the_client(error: Exception, message: str) -> OarlockError:
-    """A child's error, with its traceback as a note. `message` is for one that is not Oarlock's."""
+    """Return a child's error with its traceback as a note.
+
+    An error that is not one of Oarlock's is replaced by one with `message`.
+    """
     sent = error if isinstance(error, OarlockError) else OarlockError(message)
     sent.add_note(f"In a worker's process:\n{log.traceback_of(error)}")
     return sent
 
 
 def environment_for(isolation: str, device: dict[str, str]) -> dict[str, str]:
-    """On a GPU, PyTorch is never hidden, because CuPy may find CUDA's libraries through it."""
-    return device or ({WITHOUT_TORCH: "1"} if isolation == WITHOUT_TORCH else {})
+    """Return the variables that a task's child needs.
+
+    On a GPU, PyTorch is never hidden, because CuPy may find CUDA's libraries through it.
+    """
+    if device:
+        return device
+    return {WITHOUT_TORCH: "1"} if isolation == WITHOUT_TORCH else {}
 
 
 def child_environment() -> dict[str, str]:
-    """For a process that computes on one core, repeatably, and imports what this one can."""
+    """Return the environment of a child, which computes repeatably on one core.
+
+    It can import whatever this process can.
+    """
     environment = {**os.environ, **ONE_THREAD, "PYTHONHASHSEED": "0", "PYTHONIOENCODING": "utf-8"}
     # Dask's nanny sets this, and it makes every large array a fresh mapping from the kernel.
     environment.pop("MALLOC_TRIM_THRESHOLD_", None)
@@ -249,7 +272,7 @@ def child_environment() -> dict[str, str]:
 
 @contextmanager
 def without_collections() -> Iterator[None]:
-    """Loading makes many lasting objects, which Python would keep searching for garbage.
+    """Keep Python from searching for garbage among the lasting objects that a block loads.
 
     It is for Oarlock's own processes, and `gc.unfreeze` lets those objects go again.
     """

@@ -1,4 +1,4 @@
-"""How large the next partition is, and whether workers would pay. Pure: no clock, no I/O."""
+"""How large the next partition is, and whether workers would pay. No clock or I/O is used."""
 
 import math
 from dataclasses import dataclass
@@ -16,11 +16,15 @@ MARGIN = 1.5
 
 @dataclass(frozen=True)
 class Decision:
+    """Whether to start workers, and the reason in words."""
+
     use_workers: bool
     reason: str
 
 
 class Controller:
+    """Chooses the size of each partition, from what the earlier ones have cost."""
+
     def __init__(self, total: int, first: int, memory_budget: int) -> None:
         self.left = total
         """Units not yet handed out."""
@@ -36,11 +40,13 @@ class Controller:
         self._has_been_small = False
 
     def handed_out(self, units: int) -> None:
+        """Note that a partition of this size has been started."""
         self.left -= units
 
     def observe(
         self, units: int, seconds: float, cpu_seconds: float, memory: int, slots: int = 1
     ) -> None:
+        """Learn from the time and the memory that a finished partition has taken."""
         # Cost drifts along the input, so about one round of partitions is remembered.
         keep = 1 - 1 / min(slots + 1, 32)
         self._recent_units = self._recent_units * keep + units
@@ -55,13 +61,16 @@ class Controller:
         self._bytes_per_unit = max(rate, self._bytes_per_unit / 2)
         self._largest = max(self._largest, units)
         self._quickest = min(self._quickest, seconds)
-        self._has_been_small |= units * 8 <= self._largest
+        if units * 8 <= self._largest:
+            self._has_been_small = True
 
     @property
     def seconds_per_unit(self) -> float:
+        """The cost of one unit in the latest partitions."""
         return max(self._recent_seconds / max(self._recent_units, 1), 1e-12)
 
     def next_size(self, slots: int) -> int:
+        """Return the size of the next partition, where `slots` can run at once."""
         if not self._largest:
             return max(min(self._first, self.left // slots), 1)
         shortest = max(SHORTEST_SECONDS, slots / TASKS_PER_SECOND)
@@ -81,7 +90,7 @@ class Controller:
         return max(min(round(size), self.left), 1)
 
     def decision(self, slots: int, start_seconds: float) -> Decision:
-        """Whether to go from inline work to `slots` workers, from what has been measured inline."""
+        """Decide whether to go from inline work to `slots` workers, by what it has cost so far."""
         if slots < 2:
             return Decision(False, "one worker was allowed, so the work ran inline")
         if self._seconds < EVIDENCE_SECONDS:

@@ -14,7 +14,7 @@ _INSTALL = "Install Oarlock's extra cuda12 or cuda13, whichever the driver suppo
 
 
 def probe(with_torch: bool = False) -> dict[str, Any]:
-    """Versions and devices, and under "fault" why there is no usable one, with the remedy."""
+    """Return the versions and the devices, and under "fault" why none is usable, if so."""
     with Child(__name__) as child:
         child.send(with_torch)
         found = child.answer(PROBE_SECONDS) or f"gave no answer in {PROBE_SECONDS:.0f} s"
@@ -24,7 +24,7 @@ def probe(with_torch: bool = False) -> dict[str, Any]:
 
 
 def usable_devices() -> list[str]:
-    """A value of CUDA_VISIBLE_DEVICES for each device. Raises if there is none."""
+    """Return a value of CUDA_VISIBLE_DEVICES for each device, or raise if there is none."""
     found = probe()
     if found["fault"]:
         raise InputError(f"This machine has no usable GPU. {found['fault']}")
@@ -32,7 +32,7 @@ def usable_devices() -> list[str]:
 
 
 def device_name(index: int) -> str:
-    """The name of this process's device number `index`, by which a child can be given it alone."""
+    """Return the name by which a child can be given this process's device `index` alone."""
     listed = os.environ.get(VISIBLE)
     if listed is None:
         return str(index)
@@ -46,6 +46,7 @@ def device_name(index: int) -> str:
 
 
 def main(parent: Parent) -> None:
+    """In the child, send what `probe` returns."""
     found: dict[str, Any] = {"devices": []}
     found["fault"] = _look(found)
     if parent.receive() and not found["fault"] and find_spec("torch"):
@@ -54,6 +55,7 @@ def main(parent: Parent) -> None:
 
 
 def _look(found: dict[str, Any]) -> str | None:
+    """Note the versions and the devices in `found`. Return why none is usable, if so."""
     try:
         import cupy
     except ImportError as error:
@@ -91,7 +93,7 @@ def _look(found: dict[str, Any]) -> str | None:
 
 
 def _torch_fault(found: dict[str, Any]) -> str | None:
-    """Why a transformer could not use the GPU that CuPy has found, if it could not."""
+    """Return why a transformer could not use the GPU that CuPy has found, if it could not."""
     import cupy
 
     try:

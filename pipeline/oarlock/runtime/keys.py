@@ -11,7 +11,7 @@ from distributed import Security
 
 
 def make_keys(folder: Path | None = None) -> Security:
-    """In memory, or in files that only this user can read.
+    """Make a new key, in memory or in files that only this user can read.
 
     Dask's `Security.temporary` makes an RSA key, which would add up to half a second to each start.
     """
@@ -33,6 +33,7 @@ def make_keys(folder: Path | None = None) -> Security:
 
 
 def keys_in(folder: Path) -> Security:
+    """Return the key that `make_keys` has written to a folder."""
     return _security(str(folder / "cert.pem"), str(folder / "key.pem"))
 
 

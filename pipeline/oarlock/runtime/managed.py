@@ -46,6 +46,7 @@ REPLACE_SECONDS = 10.0
 
 
 def cluster_class(kind: str) -> type:
+    """Return the Dask cluster class that `cluster.kind` names."""
     module, _, name = _NAMED.get(kind, kind).rpartition(".")
     try:
         found = getattr(importlib.import_module(module), name)
@@ -83,7 +84,7 @@ def start_cluster(
 def _job_queue(
     made: Any, settings: spec.ClusterOptions, keys: Callable[[], Security], pages: dict[str, Any]
 ) -> tuple[Any, Scale]:
-    """A job is one worker, each of whose threads supervises a process."""
+    """Start a job queue's cluster. A job is one worker, whose threads each supervise a process."""
     options = {"cores": 1, **settings.options, "processes": 1}
     options.setdefault("memory", f"{4 * options['cores']}GB")
     options["security"] = options.get("security") or keys()
@@ -143,7 +144,7 @@ def _kubernetes(made: Any, settings: spec.ClusterOptions) -> tuple[Any, Scale]:
 
 
 def _pods(options: dict[str, Any]) -> dict[str, Any]:
-    """The DaskCluster resource that dask-kubernetes would send, with commands that exist."""
+    """Return the DaskCluster resource that dask-kubernetes would send, with commands that exist."""
     from dask_kubernetes.operator import make_cluster_spec
 
     if (resource := deepcopy(options.get("custom_cluster_spec"))) is None:
@@ -153,13 +154,14 @@ def _pods(options: dict[str, Any]) -> dict[str, Any]:
         resource = yaml.safe_load(Path(resource).read_bytes())
     for role in ("scheduler", "worker"):
         for container in resource["spec"][role]["spec"]["containers"]:
-            for first in filter(None, map(container.get, ("command", "args"))):
-                first[:1] = _FORMER_COMMANDS.get(first[0], first[:1])
+            for words in (container.get("command"), container.get("args")):
+                if words and words[0] in _FORMER_COMMANDS:
+                    words[:1] = _FORMER_COMMANDS[words[0]]
     return resource
 
 
 def _with_deadline(made: Any, seconds: float) -> Any:
-    """KubeCluster waits for ever for a pod that cannot be placed, or whose image is missing."""
+    """Return a KubeCluster that does not wait for ever for a pod that cannot start."""
 
     class KubeCluster(made):
         async def _start(self) -> None:
@@ -182,7 +184,7 @@ def _with_deadline(made: Any, seconds: float) -> Any:
 def _other(
     made: type, settings: spec.ClusterOptions, keys: Callable[[], Security]
 ) -> tuple[Any, Scale]:
-    """All its workers are of one kind. For GPUs, the options must give them the resource."""
+    """Start a cluster whose workers are of one kind. For GPUs, its options give the resource."""
     if settings.gpu_options:
         raise InputError(f"{settings.kind} has one kind of worker. Leave out cluster.gpu_options.")
     options = dict(settings.options)
@@ -240,11 +242,9 @@ def _blamed_on(settings: spec.ClusterOptions) -> Iterator[None]:
     except Exception as error:
         lines = [line for line in describe(error).splitlines() if line.strip()]
         # The lines between quote the options, in which a user may have put a secret.
-        cause = (
-            lines[0]
-            if isinstance(error, ValueError)
-            else " ".join(dict.fromkeys(lines[:1] + lines[-2:]))
-        )
+        cause = lines[0]
+        if not isinstance(error, ValueError):
+            cause = " ".join(dict.fromkeys([lines[0], *lines[-2:]]))
         message = f"The {settings.kind} cluster could not be started or scaled: {cause}"
         if isinstance(error, ConnectionError | TimeoutError):
             raise ClusterError(message) from None
@@ -252,6 +252,8 @@ def _blamed_on(settings: spec.ClusterOptions) -> Iterator[None]:
 
 
 class _Scaler:
+    """Keeps the workers of one role at the number that was asked for."""
+
     def __init__(
         self, client: Client, settings: spec.ClusterOptions, scale: Scale, gpus: int
     ) -> None:
@@ -263,7 +265,7 @@ class _Scaler:
         self._scaling = threading.Lock()
 
     def get(self, gpu: bool) -> None:
-        """Once GPUs are held, their workers also do the little CPU work that is left."""
+        """Wait for the workers of a role. Once GPUs are held, they also do the CPU work."""
         gpu = gpu or bool(self._gpu)
         if gpu == self._gpu and slots_of(self._client, gpu):
             return
@@ -289,10 +291,12 @@ class _Scaler:
 
     def _apply(self) -> None:
         with self._scaling:
-            if self._gpu is not None:
-                self._scale(*((0, self._gpus) if self._gpu else (self._settings.workers, 0)))
+            if self._gpu:
+                self._scale(0, self._gpus)
+            elif self._gpu is not None:
+                self._scale(self._settings.workers, 0)
 
     def replace_lost(self) -> None:
-        """Such as jobs that have reached their time limit."""
+        """Ask again for workers that have gone, such as jobs at their time limit."""
         with suppress(Exception):
             self._apply()

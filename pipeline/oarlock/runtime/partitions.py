@@ -1,5 +1,6 @@
 """Partitions: chunks of input, the task that works on them, and measuring what that costs."""
 
+import math
 import sys
 import time
 from collections import deque
@@ -22,7 +23,7 @@ class Chunk:
 
     @property
     def units(self) -> int:
-        """Its size."""
+        """The size of the chunk."""
         return self.stop - self.start
 
     def cut(self, units: int) -> tuple["Chunk", "Chunk"]:
@@ -82,10 +83,10 @@ def take(waiting: deque[Chunk], units: int) -> Partition:
 def divide(partition: Partition, ways: int = 8) -> list[Partition]:
     """Split a partition into smaller ones. Each death costs a restart, hence more than two."""
     if len(partition) > 1:
-        step = -(-len(partition) // ways)
+        step = math.ceil(len(partition) / ways)
         return [partition[index : index + step] for index in range(0, len(partition), step)]
     (whole,) = partition
-    step = -(-whole.units // ways)
+    step = math.ceil(whole.units / ways)
     starts = range(whole.start, whole.stop, step)
     return [[replace(whole, start=start, stop=min(start + step, whole.stop))] for start in starts]
 

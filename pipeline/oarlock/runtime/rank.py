@@ -26,6 +26,8 @@ PEERS, LINK = 0, 1
 
 
 class Activity:
+    """What a rank is doing, how far it has come, and where its time has gone."""
+
     def __init__(self, changed: Callable[[], None] = lambda: None) -> None:
         """`changed` is told of each new activity at once: a frozen process cannot report later."""
         self._changed = changed
@@ -42,7 +44,7 @@ class Activity:
         self._since = time.monotonic()
 
     def seconds(self) -> dict[str, float]:
-        """Spent on each activity so far, without those that were nested in it."""
+        """Return the time spent on each activity so far, without those nested in it."""
         self._book()
         return dict(self._seconds)
 
@@ -52,20 +54,25 @@ class Activity:
         self._since = now
 
     def status(self) -> dict[str, object]:
+        """Return the public attributes, which the client is sent."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def tick(self) -> None:
+        """Note that one more unit is done."""
         self.ticks += 1
         self.done += 1
 
     def reach(self, done: int) -> None:
-        self.ticks += done != self.done
+        """Note how many units are done."""
+        if done != self.done:
+            self.ticks += 1
         self.done = done
 
     @contextmanager
     def doing(
         self, name: str, total: int | None = None, unit: str = "", manner: Manner = "works"
     ) -> Iterator[None]:
+        """Make this the current activity for as long as the block lasts."""
         self._book()
         before = self.name, self.done, self.total, self.unit, self.manner
         self.name, self.done, self.total, self.unit, self.manner = name, 0, total, unit, manner
@@ -80,20 +87,21 @@ class Activity:
 
 
 class Rank:
-    """One that nobody supervises, as in a test or a debugger."""
+    """A rank that nobody supervises, as in a test or a debugger."""
 
     def __init__(self) -> None:
         self.activity = Activity()
 
     def send(self, event: dict[str, Any]) -> None:
-        """Tell the client."""
+        """Tell the client of an event. This rank has no client."""
 
     def is_asked_to_stop(self) -> bool:
+        """Say whether the rank is to save and end after its current step."""
         return False
 
 
 class SupervisedRank(Rank):
-    """One in a child process of a worker."""
+    """A rank in a child process of a worker."""
 
     def __init__(self, parent: Parent) -> None:
         self._work, self.number, host = parent.receive()
@@ -122,12 +130,13 @@ class SupervisedRank(Rank):
             self.send({"kind": "failed", "error": pickle.dumps(sent)})
 
     def send(self, event: dict[str, Any]) -> None:
+        """Tell the client of an event."""
         self._parent.send(event)
 
     def join(
         self, which: int, ranks: Sequence[int], generation: int, secret: bytes, deadline: float
     ) -> Connections:
-        """Connections between some of the group's ranks, which are numbered from 0 in them."""
+        """Return connections between some of the group's ranks, which are numbered from 0 there."""
         while not self._addresses:
             if (message := self._parent.receive()) == "stop":
                 self._stop = True
@@ -142,7 +151,9 @@ class SupervisedRank(Rank):
         return connections
 
     def is_asked_to_stop(self) -> bool:
-        self._stop |= self._parent.receive(timeout=0) == "stop"
+        """Say whether the client or a signal has asked the rank to save and end."""
+        if self._parent.receive(timeout=0) == "stop":
+            self._stop = True
         return self._stop
 
     def _on_signal(self, *_: object) -> None:

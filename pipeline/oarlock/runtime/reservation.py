@@ -68,7 +68,9 @@ class Reservation:
     def grow(self, spare: int = 0) -> bool:
         """Take free workers, up to `spare` more than are wanted. Say whether there were any."""
         before, most = len(self._held), self.wanted + spare
-        for slot in self._slots() if before < most else ():
+        if before >= most:
+            return False
+        for slot in self._slots():
             if slot not in self._held and len(self._held) < most:
                 lock = _Lease(
                     f"oarlock-{slot[1]}-{slot[0]}",

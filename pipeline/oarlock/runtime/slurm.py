@@ -29,6 +29,8 @@ _ADDRESS = "address"
 
 @dataclass(frozen=True)
 class SlurmTask:
+    """This process, as one of the tasks that an `srun` has started."""
+
     number: int
     tasks: int
     folder: Path
@@ -36,7 +38,7 @@ class SlurmTask:
 
     @classmethod
     def current(cls) -> "SlurmTask | None":
-        """None unless this process is one of several that `srun` has started."""
+        """Return this task, or None unless `srun` has started it together with others."""
         environ = os.environ
         if int(environ.get("SLURM_STEP_NUM_TASKS", 1)) < 2 or "SLURM_PROCID" not in environ:
             return None
@@ -47,7 +49,7 @@ class SlurmTask:
         return cls(number, tasks, Path.cwd() / f".oarlock-slurm-{step}")
 
     def serve(self, gpus: bool) -> None:
-        """For every task but the first: until that one has finished."""
+        """In every task but the first, offer workers until the first has finished."""
         from oarlock.runtime.keys import keys_in
         from oarlock.runtime.local import serve_workers
 
@@ -119,7 +121,7 @@ def _cores() -> int:
 
 
 def _devices() -> list[str]:
-    """Unless each was given its own, the tasks of a node all see its GPUs, and divide them."""
+    """Return this task's GPUs. Unless each was given its own, a node's tasks divide them."""
     devices = usable_devices()
     if "SLURM_GPUS_PER_TASK" in os.environ:
         return devices

@@ -1,4 +1,4 @@
-"""Telling a stalled rank from a slow one, and from those that only wait for it. Pure."""
+"""Telling a stalled rank from a slow one, and from those that only wait for it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,8 @@ _UNHEARD = {"name": "starting", "manner": "loads", "stack": []}
 
 @dataclass
 class RankWatch:
+    """The latest status of one rank, when that was heard, and when the rank last moved."""
+
     rank: int
     worker: str
     heard: float
@@ -24,21 +26,25 @@ class RankWatch:
     warned: bool = False
 
     def is_waiting(self, now: float) -> bool:
+        """Say whether the rank is known to be waiting for another."""
         waits = self.status.get("waiting_for") or self.status["manner"] == "waits"
         return bool(waits) and now - self.heard < SILENCE_SECONDS
 
     def describe(self, now: float) -> str:
-        step = self.status.get("step")
-        silent = " and its process does not answer" if now - self.heard > SILENCE_SECONDS else ""
+        """Return an account of where the rank has stalled."""
+        text = f"Rank {self.rank} on {self.worker} has not moved for {duration(now - self.moved)}"
+        if now - self.heard > SILENCE_SECONDS:
+            text += " and its process does not answer"
+        text += f", while {self.status['name']}"
+        if (step := self.status.get("step")) is not None:
+            text += f" at step {step}"
         stack = "".join(f"\n    {frame}" for frame in reversed(self.status["stack"]))
-        return (
-            f"Rank {self.rank} on {self.worker} has not moved for {duration(now - self.moved)}"
-            f"{silent}, while {self.status['name']}{'' if step is None else f' at step {step}'}."
-            + (f" Its last Python stack:{stack}" if stack else "")
-        )
+        return f"{text}. Its last Python stack:{stack}" if stack else f"{text}."
 
 
 class Stalls:
+    """Watches the ranks of one group. It is given the time, and reads no clock."""
+
     def __init__(self, workers: list[str], timeout: float, now: float) -> None:
         self.ranks = {
             rank: RankWatch(rank, worker, now, now) for rank, worker in enumerate(workers)
@@ -47,6 +53,7 @@ class Stalls:
         self._longest_pause = 0.0
 
     def hear(self, rank: int, status: dict[str, Any], now: float) -> None:
+        """Take a rank's latest status."""
         if (one := self.ranks.get(rank)) is None:
             return
         if status["ticks"] != one.status.get("ticks"):
@@ -56,6 +63,7 @@ class Stalls:
         one.heard, one.status = now, status
 
     def warnings(self, now: float) -> list[str]:
+        """Return a warning for each rank that has newly stood still for unusually long."""
         found = []
         for one in self._suspects(now):
             limit = min(WARNING_SECONDS, self._limit(one) / 2)
@@ -65,6 +73,7 @@ class Stalls:
         return found
 
     def overdue(self, now: float) -> RankWatch | None:
+        """Return a rank that has stood still beyond its limit, if there is one."""
         return next((p for p in self._suspects(now) if now - p.moved > self._limit(p)), None)
 
     def _limit(self, one: RankWatch) -> float:
@@ -72,7 +81,7 @@ class Stalls:
         return max(self._timeout, least)
 
     def _suspects(self, now: float) -> list[RankWatch]:
-        """Those that do not wait for another. If all wait, the network between them is at fault."""
+        """Return the ranks that wait for no other. If all wait, their network is at fault."""
         ranks = list(self.ranks.values())
         busy = [one for one in ranks if not one.is_waiting(now)]
         return busy or sorted(ranks, key=lambda one: one.moved)[-1:]

@@ -29,23 +29,28 @@ WORKER_SECONDS = 600
 
 @dataclass(frozen=True)
 class Gpus:
-    """What the user asked for."""
+    """The GPUs that the user has asked for: how many, and the number of the first."""
 
     count: int = 0
     first: int = 0
 
     @classmethod
     def of(cls, options: spec.Command) -> "Gpus":
-        """A dry run takes none, so that it can be made where there is a network and no GPU."""
+        """Return the GPUs that a command's options ask for.
+
+        A dry run takes none, so that it can be made where there is a network and no GPU.
+        """
         asked = options.part(spec.TrainingOptions)
         if asked.gpus is not None and asked.gpu_id is not None:
             raise InputError("Give --gpus or --gpu-id, not both.")
         if asked.dry_run:
             return cls()
-        one = asked.gpu_id is not None and asked.gpu_id >= 0
-        return cls(1, asked.gpu_id or 0) if one else cls(asked.gpus or 0)
+        if asked.gpu_id is not None and asked.gpu_id >= 0:
+            return cls(1, asked.gpu_id)
+        return cls(asked.gpus or 0)
 
     def local_devices(self) -> list[str]:
+        """Return the names of these GPUs on this machine, or refuse if it has too few."""
         if not self.count:
             return []
         devices = usable_devices()
@@ -58,7 +63,10 @@ class Gpus:
 
 
 def slots_of(client: "Client", gpu: bool) -> dict[str, int]:
-    """How many tasks of a role each worker can run. GPU workers do CPU work if no other can."""
+    """Return how many tasks of a role each worker can run.
+
+    GPU workers do CPU work only if there is no other worker.
+    """
     workers = _workers(client)
     threads = {address: worker["nthreads"] for address, worker in workers.items()}
     devices = {
@@ -72,6 +80,7 @@ def slots_of(client: "Client", gpu: bool) -> dict[str, int]:
 
 
 def addresses_of(client: "Client") -> set[str]:
+    """Return the addresses of the cluster's workers, or raise if its scheduler is gone."""
     return set(_workers(client))
 
 
@@ -85,7 +94,7 @@ def _workers(client: "Client") -> dict[str, Any]:
 
 
 def placement(gpu: bool, workers: list[str]) -> dict[str, Any]:
-    """Arguments of `Client.submit`. `workers` are only preferred, since they may die.
+    """Return the arguments of `Client.submit`. `workers` are only preferred, since they may die.
 
     Dask would loosen a GPU task's resource along with them, and then send it to a CPU worker, where
     it would wait for ever. So such a task has no preference.
@@ -96,7 +105,7 @@ def placement(gpu: bool, workers: list[str]) -> dict[str, Any]:
 
 
 def gpu_worker(device: str) -> dict[str, Any]:
-    """Arguments of a `Nanny` whose worker has this device alone."""
+    """Return the arguments of a `Nanny` whose worker has this device alone."""
     return {"resources": {RESOURCE: 1}, "env": {VISIBLE: device}}
 
 
@@ -106,7 +115,7 @@ _lock = threading.Lock()
 
 @contextmanager
 def claimed(gpu: bool) -> Iterator[dict[str, str]]:
-    """The environment for a task's child: with `gpu`, a device that no other task here holds."""
+    """Give the environment for a task's child. With `gpu`, it has a device to itself."""
     if not gpu:
         yield {}
         return
@@ -120,12 +129,13 @@ def claimed(gpu: bool) -> Iterator[dict[str, str]]:
 
 
 def has_device() -> bool:
-    """Whether this process is a child that was given a GPU."""
+    """Say whether this process is a child that was given a GPU."""
     return _HAS_DEVICE in os.environ
 
 
 @contextmanager
 def connect(address: str, again: bool) -> Iterator["Client"]:
+    """Give a client of a running scheduler. One that is reached `again` gets more time."""
     from distributed import Client
 
     seconds = RECONNECT_SECONDS if again else CONNECT_SECONDS
@@ -153,7 +163,7 @@ def connect(address: str, again: bool) -> Iterator["Client"]:
 
 @contextmanager
 def asking_for(client: "Client", gpu: bool) -> Iterator[None]:
-    """An adaptive cluster grows only for a task that waits."""
+    """Keep a task of a role waiting, because an adaptive cluster grows only for one."""
     waiting = client.submit(int, key=f"oarlock-wants-{unique_name()}", **placement(gpu, []))
     try:
         yield
@@ -164,7 +174,7 @@ def asking_for(client: "Client", gpu: bool) -> Iterator[None]:
 def wait_for_workers(
     client: "Client", gpu: bool = False, check: Callable[[], None] = lambda: None
 ) -> None:
-    """Until there is one of a role. `check` may raise."""
+    """Wait until there is a worker of a role. `check` is called meanwhile, and may raise."""
     if slots_of(client, gpu):
         return
     kind = "GPU worker" if gpu else "worker"
@@ -204,7 +214,7 @@ def check_visible(client: "Client", locations: list[Location]) -> None:
 
 
 def cancellation() -> Callable[[], bool]:
-    """A test of whether the current task is still wanted. Dask never stops a running one."""
+    """Return a test of whether the current task is unwanted. Dask never stops a running one."""
     from distributed import get_worker
 
     worker = get_worker()
