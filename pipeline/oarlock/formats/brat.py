@@ -36,12 +36,14 @@ def _text_file(source: Source) -> Source:
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    """Return the layout with the encoding of the `.txt` file, which may have its own."""
     encoding = settle_encoding(_text_file(source), options.encoding)
     notes = dict.fromkeys([*layout.notes, *notes_on(encoding, options.encoding)])
     return replace(layout, details={"text_encoding": encoding}, notes=list(notes))
 
 
 def scan(view: View) -> Iterator[tuple[int, tuple[str | None, list[str]]]]:
+    """Yield the one record: the text, or None if it is too large, and the annotation lines."""
     if view.source.size > MAX_RECORD_BYTES:
         yield 1, (None, [])
         return
@@ -51,6 +53,7 @@ def scan(view: View) -> Iterator[tuple[int, tuple[str | None, list[str]]]]:
 
 
 def parse(raw: tuple[str | None, list[str]], layout: Layout) -> Record:
+    """Return the text with its entities. Bad lines and discontinuous spans are reported."""
     text, lines = raw
     if text is None:
         raise Rejected("too-large", TOO_LARGE)
@@ -66,14 +69,15 @@ def parse(raw: tuple[str | None, list[str]], layout: Layout) -> Record:
             record.problems.append(Problem("bad-span", detail))
             record.unknown.append(EVERYWHERE)
             continue
-        pieces = sorted(tuple(map(int, piece.split())) for piece in match[2].split(";"))
-        start, end = pieces[0][0], pieces[-1][1]
-        # A span over a line break is written as pieces with only the break between them.
-        gaps = [(before[1], after[0]) for before, after in pairwise(pieces)]
+        label, offsets, quote = match.groups()
+        fragments = sorted(tuple(map(int, pair.split())) for pair in offsets.split(";"))
+        start, end = fragments[0][0], fragments[-1][1]
+        # A span over a line break is written as fragments with only the break between them.
+        gaps = [(before[1], after[0]) for before, after in pairwise(fragments)]
         if any(text[left:right].strip() and right - left > 1 for left, right in gaps):
             detail = f"line {number}: spaCy has no entities in separate pieces, so it is left out"
             record.problems.append(Problem("discontinuous-span", detail))
-            record.unknown += [(left, right) for left, right in pieces]
+            record.unknown += [(left, right) for left, right in fragments]
         else:
-            spans.append(CharSpan(start, end, match[1], match[3] or None))
+            spans.append(CharSpan(start, end, label, quote or None))
     return record

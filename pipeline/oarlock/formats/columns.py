@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, islice
 from operator import eq
@@ -28,6 +28,7 @@ _HEADINGS = {"token", "tokens", "word", "words", "form", "text"}
 
 
 def _fields(line: str, separator: str, width: int = 0) -> list[str]:
+    """Split a line into its fields. `width` is the file's number of columns, if it is known."""
     line = line.strip(" \t") if separator == " " else line.rstrip(" \t")
     if separator in line and separator != " ":
         return [field.strip(" ") for field in line.split(separator)]
@@ -41,10 +42,10 @@ def _fields(line: str, separator: str, width: int = 0) -> list[str]:
 
 
 def _sample(lines: list[str], delimiter: str | None = None) -> tuple[str, list[list[list[str]]]]:
-    """The separator, and the sentences' lines that have the usual number of fields."""
+    """Return the separator, and for each sentence the lines with the usual number of fields."""
     filled = [line for line in lines if line.strip() and not line.startswith(("# ", "-DOCSTART-"))]
-    tabs = sum("\t" in line.strip() for line in filled) * 2 > len(filled)
-    separator = delimiter or ("\t" if tabs else " ")
+    mostly_tabs = sum("\t" in line.strip() for line in filled) * 2 > len(filled)
+    separator = delimiter or ("\t" if mostly_tabs else " ")
     outside = [line for line in filled if line.endswith(" O")]
     typical = outside if len(outside) * 5 > len(filled) else filled
     widths = Counter(len(_fields(line, separator)) for line in typical)
@@ -53,24 +54,33 @@ def _sample(lines: list[str], delimiter: str | None = None) -> tuple[str, list[l
     for line in lines:
         if not line.strip():
             sentences.append([])
-        elif len(fields := _fields(line, separator, width)) == width and not line.startswith("# "):
+            continue
+        fields = _fields(line, separator, width)
+        if len(fields) == width and not line.startswith("# "):
             sentences[-1].append(fields)
     return separator, [sentence for sentence in sentences if sentence]
 
 
 def _tag_columns(rows: list[list[str]]) -> list[int]:
-    """The first column counts only if no other does. Whole texts beside a class are not tokens."""
+    """Return the columns that hold tags. The first column counts only if no other does.
+
+    Whole texts beside a class are not tokens, so such a table has no tag columns.
+    """
     columns = list(zip(*rows, strict=True))
     worded = [column for column in columns if not all(map(str.isdecimal, column))]
     if worded and sum(" " in value for value in worded[0]) * 2 > len(rows):
         return []
-    found = [number for number, column in enumerate(columns) if number and are_tags(column)]
-    is_first = len(columns) > 1 and not found and are_tags(columns[0], bare=False)
-    return [0] if is_first and sum(" " in word for word in columns[1]) * 2 < len(rows) else found
+    tagged = [number for number in range(1, len(columns)) if are_tags(columns[number])]
+    if tagged or len(columns) < 2 or not are_tags(columns[0], bare=False):
+        return tagged
+    words_follow = sum(" " in word for word in columns[1]) * 2 < len(rows)
+    return [0] if words_follow else []
 
 
 def matches(lines: list[str]) -> bool:
-    rows = [row for sentence in _sample([line[:2000] for line in lines])[1] for row in sentence]
+    """Say whether most of the lines are tokens with a column of tags."""
+    _, sentences = _sample([line[:2000] for line in lines])
+    rows = [row for sentence in sentences for row in sentence]
     if len(rows) < 2 or len(rows[0]) > MOST_COLUMNS:  # A line of prose may hold "I-95".
         return False
     filled = sum(bool(line.strip()) and not line.startswith("#") for line in lines)
@@ -78,59 +88,81 @@ def matches(lines: list[str]) -> bool:
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    """Find the separator, the tag scheme, any header, and which column holds what."""
     lines = [line.rstrip("\r\n") for _, line in islice(View(source, layout).lines(), SAMPLE_LINES)]
     separator, sentences = _sample(lines, options.delimiter)
     rows = [row for sentence in sentences for row in sentence]
-    width = len(rows[0]) if rows else 0
+    columns = list(zip(*rows, strict=True))
+    width = len(columns)
     tagged = _tag_columns(rows)
-    labels = {
-        c: {tag[2:] for tag in {row[c] for row in rows} if is_tag(tag)} - {""} for c in tagged
-    }
-    chunks = [c for c in tagged[:-1] if labels[c] and labels[c] <= _CHUNKS]
-    candidates = [c for c in tagged if c not in chunks]
-    marked = [c for c in candidates if labels[c] or are_tags([row[c] for row in rows], bare=False)]
-    candidates = marked or candidates[-1:]
-    if len(options.label_columns) > 1:
-        raise InputError(f"{source}: a token has one entity tag. Give --label-column once.")
-    if options.label_columns:
-        tag = _number(source, options.label_columns[0], width)
-    elif len(candidates) == 1:
-        tag = candidates[0]
-    else:
-        found = " and ".join(str(c + 1) for c in candidates)
-        cause = f"columns {found} hold" if found else "no column holds"
-        raise InputError(f"{source}: {cause} entity tags. Choose one with --label-column NUMBER.")
-    others = [c for c in range(width) if c != tag and (c not in tagged or not c)]
-    ids = [c for c in others[:-1] if _is_sentence_id([row[c] for row in rows])]
-    numbers = [
-        c for c in others if sum(bool(_NUMBER.fullmatch(row[c])) for row in rows) > 0.8 * len(rows)
-    ]
-    word = next((c for c in others if c not in ids and c not in numbers), 0)
+    chunks = [at for at in tagged[:-1] if _are_chunks(columns[at])]
+    tag = _entity_column(source, options, columns, [at for at in tagged if at not in chunks])
+    others = [at for at in range(width) if at != tag and (at == 0 or at not in tagged)]
+    ids = [at for at in others[:-1] if _is_sentence_id(columns[at])]
     if options.text_column:
-        word = _number(source, options.text_column, width)
+        word = _column_index(source, options.text_column, width)
+    else:
+        word = next((at for at in others if at not in ids and not _are_numbers(columns[at])), 0)
     details = {"separator": separator, "width": width, "word": word, "tag": tag}
-    if len(sentences) == 1 and (before := [c for c in ids if c < word]):
-        details["ids"] = before
+    ids_before_word = [at for at in ids if at < word]
+    if len(sentences) == 1 and ids_before_word:
+        details["ids"] = ids_before_word
     scheme = scheme_of([row[tag] for row in sentence] for sentence in sentences)
     later = scheme_of([row[tag] for row in sentence[1:]] for sentence in sentences)
     details["scheme"] = "io" if later == "io" and " " not in scheme else scheme
-    if chunks == [word + 2]:
+    if chunks == [word + 2]:  # CoNLL-2003 has the part of speech between the word and its chunk.
         details["pos"] = word + 1
     if rows[0][word].lower() in _HEADINGS and not _is_tag(rows[0][tag], details):
         details["header"] = rows[0]
     return replace(layout, details=details)
 
 
-def _is_sentence_id(values: list[str]) -> bool:
-    """Words hardly ever repeat their neighbour."""
+def _entity_column(
+    source: Source, options: ReadOptions, columns: list[tuple[str, ...]], candidates: list[int]
+) -> int:
+    """Return the column of entity tags: the one that the options name, or the only likely one."""
+    if len(options.label_columns) > 1:
+        raise InputError(f"{source}: a token has one entity tag. Give --label-column once.")
+    if options.label_columns:
+        return _column_index(source, options.label_columns[0], len(columns))
+    with_entities = [
+        at for at in candidates if _labels_in(columns[at]) or are_tags(columns[at], bare=False)
+    ]
+    likely = with_entities or candidates[-1:]
+    if len(likely) == 1:
+        return likely[0]
+    numbers = " and ".join(str(at + 1) for at in likely)
+    cause = f"columns {numbers} hold" if likely else "no column holds"
+    raise InputError(f"{source}: {cause} entity tags. Choose one with --label-column NUMBER.")
+
+
+def _labels_in(tags: Sequence[str]) -> set[str]:
+    return {tag[2:] for tag in set(tags) if is_tag(tag)} - {""}
+
+
+def _are_chunks(tags: Sequence[str]) -> bool:
+    """Say whether a column's tags mark syntactic chunks, such as NP and VP."""
+    labels = _labels_in(tags)
+    return bool(labels) and labels <= _CHUNKS
+
+
+def _are_numbers(values: Sequence[str]) -> bool:
+    numbers = [value for value in values if _NUMBER.fullmatch(value)]
+    return len(numbers) > 0.8 * len(values)
+
+
+def _is_sentence_id(values: Sequence[str]) -> bool:
+    """Say whether most values repeat the one before, which words hardly ever do."""
     return len(values) > 4 and sum(map(eq, values, values[1:])) > 0.6 * len(values)
 
 
 def _is_tag(value: str, details: dict[str, Any]) -> bool:
+    """Say whether the value is a tag in the file's own spelling."""
     return is_tag(respelt(value, details["scheme"].partition(" ")[2] or "before"))
 
 
-def _number(source: Source, given: str, width: int) -> int:
+def _column_index(source: Source, given: str, width: int) -> int:
+    """Return the index of the column that an option gives by its number, counted from 1."""
     if not (given.isdecimal() and 1 <= int(given) <= width):
         raise InputError(
             f"{source} has columns 1 to {width}, and none called {given!r}. Give a number."
@@ -139,7 +171,10 @@ def _number(source: Source, given: str, width: int) -> int:
 
 
 def _is_token(line: str, layout: Layout) -> bool:
-    """A line that starts with # is a token if it has the columns of one."""
+    """Say whether a line is a token, and not a header, a comment or `-DOCSTART-`.
+
+    A line that starts with # is a token if it has the columns of one.
+    """
     if line[0] not in "#-" and "header" not in layout.details:
         return True
     details = layout.details
@@ -154,7 +189,7 @@ def _is_token(line: str, layout: Layout) -> bool:
 
 
 def scan(view: View) -> Iterator[tuple[int, tuple[list[str], str | None]]]:
-    """A sentence's lines, and its real text if a comment gives that."""
+    """Yield each sentence's lines, with its real text if a comment gives that."""
     details = view.layout.details
 
     def sentence_of(line: str) -> list[list[str]]:
@@ -162,17 +197,23 @@ def scan(view: View) -> Iterator[tuple[int, tuple[list[str], str | None]]]:
         return [fields[column : column + 1] for column in details["ids"]]
 
     for number, block in blocks(view):
-        if lines := [line for line in block if _is_token(line, view.layout)]:
-            comments = block[: block.index(lines[0])]
-            number += len(comments)
-            text = next((found[1] for found in map(TEXT.match, comments) if found), None)
-            runs = groupby(lines, sentence_of) if "ids" in details else [(None, lines)]
-            for _, run in runs:
-                yield number, (sentence := list(run), text)
-                number += len(sentence)
+        lines = [line for line in block if _is_token(line, view.layout)]
+        if not lines:
+            continue
+        comments = block[: block.index(lines[0])]
+        number += len(comments)
+        text = next((match[1] for match in map(TEXT.match, comments) if match), None)
+        if "ids" not in details:
+            yield number, (lines, text)
+            continue
+        for _, group in groupby(lines, sentence_of):
+            sentence = list(group)
+            yield number, (sentence, text)
+            number += len(sentence)
 
 
 def parse(given: tuple[list[str], str | None], layout: Layout) -> Record:
+    """Return a sentence's words and tags. A line without all its columns rejects the sentence."""
     raw, text = given
     if raw == [OVERSIZE]:
         raise Rejected("too-large", TOO_LARGE)

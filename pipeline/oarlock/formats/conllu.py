@@ -19,13 +19,13 @@ OPTIONS = ("encoding",)
 
 _EMPTY = frozenset(("_", ""))
 _HEADS = {str(index + 1): index for index in range(1000)}
-"""The usual heads, which are quicker to look up than to parse."""
+"""The usual heads are quicker to look up than to parse."""
 _ID = re.compile(r"[0-9]{1,9}(?:([-.])([0-9]{1,9}))?")
 _ENTITY = re.compile(
     r"(?:^|\|)(?:(?:name|(?i:ne|ner|ner_?tag))=([^|]+)"
     r"|(?:(?i:tag|label|entity|bio|iob)=)?(O|[BIMLUES][-_][^|=]+)(?=\||$))"
 )
-"""After a key that may mean something else, or alone, it has to look like an entity tag."""
+"""A value that stands alone, or after a key that may mean something else, must look like a tag."""
 _ESCAPED = {r"\\": "\\", r"\p": "|", r"\t": "\t", r"\n": "\n", r"\r": "\r", r"\s": " "}
 _ESCAPE = re.compile("|".join(map(re.escape, _ESCAPED)))
 _NO_SPACE = re.compile(r"(?:^|\|)\s*SpaceAfter=No")
@@ -34,6 +34,7 @@ _SENTENCE_ID = re.compile(r"#\s*sent_id\s*=\s*(.*\S)")
 
 
 def matches(lines: list[str]) -> bool:
+    """Say whether most lines, other than comments, have CoNLL-U's columns."""
     rows = [line.split() for line in lines if line.strip() and not line.startswith("#")]
     fitting = [
         row for row in rows if len(row) >= 10 and _ID.fullmatch(row[0]) and _has_head(row[-4])
@@ -46,6 +47,7 @@ def _has_head(value: str) -> bool:
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    """Check that tabs separate the columns, and find whether and how MISC tags entities."""
     sample = list(islice(scan(View(source, layout)), 2000))
     rows = (
         (number + offset, line)
@@ -54,7 +56,7 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
         if not line.startswith("#")
     )
     first = next(rows, None)
-    if first and not any(line.rstrip().count("\t") == 9 for _, line in chain([first], rows)):
+    if first and all(line.rstrip().count("\t") != 9 for _, line in chain([first], rows)):
         raise InputError(
             f"{source}, line {first[0]}: CoNLL-U needs ten columns with tabs between them, "
             "and no row here has them. Separate the columns with tabs."
@@ -64,28 +66,34 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
 
 
 def _entity(line: str) -> str | None:
+    """Return the entity tag in MISC, given that column or a whole line."""
     match = _ENTITY.search(line.rstrip().rpartition("\t")[2])
-    return _ESCAPE.sub(lambda found: _ESCAPED[found[0]], match[1] or match[2]) if match else None
+    if not match:
+        return None
+    return _ESCAPE.sub(lambda escape: _ESCAPED[escape[0]], match[1] or match[2])
 
 
 def escaped(value: str) -> str:
-    """For MISC, with the escapes that Universal Dependencies has for `SpacesAfter`."""
+    """Return a value for MISC, escaped as Universal Dependencies escapes `SpacesAfter`."""
     codes = {plain: code for code, plain in _ESCAPED.items()}
-    return re.sub(r"[\\|\t\n\r]| \Z", lambda found: codes[found[0]], value)
+    return re.sub(r"[\\|\t\n\r]| \Z", lambda match: codes[match[0]], value)
 
 
 def scan(view: View) -> Iterator[tuple[int, list[str]]]:
+    """Yield each sentence's lines, with its comments."""
     for number, block in blocks(view):
         if not all(line.startswith("#") for line in block):
             yield number, block
 
 
 def parse(raw: list[str], layout: Layout) -> Record:
+    """Return a sentence with its grammar, and with its entities if MISC has any."""
     if raw == [OVERSIZE]:
         raise Rejected("too-large", TOO_LARGE)
     record = Record()
     rows: list[list[str]] = []
-    ranges, text = [], None
+    ranges = []  # Each multiword token has the start and stop of its words here, and its fields.
+    text = None
     for line in raw:
         if line.startswith("#"):
             if name := _SENTENCE_ID.match(line):
@@ -118,16 +126,25 @@ def parse(raw: list[str], layout: Layout) -> Record:
     _note_text(row, text, ranges)
     row["pos"] = universal = [None if tag in _EMPTY else tag for tag in pos]
     # As in `spacy convert`, the tagger learns the universal tag where there is no other.
-    row["tags"] = [b if a in _EMPTY else a for a, b in zip(tags, universal, strict=True)]
+    row["tags"] = [
+        fallback if tag in _EMPTY else tag for tag, fallback in zip(tags, universal, strict=True)
+    ]
     row["lemmas"] = [
-        None if lemma == "_" != word else lemma for word, lemma in zip(words, lemmas, strict=True)
+        None if lemma == "_" and word != "_" else lemma
+        for word, lemma in zip(words, lemmas, strict=True)
     ]
-    row["morphs"] = [
-        ("" if tag else None) if morph in _EMPTY else morph
-        for morph, tag in zip(features, universal, strict=True)
-    ]
+    # An empty FEATS means "no features" if the word has a universal tag, and else "not annotated".
+    for index, morph in enumerate(features):
+        if morph in _EMPTY:
+            features[index] = "" if universal[index] else None
+    row["morphs"] = features
     row["heads"] = [_HEADS.get(head) or _head(head, index) for index, head in enumerate(heads)]
-    row["deps"] = ["ROOT" if dep == "root" else None if dep in _EMPTY else dep for dep in deps]
+    for index, dep in enumerate(deps):
+        if dep == "root":
+            deps[index] = "ROOT"
+        elif dep in _EMPTY:
+            deps[index] = None
+    row["deps"] = deps
     row["sent_starts"] = [True] + [False] * (len(words) - 1)
     entities = {value: _entity(value) for value in set(misc)}
     if layout.details["ents"] or any(entities.values()):
@@ -138,24 +155,27 @@ def parse(raw: list[str], layout: Layout) -> Record:
 
 
 def _note_text(row: Row, text: str | None, ranges: list[tuple[int, int, list[str]]]) -> None:
-    """Without a comment that fits, the multiword tokens' own forms still tell the real text."""
-    forms, spaces = list(row["words"]), row["spaces"]
+    """Keep the sentence's real text.
+
+    Without a comment that fits, the multiword tokens' own forms still tell the real text.
+    """
+    forms = list(row["words"])
     for start, stop, fields in ranges:
         if start < stop <= len(forms) and "".join(row["words"][start:stop]) != fields[1]:
             forms[start:stop] = [fields[1], *[None] * (stop - start - 1)]
     if text:
         note_source(row, text, forms)
     if None in forms and "source_text" not in row:
-        gaps = (
-            " " * (space and after is not None)
-            for space, after in zip(spaces, [*forms[1:], None], strict=True)
-        )
-        note_source(
-            row, "".join(f"{form or ''}{gap}" for form, gap in zip(forms, gaps, strict=True)), forms
-        )
+        spelt = ""
+        for form, space, following in zip(forms, row["spaces"], [*forms[1:], None], strict=True):
+            spelt += form or ""
+            if space and following is not None:
+                spelt += " "
+        note_source(row, spelt, forms)
 
 
 def _head(field: str, index: int) -> int | None:
+    """Return the index of a word's head: its own for a root, None for `_`, and -1 if invalid."""
     if field == "_":
         return None
     if not (field.isdecimal() and len(field) < 10):
@@ -166,11 +186,13 @@ def _head(field: str, index: int) -> int | None:
 def _spaces(
     words: list[str], misc: list[str], ranges: list[tuple[int, int, list[str]]]
 ) -> list[bool]:
+    """Say for each word whether a space follows it."""
     spaces = [value == "_" or not _NO_SPACE.search(value) for value in misc]
     for start, stop, fields in ranges:
         if start < stop <= len(words):
             # "don't" can stay as it was written; "al" for "a el" cannot.
             apart = "".join(words[start:stop]) != fields[1]
-            spaces[start:stop] = [apart] * (stop - start - 1) + [not _NO_SPACE.search(fields[9])]
+            spaces[start : stop - 1] = [apart] * (stop - start - 1)
+            spaces[stop - 1] = not _NO_SPACE.search(fields[9])
     spaces[-1] = False
     return spaces

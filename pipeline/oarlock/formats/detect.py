@@ -73,6 +73,7 @@ _ASCII_BASED = re.compile(r"utf-8|ascii|cp125\d|iso8859-\d+|latin-1|koi8-\w|mac-
 
 
 def format_named(name: str) -> str:
+    """Return a format's name in lower case, or raise an `InputError` if it has no reader."""
     known = name.lower()
     if known not in READERS:
         raise InputError(f"{name!r} is not a format. Choose from {', '.join(READERS)}.")
@@ -80,32 +81,41 @@ def format_named(name: str) -> str:
 
 
 def detect(source: Source, options: ReadOptions) -> Layout:
+    """Find a file's format and encoding, and let its reader settle the rest of the layout."""
     layout = _unsettled(source, options)
     return READERS[layout.format].settle(source, layout, options)
 
 
 def check_options(inputs: list[str], options: ReadOptions) -> None:
     """Refuse an option that has an effect on none of the files, unless it says what is usual."""
-    given = {one: getattr(options, one.name, None) for one in fields(spec.Annotations)}
-    idle = [one for one, value in given.items() if value and value not in _USUAL]
-    idle, kinds = [one for one in idle if one.name != "format"], set()
-    sources = find_sources(inputs) if idle else []
+    unused = []
+    for option in fields(spec.Annotations):
+        value = getattr(options, option.name, None)
+        if value and value not in _USUAL and option.name != "format":
+            unused.append(option)
+    if not unused:
+        return
+    kinds = set()
+    sources = find_sources(inputs)
     for source in sources:
-        if not idle:
-            return
         with suppress(NotAnnotations):
             name = _unsettled(source, options).format
-            is_part = name == "parquet" and parquet.is_corpus_part(source)
-            kinds.add("a corpus" if is_part else f"the format {name}")
-            idle = [one for one in idle if is_part or one.name not in READERS[name].OPTIONS]
-    if idle and kinds:
+            if name == "parquet" and parquet.is_corpus_part(source):
+                kinds.add("a corpus")
+            else:
+                kinds.add(f"the format {name}")
+                unused = [option for option in unused if option.name not in READERS[name].OPTIONS]
+        if not unused:
+            return
+    if kinds:
         raise InputError(
-            f"{spec.flag_of(idle[0])} has no effect on {' or '.join(sorted(kinds))}, "
+            f"{spec.flag_of(unused[0])} has no effect on {' or '.join(sorted(kinds))}, "
             f"as in {sources[0]}. Leave it out."
         )
 
 
 def _unsettled(source: Source, options: ReadOptions) -> Layout:
+    """Return a file's format and encoding, without the details that its reader settles."""
     if source.is_documentation:
         raise NotAnnotations(f"{source} looks like documentation. Name it to have it read.")
     with source.open() as stream:
@@ -121,6 +131,7 @@ def _unsettled(source: Source, options: ReadOptions) -> Layout:
 
 
 def _binary_format(source: Source, head: bytes) -> str | None:
+    """Return the format that a file's name or first bytes show, or None if they show none."""
     if source.companion or source.extension == ".ann":
         return "brat"
     if head.startswith(parquet.MAGIC) and (b"\0" in head or source.extension == ".parquet"):
@@ -131,6 +142,7 @@ def _binary_format(source: Source, head: bytes) -> str | None:
 
 
 def _text_format(source: Source, layout: Layout, options: ReadOptions) -> str:
+    """Return the format that a text file's first lines have, or else that its extension names."""
     lines = View(source, layout).head(_HEAD_LINES)
     by_name = _BY_EXTENSION.get(source.extension)
     if not any(line.strip() for line in lines):
@@ -148,11 +160,12 @@ def _text_format(source: Source, layout: Layout, options: ReadOptions) -> str:
     for name in ("webanno", "pubtator", "conllu", "fasttext", "word-tag"):
         if READERS[name].matches(lines):
             return name
-    number, delimiter, names = table.find_columns(lines, options) or (0, "", [])
+    header_line, delimiter, names = table.find_columns(lines, options) or (0, "", [])
     names = [name.strip().lower() for name in names]
     # Token columns with a header are a table too, but one in which quotes are only characters.
     has_ids = len(names) > 2 and any(map(rows.SENTENCE_KEY.fullmatch, set(names) - {"id"}))
-    is_table = number and _is_labelled(names, ReadOptions()) and (has_ids or delimiter != "\t")
+    has_labelled_header = header_line > 0 and _is_labelled(names, ReadOptions())
+    is_table = has_labelled_header and (has_ids or delimiter != "\t")
     if columns.matches(lines) and not (is_table and len(names) > 1):
         return "columns"
     if len(names) > 1 and (by_name != "text" or _is_labelled(names, options)):
@@ -166,5 +179,9 @@ def _text_format(source: Source, layout: Layout, options: ReadOptions) -> str:
 
 
 def _is_labelled(names: list[str], options: ReadOptions) -> bool:
-    """Prose can hold the word "text" between commas, so a .txt file needs more to be a table."""
+    """Say whether a header has a column of ids, tags or labels, or the user has named the text's.
+
+    Prose can hold the word "text" between commas, so a .txt file needs more than that to be a
+    table.
+    """
     return bool(options.text_column or {"id", *TAG_KEYS, *LABEL_KEYS} & set(names))

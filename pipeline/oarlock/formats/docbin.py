@@ -20,7 +20,10 @@ MAGIC = b"\x78\x9c"
 
 @lru_cache(maxsize=1)
 def _load(source: Source) -> tuple["DocBin", "Vocab"]:
-    """The file is one compressed block, so it is kept for the next partition of it."""
+    """Return the file's documents and their vocabulary.
+
+    The file is one compressed block, so the result is kept for the file's next partition.
+    """
     from spacy.tokens import DocBin
     from spacy.vocab import Vocab
 
@@ -34,17 +37,18 @@ def _load(source: Source) -> tuple["DocBin", "Vocab"]:
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    """Return the layout as it is, since a `.spacy` file leaves nothing to decide."""
     return layout
 
 
 def scan(view: View) -> Iterator[tuple[int, dict[str, Any]]]:
-    """A document's number stands in for its line."""
+    """Yield each document in the view as a row. A document's number stands in for its line."""
     from oarlock.corpus.docs import to_row
 
     try:
         whole, vocab = _load(view.source)
         wanted = view.rows(len(whole))
-        # Not `copy`, which spaCy has made to serialise all documents.
+        # `copy` is avoided, because spaCy has made it serialise all documents.
         part = type(whole)()
         vars(part).update(vars(whole))
         for name in ("tokens", "spaces", "cats", "span_groups", "user_data", "flags"):
@@ -59,4 +63,5 @@ def scan(view: View) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def parse(raw: dict[str, Any], layout: Layout) -> Record:
+    """Return a document's row as a record."""
     return Record(text=raw["text"], row=raw)

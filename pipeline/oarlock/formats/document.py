@@ -14,6 +14,7 @@ parse = text.parse
 
 
 def scan(view: View) -> Iterator[tuple[int, str]]:
+    """Yield the whole text as one record, or `OVERSIZE` if it is over the size limit."""
     whole = ""
     for block in view.text():
         whole += block

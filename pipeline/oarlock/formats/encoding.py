@@ -16,11 +16,12 @@ _MOST_BLOCKS = 4096
 
 
 def settle_encoding(source: Source, given: str | None) -> str:
-    sample = b"" if given else _sample(source)
-    name = (
-        given
-        or chardet.detect(sample, include_encodings=CANDIDATES, compat_names=False)["encoding"]
-    )
+    """Return the standard name of the encoding that is given, or else of the detected one."""
+    name = given
+    sample = b""
+    if not given:
+        sample = _sample(source)
+        name = chardet.detect(sample, include_encodings=CANDIDATES, compat_names=False)["encoding"]
     if not name:
         raise NotAnnotations(
             f"{source} is not text, Parquet, .xlsx, .zip or .spacy. Save it as CSV or JSONL or, if "
@@ -36,16 +37,22 @@ def settle_encoding(source: Source, given: str | None) -> str:
 
 
 def notes_on(encoding: str, given: str | None) -> list[str]:
+    """Return a note for the user if the encoding was guessed and is not UTF-8."""
+    if given or encoding == "utf-8":
+        return []
     name = "Windows-1252 (cp1252)" if encoding == "cp1252" else encoding.upper()
-    note = f"not UTF-8, so read as {name}. If its letters are wrong, use --encoding"
-    return [] if given or encoding == "utf-8" else [note]
+    return [f"not UTF-8, so read as {name}. If its letters are wrong, use --encoding"]
 
 
 def _sample(source: Source) -> bytes:
-    """From where the file stops being ASCII, which may be far beyond what chardet reads."""
+    """Return bytes from where the file stops being ASCII, or else from its start.
+
+    That place may be far beyond what chardet reads.
+    """
     with source.open() as stream:
         first = b""
-        for block in islice(iter(partial(stream.read, _BLOCK_BYTES), b""), _MOST_BLOCKS):
+        blocks = iter(partial(stream.read, _BLOCK_BYTES), b"")
+        for block in islice(blocks, _MOST_BLOCKS):
             if not block.isascii():
                 return block + stream.read(_BLOCK_BYTES)
             first = first or block

@@ -19,14 +19,15 @@ from oarlock.formats.view import View
 ENTRY = Entry.START
 OPTIONS = ()
 MAX_UNPACKED_BYTES = 200 << 20
-MOST_ROWS, MOST_COLUMNS = 1 << 20, 1024
+MOST_ROWS = 1 << 20
+MOST_COLUMNS = 1024
 
 Sheet = list[tuple[int, list[str]]]
 
 
 @lru_cache(maxsize=1)
 def _sheets(source: Source) -> dict[str, Sheet]:
-    """The rows that hold anything, with their numbers."""
+    """Return each visible sheet's rows that hold anything, with their numbers."""
     import openpyxl
 
     with source.open() as stream:
@@ -41,7 +42,9 @@ def _sheets(source: Source) -> dict[str, Sheet]:
             archive.check_size(source, packed, MAX_UNPACKED_BYTES, "Save it as CSV")
             book = openpyxl.load_workbook(data, read_only=True, data_only=True, keep_links=False)
             return {
-                one.title: _rows(one) for one in book.worksheets if one.sheet_state == "visible"
+                sheet.title: _rows(sheet)
+                for sheet in book.worksheets
+                if sheet.sheet_state == "visible"
             }
     except InputError:
         raise
@@ -59,56 +62,78 @@ def _rows(sheet: Any) -> Sheet:
 
 
 def _text(value: Any) -> str:
+    """Return a cell as text, without a time of midnight or the `.0` of a whole number."""
     from openpyxl.utils.escape import unescape
 
-    if value is None or isinstance(value, str):
-        return unescape(value) if value and "_x" in value else value or ""
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return unescape(value) if "_x" in value else value
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         value = value.date()
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    elif isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value)
 
 
 def _columns(source: Source, sheet: Sheet, options: ReadOptions) -> tuple[int, list[str]] | None:
-    """The header's row number, or 0 if there is none, and the names."""
+    """Return the header's row number, or 0 if there is none, and the columns' names.
+
+    The result is None if no column is known to hold the text.
+    """
     if names := header.without_header([row for _, row in sheet[: header.SAMPLE_LINES]], options):
         return 0, names
     if (at := header.find_header(sheet[: header.HEADER_LINES], options)) is None:
         return None
-    return sheet[at][0], header.checked(source, *sheet[at])
+    number, cells = sheet[at]
+    return number, header.checked(source, number, cells)
+
+
+def _name_set(names: list[str]) -> set[str]:
+    return {name.lower() for name in names if name}
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    """Find each sheet's header, and choose the sheets that have the first table's columns."""
     sheets = {name: rows for name, rows in _sheets(source).items() if rows}
-    found = {name: one for name, rows in sheets.items() if (one := _columns(source, rows, options))}
     if not sheets:
         raise InputError(f"{source} is empty: it holds no records. Leave it out, or give another.")
-    if not found:
+    tables = {}
+    for name, rows in sheets.items():
+        if table := _columns(source, rows, options):
+            tables[name] = table
+    if not tables:
         number, cells = next(iter(sheets.values()))[0]
         raise header.missing(source, number, ",".join(cells))
-    widest = max(found.values(), key=lambda one: min(sum(map(bool, one[1])), 2))
-    wanted = {name.lower() for name in widest[1] if name}
+    # The first table with two or more named columns counts, or else the first with one.
+    header_row, columns = max(tables.values(), key=lambda table: min(sum(map(bool, table[1])), 2))
     read = {
-        sheet: one for sheet, one in found.items() if {n.lower() for n in one[1] if n} == wanted
+        name: (row, names)
+        for name, (row, names) in tables.items()
+        if _name_set(names) == _name_set(columns)
     }
-    details: dict[str, Any] = {"sheets": read, "columns": widest[1]}
-    if not widest[0]:
+    details: dict[str, Any] = {"sheets": read, "columns": columns}
+    if not header_row:
         details["numbered"] = True
-    left = ", ".join(name for name in sheets if name not in read)
-    note = f"read from the sheets {', '.join(read)}" + f", and not from {left}" * bool(left)
-    return replace(layout, details=details, notes=[note] * (len(sheets) > 1))
+    note = f"read from the sheets {', '.join(read)}"
+    if left_out := ", ".join(name for name in sheets if name not in read):
+        note += f", and not from {left_out}"
+    return replace(layout, details=details, notes=[note] if len(sheets) > 1 else [])
 
 
 def scan(view: View) -> Iterator[tuple[int, dict[str, str]]]:
-    """A row's number in its sheet stands in for its line."""
-    for sheet, (start, names) in view.layout.details["sheets"].items():
+    """Yield each row's cells by column name. A row's number in its sheet stands in for its line."""
+    for sheet, (header_row, names) in view.layout.details["sheets"].items():
         for number, cells in _sheets(view.source)[sheet]:
-            if number > start and [cell.strip() for cell in cells] != names:
-                named = enumerate(zip_longest(names, cells, fillvalue=""), 1)
-                yield (
-                    number,
-                    {name or f"column {n}": cell for n, (name, cell) in named if name or cell},
-                )
+            if number <= header_row or [cell.strip() for cell in cells] == names:
+                continue
+            row = {}
+            for column, (name, cell) in enumerate(zip_longest(names, cells, fillvalue=""), 1):
+                if name or cell:
+                    row[name or f"column {column}"] = cell
+            yield number, row
 
 
 def load(raw: dict[str, str], layout: Layout) -> dict[str, str]:
+    """Return the row as it is, since `scan` has already named its cells."""
     return raw

@@ -14,6 +14,7 @@ scan = document.scan
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    """Take the class from the folder's name. An empty file, or one in no class, is refused."""
     if source.beside_folders:
         raise NotAnnotations(f"{source} is beside the classes' folders, and in none of them.")
     if not next(View(source, layout).text(), "").strip():
@@ -22,6 +23,8 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
 
 
 def parse(raw: str, layout: Layout) -> Record:
+    """Return the file's text, with its folder's class as the one category that applies."""
     record = document.parse(raw, layout)
-    record.cats, record.only_positive = {layout.details["class"]: 1.0}, True
+    record.cats = {layout.details["class"]: 1.0}
+    record.only_positive = True
     return record

@@ -16,20 +16,31 @@ _LONGEST_CLASS = 60
 
 
 def find_header(rows: Sequence[tuple[int, list[str]]], options: ReadOptions) -> int | None:
-    """Its place among numbered rows. Title rows may come before it."""
-    wanted = {options.text_column.strip().lower()} if options.text_column else None
-    wanted = wanted or {*TEXT_KEYS, *WORD_KEYS}
-    found = [
+    """Return the header's index among numbered rows, or None if no row names a column of text.
+
+    Title rows may come before the header.
+    """
+    if options.text_column:
+        wanted = {options.text_column.strip().lower()}
+    else:
+        wanted = {*TEXT_KEYS, *WORD_KEYS}
+    candidates = [
         at for at, (_, row) in enumerate(rows) if wanted & {cell.strip().lower() for cell in row}
     ]
+    if not candidates:
+        return None
     # A title can be a lone word such as "Data", and the header then follows it.
-    several = [at for at in found if sum(bool(cell.strip()) for cell in rows[at][1]) > 1]
-    if several and rows[several[0]][0] <= rows[found[0]][0] + 3:
-        return several[0]
-    return next(iter(found), None)
+    first_number, _ = rows[candidates[0]]
+    for at in candidates:
+        number, cells = rows[at]
+        filled = [cell for cell in cells if cell.strip()]
+        if len(filled) > 1:
+            return at if number <= first_number + 3 else candidates[0]
+    return candidates[0]
 
 
 def checked(source: Source, number: int, cells: list[str]) -> list[str]:
+    """Return a header's names without their padding. Two columns with one name are refused."""
     names = [cell.strip() for cell in cells]
     filled = Counter(name.lower() for name in names if name)
     if twice := next((name for name, times in filled.items() if times > 1), None):
@@ -38,6 +49,7 @@ def checked(source: Source, number: int, cells: list[str]) -> list[str]:
 
 
 def missing(source: Source, number: int, opening: str) -> InputError:
+    """Return the error for a table in which no column is known to hold the text."""
     return InputError(
         f"{source}, line {number}: no column of {shown(opening)} is known to hold the text. "
         "Name the one that does with --text-column, or add a header such as text,label."
@@ -45,31 +57,53 @@ def missing(source: Source, number: int, opening: str) -> InputError:
 
 
 def without_header(given: Sequence[list[str]], options: ReadOptions) -> list[str] | None:
-    """Names for a table whose first row is a record, if what its columns are is beyond doubt."""
+    """Return column names for a table whose first row is a record.
+
+    The result is None if the first row may be a header, or if what the columns hold is in doubt.
+    """
     rows = [[cell.strip() for cell in row] for row in given if any(map(str.strip, row))]
-    if not rows or (width := len(rows[0])) < 2:
+    if not rows or len(rows[0]) < 2:
         return None
-    names = [f"column {number}" for number in range(1, width + 1)]
+    width = len(rows[0])
     if options.text_column or options.label_columns:
-        named = zip([options.text_column, *options.label_columns], ("text", "label"), strict=False)
-        numbers = {name: number for number, name in named if number}
-        if not all(n.isdecimal() and 0 < int(n) <= width for n in numbers.values()):
+        roles = _roles_from_options(options, width)
+    else:
+        roles = _roles_from_cells(rows, width)
+    if roles is None:
+        return None
+    return [roles.get(at, f"column {at + 1}") for at in range(width)]
+
+
+def _roles_from_options(options: ReadOptions, width: int) -> dict[int, str] | None:
+    """Return the roles of the text's and the label's columns, if the options give their numbers."""
+    if not options.text_column or len(options.label_columns) > 1:
+        return None
+    numbers = [options.text_column, *filter(None, options.label_columns)]
+    roles = {}
+    for number, role in zip(numbers, ("text", "label"), strict=False):
+        if not (number.isdecimal() and 0 < int(number) <= width):
             return None
-        if "text" in numbers and len(options.label_columns) < 2:
-            for name, number in numbers.items():
-                names[int(number) - 1] = name
-            return names
+        roles[int(number) - 1] = role
+    return roles
+
+
+def _roles_from_cells(rows: list[list[str]], width: int) -> dict[int, str] | None:
+    """Return the roles of columns that plainly hold words and tags, or texts and classes."""
+    complete = [row for row in rows if len(row) == width]
+    # Repeats of the first row are left out, because it may be a header that comes again.
+    sample = [rows[0], *(row for row in complete if row != rows[0])]
+    if len(complete) < 0.9 * len(rows) or len(sample) < 3:
         return None
-    whole = [row for at, row in enumerate(rows) if len(row) == width and (not at or row != rows[0])]
-    columns = list(zip(*whole, strict=True))
-    if sum(len(row) == width for row in rows) < 0.9 * len(rows) or len(whole) < 3:
-        return None
+    columns = list(zip(*sample, strict=True))
     numbered = [at for at in range(width) if all(cell.isdecimal() for cell in columns[at])]
-    spaced = {at: sum(" " in cell for cell in columns[at]) / len(whole) for at in range(width)}
+    spaced = {at: sum(" " in cell for cell in columns[at]) / len(sample) for at in range(width)}
     tagged = [at for at in range(width) if are_tags(columns[at]) and _opens_with_tag(columns[at])]
     others = [at for at in range(width) if at not in tagged and at not in numbered]
     if len(tagged) == 1 and others and spaced[others[0]] < 0.1:
-        roles = {others[0]: "word", tagged[0]: "tag", **dict.fromkeys(numbered[:1], "sentence")}
+        text = others[0]
+        roles = {text: "word", tagged[0]: "tag"}
+        if numbered:
+            roles[numbered[0]] = "sentence"
     else:
         text = max(range(width), key=lambda at: sum(map(len, set(columns[at]))))
         classes = [at for at in range(width) if at != text and _are_classes(columns[at])]
@@ -77,18 +111,20 @@ def without_header(given: Sequence[list[str]], options: ReadOptions) -> list[str
         if len(classes) != 1 or not is_prose:
             return None
         roles = {text: "text", classes[0]: "label"}
-    known = {*TEXT_KEYS, *WORD_KEYS, *LABEL_KEYS}
-    if any(rows[0][at].lower() in known for at, role in roles.items() if role in ("text", "word")):
-        return None
-    return [roles.get(at, name) for at, name in enumerate(names)]
+    is_header = rows[0][text].lower() in {*TEXT_KEYS, *WORD_KEYS, *LABEL_KEYS}
+    return None if is_header else roles
 
 
 def _opens_with_tag(cells: Sequence[str]) -> bool:
+    """Say whether the first cell of a column of tags is one of them, and not the column's name."""
     return cells[0] in cells[1:] or is_tag(respelt(cells[0], spelling_of(cells)))
 
 
 def _are_classes(cells: Sequence[str]) -> bool:
-    """The first must come again, or it could be the column's name."""
+    """Say whether a column holds classes, which are short and repeat.
+
+    The first cell must come again, or it could be the column's name.
+    """
     counts = Counter(cells)
     is_short = all(0 < len(cell) <= _LONGEST_CLASS for cell in counts)
     return (

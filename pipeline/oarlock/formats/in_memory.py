@@ -14,32 +14,36 @@ from oarlock.storage.location import Location, copy_folder, unique_name
 
 _DATA = ("train", "dev", "test", "inputs", "data", "paths.train", "paths.dev")
 _MODELS = ("model", "model_a", "model_b", "base")
+_FRAME_CLASSES = {
+    "pandas": {"pandas.DataFrame", "pandas.Series"},
+    "dask": {"dask.DataFrame", "dask.Series"},
+    "arrow": {"pyarrow.Table", "pyarrow.RecordBatch"},
+    "datasets": {"datasets.Dataset"},
+}
 BATCH_ROWS = 5000
 
 
 def kind_of(value: Any) -> str | None:
-    """The library of a frame, told without importing any."""
-    names = {f"{one.__module__.partition('.')[0]}.{one.__name__}" for one in type(value).__mro__}
-    kinds = {
-        "pandas": {"pandas.DataFrame", "pandas.Series"},
-        "dask": {"dask.DataFrame", "dask.Series"},
-        "arrow": {"pyarrow.Table", "pyarrow.RecordBatch"},
-        "datasets": {"datasets.Dataset"},
-    }
-    return next((kind for kind, classes in kinds.items() if names & classes), None)
+    """Return the library of a frame, or None if the value is no frame. No library is imported."""
+    names = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in type(value).__mro__}
+    return next((kind for kind, classes in _FRAME_CLASSES.items() if names & classes), None)
 
 
-def _is(value: Any, module: str, name: str) -> bool:
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Say whether the value is of a module's class, without importing the module."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def as_table(frame: Any) -> Any:
-    """A series is a column of texts."""
+    """Return a frame as it is, and a series as a frame with the one column `text`."""
     return frame.to_frame("text") if getattr(frame, "ndim", 2) == 1 else frame
 
 
 def own_client(options: Mapping[str, Any]) -> Any:
-    """The client that a Dask frame is computed on, if that is one."""
+    """Return the client to compute a Dask frame on, or None if there is none.
+
+    It is the client in the options or, unless they name a cluster, Dask's default client.
+    """
     if options.get("client") or options.get("cluster") or "distributed" not in sys.modules:
         return options.get("client")
     try:
@@ -50,14 +54,18 @@ def own_client(options: Mapping[str, Any]) -> Any:
 
 @contextmanager
 def as_files(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """The options, with paths in place of objects for as long as the block lasts."""
+    """Yield the options with paths in place of objects. The files last as long as the block."""
     with ExitStack() as stack:
         staging = Staging(options, stack)
-        found = {name: staging.path_of(name, value) for name, value in options.items()}
-        yield {**found, "client": staging.client} if staging.client else found
+        staged = {name: staging.path_of(name, value) for name, value in options.items()}
+        if staging.client:
+            staged["client"] = staging.client
+        yield staged
 
 
 class Staging:
+    """A temporary folder for the objects among a call's options, deleted when `stack` closes."""
+
     def __init__(self, options: Mapping[str, Any], stack: ExitStack) -> None:
         self.client = None
         self._options = options
@@ -65,23 +73,25 @@ class Staging:
         self._folder: Location | None = None
 
     def path_of(self, name: str, value: Any) -> Any:
+        """Save an option's object and return its path. Any other value is returned as it is."""
         if (
             name in ("data", "overrides")
             and isinstance(value, dict)
-            and not _is(value, "datasets", "DatasetDict")
+            and not _is_instance(value, "datasets", "DatasetDict")
         ):
             return {key: self.path_of(key, inner) for key, inner in value.items()}
         if name == "config" and isinstance(value, dict):
             from thinc.api import Config
 
-            (file := self.place("config.cfg")).write(
-                (value if isinstance(value, Config) else Config(value)).to_str().encode()
-            )
+            file = self.place("config.cfg")
+            config = value if isinstance(value, Config) else Config(value)
+            file.write(config.to_str().encode())
             return file.url
-        if name in _MODELS and _is(value, "spacy.language", "Language"):
+        if name in _MODELS and _is_instance(value, "spacy.language", "Language"):
             with log.phase("Saving the model"), tempfile.TemporaryDirectory() as draft:
                 value.to_disk(draft)
-                copy_folder(Location.of(draft), folder := self.place(name))
+                folder = self.place(name)
+                copy_folder(Location.of(draft), folder)
             return folder.url
         if (
             name in _DATA
@@ -92,11 +102,15 @@ class Staging:
         return value
 
     def place(self, name: str) -> Location:
-        """Beside the output, under a name that is the same each time, so that work is reused."""
+        """Return the location for a staged file or folder of this name.
+
+        If the call has an output, it is beside that and the same each time, so that work is reused.
+        """
         if self._folder is None:
             is_shared = self.client or self._options.get("client") or self._options.get("cluster")
             if output := self._options.get("output"):
-                self._folder = (own := Location.of(output)).parent / f".{own.name}.inputs"
+                location = Location.of(output)
+                self._folder = location.parent / f".{location.name}.inputs"
             else:
                 parent = Location.of(os.getcwd() if is_shared else tempfile.gettempdir())
                 self._folder = parent / f".oarlock-{unique_name()}"
@@ -105,15 +119,17 @@ class Staging:
         return self._folder / name
 
     def _data(self, name: str, value: Any) -> Any:
+        """Save a frame or Docs and return the path. Paths are returned as a list."""
         if kind := kind_of(value):
             with log.phase(f"Reading the {name} frame"):
                 return self._frame(name, kind, as_table(value))
-        if isinstance(value, Mapping) or _is(value, "spacy.tokens", "Doc"):
+        if isinstance(value, Mapping) or _is_instance(value, "spacy.tokens", "Doc"):
             raise InputError(
                 f"{name} is a {type(value).__name__}. Give one frame, or a list of Docs."
             )
-        first = list(islice(items := iter(value), 1))
-        if first and _is(first[0], "spacy.tokens", "Doc"):
+        items = iter(value)
+        first = list(islice(items, 1))
+        if first and _is_instance(first[0], "spacy.tokens", "Doc"):
             return self._docs(name, chain(first, items))
         if first and not isinstance(first[0], str | os.PathLike):
             raise InputError(
@@ -126,43 +142,53 @@ class Staging:
             import dask
 
             self.client = own_client(self._options)
-            folder, write = self.place(name), dask.delayed(_write_lines)
-            parts = [write(p, folder / f"{n:06}.jsonl") for n, p in enumerate(frame.to_delayed())]
-            rows = sum(dask.compute(*parts, **({"scheduler": self.client} if self.client else {})))
+            target = self.place(name)
+            write = dask.delayed(_write_lines)
+            writes = [
+                write(partition, target / f"{number:06}.jsonl")
+                for number, partition in enumerate(frame.to_delayed())
+            ]
+            settings = {"scheduler": self.client} if self.client else {}
+            rows = sum(dask.compute(*writes, **settings))
         elif kind == "pandas":
-            rows = _write_lines(frame, folder := self.place(f"{name}.jsonl"))
+            target = self.place(f"{name}.jsonl")
+            rows = _write_lines(frame, target)
         else:
             import pyarrow as pa
             import pyarrow.parquet as pq
 
-            with (folder := self.place(f"{name}.parquet")).writing(durable=False) as stream:
-                if kind == "datasets":  # It keeps the names of the classes.
+            target = self.place(f"{name}.parquet")
+            with target.writing(durable=False) as stream:
+                if kind == "datasets":  # Its own writer keeps the names of the classes.
                     frame.to_parquet(stream)
                 else:
                     pq.write_table(pa.table(frame), stream, row_group_size=BATCH_ROWS)
             rows = len(frame)
         if not rows:
             raise InputError(f"The {name} frame has no rows.")
-        return folder.url
+        return target.url
 
     def _docs(self, name: str, docs: Iterator[Any]) -> str:
         from spacy.tokens import DocBin
 
         folder = self.place(name)
-        with log.phase(f"Reading the {name} Docs", unit="documents") as shown:
+        with log.phase(f"Reading the {name} Docs", unit="documents") as progress:
             while batch := DocBin(store_user_data=True, docs=islice(docs, BATCH_ROWS)):
                 try:
-                    (folder / f"{shown.done:010}.spacy").write(batch.to_bytes())
+                    (folder / f"{progress.done:010}.spacy").write(batch.to_bytes())
                 except TypeError as error:
                     raise InputError(
                         f"spaCy cannot save the {name} Docs: {describe(error)}"
                     ) from None
-                shown.done += len(batch)
+                progress.done += len(batch)
         return folder.url
 
 
 def _write_lines(frame: Any, file: Location) -> int:
-    """As JSON, since Arrow has no type for a span such as `[0, 3, "PER"]`. A row is a line."""
+    """Write each row of a pandas frame as a line of JSON, and return the number of rows.
+
+    JSON is used because Arrow has no type for a span such as `[0, 3, "PER"]`.
+    """
     if not frame.columns.is_unique:
         raise InputError("Two columns of the frame have one name. Rename or drop one.")
     if frame.index.name and frame.index.name not in frame.columns:
@@ -171,14 +197,14 @@ def _write_lines(frame: Any, file: Location) -> int:
         settings = {"date_format": "iso", "double_precision": 15, "default_handler": str}
         with file.writing(durable=False) as stream:
             for start in range(0, len(frame), BATCH_ROWS):
-                some = frame.iloc[start : start + BATCH_ROWS]
-                stream.write(some.to_json(orient="records", lines=True, **settings).encode())
+                batch = frame.iloc[start : start + BATCH_ROWS]
+                stream.write(batch.to_json(orient="records", lines=True, **settings).encode())
     return len(frame)
 
 
 @contextmanager
 def mappable(source: Any, output: Any, client: Any) -> Iterator[Any]:
-    """What `map` takes: an Arrow table, or Parquet files."""
+    """Yield the source in a form that `map` takes: an Arrow table, or Parquet files."""
     import pyarrow as pa
 
     with ExitStack() as stack:
@@ -193,4 +219,6 @@ def mappable(source: Any, output: Any, client: Any) -> Iterator[Any]:
             source = folder.url
         elif kind == "pandas":
             source = pa.Table.from_pandas(as_table(source), preserve_index=False)
-        yield source.with_format("arrow")[:] if kind == "datasets" else source
+        elif kind == "datasets":
+            source = source.with_format("arrow")[:]
+        yield source

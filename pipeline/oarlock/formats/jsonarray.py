@@ -30,40 +30,51 @@ _DECODER = json.JSONDecoder(strict=False)
 
 
 def matches(lines: list[str]) -> bool:
+    """Say whether the lines open as a JSON array or object does."""
     return _OPENING.match("\n".join(line[:500] for line in lines[:50])) is not None
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
-    opening = list(islice(filter(None, (raw for _, raw in scan(View(source, layout)))), 20))
+    """Refuse a JSON file in which none of the first values is a record."""
+    values = (raw for _, raw in scan(View(source, layout)) if raw)
+    opening = list(islice(values, 20))
     if opening and not any(map(is_record, opening)):
         raise NotAnnotations(f"{source} is JSON, but not a list of records with a text each.")
     return layout
 
 
 def scan(view: View) -> Iterator[tuple[int, Any]]:
+    """Yield each record with its line. Records inside a wrapper object all have the wrapper's."""
     reader = _Reader(view)
-    depth = 0
-    while mark := reader.peek():
-        if mark == "[]"[depth]:
+    in_array = False
+    while character := reader.peek():
+        bracket = "]" if in_array else "["
+        if character == bracket:
             reader.skip()
-            depth = 1 - depth
+            in_array = not in_array
             continue
-        line, value = reader.line, reader.value()
-        inner = None if depth else unwrapped(value)
-        for record in [value] if inner is None else inner:
+        line = reader.line
+        value = reader.value()
+        records = None if in_array else unwrapped(value)
+        if records is None:
+            records = [value]
+        for record in records:
             for paragraph in paragraphs_of(record):
                 yield line, paragraph
-    if depth:
+    if in_array:
         raise reader.error("the file ends inside its array. Copy it again")
 
 
 def load(raw: Any, layout: Layout) -> Any:
+    """Return the record as it is, or reject it if it is null."""
     if raw is None:
         raise Rejected("not-accepted", "the record is null, as a skipped text is")
     return raw
 
 
 class _Reader:
+    """A cursor that decodes one JSON value at a time, and reads the file as far as it needs."""
+
     def __init__(self, view: View) -> None:
         self.line = 1
         self._source = view.source
@@ -72,7 +83,7 @@ class _Reader:
         self._at = 0
 
     def peek(self) -> str:
-        """The next character that matters, or nothing at the end of the file."""
+        """Skip spaces and commas, and return the next character, or "" at the end of the file."""
         while True:
             gap = _BETWEEN.match(self._text, self._at)
             assert gap
@@ -90,7 +101,8 @@ class _Reader:
             except RecursionError:
                 raise self.error("the record is nested too deeply. Flatten it") from None
             except ValueError as error:
-                position, cause = getattr(error, "pos", self._at), getattr(error, "msg", error)
+                position = getattr(error, "pos", self._at)
+                cause = getattr(error, "msg", error)
                 cut_off = position > len(self._text) - 16 or "Unterminated" in str(cause)
                 if cut_off and len(self._text) - self._at > MAX_RECORD_BYTES:
                     raise self.error(TOO_LARGE) from None
@@ -110,9 +122,13 @@ class _Reader:
         self._at = to
 
     def _more(self) -> bool:
-        """Read at least as much again as is held, so that a long record is not parsed often."""
+        """Read more of the file, and say whether there was any.
+
+        At least as much is read as is already held, so that a long record is not parsed often.
+        """
         held = len(self._text) - self._at
         added = "".join(islice(self._blocks, held // (1 << 18) + 1))
         if added:
-            self._text, self._at = self._text[self._at :] + added, 0
+            self._text = self._text[self._at :] + added
+            self._at = 0
         return bool(added)

@@ -18,6 +18,7 @@ OPTIONS = ("encoding",)
 
 
 def load(line: str, layout: Layout | None = None) -> Any:
+    """Return the value on a line, or reject a line that is too large or not valid JSON."""
     if line == OVERSIZE:
         raise Rejected("too-large", TOO_LARGE)
     try:
@@ -25,7 +26,7 @@ def load(line: str, layout: Layout | None = None) -> Any:
     except orjson.JSONDecodeError:
         pass
     try:
-        # Slower, but it takes the NaN that pandas writes, and raw tabs inside strings.
+        # This parser is slower, but it takes the NaN that pandas writes, and raw tabs in strings.
         return json.loads(line, strict=False)
     except RecursionError:
         raise Rejected("too-deep", "the record is nested too deeply. Flatten it") from None
@@ -46,6 +47,7 @@ def _loadable(lines: Iterator[str]) -> Iterator[Any]:
 
 
 def matches(lines: list[str]) -> bool:
+    """Say whether the first lines hold records, one on each line."""
     filled = [line for line in lines if line.strip(BLANK)][:20]
     # The records of an array may sit on a line each, and the last has no comma after it.
     if not filled or filled[0].strip(BLANK) in ("[", "{") or filled[0].rstrip().endswith(","):
@@ -55,11 +57,15 @@ def matches(lines: list[str]) -> bool:
 
 
 def is_wrapper(value: Any) -> bool:
-    """Whether an object only holds a list of records, as in `{"annotations": [...]}`."""
+    """Say whether an object only holds a list of records, as in `{"annotations": [...]}`."""
     return unwrapped(value) is not None
 
 
 def unwrapped(value: Any) -> list[Any] | None:
+    """Return the records that an object holds as a list or a table, or None if it holds none.
+
+    An object with a text or tokens of its own is a record, and not a wrapper.
+    """
     if not isinstance(value, dict):
         return None
     fields = {key.lower(): inner for key, inner in value.items()}
@@ -69,14 +75,16 @@ def unwrapped(value: Any) -> list[Any] | None:
         return None
     # NER Annotator writes null for a text that was skipped.
     lists = [
-        v for v in fields.values() if isinstance(v, list) and is_record(next(filter(None, v), None))
+        inner
+        for inner in fields.values()
+        if isinstance(inner, list) and is_record(next(filter(None, inner), None))
     ]
-    is_own = fields.keys() & {*WORD_KEYS, "tokenized_text", "paragraphs"}
-    return lists[0] if len(lists) == 1 and not is_own else None
+    has_own_tokens = fields.keys() & {*WORD_KEYS, "tokenized_text", "paragraphs"}
+    return lists[0] if len(lists) == 1 and not has_own_tokens else None
 
 
 def _by_column(value: dict[str, Any], fields: dict[str, Any]) -> list[Any] | None:
-    """The rows of a table as pandas writes it by default, or with `orient="split"`."""
+    """Return the rows of a table as pandas writes it by default or with `orient="split"`."""
     names, data = value.get("columns"), value.get("data")
     if isinstance(names, list) and isinstance(data, list):
         return [
@@ -84,16 +92,18 @@ def _by_column(value: dict[str, Any], fields: dict[str, Any]) -> list[Any] | Non
         ]
     columns = list(value.values())
     is_table = len(columns) > 1 and all(
-        isinstance(one, dict) and one.keys() == columns[0].keys() for one in columns
+        isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns
     )
     if is_table and fields.keys() & {*TEXT_KEYS, *WORD_KEYS, "word", "token"}:
-        return [{name: one[index] for name, one in value.items()} for index in columns[0]]
+        return [{name: column[index] for name, column in value.items()} for index in columns[0]]
     return None
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    """Return the layout as it is, since every line is read in the same way."""
     return layout
 
 
 def scan(view: View) -> Iterator[tuple[int, str]]:
+    """Return the lines that are not blank, each with its number."""
     return ((number, line) for number, line in view.lines() if line.strip(BLANK))

@@ -1,4 +1,4 @@
-"""Which keys of a file's objects, or columns of its table, hold what. Settled once, on a sample."""
+"""Which keys of a file's objects, or columns of its table, hold what, as found from a sample."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -34,15 +34,17 @@ Sample = list[dict[str, Any]]
 
 
 def keys_of(objects: Sample) -> list[str]:
+    """Return every key that the objects have, in the order of first appearance."""
     return list(dict.fromkeys(key for fields in objects for key in fields))
 
 
 def listed(keys: Sequence[str]) -> str:
+    """Return the first twelve keys as a list for a message."""
     return ", ".join(map(shown, keys[:12]))
 
 
 def chosen(source: Source, options: ReadOptions, keys: Sequence[str]) -> tuple[str, list[str]]:
-    """The text's key and the labels' that the options name."""
+    """Return the keys of the text and the labels that the options name. All must be in `keys`."""
     text = (options.text_column or "").strip().lower()
     labels = [name.strip().lower() for name in options.label_columns]
     for name in filter(None, [text, *labels]):
@@ -54,7 +56,10 @@ def chosen(source: Source, options: ReadOptions, keys: Sequence[str]) -> tuple[s
 def settle(
     source: Source, objects: Sample, options: ReadOptions, given: dict[str, Any]
 ) -> dict[str, Any]:
-    """A layout's details. `given` are those that the file's container has found."""
+    """Return a layout's details, which say what each key holds.
+
+    `given` has the details that the file's container has found.
+    """
     details = {**given, "text_only": options.text_only, "is_named": bool(options.text_column)}
     details.update(names=list(options.label_names) or given.get("names", []), labels=[], spans=[])
     if any(map(labelstudio.is_task, objects)):
@@ -63,7 +68,8 @@ def settle(
         return {**details, "text": text, "studio": True, "controls": controls}
     keys = keys_of(objects)
     text, labels = chosen(source, options, keys)
-    details["text"] = text = text or _text_key(source, objects, keys)
+    text = text or _text_key(source, objects, keys)
+    details["text"] = text
     literals = _literal_keys(objects, keys, text, is_table="columns" in given)
     objects = [unpacked(dict(fields), literals) for fields in objects]
     words = tokens.words_key(objects, text)
@@ -78,6 +84,10 @@ def settle(
 
 
 def unpacked(fields: dict[str, Any], literals: Sequence[str]) -> dict[str, Any]:
+    """Replace the strings under the keys in `literals` by the lists or mappings they spell.
+
+    `fields` is changed in place and returned. A key whose string is empty is deleted.
+    """
     for key in literals:
         if isinstance(fields.get(key), str):
             fields[key] = literal(fields[key])
@@ -87,13 +97,19 @@ def unpacked(fields: dict[str, Any], literals: Sequence[str]) -> dict[str, Any]:
 
 
 def _text_key(source: Source, objects: Sample, keys: list[str]) -> str:
+    """Return the key that holds the text, or "" if there are only tokens or no objects."""
     strings = {key for fields in objects for key, value in fields.items() if isinstance(value, str)}
     lists = {key for fields in objects for key, value in fields.items() if isinstance(value, list)}
-    found = [key for key in TEXT_KEYS if key in strings] + ["text"] * ("text" in keys)
-    if found or not objects or set(keys) & set(tokens.WORD_KEYS):
-        return next(iter(found), "")
-    if found := [key for key in (*TEXT_KEYS[:-1], "tokenized_text") if key in lists]:
-        return found[0]
+    for key in TEXT_KEYS:
+        if key in strings:
+            return key
+    if "text" in keys:
+        return "text"
+    if not objects or set(keys) & set(tokens.WORD_KEYS):
+        return ""
+    for key in (*TEXT_KEYS[:-1], "tokenized_text"):
+        if key in lists:
+            return key
     raise NotAnnotations(
         f"{source}: none of {listed(keys)} is known to hold the text. "
         "Name the one that does with --text-column."
@@ -101,33 +117,42 @@ def _text_key(source: Source, objects: Sample, keys: list[str]) -> str:
 
 
 def _literal_keys(objects: Sample, keys: list[str], text: str, is_table: bool) -> list[str]:
-    """Those whose strings spell lists. A text that happens to be `[1]` stays a text."""
-    found = []
+    """Return the keys whose strings spell lists. A text that happens to be `[1]` stays a text."""
+    literals = []
     for key in keys:
-        cells = [cell for fields in objects if isinstance(cell := fields.get(key), str) and cell]
-        opening = [cell for cell in cells if cell.lstrip().startswith(("[", "{"))]
-        if key != text:
-            is_literal = bool(opening) or (is_table and key in _LISTS)
+        values = (fields.get(key) for fields in objects)
+        cells = [value for value in values if isinstance(value, str) and value]
+        bracketed = [cell for cell in cells if cell.lstrip().startswith(("[", "{"))]
+        if key == text:
+            is_literal = _are_word_lists(bracketed, at_least=0.8 * len(cells))
         else:
-            values = map(literal, opening if len(opening) >= 0.8 * len(cells) else ())
-            lists = [value for value in values if isinstance(value, list) and value]
-            is_literal = (
-                0 < len([one for one in lists if isinstance(one[0], str)]) >= 0.8 * len(cells)
-            )
+            is_literal = bool(bracketed) or (is_table and key in _LISTS)
         if is_literal:
-            found.append(key)
-    return found
+            literals.append(key)
+    return literals
+
+
+def _are_word_lists(cells: list[str], at_least: float) -> bool:
+    """Say whether at least this many of the cells spell a list that starts with a string."""
+    if not cells or len(cells) < at_least:
+        return False
+    lists = [value for value in map(literal, cells) if isinstance(value, list) and value]
+    word_lists = [value for value in lists if isinstance(value[0], str)]
+    return len(word_lists) >= at_least
 
 
 def _controls(source: Source, tasks: Sample, options: ReadOptions) -> list[str]:
-    found = labelstudio.controls(tasks)
+    """Return the Label Studio controls that hold the classes: those named, or the only one."""
+    controls = labelstudio.controls(tasks)
     wanted = [name.strip().lower() for name in options.label_columns]
-    if found and wanted:
-        return chosen(source, ReadOptions(label_columns=tuple(wanted)), found)[1]
-    return only(source, found, "sets of choices")
+    if controls and wanted:
+        _, named = chosen(source, ReadOptions(label_columns=tuple(wanted)), controls)
+        return named
+    return only(source, controls, "sets of choices")
 
 
 def only(source: Source, keys: list[str], what: str) -> list[str]:
+    """Return the keys if there is at most one, and otherwise ask the user to choose."""
     if len(keys) > 1:
         raise InputError(
             f"{source}: {listed(keys)} are separate {what}. Choose one with --label-column."
@@ -138,25 +163,34 @@ def only(source: Source, keys: list[str], what: str) -> list[str]:
 def _label_keys(
     source: Source, objects: Sample, details: dict[str, Any], words: str | None, named: list[str]
 ) -> dict[str, Any]:
-    keys, is_flat = keys_of(objects), labelstudio.is_flat(keys_of(objects))
+    """Return the details that say which keys hold classes, spans and tags."""
+    keys = keys_of(objects)
+    is_flat = labelstudio.is_flat(keys)
     tags = tokens.tag_keys(objects, words, named or tokens.TAG_KEYS)
-    tags = [key for key in tags if key in named] if named else only(source, tags, "sets of tags")
-    labels = named or [key for key in LABEL_KEYS if key in keys and key not in tags][:1]
-    if is_flat and not named:
-        labels = labelstudio.flat_controls(objects, details["text"], LABEL_KEYS)
-        labels = only(source, labels, "sets of choices, or other columns")
+    if named:
+        tags = [key for key in tags if key in named]
+        labels = named
+    else:
+        only(source, tags, "sets of tags")
+        if is_flat:
+            labels = labelstudio.flat_controls(objects, details["text"], LABEL_KEYS)
+            only(source, labels, "sets of choices, or other columns")
+        else:
+            labels = [key for key in LABEL_KEYS if key in keys and key not in tags][:1]
     labels = [key for key in labels if key not in tags]
-    maybe = [key for key in (keys if is_flat else _MAYBE_SPANS) if key not in (*SPAN_KEYS, *labels)]
-    spans = [key for key in maybe if any(are_spans(fields.get(key)) for fields in objects)]
-    found = {"labels": labels, "spans": spans, "tags": next(iter(tags), None), "flat": is_flat}
+    candidates = keys if is_flat else _MAYBE_SPANS
+    others = [key for key in candidates if key not in (*SPAN_KEYS, *labels)]
+    spans = [key for key in others if any(are_spans(fields.get(key)) for fields in objects)]
+    roles = {"labels": labels, "spans": spans, "tags": next(iter(tags), None), "flat": is_flat}
     if len(labels) == 1:
-        found["joined"] = _are_joined([fields.get(labels[0]) for fields in objects], keys)
+        roles["joined"] = _are_joined([fields.get(labels[0]) for fields in objects], keys)
     if tags:
-        found["scheme"] = _scheme(source, objects, tags[0], details["names"])
-    return found
+        roles["scheme"] = _scheme(source, objects, tags[0], details["names"])
+    return roles
 
 
 def _scheme(source: Source, objects: Sample, key: str, names: list[str]) -> str:
+    """Return the scheme of the tags under a key. Tags that are numbers must have names."""
     rows = [tokens.listed(fields.get(key), tags=True) or [] for fields in objects]
     if not names and any(whole(tag) or type(tag) is int for row in rows for tag in row):
         raise InputError(
@@ -171,12 +205,14 @@ def _scheme(source: Source, objects: Sample, key: str, names: list[str]) -> str:
 
 
 def _are_joined(values: list[Any], keys: list[str]) -> bool:
-    """doccano's CSV joins a text's labels with #. `C#` and `FOOD#PRICE` are labels of their own."""
+    """Say whether a text's labels are joined with #, as in doccano's CSV.
+
+    `C#` and `FOOD#PRICE` are labels of their own, so a part must also occur alone, or the table
+    must have doccano's column of comments.
+    """
     labels = {value for value in values if isinstance(value, str)}
-    parts = {
-        part
-        for label in labels
-        if all(label.split("#")) and "#" in label
-        for part in label.split("#")
-    }
+    parts = set()
+    for label in labels:
+        if "#" in label and all(label.split("#")):
+            parts.update(label.split("#"))
     return bool(parts & labels) or (bool(parts) and "comments" in keys)

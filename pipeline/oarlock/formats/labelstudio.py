@@ -22,6 +22,7 @@ _ELSEWHERE = re.compile(r"(/data/|\w+://)\S+|/data/(upload|local-files)/.*")
 
 
 def is_task(fields: dict[str, Any]) -> bool:
+    """Say whether an object is a whole task, with its data and annotations or predictions."""
     return isinstance(fields.get("data"), dict) and any(
         key in fields for key in (*_RESULTS, "predictions")
     )
@@ -30,42 +31,61 @@ def is_task(fields: dict[str, Any]) -> bool:
 def read_data(
     task: dict[str, Any], text_key: str, usual_keys: Sequence[str]
 ) -> tuple[Record, dict[str, Any]]:
-    """The record, and the task's other data."""
+    """Return a record of the task's text, and the task's id and other data."""
     data = folded(task["data"])
     strings = [key for key, value in data.items() if isinstance(value, str)]
-    likely = [text_key] if text_key else [*usual_keys, *(strings if len(strings) == 1 else ())]
+    if text_key:
+        likely: Sequence[str] = [text_key]
+    elif len(strings) == 1:
+        likely = strings
+    else:
+        likely = usual_keys
     key = next((key for key in likely if key in strings), None)
     if key is None:
         raise Rejected("bad-record", "its data has no text. Name the field with --text-column")
     others = {name: value for name, value in task["data"].items() if name.strip().lower() != key}
-    return Record(text=data[key]), {"id": task["id"], **others} if "id" in task else others
+    if "id" in task:
+        others = {"id": task["id"], **others}
+    return Record(text=data[key]), others
 
 
 def is_flat(keys: Collection[str]) -> bool:
+    """Say whether the keys are those of a flat export, which is CSV or JSON-MIN."""
     return len({"annotation_id", "annotator", "lead_time"} & set(keys)) > 1
 
 
 def flat_controls(
     objects: list[dict[str, Any]], text: str | None, usual: Sequence[str]
 ) -> list[str]:
-    """The columns that hold choices. Those of the task's data cannot be told from one choice."""
+    """Return the columns of a flat export that may hold choices.
+
+    A column of the task's data cannot be told from a single choice. So if no column plainly holds
+    choices and there are no spans, all the other columns are returned.
+    """
     keys = dict.fromkeys(key for fields in objects for key in fields)
-    others = [key for key in keys if key not in _BOOKKEEPING and key != text]
-    others = [key for key in others if not any(are_spans(f.get(key)) for f in objects)]
-    chosen = [key for key in others if any(choices_of(f.get(key)) for f in objects)]
-    has_spans = any(map(are_spans, (value for fields in objects for value in fields.values())))
-    found = [key for key in others if key in chosen or key in usual]
-    return found or others[: 0 if has_spans else None]
+    with_spans = {key for key in keys if any(are_spans(fields.get(key)) for fields in objects)}
+    others = [key for key in keys if key not in {*_BOOKKEEPING, text, *with_spans}]
+    with_choices = [key for key in others if any(choices_of(fields.get(key)) for fields in objects)]
+    likely = [key for key in others if key in with_choices or key in usual]
+    if likely or with_spans:
+        return likely
+    return others
 
 
 def controls(tasks: list[dict[str, Any]]) -> list[str]:
-    """The names of the controls whose choices are about a whole text."""
-    notes = (note for task in tasks for note in objects_in(first(task, _RESULTS)))
-    return list(dict.fromkeys(name for note in notes for name, _ in _choices(note)))
+    """Return the names of the controls whose choices are about a whole text."""
+    names = []
+    for task in tasks:
+        for annotation in objects_in(first(task, _RESULTS)):
+            names += [name for name, _ in _choices(annotation)]
+    return list(dict.fromkeys(names))
 
 
 def choices_of(value: Any) -> list[Any] | None:
-    """The classes of a Choices or a Taxonomy control. A path's steps are joined by slashes."""
+    """Return the classes in the value of a Choices or Taxonomy control, or None for any other.
+
+    The steps of a taxonomy's path are joined by slashes.
+    """
     match value:
         case {"start": _}:
             return None
@@ -79,7 +99,11 @@ def choices_of(value: Any) -> list[Any] | None:
 
 
 def check_text(record: Record, is_named: bool) -> None:
-    """A text that the user has named may be an address, unless spans count in something else."""
+    """Reject a record whose text is only the address of the real text.
+
+    A text whose column the user has named may be an address, unless it has spans, whose offsets
+    must then count in something else.
+    """
     if _ELSEWHERE.fullmatch(record.text or "") and (record.spans or not is_named):
         raise Rejected(
             "text-elsewhere",
@@ -89,12 +113,16 @@ def check_text(record: Record, is_named: bool) -> None:
 
 
 def read_annotation(task: dict[str, Any], record: Record, wanted: Sequence[str]) -> None:
-    """`wanted` names the controls whose choices are the classes, if there are any."""
-    done = [one for one in objects_in(first(task, _RESULTS)) if not one.get("was_cancelled")]
+    """Add the spans and classes of the task's ground truth, or last annotation, to the record.
+
+    `wanted` names the controls whose choices are the classes. If it is empty, all controls count.
+    """
+    annotations = objects_in(first(task, _RESULTS))
+    done = [annotation for annotation in annotations if not annotation.get("was_cancelled")]
     if not done:
         raise Rejected("not-accepted", "the task was skipped, or nobody has annotated it")
-    chosen = next((one for one in done if one.get("ground_truth")), done[-1])
-    if any(_values(one) != _values(chosen) for one in done):
+    chosen = next((annotation for annotation in done if annotation.get("ground_truth")), done[-1])
+    if any(_values(annotation) != _values(chosen) for annotation in done):
         which = "the ground truth" if chosen.get("ground_truth") else "the last"
         detail = f"the task has {len(done)} annotations that differ, and {which} was used"
         record.problems.append(Problem("several-annotations", detail))
@@ -110,11 +138,12 @@ def read_annotation(task: dict[str, Any], record: Record, wanted: Sequence[str])
 
 
 def _choices(annotation: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+    """Yield the name and the chosen classes of each control that is about the whole text."""
     for result in objects_in(annotation.get("result")):
         if (choices := choices_of(result.get("value"))) is not None:
             yield str(result.get("from_name", "")).lower(), choices
 
 
 def _values(annotation: dict[str, Any]) -> list[dict[str, Any]]:
-    """Relations sit in the same list, and have no value."""
+    """Return the values of an annotation's results. Relations are results too, but have none."""
     return objects_in([result.get("value") for result in objects_in(annotation.get("result"))])

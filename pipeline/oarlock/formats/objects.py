@@ -32,9 +32,14 @@ def settle(source: Source, layout: Layout, options: ReadOptions, raws: Iterable[
     layout = replace(layout, details=details)
     if options.text_only:
         return layout
-    records = [_tried(raw, layout) for raw in sample]
+    records = [_parse_or_empty(raw, layout) for raw in sample]
     if not any(map(_kinds, records)) and (details.get("studio") or details["labels"]):
-        records += islice(filter(_kinds, (_tried(raw, layout) for raw in given)), 1)
+        # The sample has no labels, so the first record after it that has any shows their kind.
+        for raw in given:
+            record = _parse_or_empty(raw, layout)
+            if _kinds(record):
+                records.append(record)
+                break
     details["kinds"] = sorted(set().union(*map(_kinds, records)))
     labels = {span.label for record in records for span in record.spans or ()}
     if are_tag_names(labels):
@@ -50,7 +55,7 @@ def settle(source: Source, layout: Layout, options: ReadOptions, raws: Iterable[
     return layout
 
 
-def _tried(raw: Any, layout: Layout) -> Record:
+def _parse_or_empty(raw: Any, layout: Layout) -> Record:
     try:
         return parse(raw, layout)
     except Rejected:
@@ -58,27 +63,33 @@ def _tried(raw: Any, layout: Layout) -> Record:
 
 
 def _kinds(record: Record) -> set[str]:
+    """Return which of `spans` and `cats` the record has any of."""
     return {kind for kind in ("spans", "cats") if getattr(record, kind)}
 
 
 def parse(raw: Any, layout: Layout) -> Record:
+    """Return the record that an object holds, reading its keys as the layout has settled."""
     whole_object = shapes.as_object(raw)
     if whole_object is None:
         raise Rejected("bad-record", f"{shown(raw)} is not an object with a text")
     details = layout.details
     fields = folded(whole_object)
     if details["shape"]:
-        fields = dict(whole_object := shapes.reshaped(fields, details["shape"]))
+        whole_object = shapes.reshaped(fields, details["shape"])
+        fields = dict(whole_object)
     labelled = not details["text_only"]
-    if is_task := labelstudio.is_task(fields):
+    is_task = labelstudio.is_task(fields)
+    if is_task:
         record, others = labelstudio.read_data(fields, details["text"], keys.TEXT_KEYS)
-        if submitted := labelled:
+        submitted = labelled
+        if labelled:
             labelstudio.read_annotation(fields, record, details.get("controls", ()))
     else:
         keys.unpacked(fields, details.get("literals", ()))
         if (key := details.get("words")) in fields:
             is_text = key == details["text"] and isinstance(fields[key], str)
-            fields["tokens"] = tokens.listed(fields[key] if is_text else fields.pop(key))
+            words = fields[key] if is_text else fields.pop(key)
+            fields["tokens"] = tokens.listed(words)
         record = Record(text=_text(fields.pop(details["text"], None)))
         if labelled or record.text is None:
             tokens.read(fields, details, record)
@@ -90,21 +101,25 @@ def parse(raw: Any, layout: Layout) -> Record:
         labelstudio.check_text(record, details["is_named"])
     if record.spans and "span_spelling" in details:
         join_tagged_spans(record, details["span_spelling"])
+    # A record that was submitted without labels is annotated: none of them applies.
     kinds = details.get("kinds", ())
     if submitted and record.spans is None and "spans" in kinds and "ents" not in record.row:
         record.spans = []
     elif submitted and record.cats is None and list(kinds) == ["cats"]:
-        record.cats, record.only_positive = {}, True
+        record.cats = {}
+        record.only_positive = True
     if others:
         _keep(others, record)
     return record
 
 
 def _unread(given: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the items that are still in `fields`, under the keys as the file spells them."""
     return {key: value for key, value in given.items() if str(key).strip().lower() in fields}
 
 
 def _text(value: Any) -> str | None:
+    """Return a text as it is and a number as text, and reject anything else but None."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, int | float) and value == value:
@@ -113,10 +128,13 @@ def _text(value: Any) -> str | None:
 
 
 def _read_labels(fields: dict[str, Any], details: dict[str, Any], record: Record) -> bool:
-    """Move spans and categories out of `fields`. True if someone submitted the record as done."""
-    answer = (
-        fields.pop("answer") if fields.get("answer") in ("accept", "reject", "ignore") else None
-    )
+    """Move spans and categories from `fields` into the record.
+
+    Return whether someone submitted the record as done.
+    """
+    answer = None
+    if fields.get("answer") in ("accept", "reject", "ignore"):
+        answer = fields.pop("answer")
     for key in (*keys.SPAN_KEYS, *details["spans"]):
         value = _strings_as_list(fields.pop(key, None), record)
         if isinstance(value, dict) and (key == "spans" or any(value.values())):
@@ -132,17 +150,19 @@ def _read_labels(fields: dict[str, Any], details: dict[str, Any], record: Record
     if answer and record.spans and _asks_about_a_span(fields):
         record.unknown.append(EVERYWHERE)
         record.groups = record.groups or {}  # A group of spans would claim to be complete.
-    if binary and not fields.get("accept") and (name := label_of(fields.pop("label"))):
-        record.cats = {name: float(answer == "accept")}
-        return False
-    if answer and isinstance(chosen := fields.get("accept"), list):
+    if binary and not fields.get("accept"):
+        name = label_of(fields.pop("label"))
+        if name:
+            record.cats = {name: 1.0 if answer == "accept" else 0.0}
+            return False
+    if answer and isinstance(fields.get("accept"), list):
         offered = fields.pop("options", None)
-        offered = offered if isinstance(offered, list) else []
-        names = [label_of(one.get("id") if isinstance(one, dict) else one) for one in offered]
-        record.cats = {name: 0.0 for name in names if name}
-        record.cats.update({name: 1.0 for name in map(label_of, chosen) if name})
+        if not isinstance(offered, list):
+            offered = []
+        ids = [option.get("id") if isinstance(option, dict) else option for option in offered]
+        record.cats = {name: 0.0 for name in map(label_of, ids) if name}
+        record.cats.update({name: 1.0 for name in map(label_of, fields.pop("accept")) if name})
         record.only_positive = not offered
-        del fields["accept"]
     if len(details["labels"]) > 1:
         given = zip(details["label_columns"], details["labels"], strict=True)
         record.cats = read_cats({name: fields.pop(key, None) for name, key in given})
@@ -150,12 +170,16 @@ def _read_labels(fields: dict[str, Any], details: dict[str, Any], record: Record
     submitted = answer == "accept"
     for key in ("cats", *details["labels"]):
         if key in fields:
-            submitted |= _read_label(fields.pop(key), details, record)
+            is_empty_list = _read_label(fields.pop(key), details, record)
+            submitted = submitted or is_empty_list
     return submitted
 
 
 def _asks_about_a_span(fields: dict[str, Any]) -> bool:
-    """Prodigy's yes-or-no views of spans, as in `ner.teach`, say nothing of the other tokens."""
+    """Say whether the record is from one of Prodigy's yes-or-no views of spans.
+
+    Such a view, as in `ner.teach`, says nothing of the other tokens.
+    """
     meta = fields.get("meta")
     is_scored = isinstance(meta, dict) and "score" in meta and "_task_hash" in fields
     view = fields.get("_view_id", "ner" if is_scored else None)
@@ -163,19 +187,32 @@ def _asks_about_a_span(fields: dict[str, Any]) -> bool:
 
 
 def _strings_as_list(value: Any, record: Record) -> Any:
-    """Entities as `{label: [string]}`, `{label: string}` or `{string: label}` become pairs."""
+    """Return entities that are given as a mapping as `(string, label)` pairs.
+
+    The mapping may be `{label: [string]}`, `{label: string}` or `{string: label}`. Any other value
+    is returned as it is.
+    """
     if not isinstance(value, dict):
         return value
-    lists = {key: one if isinstance(one, list) else [one] for key, one in value.items()}
-    pairs = [(one, key) for key, ones in lists.items() for one in ones if one is not None]
-    if not pairs or not all(isinstance(one, str) for one, _ in pairs):
+    pairs = []
+    for key, inner in value.items():
+        items = inner if isinstance(inner, list) else [inner]
+        pairs += [(item, key) for item in items if item is not None]
+    if not pairs or not all(isinstance(item, str) for item, _ in pairs):
         return value
     text = record.text or ""
-    is_reversed = sum(str(key) in text for _, key in pairs) > sum(one in text for one, _ in pairs)
-    return [pair[::-1] for pair in pairs] if is_reversed else pairs
+    keys_in_text = sum(str(key) in text for _, key in pairs)
+    items_in_text = sum(item in text for item, _ in pairs)
+    if keys_in_text > items_in_text:
+        return [(key, item) for item, key in pairs]
+    return pairs
 
 
 def _read_label(value: Any, details: dict[str, Any], record: Record) -> bool:
+    """Add the classes or spans in a value to the record.
+
+    Return whether the value is an empty list, which says that no label applies.
+    """
     names = details["names"]
     if not isinstance(value, str) and (choices := labelstudio.choices_of(value)) is not None:
         value = choices
@@ -185,22 +222,22 @@ def _read_label(value: Any, details: dict[str, Any], record: Record) -> bool:
         record.cats = {**(record.cats or {}), **read_cats(value)}
     elif isinstance(value, list) and any(map(is_span, value)):
         record.spans = (record.spans or []) + read_spans(value, record)
-    elif labels := [
-        label_of(one, names) for one in (value if isinstance(value, list) else [value])
-    ]:
+    else:
+        items = value if isinstance(value, list) else [value]
+        if not items:
+            return True
+        labels = [label_of(item, names) for item in items]
         if any(labels):
             record.cats = {**(record.cats or {}), **{label: 1.0 for label in labels if label}}
             record.only_positive = True
-    else:
-        return True
     return False
 
 
 def _keep(others: dict[str, Any], record: Record) -> None:
-    """The id and all fields that were not read go into the corpus as they are."""
-    for key in [key for key in others if str(key).strip().lower() == "id"][:1]:
-        if isinstance(others[key], str | int):
-            record.row["id"] = str(others.pop(key))
+    """Put the id, and all fields that were not read, into the record's row as they are."""
+    id_keys = [key for key in others if str(key).strip().lower() == "id"]
+    if id_keys and isinstance(others[id_keys[0]], str | int):
+        record.row["id"] = str(others.pop(id_keys[0]))
     if others:
         try:
             record.row["meta"] = orjson.dumps(others, str, orjson.OPT_NON_STR_KEYS).decode()

@@ -35,11 +35,13 @@ def _opened(source: Source) -> Iterator[pq.ParquetFile]:
 
 
 def is_corpus_part(source: Source) -> bool:
+    """Say whether a Parquet file is a part of an Oarlock corpus."""
     with _opened(source) as file:
         return file.schema_arrow.names[: len(FIRST_COLUMNS)] == FIRST_COLUMNS
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    """Note that the file is a corpus's part, or else find any names of its class numbers."""
     if is_corpus_part(source):
         return replace(layout, details={"corpus": True})
     with _opened(source) as file:
@@ -50,7 +52,7 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
 
 
 def _class_names(schema: pa.Schema, columns: list[str]) -> list[str]:
-    """The names that Hugging Face stores for a column of class numbers."""
+    """Return the class names that Hugging Face stores for the first of these columns it has."""
     try:
         features = orjson.loads(schema.metadata[b"huggingface"])["info"]["features"]
         by_name = {name.lower(): feature for name, feature in features.items()}
@@ -62,7 +64,7 @@ def _class_names(schema: pa.Schema, columns: list[str]) -> list[str]:
 
 
 def scan(view: View) -> Iterator[tuple[int, dict[str, Any]]]:
-    """A row's number stands in for its line."""
+    """Yield each row in the view. A row's number stands in for its line."""
     with _opened(view.source) as file:
         wanted = view.rows(file.metadata.num_rows)
         number = wanted.start
@@ -74,6 +76,8 @@ def scan(view: View) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def load(raw: dict[str, Any], layout: Layout) -> Any:
+    """Return a corpus's row as a finished record, and any other row as it is."""
     if layout.details.get("corpus"):
-        return Record(text=raw["text"], row={k: v for k, v in raw.items() if v is not None})
+        row = {name: value for name, value in raw.items() if value is not None}
+        return Record(text=raw["text"], row=row)
     return raw

@@ -17,26 +17,34 @@ settle = text.settle
 
 
 def matches(lines: list[str]) -> bool:
+    """Say whether the first line that is not blank is a title, as in `123|t|Title`."""
     first = next((line for line in lines if line.strip()), "")
-    return bool((found := _PASSAGE.fullmatch(first)) and found[2] == "t")
+    passage = _PASSAGE.fullmatch(first)
+    return passage is not None and passage[2] == "t"
 
 
 def scan(view: View) -> Iterator[tuple[int, list[str]]]:
+    """Yield each article's lines. A title starts an article even without a blank line before it."""
     for number, block in blocks(view):
-        starts = [at for at, line in enumerate(block) if not at or matches([line])]
+        starts = [at for at, line in enumerate(block) if at == 0 or matches([line])]
         for start, stop in zip(starts, [*starts[1:], len(block)], strict=True):
             yield number + start, block[start:stop]
 
 
 def parse(raw: list[str], layout: Layout) -> Record:
+    """Return an article's title and abstract as one text, with its mentions as spans."""
     if raw == [OVERSIZE]:
         raise Rejected("too-large", TOO_LARGE)
-    passages = [found for line in raw if (found := _PASSAGE.fullmatch(line))]
+    passages = [match for match in map(_PASSAGE.fullmatch, raw) if match]
     if not passages or passages[0][2] != "t":
         raise Rejected("bad-record", f"{shown(raw[0])} is not a title, as in 123|t|Title")
-    record = Record(" ".join(found[3] for found in passages if found[3]), {"id": passages[0][1]})
+    texts = [passage[3] for passage in passages]
+    as_written = " ".join(filter(None, texts))
+    record = Record(text=as_written, row={"id": passages[0][1]})
     mentions = []
-    for line in (line for line in raw if not _PASSAGE.fullmatch(line)):
+    for line in raw:
+        if _PASSAGE.fullmatch(line):
+            continue
         fields = line.split("\t")
         if len(fields) >= 5 and fields[1].strip().isdecimal():
             names = "start", "end", "text", "label", "kb_id"
@@ -47,9 +55,10 @@ def parse(raw: list[str], layout: Layout) -> Record:
             record.unknown.append(EVERYWHERE)
     record.spans = spans = read_spans(mentions, record)
     # Offsets count a title's last spaces, unless an editor has added those since.
-    trimmed = " ".join(filter(None, (found[3].rstrip() for found in passages)))
-    record.text = max(
-        (record.text or "", trimmed),
-        key=lambda text: sum(text[s[0] : s[1]] == s.quote for s in spans),
-    )
+    trimmed = " ".join(filter(None, map(str.rstrip, texts)))
+
+    def fitting_spans(candidate: str) -> int:
+        return sum(candidate[span.start : span.end] == span.quote for span in spans)
+
+    record.text = max(as_written, trimmed, key=fitting_spans)
     return record

@@ -11,6 +11,8 @@ TOO_LARGE = f"the record is over {MAX_RECORD_BYTES >> 20} MB. Split it into smal
 
 
 class Entry(Enum):
+    """The places at which a worker can start to read a file of some format."""
+
     LINE = "at any line"
     BLOCK = "after a blank line"
     ROW = "at any row, by its number"
@@ -19,6 +21,8 @@ class Entry(Enum):
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """The user's options for reading files. Whatever they leave open is detected."""
+
     format: str | None = None
     encoding: str | None = None
     delimiter: str | None = None
@@ -31,22 +35,29 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Layout:
-    """Holds only what JSON can, because it is stored with the finished ranges."""
+    """How one file is read: its format, its encoding, and what its reader has settled.
+
+    It holds only what JSON can, because it is stored with the finished ranges.
+    """
 
     format: str
     encoding: str = "utf-8"
     seekable: bool = False
-    """Whether a byte offset leads to a line: not compressed, not UTF-16, lines end in LF."""
+    """A byte offset leads to a line if the file is not compressed or UTF-16, and has LF endings."""
     details: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
 class Problem(NamedTuple):
+    """Something that is wrong with a record, as a short kind and a description for the user."""
+
     kind: str
     detail: str
 
 
 class CharSpan(NamedTuple):
+    """A labelled span, by its character offsets in a record's text."""
+
     start: int
     end: int
     label: str
@@ -57,6 +68,8 @@ class CharSpan(NamedTuple):
 
 @dataclass(slots=True)
 class Record:
+    """One document as its file gives it, before it is tokenized and its spans are aligned."""
+
     text: str | None = None
     row: dict[str, Any] = field(default_factory=dict)
     """Corpus columns that the file gives directly. With `words`, the record needs no tokenizer."""
@@ -65,13 +78,13 @@ class Record:
     spans: list[CharSpan] | None = None
     groups: dict[str, list[CharSpan]] | None = None
     unknown: list[tuple[int, int]] = field(default_factory=list)
-    """Stretches of text in which entities are not annotated."""
+    """The character ranges in which entities are not annotated."""
     cats: dict[str, float] | None = None
     only_positive: bool = False
     """`cats` lists the labels that apply, so every other label of the corpus does not."""
     problems: list[Problem] = field(default_factory=list)
     edited: frozenset[str] = frozenset()
-    """Its labels that an option has renamed or dropped."""
+    """The record's labels that an option has renamed or dropped."""
 
 
 class Rejected(Exception):
@@ -87,7 +100,7 @@ class NotAnnotations(InputError):
 
 
 def shown(value: Any) -> str:
-    """A value from a file, short enough for a message."""
+    """Return the `repr` of a value from a file, cut short enough for a message."""
     try:
         text = repr(value)
     except (RecursionError, ValueError):

@@ -26,6 +26,7 @@ SENTENCE_KEY = re.compile(
     r"|sent(ence)?|doc(ument)?"
 )
 _TAG_KEYS = ("ner", "ner_tag", "ner_tags", "tag", "tags", "label", "labels", "entity", "bio", "iob")
+_GRAMMAR_KEYS = ("pos", "upos", "pos_tag", "xpos", "tag")
 _QUOTE_KEYS = ("entity", "entity_text", "mention", "span", "span_text")
 _SENTENCE_ENDS = (".", "!", "?", "。", "！", "？")
 _REJECTED = "\0rejected"
@@ -34,37 +35,41 @@ Rows = Iterator[tuple[int, Any]]
 
 
 class Reader:
+    """The reader of a container's format, which makes records of the container's rows."""
+
     def __init__(self, container: ModuleType) -> None:
         self.ENTRY = container.ENTRY
         self.OPTIONS = (*container.OPTIONS, *objects.OPTIONS)
         self._container = container
 
     def settle(self, source: Source, layout: Layout, options: ReadOptions) -> Layout:
+        """Find whether each row is a document, a token or a span, and which columns hold what."""
         layout = self._container.settle(source, layout, options)
         if layout.details.get("corpus"):
             return layout
         if "numbered" in layout.details:  # The options' numbers have become the columns' names.
             options = replace(options, text_column=None, label_columns=())
-        rows = ((n, row) for n, row in self._loaded(View(source, layout)) if isinstance(row, dict))
-        sample = [
-            (n, folded(row)) for n, row in islice(rows, objects.SAMPLE) if _REJECTED not in row
-        ]
-        unit = _of_tokens(source, sample, options, layout) or _of_spans(sample, options)
+        sample = self._sample(View(source, layout))
+        unit = _token_unit(source, sample, options, layout) or _span_unit(sample, options)
         if unit:
             notes = [*layout.notes, *unit.pop("notes", ())]
             layout = replace(layout, details={**layout.details, "unit": unit}, notes=notes)
             options = replace(options, text_column=None, label_columns=())
         view = View(source, layout)
-        raws = (raw for _, raw in (self.scan(view) if unit else self._loaded(view)))
-        usable = (raw for raw in raws if not (isinstance(raw, dict) and _REJECTED in raw))
+        documents = self.scan(view) if unit else self._loaded(view)
+        usable = (raw for _, raw in documents if not (isinstance(raw, dict) and _REJECTED in raw))
         return objects.settle(source, layout, options, usable)
 
     def scan(self, view: View) -> Rows:
+        """Return the raw documents. Rows of tokens or of spans are gathered into documents."""
         if not (unit := view.layout.details.get("unit")):
             return self._container.scan(view)
-        return (_sentences if "word" in unit else _documents)(self._loaded(view), unit)
+        if "word" in unit:
+            return _sentences(self._loaded(view), unit)
+        return _documents(self._loaded(view), unit)
 
     def parse(self, raw: Any, layout: Layout) -> Record:
+        """Return the record of a raw document, or raise `Rejected`."""
         if "unit" not in layout.details:
             raw = self._container.load(raw, layout)
             return raw if isinstance(raw, Record) else objects.parse(raw, layout)
@@ -72,7 +77,14 @@ class Reader:
             raise Rejected(*raw[_REJECTED])
         return objects.parse(raw, layout)
 
+    def _sample(self, view: View) -> list[tuple[int, Any]]:
+        """Return the first rows that are objects, with folded keys and without rejected ones."""
+        rows = ((number, row) for number, row in self._loaded(view) if isinstance(row, dict))
+        first_rows = islice(rows, objects.SAMPLE)
+        return [(number, folded(row)) for number, row in first_rows if _REJECTED not in row]
+
     def _loaded(self, view: View) -> Rows:
+        """Yield each row as an object. A rejected row has its problem under `_REJECTED`."""
         for number, raw in self._container.scan(view):
             try:
                 yield number, self._container.load(raw, view.layout)
@@ -81,11 +93,13 @@ class Reader:
 
 
 def _cell(fields: dict[str, Any], key: str | None) -> str:
-    """As a spreadsheet would show it."""
+    """Return a cell as text, as a spreadsheet would show it."""
     value = fields.get(key or "")
     if value is None or value != value:
         return ""
-    return str(whole(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    if isinstance(value, float) and value.is_integer():
+        value = whole(value)
+    return str(value).strip()
 
 
 def _fields(row: Any) -> dict[str, Any]:
@@ -94,77 +108,98 @@ def _fields(row: Any) -> dict[str, Any]:
     return {_REJECTED: ["bad-record", f"{shown(row)} is not a row like the others"]}
 
 
-def _of_tokens(
+def _token_unit(
     source: Source, sample: list[tuple[int, Any]], options: ReadOptions, layout: Layout
 ) -> dict[str, Any] | None:
-    """The columns of a table whose rows are tokens, if they are."""
+    """Return the columns of a table whose rows are tokens, or None if its rows are not."""
     rows = [fields for _, fields in sample]
-    flat = [
-        k for k in keys.keys_of(rows) if not any(isinstance(f.get(k), list | dict) for f in rows)
-    ]
-    named = [name.strip().lower() for name in options.label_columns]
+    nested = {key for row in rows for key, value in row.items() if isinstance(value, list | dict)}
+    flat = [key for key in keys.keys_of(rows) if key not in nested]
     likely = [options.text_column.strip().lower()] if options.text_column else [*WORD_KEYS, "text"]
-    if not (word := next((key for key in likely if key in flat), None)) or len(named) > 1:
+    word = next((key for key in likely if key in flat), None)
+    if not word or len(options.label_columns) > 1:
         return None
     if sum(" " in _cell(fields, word) for fields in rows) > 0.1 * len(rows):
         return None
     columns = {key: [_cell(fields, key) for fields in rows] for key in flat if key != word}
     ids = [key for key in columns if SENTENCE_KEY.fullmatch(key) and _has_runs(columns[key])]
-    is_plain = word in WORD_KEYS or bool(ids)
-    tagged = [
-        key
-        for key in named or columns
-        if key not in ids and are_tags(columns.get(key, []), is_plain)
-    ]
-    usual = [key for key in named or _TAG_KEYS if key in columns]
-    tagged = [key for key in usual if key in tagged][:1] or [k for k in tagged if "chunk" not in k]
-    if not tagged and word in WORD_KEYS and (ids or options.label_names):
-        numbers = [key for key in usual if all(whole(cell) is not None for cell in columns[key])]
-        tagged = (numbers or [key for key in usual if set(OUTSIDE) & set(columns[key])])[:1]
-    elif not tagged:
+    tagged = _entity_columns(columns, word, ids, options)
+    if tagged is None:
         return None
     keys.only(source, tagged, "sets of tags")
-    grammar = [
-        key
-        for key in ("pos", "upos", "pos_tag", "xpos", "tag")
-        if key in columns and key not in tagged
-    ]
+    grammar = [key for key in _GRAMMAR_KEYS if key in columns and key not in tagged]
     if not tagged and not grammar:
         return None
     unit: dict[str, Any] = {"word": word, "ids": ids, "columns": {}}
-    is_universal = grammar and set(columns[grammar[0]]) <= UNIVERSAL_POS
-    for name, found in (("ner_tags", tagged), ("tags", grammar), ("pos", is_universal and grammar)):
-        if found:
-            unit["columns"][name] = found[0]
+    if tagged:
+        unit["columns"]["ner_tags"] = tagged[0]
+    if grammar:
+        unit["columns"]["tags"] = grammar[0]
+        if set(columns[grammar[0]]) <= UNIVERSAL_POS:
+            unit["columns"]["pos"] = grammar[0]
     lines = [number for number, _ in sample]
     has_gaps = layout.format != "json" and lines[-1] - lines[0] >= len(lines)
-    unit["ends"] = "id" if ids else "gap" if has_gaps else "stop"
-    if unit["ends"] == "stop":
+    if ids:
+        unit["ends"] = "id"
+    elif has_gaps:
+        unit["ends"] = "gap"
+    else:
+        unit["ends"] = "stop"
         unit["notes"] = ["no column numbers the sentences, so each ends at a full stop, ! or ?"]
     return unit
 
 
+def _entity_columns(
+    columns: dict[str, list[str]], word: str, ids: list[str], options: ReadOptions
+) -> list[str] | None:
+    """Return the columns that may hold entity tags, or None if the rows are not tokens after all.
+
+    An empty list means that the rows may be tokens, but have no entity tags.
+    """
+    named = [name.strip().lower() for name in options.label_columns]
+    allows_bare = word in WORD_KEYS or bool(ids)
+    candidates = [key for key in named or columns if key not in ids]
+    tagged = [key for key in candidates if are_tags(columns.get(key, []), bare=allows_bare)]
+    usual = [key for key in named or _TAG_KEYS if key in columns]
+    for key in usual:
+        if key in tagged:
+            return [key]
+    if not_chunks := [key for key in tagged if "chunk" not in key]:
+        return not_chunks
+    if word not in WORD_KEYS or not (ids or options.label_names):
+        return None
+    numbered = [key for key in usual if all(whole(cell) is not None for cell in columns[key])]
+    with_outside = [key for key in usual if set(OUTSIDE) & set(columns[key])]
+    return (numbered or with_outside)[:1]
+
+
 def _has_runs(cells: list[str]) -> bool:
-    """A sentence's id is repeated on its other rows, or left out there."""
-    return any(cells) and sum(map(eq, cells, cells[1:])) + cells.count("") >= 0.3 * len(cells)
+    """Say whether a column may hold sentence ids, which later rows repeat or leave out."""
+    repeats = sum(map(eq, cells, cells[1:]))
+    return any(cells) and repeats + cells.count("") >= 0.3 * len(cells)
 
 
 def _sentences(rows: Rows, unit: dict[str, Any]) -> Rows:
+    """Gather rows of tokens into sentences, and yield each with its first line."""
     sentence: dict[str, Any] = {}
     ids: dict[str, str] = {}
     first = last = 0
     for number, row in rows:
         fields = _fields(row)
         given = {key: cell for key in unit["ids"] if (cell := _cell(fields, key))}
-        is_new = {
-            "id": not given.items() <= ids.items(),
-            "gap": number > last + 1,
-            "stop": bool(sentence) and sentence["tokens"][-1] in _SENTENCE_ENDS,
-        }[unit["ends"]]
-        if is_new or not sentence:
+        if not sentence:
+            is_new = True
+        elif unit["ends"] == "id":
+            is_new = not given.items() <= ids.items()
+        elif unit["ends"] == "gap":
+            is_new = number > last + 1
+        else:
+            is_new = sentence["tokens"][-1] in _SENTENCE_ENDS
+        if is_new:
             if sentence:
                 yield first, sentence
-            first, sentence = number, {name: [] for name in ("tokens", *unit["columns"])}
+            first = number
+            sentence = {name: [] for name in ("tokens", *unit["columns"])}
         ids.update(given)
         last = number
         if _REJECTED in fields:
@@ -177,8 +212,11 @@ def _sentences(rows: Rows, unit: dict[str, Any]) -> Rows:
         yield first, sentence
 
 
-def _of_spans(sample: list[tuple[int, Any]], options: ReadOptions) -> dict[str, Any] | None:
-    """The columns of a table whose rows are spans. A start and an end may also be times."""
+def _span_unit(sample: list[tuple[int, Any]], options: ReadOptions) -> dict[str, Any] | None:
+    """Return the columns of a table whose rows are spans, or None if its rows are not.
+
+    A start and an end may also be times, so most of them must lie at the edges of words.
+    """
     rows = [fields for _, fields in sample]
     present = {
         key
@@ -190,41 +228,58 @@ def _of_spans(sample: list[tuple[int, Any]], options: ReadOptions) -> dict[str, 
     labels = [name.strip().lower() for name in options.label_columns] or [*SPAN_LABELS, "class"]
     wanted = {"text": texts, "start": STARTS, "end": ENDS, "label": labels}
     unit = {
-        role: next((key for key in some if key in present), "") for role, some in wanted.items()
+        role: next((key for key in names if key in present), "") for role, names in wanted.items()
     }
     if not all(unit.values()) or options.text_only or len(options.label_columns) > 1:
         return None
-    unit["quote"] = next((k for k in _QUOTE_KEYS if k in present and k != unit["label"]), "")
-    # With the document in a column of its own, `text` is the span's.
-    longer = [key for key in keys.TEXT_KEYS[1:] if key in present and unit["text"] == "text"]
-    for tried in (unit, *({**unit, "text": key, "quote": "text"} for key in longer)):
-        documents = [one for _, one in _documents(iter(sample), tried)]
-        fits = [_is_of_words(one["text"], span) for one in documents for span in one["spans"]]
+    quotes = (key for key in _QUOTE_KEYS if key in present and key != unit["label"])
+    unit["quote"] = next(quotes, "")
+    candidates = [unit]
+    if unit["text"] == "text":
+        # With the document in a column of its own, `text` is the span's.
+        for key in keys.TEXT_KEYS[1:]:
+            if key in present:
+                candidates.append({**unit, "text": key, "quote": "text"})
+    for candidate in candidates:
+        fits = []
+        for _, document in _documents(iter(sample), candidate):
+            fits += [_is_of_words(document["text"], span) for span in document["spans"]]
         if fits and sum(fits) > 0.5 * len(fits):
-            return tried
+            return candidate
     return None
 
 
 def _is_of_words(text: str, span: dict[str, str]) -> bool:
+    """Say whether a span starts and ends at the edges of words. Its end may be one short."""
     start, end = whole(span["start"]), whole(span["end"])
     if start is None or end is None or not 0 <= start <= end <= len(text):
         return False
-    edges = text[start - 1 : start], text[end : end + 1], text[end + 1 : end + 2]
-    is_open = [not (char.isascii() and char.isalnum()) for char in edges]
-    return is_open[0] and (is_open[1] or is_open[2])
+    before = text[start - 1 : start]
+    after = text[end : end + 1]
+    next_after = text[end + 1 : end + 2]
+    return _is_word_break(before) and (_is_word_break(after) or _is_word_break(next_after))
+
+
+def _is_word_break(character: str) -> bool:
+    return not (character.isascii() and character.isalnum())
 
 
 def _documents(rows: Rows, unit: dict[str, Any]) -> Rows:
-    """Rows with one text are a document, wherever they stand. A blank text is the one above."""
-    found: dict[str, tuple[int, dict[str, Any]]] = {}
+    """Gather rows of spans into documents, and yield each with its first line.
+
+    Rows with one text are a document, wherever they stand. A blank text stands for the one above.
+    """
+    by_text: dict[str, tuple[int, dict[str, Any]]] = {}
     text = ""
     for number, row in rows:
-        if _REJECTED in (fields := _fields(row)):
+        fields = _fields(row)
+        if _REJECTED in fields:
             yield number, fields
             continue
-        text = str(fields[unit["text"]]) if _cell(fields, unit["text"]) else text
-        _, document = found.setdefault(text, (number, {"text": text, "spans": []}))
+        if _cell(fields, unit["text"]):
+            text = str(fields[unit["text"]])
+        _, document = by_text.setdefault(text, (number, {"text": text, "spans": []}))
         span = {role: _cell(fields, unit[role]) for role in ("start", "end", "label")}
         if span["start"] or span["end"] or span["label"] not in ("", "O"):
             document["spans"].append({**span, "text": _cell(fields, unit["quote"])})
-    yield from found.values()
+    yield from by_text.values()

@@ -27,42 +27,48 @@ _NOT_DATA = re.compile(
 
 @dataclass(frozen=True)
 class Source:
+    """One input file, which may be compressed or inside a zip archive."""
+
     location: Location
     size: int
     version: str
-    """Changes when the file does."""
+    """This text changes when the file does."""
     named: bool = True
-    """Given by the user, rather than found in a folder."""
+    """Whether the user named the file. Otherwise it was found in a folder or an archive."""
     companion: Location | None = None
     """The text that a brat annotation file points into."""
     within: "Source | None" = None
     """The archive that it is in. Its location is then below the archive's, as if in a folder."""
     beside_folders: bool = False
+    """Whether the folder in which it was found also holds folders."""
 
     def __str__(self) -> str:
         return str(self.location)
 
     @property
     def file(self) -> Location:
-        """What is really opened."""
+        """The file that is really opened, which for a member of an archive is the archive."""
         return (self.within or self).location
 
     @property
     def extension(self) -> str:
+        """The file's extension in lower case, ignoring a last one for gzip or zstd."""
         name = re.sub(r"\.(gz|gzip|zst|zstd)$", "", self.location.name.lower())
         return posixpath.splitext(name)[1]
 
     @property
     def is_documentation(self) -> bool:
+        """Whether the file was only found, and has a name such as a README's or a config's."""
         return not self.named and bool(_NOT_DATA.fullmatch(self.location.name))
 
     def compression(self) -> str | None:
+        """Return "zip", "gzip" or "zstd", or None if the file is not compressed."""
         with self._raw() as stream:
             return "zip" if self.within else _COMPRESSION.get(stream.read(3))
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """The file's bytes, decompressed if need be."""
+        """Open the file to read its bytes, decompressed if need be."""
         with self._raw() as stream:
             codec = _COMPRESSION.get(stream.read(3))
             stream.seek(0)
@@ -94,11 +100,15 @@ class Source:
 def find_sources(
     inputs: Iterable[str | os.PathLike[str]], skip: Location | None = None
 ) -> list[Source]:
-    """The files that inputs name, each once. Nothing under `skip` is found through a folder."""
+    """Return the files that the inputs name, each once.
+
+    Nothing under `skip` is found through a folder.
+    """
     found: dict[Location, Source] = {}
     for given in inputs:
         try:
-            sources = [one for file in _expand(Location.of(given), skip) for one in _unzipped(file)]
+            files = _expand(Location.of(given), skip)
+            sources = [source for file in files for source in _unzipped(file)]
         except OSError as error:
             raise InputError(
                 f"{_shown(given)} cannot be read: {error.strerror or error}."
@@ -114,11 +124,12 @@ def find_sources(
 
 
 def _shown(given: str | os.PathLike[str]) -> str:
-    """As the user wrote it, but for the credentials in a URL."""
+    """Return an input as the user wrote it, but without the credentials in a URL."""
     return str(Location(os.fspath(given)))
 
 
 def _expand(location: Location, skip: Location | None) -> Iterator[Source]:
+    """Yield the files that one file, folder or glob stands for."""
     system, path = location.resolve()
     # Unlike `isfile`, this tells a store that is out or refuses from a file that is missing.
     if not location.is_local:
@@ -134,6 +145,7 @@ def _expand(location: Location, skip: Location | None) -> Iterator[Source]:
 
 
 def _unzipped(source: Source) -> list[Source]:
+    """Return a zip archive's files, other than hidden ones. Any other file stands for itself."""
     if not source.location.name.lower().endswith(".zip"):
         return [source]
     sizes = {
@@ -156,7 +168,7 @@ def _unzipped(source: Source) -> list[Source]:
 
 
 def _beside(location: Location, path: str, other: str) -> Location:
-    """Another path on a location's file system, with the same scheme, host and credentials."""
+    """Return another path on a location's file system, with its scheme, host and credentials."""
     if location.is_local:
         return Location.of(other)
     shared = posixpath.commonprefix([path, other])
@@ -164,6 +176,10 @@ def _beside(location: Location, path: str, other: str) -> Location:
 
 
 def _walk(folder: Location, skip: Location | None) -> Iterator[Source]:
+    """Yield a corpus's parts, or else the files at any depth in a folder.
+
+    Hidden files, and folders inside it that Oarlock has written, are left out.
+    """
     path, listed = folder.ask(lambda system, path: (path, system.ls(path, detail=True)))
     entries = {posixpath.basename(entry["name"].rstrip("/")): entry for entry in listed}
     if STATE in entries and is_corpus(folder):
@@ -190,16 +206,21 @@ def _source(location: Location, info: dict[str, Any] | None = None) -> Source:
 
 
 def _pair_brat(found: dict[Location, Source]) -> list[Source]:
-    """A `.txt` and its `.ann` are one source, whichever of them was named."""
+    """Make one source of each `.txt` and its `.ann`, whichever of them was named."""
     paired: dict[Location, Source] = {}
     for location, source in found.items():
         stem, extension = posixpath.splitext(location.url)
         if extension in (".txt", ".ann"):
             both = [Location(stem + ending) for ending in (".ann", ".txt")]
             if all(file in found or (source.named and file.exists()) for file in both):
-                notes, text = (found.get(file) or _source(file) for file in both)
-                version = f"{notes.version} {text.version}"
-                size = notes.size + text.size
-                source = Source(notes.location, size, version, True, text.location, notes.within)
+                annotations, text = (found.get(file) or _source(file) for file in both)
+                source = Source(
+                    annotations.location,
+                    size=annotations.size + text.size,
+                    version=f"{annotations.version} {text.version}",
+                    named=True,
+                    companion=text.location,
+                    within=annotations.within,
+                )
         paired.setdefault(source.location, source)
     return list(paired.values())

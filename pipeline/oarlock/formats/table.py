@@ -26,24 +26,28 @@ _DELIMITERS = ("\t", ",", ";", "|")
 
 
 def _cells(line: str, delimiter: str, padded: bool = True) -> list[str]:
-    quoting: Any = (
-        csv.QUOTE_NONE if delimiter == "\t" and line.count('"') % 2 else csv.QUOTE_MINIMAL
-    )
+    """Return the cells of a single line, or none if it is not valid CSV."""
+    has_lone_quote = delimiter == "\t" and line.count('"') % 2 == 1
+    quoting: Any = csv.QUOTE_NONE if has_lone_quote else csv.QUOTE_MINIMAL
     try:
-        return next(
-            csv.reader([line], delimiter=delimiter, skipinitialspace=padded, quoting=quoting), []
-        )
+        reader = csv.reader([line], delimiter=delimiter, skipinitialspace=padded, quoting=quoting)
+        return next(reader, [])
     except csv.Error:
         return []
 
 
 def find_columns(lines: list[str], options: ReadOptions) -> tuple[int, str, list[str]] | None:
-    """The header's line number, or 0 if there is none; the delimiter; and the columns' names."""
+    """Return the header's line number, the delimiter and the columns' names.
+
+    The number is 0 for a table without a header. The result is None if no column is known to hold
+    the text.
+    """
     delimiters = [options.delimiter] if options.delimiter else _DELIMITERS
     for delimiter in delimiters:
         rows = [_cells(line, delimiter, padded=False) for line in lines if line.strip()]
         # In prose, a space follows a comma or a semicolon.
-        is_prose = delimiter != "\t" and any(row[-1].startswith(" ") for row in rows[:1] if row)
+        last_cell = rows[0][-1] if rows and rows[0] else ""
+        is_prose = delimiter != "\t" and last_cell.startswith(" ")
         if not is_prose and (names := header.without_header(rows, options)):
             return 0, delimiter, names
     numbered = enumerate(lines[: header.HEADER_LINES], 1)
@@ -53,16 +57,19 @@ def find_columns(lines: list[str], options: ReadOptions) -> tuple[int, str, list
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    """Find the header, the delimiter, and whether cells are padded, quoted or guarded."""
     csv.field_size_limit(MAX_RECORD_BYTES)
     lines = View(source, layout).head(header.SAMPLE_LINES)
-    if (found := find_columns(lines, options)) is None:
+    if (columns := find_columns(lines, options)) is None:
         number, opening = next(((n, line) for n, line in enumerate(lines, 1) if line), (1, ""))
         raise header.missing(source, number, opening)
-    number, delimiter, cells = found
-    names, line = header.checked(source, number, cells), lines[number - 1] if number else ""
+    number, delimiter, cells = columns
+    names = header.checked(source, number, cells)
+    header_line = lines[number - 1] if number else ""
     details = {"header": number, "delimiter": delimiter, "columns": names, "quoted": True}
     # Spaces after delimiters are padding if the header has them, and else part of the cells.
-    details["padded"] = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+    delimiters = header_line.count(delimiter)
+    details["padded"] = delimiters > 0 and delimiters == header_line.count(f"{delimiter} ")
     if not number:
         details["numbered"] = True
     if is_guarded(names):
@@ -73,7 +80,11 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
 
 
 def _is_quoted(view: View) -> bool:
-    """Quotes are plain characters if every line is a whole row, and CSV's rules merge or fail."""
+    """Say whether quotes have their meaning in CSV, or are plain characters.
+
+    They are plain characters if every line is a whole row, and CSV's rules would merge lines or
+    fail.
+    """
     details = view.layout.details
     body = (line for number, line in view.lines() if number >= details["header"] and line.strip())
     delimiters = next(body).count(details["delimiter"])
@@ -87,6 +98,7 @@ def _is_quoted(view: View) -> bool:
 
 
 def scan(view: View) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row's cells with its first line, leaving out blank rows and repeated headers."""
     details = view.layout.details
     csv.field_size_limit(MAX_RECORD_BYTES)
     lines = (line for number, line in view.lines() if number > details["header"])
@@ -110,6 +122,7 @@ def scan(view: View) -> Iterator[tuple[int, list[str]]]:
 
 
 def load(cells: list[str], layout: Layout) -> dict[str, Any]:
+    """Return a row's cells by column name, or reject a row that does not fit the header."""
     if cells == [OVERSIZE]:
         raise Rejected("too-large", TOO_LARGE)
     names = layout.details["columns"]
@@ -121,7 +134,8 @@ def load(cells: list[str], layout: Layout) -> dict[str, Any]:
             f"Put quotes around cells that hold {layout.details['delimiter']!r}",
         )
     if "guarded" in layout.details:
-        names, cells = (list(map(unguarded, some)) for some in (names, cells))
+        names = list(map(unguarded, names))
+        cells = list(map(unguarded, cells))
     cells_by_name = enumerate(zip(names, cells, strict=False), 1)
     return {
         name or f"column {index}": cell for index, (name, cell) in cells_by_name if name or cell

@@ -21,49 +21,59 @@ _SPELLINGS = {
 
 
 def is_tag(value: object) -> bool:
-    """In the usual spelling."""
+    """Say whether the value is a tag in the usual spelling, such as `B-PER` or `O`."""
     return isinstance(value, str) and _TAG.fullmatch(value) is not None
 
 
 @lru_cache(maxsize=1 << 12)
 def respelt(tag: str, spelling: str = "before") -> str:
-    """In the usual spelling, or as it is if it is no tag."""
+    """Return a tag in the usual spelling. A value that is no tag is returned as it is."""
     if tag in OUTSIDE:
         return "O"
-    if spelling in _SPELLINGS and (found := _SPELLINGS[spelling].fullmatch(tag)):
-        return f"{found['place'].upper().replace('M', 'I')}-{found['label'] or NAMELESS}"
+    if spelling in _SPELLINGS and (match := _SPELLINGS[spelling].fullmatch(tag)):
+        place = match["place"].upper().replace("M", "I")
+        return f"{place}-{match['label'] or NAMELESS}"
     return tag
 
 
 def spelling_of(values: Iterable[object]) -> str:
-    """Decided for a whole file, because `E_MAIL` and `VITAMIN-B` may be plain labels."""
-    counts = Counter(v for v in values if isinstance(v, str) and v not in (*OUTSIDE, *_UNKNOWN))
+    """Return where the tags have their letter: `before`, `after`, `alone`, or `bare` for nowhere.
+
+    This is decided for a whole file, because `E_MAIL` and `VITAMIN-B` may be plain labels.
+    """
+    counts = Counter(
+        value for value in values if isinstance(value, str) and value not in (*OUTSIDE, *_UNKNOWN)
+    )
     for name, pattern in _SPELLINGS.items():
-        found = {match: n for tag, n in counts.items() if (match := pattern.fullmatch(tag))}
-        places = {match["place"].upper() for match in found}
-        if (
-            places & set("B" if name == "alone" else "BI")
-            and sum(found.values()) >= 0.7 * counts.total()
-        ):
+        places = set()
+        matching = 0
+        for tag, times in counts.items():
+            if match := pattern.fullmatch(tag):
+                places.add(match["place"].upper())
+                matching += times
+        telling_places = {"B"} if name == "alone" else {"B", "I"}
+        if places & telling_places and matching >= 0.7 * counts.total():
             return name
     return "before" if not counts or any(map(is_tag, counts)) else "bare"
 
 
 def are_tags(values: Sequence[object], bare: bool = True) -> bool:
-    """Whether a column holds entity tags. With `bare`, mostly O and plain labels will do."""
+    """Say whether a column holds entity tags. With `bare`, mostly O and plain labels will do."""
     known = [value for value in values if isinstance(value, str) and value not in _UNKNOWN]
     spelling = spelling_of(known)
     tags = [respelt(value, spelling) for value in known]
-    tagged, outside = sum(map(is_tag, tags)), tags.count("O")
+    tagged = sum(map(is_tag, tags))
+    outside = tags.count("O")
     if tagged > outside:
         return tagged >= 0.7 * len(tags) and (spelling != "alone" or outside > 0)
     others = {value for value in known if value not in OUTSIDE}
-    has_zeros = bool(others) and not any(re.match(r"[-+.\d]", value) for value in others)
-    return bare and outside * 2 > len(tags) and ("O" in known or has_zeros)
+    # A 0 stands for O only beside labels that are not numbers.
+    others_are_names = bool(others) and not any(re.match(r"[-+.\d]", value) for value in others)
+    return bare and outside * 2 > len(tags) and ("O" in known or others_are_names)
 
 
 def are_tag_names(labels: Iterable[str]) -> bool:
-    """Whether what should be labels are tags. One `B-CELL` or `E-MAIL` among others is not."""
+    """Say whether what should be labels are tags. One `B-CELL` or `E-MAIL` among others is not."""
     names = set(labels)
     spelling = spelling_of(names)
     tags = {respelt(name, spelling) for name in names}
@@ -71,16 +81,17 @@ def are_tag_names(labels: Iterable[str]) -> bool:
     if spelling == "alone":
         return {"B", "I"} <= names
     goes_on = any(f"{place}-{label}" in tags for label in begun for place in "ILE")
-    are_all = all(tag == "O" or tag[:2] in ("B-", "I-", "U-", "S-") for tag in tags)
+    all_are_tags = all(tag == "O" or tag[:2] in ("B-", "I-", "U-", "S-") for tag in tags)
     return goes_on or (
-        are_all and len(tags) > 1 and bool(begun or "O" in names) and spelling != "bare"
+        all_are_tags and len(tags) > 1 and bool(begun or "O" in names) and spelling != "bare"
     )
 
 
 def scheme_of(sentences: Iterable[Sequence[str | None]]) -> str:
-    """`io` if no tag has a place, `iob1` if most entities open with I, or else `iob2`.
+    """Return the tags' scheme: `io`, `iob1` or `iob2`.
 
-    After a space comes the spelling, if it is an unusual one.
+    It is `io` if no tag has a place, and `iob1` if most entities open with I. If the spelling is
+    an unusual one, its name follows after a space.
     """
     sentences = list(sentences)
     spelling = spelling_of(tag for tags in sentences for tag in tags)
@@ -99,9 +110,13 @@ def scheme_of(sentences: Iterable[Sequence[str | None]]) -> str:
 
 
 def to_iob2(tags: Sequence[str | None], scheme: str, problems: list[Problem]) -> list[str | None]:
-    """An entity starts at its own prefix, or at any tag that continues no entity of its type."""
+    """Return a sentence's tags in IOB2, with None where unknown, and add any faults to `problems`.
+
+    An entity starts at its own prefix, or at any tag that continues no entity of its type.
+    """
     order, _, spelling = scheme.partition(" ")
-    spelling = spelling or ("bare" if order == "io" else "before")
+    if not spelling:
+        spelling = "bare" if order == "io" else "before"
     result: list[str | None] = []
     open_label = None
     for given in tags:
@@ -130,8 +145,9 @@ def to_iob2(tags: Sequence[str | None], scheme: str, problems: list[Problem]) ->
 
 
 def join_tagged_spans(record: Record, spelling: str) -> None:
-    """A span for each token, labelled B-X, I-X or O, becomes a span for each entity."""
-    text, joined = record.text or " ".join(record.row.get("words", ())), list[CharSpan]()
+    """Replace a record's span for each token, labelled B-X, I-X or O, by one for each entity."""
+    text = record.text or " ".join(record.row.get("words", ()))
+    joined: list[CharSpan] = []
     is_open = False
     for span in sorted(record.spans or (), key=lambda span: span[:2]):
         if (tag := respelt(span.label, spelling)) == "O":

@@ -15,7 +15,7 @@ _ATTRIBUTES = {"tag": "tags", "pos": "pos", "morph": "morphs", "lemma": "lemmas"
 
 
 def words_key(objects: list[dict[str, Any]], text: str | None) -> str | None:
-    """The key that holds a list of tokens, or else the one whose string may be split into them."""
+    """Return the key that holds a list of tokens, or else one whose string may be split up."""
     for key in (*WORD_KEYS, text, "tokenized_text"):
         if any(isinstance(fields.get(key), list) for fields in objects):  # type: ignore[arg-type]
             return key
@@ -24,14 +24,21 @@ def words_key(objects: list[dict[str, Any]], text: str | None) -> str | None:
 
 
 def listed(value: Any, tags: bool = False) -> list[Any] | None:
-    """A list as it is, and a string cut at spaces. Tags may have commas between them instead."""
+    """Return a list as it is, a string split at spaces, and None for any other value.
+
+    Tags may have commas between them instead.
+    """
     if isinstance(value, str):
-        return (value.replace(",", " ") if tags else value).split()
+        spaced = value.replace(",", " ") if tags else value
+        return spaced.split()
     return value if isinstance(value, list) else None
 
 
 def tag_keys(objects: list[dict[str, Any]], words: str | None, named: Sequence[str]) -> list[str]:
-    """Those that hold an entity tag for each token: the first of `named`, or else all others."""
+    """Return the keys that hold an entity tag for each token.
+
+    The first such key in `named` is returned alone. If there is none, all other such keys are.
+    """
     keys = dict.fromkeys(key for fields in objects for key in fields)
     for key in named:
         if key in keys and _holds_tags(objects, words, key, is_named=True):
@@ -41,10 +48,11 @@ def tag_keys(objects: list[dict[str, Any]], words: str | None, named: Sequence[s
 
 
 def _holds_tags(objects: list[dict[str, Any]], words: Any, key: str, is_named: bool) -> bool:
-    pairs = [(listed(f.get(words)), listed(f[key], tags=True)) for f in objects if key in f]
+    with_key = [fields for fields in objects if key in fields]
+    pairs = [(listed(fields.get(words)), listed(fields[key], tags=True)) for fields in with_key]
     fitting = [tags for tokens, tags in pairs if tokens and tags and len(tokens) == len(tags)]
     has_lists = any(
-        isinstance(f.get(words), list) and isinstance(f.get(key), list) for f in objects
+        isinstance(fields.get(words), list) and isinstance(fields[key], list) for fields in with_key
     )
     is_usual = has_lists and key in TAG_KEYS
     if not is_usual and (len(fitting) < 0.8 * len(pairs) or max(map(len, fitting), default=0) < 2):
@@ -72,8 +80,10 @@ def read(fields: dict[str, Any], details: dict[str, Any], record: Record) -> Non
 
 
 def _read_objects(tokens: list[dict[str, Any]], fields: dict[str, Any], record: Record) -> None:
+    """Read tokens that are objects with offsets, as `Doc.to_json` and Prodigy write them."""
     text = record.text or ""
-    offsets, position = [], 0
+    offsets = []
+    position = 0
     for token in tokens:
         start, end = whole(token.get("start")), whole(token.get("end"))
         if (
@@ -99,7 +109,8 @@ def _read_objects(tokens: list[dict[str, Any]], fields: dict[str, Any], record: 
     if "head" in present:
         record.row["heads"] = [whole(token.get("head")) for token in tokens]
     if isinstance(fields.get("sents"), list):
-        starts = {whole(one.get("start")) for one in fields.pop("sents") if isinstance(one, dict)}
+        sentences = fields.pop("sents")
+        starts = {whole(sent.get("start")) for sent in sentences if isinstance(sent, dict)}
         record.row["sent_starts"] = [start in starts for start, _ in offsets]
     for token, offset in zip(tokens, offsets, strict=True):
         if token.get("ent_unknown"):
@@ -107,6 +118,7 @@ def _read_objects(tokens: list[dict[str, Any]], fields: dict[str, Any], record: 
 
 
 def _attribute(value: Any, column: str) -> str | None:
+    """Return a token's string, or None if it has none. Only a morphology may be empty."""
     if not isinstance(value, str):
         return None
     return value if value or column == "morphs" else None
@@ -115,7 +127,10 @@ def _attribute(value: Any, column: str) -> str | None:
 def _read_words(
     words: list[str], fields: dict[str, Any], details: dict[str, Any], record: Record
 ) -> None:
+    """Read tokens that are strings, and the lists that have a value for each of them."""
+
     def parallel(key: str) -> list[Any] | None:
+        """Take the list under a key out of `fields`, if it has a value for each word."""
         values = fields.get(key)
         return fields.pop(key) if isinstance(values, list) and len(values) == len(words) else None
 
@@ -152,7 +167,9 @@ def _read_words(
 
 
 def _locate(words: list[str], text: str) -> list[tuple[int, int]] | None:
-    offsets, position = [], 0
+    """Return each word's offsets in the text, or None if the words do not spell it."""
+    offsets = []
+    position = 0
     for word in words:
         start = text.find(word, position)
         if start < 0 or text[position:start].strip():

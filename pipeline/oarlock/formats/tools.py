@@ -18,12 +18,15 @@ _ANNOTATING = {
     *("tokens", "cats", "label", "labels", "answer", "accept", "options", *SPAN_KEYS),
     *("_input_hash", "_task_hash", "_view_id"),
 }
-"""Keys that a tool would take for annotation, as would Oarlock in the tool's export."""
+"""A tool would take these keys for annotation, as would Oarlock in the tool's export."""
 
 
 @dataclass
 class Contents:
-    """What must be known of all the rows before the first is written. Dicts keep the order."""
+    """What must be known of all the rows before the first is written.
+
+    The dicts serve as sets that keep their order.
+    """
 
     columns: dict[str, None] = field(default_factory=dict)
     span_labels: dict[str, None] = field(default_factory=dict)
@@ -34,31 +37,40 @@ class Contents:
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> "Contents":
-        found = cls()
+        """Go through the rows, and return which columns, labels and kinds of label they have."""
+        contents = cls()
         for row in rows:
             marks = marks_of(row)
-            found.columns.update(dict.fromkeys(columns_of(row)))
-            found.span_labels.update(dict.fromkeys(mark.label for mark in span_marks(marks)))
-            found.has_spans |= bool(row.get("ents") or row.get("spans"))
-            found.has_ids |= bool(row.get("id"))
+            contents.columns.update(dict.fromkeys(columns_of(row)))
+            contents.span_labels.update(dict.fromkeys(mark.label for mark in span_marks(marks)))
+            if row.get("ents") or row.get("spans"):
+                contents.has_spans = True
+            if row.get("id"):
+                contents.has_ids = True
             if cats := row.get("cats"):
-                found.categories.update(dict.fromkeys(one["label"] for one in cats))
-                is_whole = abs(sum(one["value"] for one in cats) - 1) < 1e-3
-                found.is_exclusive &= is_whole and len(_classes(marks)) == 1
-        return found
+                contents.categories.update(dict.fromkeys(cat["label"] for cat in cats))
+                sums_to_one = abs(sum(cat["value"] for cat in cats) - 1) < 1e-3
+                if not sums_to_one or len(_classes(marks)) != 1:
+                    contents.is_exclusive = False
+        return contents
 
 
 def columns_of(row: Row) -> JsonRecord:
+    """Return the input's other columns, which a row keeps as JSON in `meta`."""
     return orjson.loads(row.get("meta") or "{}")
 
 
 def beside(own: JsonRecord, others: JsonRecord, reserved: Iterable[str] = ()) -> JsonRecord:
-    """Return the input's columns, and then ours. One whose name is taken becomes `input_NAME`."""
+    """Return the input's columns and then Oarlock's own, but with the id first.
+
+    A column of the input whose name is taken or `reserved` becomes `input_NAME`.
+    """
     taken = {*own, *reserved}
     joined = {"id": own["id"]} if "id" in own else {}
     for name, value in others.items():
-        is_taken = name.strip().lower() in taken
-        joined[input_name(name, {*others, *taken}) if is_taken else name] = value
+        if name.strip().lower() in taken:
+            name = input_name(name, {*others, *taken})
+        joined[name] = value
     return joined | own
 
 
@@ -81,40 +93,50 @@ def _scored(mark: Mark) -> JsonRecord:
     return {} if mark.score is None else {"score": mark.score}
 
 
-def _lowest(marks: list[Mark]) -> float | None:
+def _lowest_score(marks: list[Mark]) -> float | None:
     return min((mark.score for mark in marks if mark.score is not None), default=None)
 
 
 def span_records(text: str, marks: Iterable[Mark]) -> list[JsonRecord]:
+    """Return each mark as an object with its offsets, label and text, and its score if any."""
     return [
         {
-            "start": m.start,
-            "end": m.end,
-            "label": m.label,
-            "text": text[m.start : m.end],
-            **_scored(m),
+            "start": mark.start,
+            "end": mark.end,
+            "label": mark.label,
+            "text": text[mark.start : mark.end],
+            **_scored(mark),
         }
-        for m in marks
+        for mark in marks
     ]
 
 
 def class_columns(marks: list[Mark], is_exclusive: bool) -> JsonRecord:
-    """Lists, if several categories can apply."""
-    found: JsonRecord = {
-        "label": [m.label for m in _classes(marks)],
-        "score": [m.score for m in _classes(marks)],
-    }
-    return {name: next(iter(some), None) for name, some in found.items()} if is_exclusive else found
+    """Return the `label` and `score` of a document's class, as lists if several can apply."""
+    classes = _classes(marks)
+    if not is_exclusive:
+        labels = [mark.label for mark in classes]
+        return {"label": labels, "score": [mark.score for mark in classes]}
+    if not classes:
+        return {"label": None, "score": None}
+    return {"label": classes[0].label, "score": classes[0].score}
 
 
 def table(rows: Iterable[Row], contents: Contents) -> Iterator[list[Any]]:
-    """The header and the rows. Without categories, `score` is that of the least sure entity."""
-    own = ["id"] * contents.has_ids + ["text"] + [ENTS] * contents.has_spans
-    own += ["label"] * bool(contents.categories) + ["score"]
+    """Yield a spreadsheet's header and then its rows.
+
+    Without categories, `score` is that of the least sure entity.
+    """
+    own = ["id", "text"] if contents.has_ids else ["text"]
+    if contents.has_spans:
+        own.append(ENTS)
+    if contents.categories:
+        own.append("label")
+    own.append("score")
     yield list(beside(dict.fromkeys(own), contents.columns, SPAN_KEYS))
     for row in rows:
         marks = marks_of(row)
-        cells = {**text_and_id(row), "score": _lowest(marks)}
+        cells = {**text_and_id(row), "score": _lowest_score(marks)}
         if row.get("ents") or row.get("spans"):
             cells[ENTS] = span_records(row["text"], span_marks(marks))
         if row.get("cats"):
@@ -123,18 +145,29 @@ def table(rows: Iterable[Row], contents: Contents) -> Iterator[list[Any]]:
             del cells["score"]
         others = {**contents.columns, **columns_of(row)}
         values = beside({name: cells.get(name) for name in own}, others, SPAN_KEYS).values()
-        yield [orjson.dumps(v).decode() if isinstance(v, list | dict) else v for v in values]
+        yield [
+            orjson.dumps(value).decode() if isinstance(value, list | dict) else value
+            for value in values
+        ]
 
 
 def prodigy(row: Row, contents: Contents) -> JsonRecord:
-    record, marks = text_and_id(row), marks_of(row)
+    """Return a row as a Prodigy task, with its tokens and spans, and its classes as choices."""
+    record = text_and_id(row)
+    marks = marks_of(row)
     if contents.has_spans:
-        (starts, ends), text = offsets(row), row["text"]
+        text = row["text"]
+        starts, ends = offsets(row)
+        edges = zip(starts, ends, [*starts[1:], len(text)], strict=True)
         record["tokens"] = [
-            {"text": text[a:b], "start": a, "end": b, "id": number, "ws": b < following}
-            for number, (a, b, following) in enumerate(
-                zip(starts, ends, [*starts[1:], len(text)], strict=True)
-            )
+            {
+                "text": text[start:end],
+                "start": start,
+                "end": end,
+                "id": number,
+                "ws": end < next_start,
+            }
+            for number, (start, end, next_start) in enumerate(edges)
         ]
         record["spans"] = span_records(text, span_marks(marks))
         for span in record["spans"]:
@@ -145,17 +178,18 @@ def prodigy(row: Row, contents: Contents) -> JsonRecord:
         record["accept"] = [mark.label for mark in _classes(marks)]
     others = columns_of(row)
     # Prodigy shows `meta` on the card. There, a `score` would mark a yes-or-no question.
-    if (lowest := _lowest(marks)) is not None:
+    if (lowest := _lowest_score(marks)) is not None:
         shown = others.pop("meta") if isinstance(others.get("meta"), dict) else {}
         record["meta"] = {**shown, "confidence": lowest}
     return beside(record, others, _ANNOTATING)
 
 
 def doccano(row: Row, contents: Contents) -> JsonRecord:
-    """Its editor counts as JavaScript does, so an emoji takes two places."""
-    record, marks = text_and_id(row), marks_of(row)
+    """Return a row as a record that doccano imports."""
+    record = text_and_id(row)
+    marks = marks_of(row)
     spans = [
-        [*(len(row["text"][:at].encode("utf-16-le")) // 2 for at in mark[1:3]), mark.label]
+        [_utf16_offset(row["text"], mark.start), _utf16_offset(row["text"], mark.end), mark.label]
         for mark in span_marks(marks)
     ]
     classes = [mark.label for mark in _classes(marks)]
@@ -163,13 +197,20 @@ def doccano(row: Row, contents: Contents) -> JsonRecord:
         record.update(entities=spans, cats=classes)
     else:
         record["label"] = spans if contents.has_spans else classes
-    if (lowest := _lowest(marks)) is not None:
+    if (lowest := _lowest_score(marks)) is not None:
         record["score"] = lowest
     return beside(record, columns_of(row), _ANNOTATING)
 
 
+def _utf16_offset(text: str, offset: int) -> int:
+    """Return an offset as doccano's editor counts it: in JavaScript, an emoji takes two places."""
+    return len(text[:offset].encode("utf-16-le")) // 2
+
+
 def label_studio(row: Row, contents: Contents) -> JsonRecord:
-    marks, results = marks_of(row), []
+    """Return a row as a Label Studio task, with its spans and classes as a prediction."""
+    marks = marks_of(row)
+    results = []
     for mark in span_marks(marks):
         value = {"start": mark.start, "end": mark.end, "text": row["text"][mark.start : mark.end]}
         about = {"from_name": "label", "type": "labels", **_scored(mark)}
@@ -178,16 +219,20 @@ def label_studio(row: Row, contents: Contents) -> JsonRecord:
         results.append({"from_name": "category", "type": "choices", "value": {"choices": classes}})
     prediction: JsonRecord = {
         "model_version": "oarlock",
-        "result": [{"id": f"r{n}", "to_name": "text", **one} for n, one in enumerate(results)],
+        "result": [
+            {"id": f"r{number}", "to_name": "text", **result}
+            for number, result in enumerate(results)
+        ],
     }
-    if (lowest := _lowest(marks)) is not None:
+    if (lowest := _lowest_score(marks)) is not None:
         prediction["score"] = lowest
     return {"data": beside(text_and_id(row), columns_of(row)), "predictions": [prediction]}
 
 
 def labelling_config(contents: Contents) -> bytes:
-    """For Label Studio's project."""
-    view, add = ElementTree.Element("View"), ElementTree.SubElement
+    """Return the XML that sets up a Label Studio project for these labels."""
+    view = ElementTree.Element("View")
+    add = ElementTree.SubElement
     if contents.span_labels:
         control = add(view, "Labels", name="label", toName="text")
         for label in sorted(contents.span_labels):
@@ -207,4 +252,4 @@ TOOLS: dict[str, tuple[Callable[[Row, Contents], JsonRecord], tuple[str, ...]]] 
     "label-studio": (label_studio, (".json",)),
     "doccano": (doccano, (".jsonl", ".json")),
 }
-"""Each tool's record, and the kinds of file that it imports."""
+"""Each tool has a function that makes its record, and the kinds of file that it imports."""

@@ -16,7 +16,7 @@ _FEATURES = re.compile(r"([^=|]+=[^=|]+(\|[^=|]+=[^=|]+)*)?")
 
 
 def is_tree(heads: Sequence[int | None]) -> bool:
-    """Whether every head is a token, and following heads always ends at a root."""
+    """Say whether every head is a token, and following heads always ends at a root."""
     size = len(heads)
     first_walk = [-1] * size
     for start in range(size):
@@ -37,14 +37,16 @@ def _are_features(text: str) -> bool:
 
 
 def clean(row: dict[str, Any], problems: list[Problem]) -> None:
-    """Leave out what is not valid, and columns with nothing in them."""
+    """Take invalid token annotation out of the row and report it, and drop empty columns."""
     for column, kind, valid in (
         ("pos", "a Universal POS tag", UNIVERSAL_POS.__contains__),
         ("morphs", "a list of Feature=Value", _are_features),
     ):
         values = row.get(column, ())
         bad = set(filterfalse(valid, set(values) - {None}))
-        for index, value in enumerate(values if bad else ()):
+        if not bad:
+            continue
+        for index, value in enumerate(values):
             if value in bad:
                 problems.append(
                     Problem("bad-tag", f"{shown(value)} is not {kind}, and is left out")

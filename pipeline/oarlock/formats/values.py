@@ -27,11 +27,15 @@ _NUMPY_ARRAY = re.compile(rf"\[\s*(?:(?:{_NUMPY_ITEM.pattern})\s+)+(?:{_NUMPY_IT
 
 
 def folded(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    """Keys as people type them, in any letter case. A null is an absent key."""
+    """Return the mapping with its keys stripped and in lower case, and without its nulls.
+
+    People type keys in any letter case, and a null means the same as an absent key.
+    """
     return {str(key).strip().lower(): value for key, value in mapping.items() if value is not None}
 
 
 def first(mapping: Mapping[str, Any], keys: Sequence[str]) -> Any:
+    """Return the value of the first of the keys that the mapping has, or None."""
     for key in keys:
         if key in mapping:
             return mapping[key]
@@ -39,16 +43,20 @@ def first(mapping: Mapping[str, Any], keys: Sequence[str]) -> Any:
 
 
 def whole(value: Any) -> int | None:
+    """Return the whole number that a value is or spells, or None. A string may have no sign."""
     if type(value) is int:
         return value
     if isinstance(value, str) and len(value) < 19:
-        digits = value.strip().removesuffix(".0")  # As pandas writes a column that has gaps.
+        digits = value.strip().removesuffix(".0")  # pandas adds this in a column that has gaps.
         return int(digits) if digits.isdecimal() else None
     return int(value) if isinstance(value, float) and value.is_integer() else None
 
 
 def label_of(value: Any, names: Sequence[str] = ()) -> str | None:
-    """None where there is no label, as in an empty cell or Hugging Face's -1."""
+    """Return a value as a label, or None if it gives none, as an empty cell does.
+
+    With `names`, a number is an index into them, and Hugging Face's -1 gives no label.
+    """
     if value is None:
         return None
     if names and (number := whole(value)) is not None:
@@ -58,18 +66,24 @@ def label_of(value: Any, names: Sequence[str] = ()) -> str | None:
     if isinstance(value, str):
         return value.strip() or None
     if isinstance(value, float):
-        return None if math.isnan(value) else str(int(value) if value.is_integer() else value)
+        if math.isnan(value):
+            return None
+        return str(int(value)) if value.is_integer() else str(value)
     if isinstance(value, int):
         return str(value).lower()
     raise Rejected("bad-label", f"{shown(value)} is not a label")
 
 
 def is_span(value: Any) -> bool:
+    """Say whether a value is nested, as a span is and a label is not."""
     return isinstance(value, _NESTED)
 
 
 def literal(cell: str) -> Any:
-    """A cell that spells a list or a mapping in JSON, Python or NumPy; any other stays text."""
+    """Return the list or mapping that a cell spells in JSON, Python or NumPy.
+
+    Any other cell is returned as it is, and an empty one as None.
+    """
     text = cell.strip()
     if not text.startswith(("[", "{")):
         return cell or None
@@ -82,10 +96,10 @@ def literal(cell: str) -> Any:
 
 
 def are_spans(values: Any) -> bool:
-    """Whether a list begins with a start, an end and a label."""
+    """Say whether a value is a list whose first item has a start, an end and a label."""
     match values:
-        case [dict() as one, *_]:
-            fields = folded(one)
+        case [dict() as span, *_]:
+            fields = folded(span)
             return all(fields.keys() & keys for keys in (STARTS, ENDS, SPAN_LABELS))
         case [[int(), int(), str(), *_], *_]:
             return True
@@ -93,16 +107,21 @@ def are_spans(values: Any) -> bool:
 
 
 def read_spans(values: Any, record: Record) -> list[CharSpan]:
-    """Spans as `[start, end, label]`, as objects, or as labelled strings. Others are reported."""
+    """Return the spans that are given as `[start, end, label]`, objects or labelled strings.
+
+    Any other is reported in the record's problems, and its place counts as not annotated.
+    """
     if not isinstance(values, _SEQUENCES):
         raise Rejected("bad-span", f"{shown(values)} is not a list of spans")
-    spans, quoted = [], []
+    spans = []
+    quoted = []
     for value in values:
         quote = kb_id = start = end = label = None
         if isinstance(value, dict):
             fields = folded(value)
             start, end = first(fields, STARTS), first(fields, ENDS)
-            label, quote = first(fields, SPAN_LABELS), fields.get("text")
+            label = first(fields, SPAN_LABELS)
+            quote = fields.get("text")
             kb_id = label_of(fields.get("kb_id"))
             if start is None and end is None:
                 named = next((key for key in SPAN_LABELS if key in fields), None)
@@ -111,7 +130,9 @@ def read_spans(values: Any, record: Record) -> list[CharSpan]:
             start, end, label = value[:3]
         elif isinstance(value, _SEQUENCES) and len(value) == 2:
             quote, label = value
-        quote, labels = quote if isinstance(quote, str) and quote else None, _labels(label)
+        if not isinstance(quote, str) or not quote:
+            quote = None
+        labels = _labels(label)
         if start is None and end is None and quote and quote.strip() and labels:
             quoted += [(quote.strip(), name) for name in labels]
             continue
@@ -123,26 +144,40 @@ def read_spans(values: Any, record: Record) -> list[CharSpan]:
             continue
         for name in labels:
             spans.append(CharSpan(start, end, name, quote, kb_id))
-    return spans + _located(quoted, record) if quoted else spans
+    if quoted:
+        spans += _located(quoted, record)
+    return spans
 
 
 def _located(quoted: list[tuple[str, str]], record: Record) -> list[CharSpan]:
-    """A string's place is certain if it occurs as often as it is listed, outside longer ones."""
-    text, spans = record.text or " ".join(record.row.get("words", ())), list[CharSpan]()
+    """Return spans for labelled strings, and report those whose place in the text is not certain.
+
+    A string's place is certain if, outside longer strings, it occurs no more often than it is
+    listed.
+    """
+    text = record.text or " ".join(record.row.get("words", ()))
+    spans: list[CharSpan] = []
     taken: dict[int, tuple[int, int]] = {}
-    for (quote, label), times in sorted(Counter(quoted).items(), key=lambda one: -len(one[0][0])):
-        places = [found.span() for found in re.finditer(re.escape(quote), text)]
+    times_listed = Counter(quoted)
+    longest_first = sorted(times_listed, key=lambda pair: -len(pair[0]))
+    for quote, label in longest_first:
+        places = [match.span() for match in re.finditer(re.escape(quote), text)]
         places = [place for place in places if _is_whole_words(text, *place)] or places
         # A place is inside a longer string if that holds its first and its last character.
-        free = [(a, b) for a, b in places if taken.get(a, (a, b)) == (a, b) or b > taken[a][1]]
-        if 0 < len(places := free or places) <= times:
+        free = [
+            (start, end)
+            for start, end in places
+            if start not in taken or taken[start] == (start, end) or end > taken[start][1]
+        ]
+        places = free or places
+        if 0 < len(places) <= times_listed[quote, label]:
             spans += [CharSpan(start, end, label) for start, end in places]
             for place in places:
                 taken.update({at: place for at in range(*place) if at not in taken})
             continue
         kind = "span-ambiguous" if places else "span-not-found"
-        found = f"occurs {len(places)} times in" if places else "is not in"
-        detail = f"{shown(quote)} {found} the text, so it is left out. Give its offsets"
+        finding = f"occurs {len(places)} times in" if places else "is not in"
+        detail = f"{shown(quote)} {finding} the text, so it is left out. Give its offsets"
         record.problems.append(Problem(kind, detail))
         record.unknown += places or [EVERYWHERE]
     return spans
@@ -153,13 +188,20 @@ def _is_whole_words(text: str, start: int, end: int) -> bool:
 
 
 def _labels(given: Any) -> list[str]:
+    """Return the labels of a span, which may give one or a list of them."""
     if isinstance(given, str):
-        return [name] if (name := given.strip()) else []
-    several = given if isinstance(given, list) else [given]
-    return [label for one in several if not is_span(one) and (label := label_of(one))]
+        name = given.strip()
+        return [name] if name else []
+    items = given if isinstance(given, list) else [given]
+    labels = []
+    for item in items:
+        if not is_span(item) and (label := label_of(item)):
+            labels.append(label)
+    return labels
 
 
 def read_cats(values: Mapping[Any, Any]) -> dict[str, float]:
+    """Return each category as 0.0 or 1.0. Empty values are left out, and others are rejected."""
     cats = {}
     for name, value in values.items():
         if value is None or value == "" or value != value:
@@ -171,5 +213,5 @@ def read_cats(values: Mapping[Any, Any]) -> dict[str, float]:
                 f"category {shown(name)} is {shown(value)}, and must be 0 or 1. "
                 "Give each class a category of its own",
             )
-        cats[str(name).strip()] = float(truth in ("1", "1.0", "true"))
+        cats[str(name).strip()] = 1.0 if truth in ("1", "1.0", "true") else 0.0
     return cats

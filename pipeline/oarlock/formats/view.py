@@ -11,7 +11,7 @@ from oarlock.formats.record import MAX_RECORD_BYTES, Entry, Layout
 from oarlock.formats.sources import Source
 
 OVERSIZE = "\0oversize"
-"""Stands for a line over the size limit, which is never held in memory."""
+"""This stands for a line over the size limit, which is never held in memory."""
 BLANK = " \t\r\n\ufeff"
 MOST_BLANK = 1_000_000
 _HEAD_CHARACTERS = 1 << 16
@@ -20,20 +20,23 @@ _CONTEXT = 1 << 12
 
 @dataclass(frozen=True)
 class View:
+    """A file, or the byte range of it from `start` to `stop`, as a reader sees it."""
+
     source: Source
     layout: Layout
     start: int = 0
     stop: int | None = None
-    """None for the whole file."""
+    """This is None for the whole file."""
     entry: Entry = Entry.START
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Lines with their endings, numbered from 1 at the line that holds `start`."""
+        """Return the lines with their endings, numbered from 1 at the line that holds `start`."""
         return self._decoded(by_line=True) if self.stop is None else self._ranged(self.stop)
 
     def head(self, count: int) -> list[str]:
-        """The first lines without their endings: `count`, or fewer if they are long."""
-        lines, size = [], 0
+        """Return the first `count` lines without their endings, or fewer if they are long."""
+        lines = []
+        size = 0
         for _, line in islice(self.lines(), count):
             lines.append(line.rstrip("\r\n"))
             size += len(line)
@@ -42,11 +45,14 @@ class View:
         return lines
 
     def text(self) -> Iterator[str]:
-        """The whole file in blocks."""
+        """Return the text of the whole file, in blocks."""
         return (block for _, block in self._decoded(by_line=False))
 
     def line_breaks(self) -> int:
-        """How many lines end in the range. Their running sum turns line numbers into the file's."""
+        """Return how many lines end in the range.
+
+        The running sum over a file's ranges turns their line numbers into the file's.
+        """
         assert self.stop is not None
         with self.source.open() as stream:
             stream.seek(self.start)
@@ -54,25 +60,33 @@ class View:
             return sum(stream.read(size).count(b"\n") for size in sizes)
 
     def rows(self, count: int) -> range:
-        """Which of `count` rows are in the range, if they are spread evenly over the bytes."""
+        """Return which of `count` rows are in the range, as if spread evenly over the bytes."""
         size = max(self.source.size, 1)
         stop = size if self.stop is None else self.stop
-        return range(-(-self.start * count // size), -(-stop * count // size))
+        return range(_divide_up(self.start * count, size), _divide_up(stop * count, size))
 
     def _decoded(self, by_line: bool) -> Iterator[tuple[int, str]]:
+        """Yield the whole file as numbered lines, or as numbered blocks of text."""
         with self.source.open() as stream:
             text = io.TextIOWrapper(stream, self.layout.encoding, "surrogateescape", newline="")
             number = blank = 0
             try:
-                while line := text.readline(MAX_RECORD_BYTES) if by_line else text.read(1 << 18):
+                while True:
+                    line = text.readline(MAX_RECORD_BYTES) if by_line else text.read(1 << 18)
+                    if not line:
+                        return
                     number += 1
-                    if line.isspace() and (blank := blank + 1) > MOST_BLANK:
-                        self._check_filled(number, blank)
+                    if line.isspace():
+                        blank += 1
+                        if blank > MOST_BLANK:
+                            self._check_filled(number, blank)
                     if len(line) == MAX_RECORD_BYTES and line[-1] not in "\r\n":
                         while (rest := text.readline(1 << 20)) and rest[-1] not in "\r\n":
                             pass
                         line = OVERSIZE
-                    yield number, line.removeprefix("\ufeff") if by_line or number == 1 else line
+                    if by_line or number == 1:
+                        line = line.removeprefix("\ufeff")
+                    yield number, line
             except UnicodeError:
                 raise InputError(
                     f"{self.source}, after line {number}: this is not {self.layout.encoding}. "
@@ -80,7 +94,7 @@ class View:
                 ) from None
 
     def _check_filled(self, number: int, blank: int) -> None:
-        """A megabyte of gzip can hold a billion line breaks."""
+        """Refuse a file of nearly only blank lines: a megabyte of gzip can hold a billion."""
         if blank > 0.99 * number:
             raise InputError(
                 f"{self.source}, line {number}: over {MOST_BLANK:,} lines, and 99% of all so far, "
@@ -88,6 +102,7 @@ class View:
             )
 
     def _ranged(self, stop: int) -> Iterator[tuple[int, str]]:
+        """Yield the numbered lines of the records that start in the byte range."""
         with self.source.open() as raw_stream:
             # Remote files of fsspec have no `readline` that takes a limit.
             local = self.source.location.is_local
@@ -109,13 +124,17 @@ class View:
                 number += 1
 
     def _enter(self, stream: IO[bytes]) -> tuple[int, int, bool]:
-        """Go to the first line that starts in the range. Also: is the line before it filled?"""
+        """Go to the first line that starts in the range.
+
+        Return that line's position and number, and whether the line before it holds anything.
+        """
         if not self.start:
             return 0, 1, False
         stream.seek(self.start - 1)
         _, size = _read_line(stream)
         position = self.start - 1 + size
-        before, back = b"", 0
+        before = b""
+        back = 0
         while back < position and b"\n" not in before[:-1] and not before.strip(b" \t\r\n"):
             back = min(max(back * 2, _CONTEXT), position)
             stream.seek(position - back)
@@ -123,10 +142,17 @@ class View:
         stream.seek(position)
         previous = before[:-1].rpartition(b"\n")[2] + before[-1:]
         filled = previous.decode(self.layout.encoding, "surrogateescape").strip(BLANK)
-        return position, 1 if size == 1 else 2, bool(filled)
+        # Line 1 is the one that holds `start`, and it was skipped unless it begins there.
+        number = 1 if size == 1 else 2
+        return position, number, bool(filled)
+
+
+def _divide_up(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
 
 
 def _read_line(stream: IO[bytes]) -> tuple[bytes, int]:
+    """Return the next line, or `OVERSIZE` if it is too long, and its real size in bytes."""
     raw = stream.readline(MAX_RECORD_BYTES)
     size = len(raw)
     if size < MAX_RECORD_BYTES or raw.endswith(b"\n"):
@@ -139,16 +165,18 @@ def _read_line(stream: IO[bytes]) -> tuple[bytes, int]:
 
 
 def blocks(view: View) -> Iterator[tuple[int, list[str]]]:
-    """Runs of filled lines, without their endings."""
+    """Yield each block of lines between blank ones, without endings, and its first line number."""
     block: list[str] = []
     first = size = 0
     for number, line in view.lines():
         if not line.strip(BLANK):
             if block:
                 yield first, block
-            block, size = [], 0
+            block = []
+            size = 0
             continue
-        first = first if block else number
+        if not block:
+            first = number
         size += MAX_RECORD_BYTES if line == OVERSIZE else len(line)
         if size < MAX_RECORD_BYTES:
             block.append(line.rstrip("\r\n"))

@@ -17,6 +17,7 @@ scan = text.scan
 
 
 def _separator(lines: list[str]) -> str | None:
+    """Return the character that joins most tokens to their tags, or None if none does."""
     tokens = [token for line in lines for token in line[:2000].split()]
     for mark in "|/":
         tags = [token.rpartition(mark)[2] for token in tokens if mark in token[1:]]
@@ -26,11 +27,12 @@ def _separator(lines: list[str]) -> str | None:
 
 
 def matches(lines: list[str]) -> bool:
-    """With one token on each line, it is a table."""
+    """Say whether the lines are sentences of tagged words. One token on each line is a table."""
     return any(len(line.split()) > 1 for line in lines) and _separator(lines) is not None
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
+    """Find the separator, the tag scheme, and whether the tokens have a part of speech."""
     lines = [line for _, line in islice(scan(View(source, layout)), 1000)]
     if (mark := _separator(lines)) is None:
         raise InputError(f"{source}: its tokens are not word|tag. Leave out --format.")
@@ -42,7 +44,9 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
 
 
 def parse(raw: str, layout: Layout) -> Record:
-    details, tokens = layout.details, (text.parse(raw, layout).text or "").split()
+    """Return a sentence's words and tags. A token that lacks either rejects the sentence."""
+    details = layout.details
+    tokens = (text.parse(raw, layout).text or "").split()
     mark, width = details["separator"], details["width"]
     rows = [token.rsplit(mark, width - 1) for token in tokens]
     for token, row in zip(tokens, rows, strict=True):

@@ -35,60 +35,85 @@ _LACKS = {
     ".json": _HIDDEN,
     ".csv": (*_GRAMMAR, *_HIDDEN),
 }
-"""Each ending, and the columns that its format has no place for. The tools' are those of CSV."""
+"""Each ending's format has no place for these columns. A tool's format lacks what CSV lacks."""
+_TOKEN_KEYS = {
+    "tag": "tags",
+    "pos": "pos",
+    "morph": "morphs",
+    "lemma": "lemmas",
+    "dep": "deps",
+    "head": "heads",
+}
+"""Each key of a token in `Doc.to_json` takes its value from this column."""
 
 
 @dataclass(frozen=True)
 class OutputFile:
-    """Making one checks that it can be written."""
+    """A file to export documents to. Making one checks that the file can be written."""
 
     location: Location
     tool: str | None = None
     is_annotated: bool = False
-    """By this very command, so its JSON has a classifier's choice too, as `label` and `score`."""
+    """Whether this very command has annotated the documents.
+
+    Their JSON then has a classifier's choice too, as `label` and `score`.
+    """
 
     def __post_init__(self) -> None:
-        if self.ending not in (endings := TOOLS[self.tool][1] if self.tool else list(_LACKS)):
-            cause = (
-                f"that is what {self.tool} imports" if self.tool else "the ending picks the format"
-            )
+        if self.tool:
+            _, endings = TOOLS[self.tool]
+            cause = f"that is what {self.tool} imports"
+        else:
+            endings = tuple(_LACKS)
+            cause = "the ending picks the format"
+        if self.ending not in endings:
             raise InputError(f"{self.location} must end in {', '.join(endings)}: {cause}.")
-        for file in filter(None, (self.location, self._config)):
-            owned.check_replaceable(file)
+        owned.check_replaceable(self.location)
+        if self._config:
+            owned.check_replaceable(self._config)
 
     @property
     def ending(self) -> str:
+        """The file name's ending in lower case, such as `.jsonl`, which picks the format."""
         return f".{self.location.name.lower().rpartition('.')[2]}"
 
     @property
     def _config(self) -> Location | None:
+        """The place of Label Studio's labelling config, or None for any other tool."""
         name = f"{self.location.name.rpartition('.')[0]}.xml"
         return self.location.parent / name if self.tool == "label-studio" else None
 
     def write_corpus(self, corpus: Corpus, labels: Iterable[str] = ()) -> list[str]:
+        """Write all documents of a corpus, and return what the format had no place for."""
         return self.write(partial(corpus.rows, COLUMNS), corpus.docs, labels)
 
     def write(
         self, read: Callable[[], Iterable[Row]], docs: int, labels: Iterable[str] = ()
     ) -> list[str]:
-        """Returns what the format had no place for. `labels` of spans are offered though unused."""
-        lacks, met = _LACKS[".csv" if self.tool else self.ending], set[str]()
-        lacks = tuple(set(lacks) - {"norms"}) if self.is_annotated else lacks  # The tokenizer's.
+        """Write the rows that `read` gives, and return what the format had no place for.
+
+        `read` is called twice if the format must know all columns and labels first. A tool offers
+        the span labels in `labels` even if no row uses them.
+        """
+        lacks = set(_LACKS[".csv" if self.tool else self.ending])
+        if self.is_annotated:
+            lacks.discard("norms")  # The norms are only the tokenizer's.
+        lost: set[str] = set()
         is_surveyed = self.tool or self.ending == ".csv" or self.is_annotated
 
         def rows() -> Iterator[Row]:
             for row in read():
-                met.update(filter(row.get, lacks))
+                lost.update(filter(row.get, lacks))
                 if self.ending == ".conllu" and _LOST_WHITE.search(row["text"]):
-                    met.add("line breaks, tabs or repeated spaces")
-                shown.done += 1
+                    lost.add("line breaks, tabs or repeated spaces")
+                progress.done += 1
                 yield row
 
         with (
             owned.replacing(self.location) as stream,
-            log.phase("Exporting", docs * (2 if is_surveyed else 1), "documents") as shown,
+            log.phase("Exporting", docs * (2 if is_surveyed else 1), "documents") as progress,
         ):
-            contents = Contents.of(rows() if is_surveyed else ())
+            contents = Contents.of(rows()) if is_surveyed else Contents()
             contents.span_labels.update(dict.fromkeys(labels))
             self._write(rows(), contents, stream)
         log.info(f"Wrote {log.plural(docs, 'document')} to {self.location}")
@@ -96,85 +121,110 @@ class OutputFile:
             with owned.replacing(self._config) as stream:
                 stream.write(tools.labelling_config(contents))
             log.info(f"  Its labelling config is {self._config}")
-        if met:
-            log.info(f"  This format has no place for: {', '.join(sorted(met))}.")
-        return sorted(met)
+        if lost:
+            log.info(f"  This format has no place for: {', '.join(sorted(lost))}.")
+        return sorted(lost)
 
     def _write(self, rows: Iterator[Row], contents: Contents, stream: IO[bytes]) -> None:
-        if self.ending in (".spacy", ".conllu"):
-            return (_spacy if self.ending == ".spacy" else _conllu)(rows, stream)
-        if self.ending == ".csv":
-            return write_csv(tools.table(rows, contents), stream)
-        shape = TOOLS[self.tool][0] if self.tool else _predicted if self.is_annotated else _exported
-        lines = (orjson.dumps(shape(row, contents)) for row in rows)
+        if self.ending == ".spacy":
+            _write_spacy(rows, stream)
+        elif self.ending == ".conllu":
+            _write_conllu(rows, stream)
+        elif self.ending == ".csv":
+            write_csv(tools.table(rows, contents), stream)
+        else:
+            self._write_json(rows, contents, stream)
+
+    def _write_json(self, rows: Iterator[Row], contents: Contents, stream: IO[bytes]) -> None:
+        if self.tool:
+            record_of, _ = TOOLS[self.tool]
+        elif self.is_annotated:
+            record_of = _predicted
+        else:
+            record_of = _exported
+        lines = (orjson.dumps(record_of(row, contents)) for row in rows)
         if self.ending == ".jsonl":
-            return stream.writelines(line + b"\n" for line in lines)
+            stream.writelines(line + b"\n" for line in lines)
+            return
         stream.write(b"[\n" + next(lines, b""))
         stream.writelines(b",\n" + line for line in lines)
-        return stream.writelines([b"\n]\n"])
+        stream.write(b"\n]\n")
 
 
-def _spacy(rows: Iterator[Row], stream: IO[bytes]) -> None:
+def _write_spacy(rows: Iterator[Row], stream: IO[bytes]) -> None:
     from oarlock.corpus.docbin import write_docbin
 
     write_docbin(rows, stream)
 
 
 def _exported(row: Row, contents: Contents) -> dict[str, Any]:
+    """Return a row's JSON with the input's other columns, which yield to a key of their name."""
     return tools.columns_of(row) | _json(row)
 
 
 def _predicted(row: Row, contents: Contents) -> dict[str, Any]:
+    """Return a row's JSON with its chosen class, and the input's columns renamed where taken."""
     chosen = tools.class_columns(marks_of(row), contents.is_exclusive) if row.get("cats") else {}
     return tools.beside(_json(row) | chosen, tools.columns_of(row))
 
 
 def _json(row: Row) -> dict[str, Any]:
-    """The shape of `Doc.to_json`, with the id, and with the scores of a model's spans."""
+    """Return a row in the shape of `Doc.to_json`, with its id and a model's scores of spans."""
     starts, ends = offsets(row)
     record = tools.text_and_id(row)
     tokens = record["tokens"] = [
-        {"id": i, "start": s, "end": e} for i, (s, e) in enumerate(zip(starts, ends, strict=True))
+        {"id": number, "start": start, "end": end}
+        for number, (start, end) in enumerate(zip(starts, ends, strict=True))
     ]
-    for name in ("tag", "pos", "morph", "lemma", "dep", "head"):
-        for token, value in zip(
-            tokens, row.get(name if name == "pos" else f"{name}s") or (), strict=False
-        ):
+    for name, column in _TOKEN_KEYS.items():
+        for token, value in zip(tokens, row.get(column) or (), strict=False):
             if value is not None:
                 token[name] = value
     scores = {mark[:4]: mark.score for mark in marks_of(row)} if row.get("predictions") else {}
 
-    def span(kind: str, start: int, end: int, label: str, kb_id: str | None) -> dict[str, Any]:
-        found = {"start": starts[start], "end": ends[end - 1], "label": label}
-        more = {"kb_id": kb_id or None, "score": scores.get((kind, *found.values()))}  # type: ignore[arg-type]
-        return found | {name: value for name, value in more.items() if value is not None}
+    def span_json(kind: str, start: int, end: int, label: str, kb_id: str | None) -> dict[str, Any]:
+        start_char, end_char = starts[start], ends[end - 1]
+        span = {"start": start_char, "end": end_char, "label": label}
+        if kb_id:
+            span["kb_id"] = kb_id
+        score = scores.get((kind, start_char, end_char, label))
+        if score is not None:
+            span["score"] = score
+        return span
 
     if row.get("ents"):
         links = row.get("ent_kb_ids") or [None] * len(tokens)
-        record["ents"] = [span(ENTS, *entity, links[entity[0]]) for entity in entities(row["ents"])]
+        record["ents"] = [
+            span_json(ENTS, start, end, label, links[start])
+            for start, end, label in entities(row["ents"])
+        ]
         for token, tag in zip(tokens, row["ents"], strict=True):
-            token.update({"ent_unknown": True} if tag is None else {})
+            if tag is None:
+                token["ent_unknown"] = True
     if row.get("ents") or row.get("spans"):
-        record["spans"] = {
-            group["name"]: [
-                span(SPANS + group["name"], s["start"], s["end"], s["label"], s["kb_id"])
-                for s in group["spans"]
+        record["spans"] = {}
+        for group in row.get("spans") or ():
+            kind = SPANS + group["name"]
+            record["spans"][group["name"]] = [
+                span_json(kind, span["start"], span["end"], span["label"], span["kb_id"])
+                for span in group["spans"]
             ]
-            for group in row.get("spans") or ()
-        }
     if row.get("sent_starts"):
-        record["sents"] = [{"start": starts[a], "end": ends[b - 1]} for a, b in _sentences(row)]
+        record["sents"] = [
+            {"start": starts[start], "end": ends[end - 1]} for start, end in _sentences(row)
+        ]
     if row.get("cats"):
         record["cats"] = {category["label"]: category["value"] for category in row["cats"]}
     return record
 
 
 def _sentences(row: Row) -> list[tuple[int, int]]:
-    starts = [i for i, start in enumerate(row.get("sent_starts") or ()) if start and i]
+    """Return each sentence's start and end in tokens. A row without marks is one sentence."""
+    starts = [i for i, start in enumerate(row.get("sent_starts") or ()) if start and i > 0]
     return list(pairwise([0, *starts, len(row["words"])]))
 
 
-def _conllu(rows: Iterator[Row], stream: IO[bytes]) -> None:
+def _write_conllu(rows: Iterator[Row], stream: IO[bytes]) -> None:
     for row in rows:
         lines = [f"# newdoc id = {' '.join(row['id'].split())}" if row.get("id") else "# newdoc"]
         for start, end in _sentences(row):
@@ -188,19 +238,24 @@ def _conllu(rows: Iterator[Row], stream: IO[bytes]) -> None:
             ]
             text = joined([row["words"][i] for i in kept], spaces)
             lines.append(f"# text = {' '.join(text.split())}")
-            lines += [_word(row, i, numbers, space) for i, space in zip(kept, spaces, strict=True)]
+            lines += [
+                _word_line(row, i, numbers, space) for i, space in zip(kept, spaces, strict=True)
+            ]
             lines.append("")
         stream.write("\n".join([*lines, ""]).encode())
 
 
-def _word(row: Row, index: int, numbers: dict[int, int], space: bool) -> str:
+def _word_line(row: Row, index: int, numbers: dict[int, int], space: bool) -> str:
+    """Return a word's line of CoNLL-U. `numbers` maps the sentence's token indices to their ids."""
+
     def value(column: str) -> Any:
         return row[column][index] if row.get(column) else None
 
     head = 0 if value("heads") == index else numbers.get(value("heads"))
     dep = "root" if value("deps") == "ROOT" else value("deps")
     misc = [] if space else ["SpaceAfter=No"]
-    misc += [f"name={escaped(value('ents') or '_')}"] if row.get("ents") else []
+    if row.get("ents"):
+        misc.append(f"name={escaped(value('ents') or '_')}")
     fields = [numbers[index], *map(value, ("words", "lemmas", "pos", "tags", "morphs"))]
     fields += [head, dep, None, "|".join(misc)]
     return "\t".join(
