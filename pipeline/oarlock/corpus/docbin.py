@@ -19,16 +19,21 @@ from oarlock.errors import InputError
 
 BATCH_DOCS = 100
 MOST_STRINGS = 50_000
-"""After this many, words are forgotten. One that comes again is then stored again."""
+"""A vocabulary of this many strings is replaced. A word that comes again is then stored again."""
 _BYTES = ("tokens", "spaces", "lengths")
 _LISTS = ("strings", "cats", "flags", "span_groups", "user_data")
+_EMPTY_MAP = b"\x80"
 _MAP, _BIN, _ARRAY = b"\xdf", b"\xc6", b"\xdd"
 """msgpack's marks, each followed by a size in four bytes."""
 
 
 def write_docbin(rows: Iterable[Row], stream: IO[bytes]) -> None:
-    """The file is one msgpack map. Each of its values waits in a temporary file of its own."""
-    empty, sizes = DocBin(), dict.fromkeys([*_BYTES, *_LISTS], 0)
+    """Write the rows to the stream as a `.spacy` file.
+
+    The file is one msgpack map. Each of its values waits in a temporary file of its own.
+    """
+    empty = DocBin()
+    sizes = dict.fromkeys([*_BYTES, *_LISTS], 0)
     with ExitStack() as stack:
         spools = {name: stack.enter_context(TemporaryFile()) for name in sizes}
         for name, value in _fields(iter(rows), empty.attrs):
@@ -51,16 +56,21 @@ def write_docbin(rows: Iterable[Row], stream: IO[bytes]) -> None:
 
 
 def _items(values: list[Any]) -> bytes:
-    """Packed one after another: an array without its header."""
-    return srsly.msgpack_dumps(values)[
-        1 if len(values) < 16 else 3 if len(values) < 1 << 16 else 5 :
-    ]
+    """Return the values packed one after another, which is a msgpack array without its header."""
+    if len(values) < 16:
+        header_bytes = 1
+    elif len(values) < 1 << 16:
+        header_bytes = 3
+    else:
+        header_bytes = 5
+    return srsly.msgpack_dumps(values)[header_bytes:]
 
 
 def _fields(rows: Iterator[Row], attrs: list[Any]) -> Iterator[tuple[str, Any]]:
-    while first := list(islice(rows, BATCH_DOCS)):
+    """Yield each field's name with the next portion of its value, a batch of rows at a time."""
+    while batch := list(islice(rows, BATCH_DOCS)):
         # A row without norms means the words in lower case.
-        vocab, batch = Vocab(lex_attr_getters={NORM: str.lower}), first
+        vocab = Vocab(lex_attr_getters={NORM: str.lower})
         no_spans = to_doc(vocab, {"words": []}).spans.to_bytes()
         while batch:
             docs = [to_doc(vocab, row) for row in batch]
@@ -70,6 +80,8 @@ def _fields(rows: Iterator[Row], attrs: list[Any]) -> Iterator[tuple[str, Any]]:
             yield "cats", [doc.cats for doc in docs]
             yield "flags", [{"has_unknown_spaces": doc.has_unknown_spaces} for doc in docs]
             yield "span_groups", [doc.spans.to_bytes() if doc.spans else no_spans for doc in docs]
-            yield "user_data", [row.get("user_data") or b"\x80" for row in batch]
-            batch = list(islice(rows, BATCH_DOCS)) if len(vocab.strings) < MOST_STRINGS else []
+            yield "user_data", [row.get("user_data") or _EMPTY_MAP for row in batch]
+            if len(vocab.strings) >= MOST_STRINGS:
+                break
+            batch = list(islice(rows, BATCH_DOCS))
         yield "strings", list(vocab.strings)

@@ -27,6 +27,7 @@ remember_msgpack_hooks()
 
 
 def to_doc(vocab: Vocab, row: Row) -> Doc:
+    """Return a row as a Doc, with all of its annotation."""
     doc = Doc(vocab, words=row["words"], spaces=row.get("spaces"))
     add = vocab.strings.add
     columns: dict[str, numpy.ndarray] = {}
@@ -49,14 +50,17 @@ def to_doc(vocab: Vocab, row: Row) -> Doc:
         attrs = srsly.msgpack_loads(group["attrs"]) if group.get("attrs") else {}
         doc.spans[group["name"]] = SpanGroup(doc, name=group["name"], attrs=attrs, spans=spans)
     cats = row.get("cats") or ()
-    doc.cats = cats if isinstance(cats, dict) else {one["label"]: one["value"] for one in cats}
+    doc.cats = cats if isinstance(cats, dict) else {cat["label"]: cat["value"] for cat in cats}
     if row.get("user_data"):
         doc.user_data.update(srsly.msgpack_loads(row["user_data"], use_list=False))
     return doc
 
 
 def blank_of(nlp: Language, row: Row) -> Doc:
-    """The Doc to predict on. As in spaCy's reader, words without known spaces stay as they are."""
+    """Return the Doc to predict on, which has no annotation.
+
+    The text is tokenized afresh. As in spaCy's reader, words without known spaces stay as they are.
+    """
     if row.get("spaces") is None:
         return Doc(nlp.vocab, words=row["words"], spaces=[True] * len(row["words"]))
     spaced = zip(row["words"], row["spaces"], strict=True)
@@ -77,6 +81,7 @@ def _signed(values: Sequence[int]) -> numpy.ndarray:
 
 
 def to_row(doc: Doc) -> Row:
+    """Return a Doc as a row, without the columns that it has no annotation for."""
     names = ["ORTH", "SPACY", "ENT_IOB", "ENT_TYPE", "MORPH", "HEAD", "SENT_START"]
     names += _STRING_ATTRIBUTES.values()
     array = doc.to_array(names)  # type: ignore[arg-type]
@@ -91,9 +96,11 @@ def to_row(doc: Doc) -> Row:
         row["spaces"] = list(map(bool, keys["SPACY"]))
         row["text"] = joined(words, row["spaces"])
     for column, attribute in {**_STRING_ATTRIBUTES, "morphs": "MORPH"}.items():
-        if attribute == "NORM":  # Early spaCy 3 saved these without their strings.
-            norms = zip(keys[attribute], words, strict=True)
-            row[column] = [(strings[k] if k in strings else w.lower()) or None for k, w in norms]
+        if attribute == "NORM":  # Early spaCy 3 saved norms without their strings.
+            row[column] = [
+                (strings[key] if key in strings else word.lower()) or None
+                for key, word in zip(keys[attribute], words, strict=True)
+            ]
         elif any(keys[attribute]):
             row[column] = [strings[key] if key else None for key in keys[attribute]]
     if not any(row["norms"]) or row["norms"] == [word.lower() for word in words]:
@@ -109,6 +116,7 @@ def to_row(doc: Doc) -> Row:
             start > 0 if start else None for start in signed["SENT_START"].tolist()
         ]
     if any(keys["ENT_IOB"]):
+        # spaCy's codes are 0 for unknown, 1 for I, 2 for O and 3 for B.
         row["ents"] = [
             (None, f"I-{strings[label]}", "O", f"B-{strings[label]}")[iob]
             for iob, label in zip(keys["ENT_IOB"], keys["ENT_TYPE"], strict=True)
@@ -116,8 +124,11 @@ def to_row(doc: Doc) -> Row:
     if doc.spans:
         row["spans"] = [_group(name, group) for name, group in doc.spans.items()]
     if doc.cats:
-        cats = doc.cats.items()
-        row["cats"] = [{"label": k, "value": float(v)} for k, v in cats if v is not None]
+        row["cats"] = [
+            {"label": label, "value": float(value)}
+            for label, value in doc.cats.items()
+            if value is not None
+        ]
     if doc.user_data:
         row["user_data"] = srsly.msgpack_dumps(doc.user_data)
     return row

@@ -19,15 +19,19 @@ from oarlock.storage.location import Location, version_of
 
 MANIFEST_FILE = "_manifest.json"
 PROBLEMS_FILE = "_problems.jsonl"
+_GOLD_BATCH_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """A finished corpus: its folder, and the manifest that lists its parts and counts."""
+
     root: Location
     manifest: dict[str, Any]
 
     @classmethod
     def open(cls, root: Location) -> "Corpus":
+        """Return the corpus that was last committed in a folder, or raise an `InputError`."""
         manifest = commits.latest(root, CORPUS)
         if manifest is None:
             raise InputError(f"{root} is not a finished corpus. Make it with `oarlock preprocess`.")
@@ -35,25 +39,28 @@ class Corpus:
 
     @property
     def docs(self) -> int:
+        """The number of documents."""
         return self.manifest["docs"]
 
     @property
     def tokens(self) -> int:
+        """The number of tokens in all documents."""
         return self.manifest["tokens"]
 
     @property
     def fingerprint(self) -> str:
-        """Of the documents and their order, whatever files they came from."""
+        """The fingerprint of the documents and their order, whatever files they came from."""
         return self.manifest["fingerprint"]
 
     @property
     def parts(self) -> list[Location]:
+        """The Parquet files, in the order of their documents."""
         return [self.root / part["name"] for part in self.manifest["parts"]]
 
     def tables(
         self, columns: Sequence[str] = DOC_COLUMNS, start: int = 0, stop: int | None = None
     ) -> Iterator[pa.Table]:
-        """The rows from `start` to `stop`, a row group at a time."""
+        """Yield the rows from `start` to `stop` as Arrow tables, a row group at a time."""
         stop = self.docs if stop is None else stop
         offset = 0
         for part in self.manifest["parts"]:
@@ -64,38 +71,42 @@ class Corpus:
     def rows(
         self, columns: Sequence[str] = DOC_COLUMNS, start: int = 0, stop: int | None = None
     ) -> Iterator[Row]:
+        """Yield the rows from `start` to `stop` as dicts. A column that is null may be absent."""
         for table in self.tables(columns, start, stop):
             yield from to_rows(table)
 
     def gold_rows(self, columns: Sequence[str], start: int, stop: int) -> Iterator[Row]:
-        """For `to_doc` alone: `cats` is a dict, which is made several times as fast as a list."""
-        for whole in self.tables(columns, start, stop):
-            for batch in whole.to_batches(max(len(whole) * (1 << 18) // max(whole.nbytes, 1), 1)):
-                rows, cats = to_rows(batch.drop_columns("cats")), batch["cats"]
+        """Yield rows that are meant only for `to_doc`.
+
+        Their `cats` is a dict, which is made several times as fast as a list.
+        """
+        for table in self.tables(columns, start, stop):
+            batch_rows = max(len(table) * _GOLD_BATCH_BYTES // max(table.nbytes, 1), 1)
+            for batch in table.to_batches(batch_rows):
+                rows = to_rows(batch.drop_columns("cats"))
+                cats = batch["cats"]
                 if cats.null_count < len(cats):
-                    names = cats.flatten().field("label").dictionary_encode()
-                    labels = map(
-                        names.dictionary.to_pylist().__getitem__, names.indices.to_numpy().tolist()
-                    )
-                    pairs = zip(
-                        labels, cats.flatten().field("value").to_numpy().tolist(), strict=True
-                    )
+                    pairs = _labels_and_values(cats)
                     for row, count in zip(rows, cats.value_lengths().to_pylist(), strict=True):
                         row["cats"] = dict(islice(pairs, count or 0))
                 yield from rows
 
     def take(self, positions: numpy.ndarray, columns: Sequence[str]) -> pa.Table:
-        """The rows at some positions, in the order of those."""
-        order, start = positions.argsort(kind="stable"), 0
-        wanted, found = positions[order], []
+        """Return the rows at the given positions, in the order in which those are given."""
+        order = positions.argsort(kind="stable")
+        wanted = positions[order]
+        taken = []
+        start = 0
         for table in self.tables(columns):
             first, last = wanted.searchsorted([start, start + len(table)])
-            found.append(table.take(wanted[first:last] - start))
+            taken.append(table.take(wanted[first:last] - start))
             start += len(table)
-        return pa.concat_tables(found).take(order.argsort())
+        return pa.concat_tables(taken).take(order.argsort())
 
     def text_hashes(self) -> numpy.ndarray:
-        return numpy.concatenate([t["text_hash"].to_numpy() for t in self.tables(["text_hash"])])
+        """Return the hash of each document's text, in order."""
+        tables = self.tables(["text_hash"])
+        return numpy.concatenate([table["text_hash"].to_numpy() for table in tables])
 
     def copies_in(self, other: "Corpus") -> int:
         """Return how many of these documents have a text that the other corpus has too."""
@@ -116,7 +127,10 @@ class Corpus:
             ) from None
 
     def is_whole(self) -> bool:
-        """A part that may have changed since it was written is read through."""
+        """Say whether every part is there and undamaged.
+
+        Only a part that may have changed since it was written is read through.
+        """
         try:
             for part, file in zip(self.manifest["parts"], self.parts, strict=True):
                 if (version_of(file.info()) or "") != part.get("version"):
@@ -128,9 +142,20 @@ class Corpus:
         return True
 
 
+def _labels_and_values(cats: pa.ListArray) -> Iterator[tuple[str, float]]:
+    """Return the categories of all rows in order. Each distinct label becomes a string once."""
+    categories = cats.flatten()
+    encoded = categories.field("label").dictionary_encode()
+    names = encoded.dictionary.to_pylist()
+    labels = map(names.__getitem__, encoded.indices.to_numpy().tolist())
+    values = categories.field("value").to_numpy().tolist()
+    return zip(labels, values, strict=True)
+
+
 def row_range(
     file: pq.ParquetFile, start: int, stop: int, columns: Sequence[str] | None = None
 ) -> Iterator[pa.Table]:
+    """Yield a Parquet file's rows from `start` to `stop`, reading only their row groups."""
     offset = 0
     for index in range(file.num_row_groups):
         size = file.metadata.row_group(index).num_rows
@@ -141,17 +166,20 @@ def row_range(
 
 
 def to_rows(table: pa.Table | pa.RecordBatch) -> list[Row]:
-    """Rows without the columns that are null throughout, which are most."""
+    """Return the rows as dicts, without the columns that are null throughout, as most are."""
     used = [name for name in table.column_names if table[name].null_count < len(table)]
     return table.select(used).to_pylist()
 
 
 def is_corpus(root: Location) -> bool:
+    """Say whether a folder holds a committed corpus."""
     return commits.kind_of(root) == CORPUS.kind
 
 
 @dataclass
 class Counts:
+    """The totals of some documents, which add up to those in a corpus's manifest."""
+
     docs: int = 0
     tokens: int = 0
     annotated: Counter[str] = field(default_factory=Counter)
@@ -159,11 +187,11 @@ class Counts:
     labels: Counter[tuple[str, str]] = field(default_factory=Counter)
     parsed_tokens: int = 0
     pieces: int = 0
-    """Documents that were split off longer ones."""
+    """The number of excerpts, which are the parts of documents that were split."""
     source_texts: int = 0
     """A sum of hashes of the real texts, which the corpus's fingerprint leaves out."""
     not_exclusive: int = 0
-    """Documents with categories, of which not exactly one applies."""
+    """The number of documents that have categories, of which not exactly one applies."""
 
     def __iadd__(self, other: "Counts") -> "Counts":
         for name, value in vars(other).items():
@@ -174,6 +202,7 @@ class Counts:
         return self
 
     def as_manifest(self) -> dict[str, Any]:
+        """Return the counts in the form that a manifest stores."""
         labels: dict[str, dict[str, int]] = {}
         for (kind, label), count in sorted(self.labels.items()):
             labels.setdefault(kind, {})[label] = count
@@ -192,7 +221,9 @@ class Counts:
 
 
 def count(table: pa.Table) -> Counts:
-    counts = Counts(len(table), pc.sum(pc.list_value_length(table["words"])).as_py() or 0)
+    """Count the documents, tokens, annotations and labels in a table of corpus rows."""
+    tokens = pc.sum(pc.list_value_length(table["words"])).as_py() or 0
+    counts = Counts(docs=len(table), tokens=tokens)
     counts.annotated.update({kind: len(table) - table[kind].null_count for kind in ANNOTATIONS})
     for kind in ("ents", "tags", "pos", "deps"):
         for label, number in _tally(pc.list_flatten(table[kind])):
@@ -203,7 +234,7 @@ def count(table: pa.Table) -> Counts:
     counts.parsed_tokens = pc.count(pc.list_flatten(table["deps"])).as_py()
     counts.pieces = len(table) - table["document_hash"].null_count
     counts.source_texts = sum(
-        hash_of(t.encode()) for t in table["source_text"].drop_null().to_pylist()
+        hash_of(text.encode()) for text in table["source_text"].drop_null().to_pylist()
     )
 
     groups = pc.list_flatten(table["spans"])
@@ -219,11 +250,12 @@ def count(table: pa.Table) -> Counts:
     names = pc.struct_field(values, "label")
     counts.labels.update({("cats", label): 0 for label, _ in _tally(names)})
     counts.labels.update({("cats", label): n for label, n in _tally(names.filter(applies))})
-    owners = _tally(pc.list_parent_indices(cats).filter(applies))
-    counts.not_exclusive = counts.annotated["cats"] - sum(number == 1 for _, number in owners)
+    applying_per_doc = [n for _, n in _tally(pc.list_parent_indices(cats).filter(applies))]
+    counts.not_exclusive = counts.annotated["cats"] - applying_per_doc.count(1)
     return counts
 
 
 def _tally(values: pa.Array | pa.ChunkedArray) -> list[tuple[Any, int]]:
-    found = pc.value_counts(values.drop_null())
-    return list(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True))
+    """Return each distinct value other than null, with how often it occurs."""
+    tally = pc.value_counts(values.drop_null())
+    return list(zip(tally.field(0).to_pylist(), tally.field(1).to_pylist(), strict=True))

@@ -5,14 +5,16 @@ from typing import NamedTuple
 from oarlock.corpus.schema import Row, entities, hash_of, offsets
 
 ENTS, CATS, SPANS = "ents", "cats", "spans."
-"""Kinds of mark. The last is followed by the name of a group."""
+"""These are the kinds of mark. `SPANS` is followed by the name of a span group."""
 MARK_COLUMNS = ["text", "words", "spaces", "ents", "spans", "cats", "predictions"]
 
 
 class Mark(NamedTuple):
+    """One entity, span or category of a document."""
+
     kind: str
     start: int
-    """In characters. A category has 0 here and as its end."""
+    """Offsets count characters. A category has 0 as its start and its end."""
     end: int
     label: str
     score: float | None = None
@@ -20,27 +22,40 @@ class Mark(NamedTuple):
 
 
 def marks_of(row: Row) -> list[Mark]:
+    """Return a row's predictions if it has that column, and otherwise its annotation.
+
+    Of the annotation, empty spans and categories below 0.5 are left out.
+    """
     if row.get("predictions") is not None:
-        return [Mark(**one) for one in row["predictions"]]
-    placed = [(ENTS, *entity) for entity in entities(row.get("ents") or [])]
+        return [Mark(**prediction) for prediction in row["predictions"]]
+    in_tokens = [(ENTS, *entity) for entity in entities(row.get("ents") or [])]
     for group in row.get("spans") or ():
-        placed += [
-            (SPANS + group["name"], s["start"], s["end"], s["label"]) for s in group["spans"]
+        in_tokens += [
+            (SPANS + group["name"], span["start"], span["end"], span["label"])
+            for span in group["spans"]
         ]
-    starts, ends = offsets(row) if placed else ([], [])
-    marks = [Mark(kind, starts[a], ends[b - 1], label) for kind, a, b, label in placed if a < b]
-    chosen = (one["label"] for one in row.get("cats") or () if one["value"] >= 0.5)
-    return marks + [Mark(CATS, 0, 0, label) for label in chosen]
+    marks = []
+    if in_tokens:
+        starts, ends = offsets(row)
+        for kind, start, end, label in in_tokens:
+            if start < end:
+                marks.append(Mark(kind, starts[start], ends[end - 1], label))
+    for category in row.get("cats") or ():
+        if category["value"] >= 0.5:
+            marks.append(Mark(CATS, 0, 0, category["label"]))
+    return marks
 
 
 def span_marks(marks: list[Mark]) -> list[Mark]:
-    """The entities and spans. One that is both comes once."""
-    found = {mark[1:4]: mark for mark in reversed(marks) if mark.kind != CATS}
-    return [found[place] for place in sorted(found)]
+    """Return the entities and spans in text order. Of those that are alike, the first is kept."""
+    distinct = {
+        (mark.start, mark.end, mark.label): mark for mark in reversed(marks) if mark.kind != CATS
+    }
+    return [distinct[key] for key in sorted(distinct)]
 
 
 def phrase_of(text: str) -> str:
-    """What mentions of one name have in common, however they are spaced or capitalised."""
+    """Return the text without its spacing and case, so that mentions of one name are equal."""
     return "".join(text.split()).casefold()
 
 

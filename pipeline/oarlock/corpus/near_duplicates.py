@@ -1,4 +1,4 @@
-"""Texts of one corpus that are nearly those of another, by MinHash of their runs of characters."""
+"""Texts of one corpus that are nearly those of another, by MinHash of their character n-grams."""
 
 import re
 from collections.abc import Iterator
@@ -10,13 +10,13 @@ import numpy
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
 
-RUN = 4
+NGRAM_LENGTH = 4
 SIMILAR = 0.7
-"""The share of their runs that two texts have in common, from which on they are twins."""
+"""Two texts are near duplicates if they have at least this fraction of their n-grams in common."""
 BANDS, ROWS = 16, 4
 """Texts are compared if all hashes of one band agree. At `SIMILAR`, 99% of pairs are."""
 BLOCK_DOCS = 20_000
-RIVALS = 3
+CANDIDATES_PER_BAND = 3
 """Of the texts of a block that agree with another in a band, this many are compared with it."""
 _NOT_LETTERS = re.compile(r"[\W_]+")
 _FACTORS = numpy.random.default_rng(0).integers(1 << 32, size=BANDS * ROWS, dtype="uint32") | 1
@@ -25,7 +25,11 @@ _MIXER = numpy.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(frozen=True)
 class NearDuplicates:
-    """For each document that has one: its position, its nearest twin's, and their similarity."""
+    """The documents that have a near duplicate in the other corpus.
+
+    The arrays hold each such document's position, the position of its nearest duplicate, and the
+    similarity of the two.
+    """
 
     positions: numpy.ndarray
     others: numpy.ndarray
@@ -33,73 +37,90 @@ class NearDuplicates:
 
 
 def find_near_duplicates(test: Corpus, train: Corpus) -> NearDuplicates:
-    """Each text is hashed once. The hashes of `test` wait on disk for each block of `train`."""
-    others, agreed = numpy.zeros(test.docs, "int64"), numpy.zeros(test.docs, "uint8")
+    """Find the documents of `test` that have a near duplicate in `train`.
+
+    Each text is hashed once. The signatures of `test` wait on disk, and are read again for each
+    block of `train`.
+    """
+    nearest = numpy.zeros(test.docs, "int64")
+    most_equal = numpy.zeros(test.docs, "uint8")
     with (
-        log.phase("Looking for near twins", test.docs + train.docs, "documents") as shown,
+        log.phase("Looking for near twins", test.docs + train.docs, "documents") as progress,
         TemporaryFile() as spool,
     ):
-        starts = []
-        for start, block in _blocks(test, shown):
-            numpy.save(spool, block)
-            starts.append(start)
-        for first, known in _blocks(train, shown):
-            keys = _keys(known)
+        test_starts = []
+        for test_start, test_block in _blocks(test, progress):
+            numpy.save(spool, test_block)
+            test_starts.append(test_start)
+        for train_start, train_block in _blocks(train, progress):
+            keys = _band_keys(train_block)
             order = keys.argsort(axis=1, kind="stable")
             keys = numpy.take_along_axis(keys, order, axis=1)
             spool.seek(0)
-            for start in starts:
-                block = numpy.load(spool)
-                for own, other in _candidates(_keys(block), keys, order):
-                    equal = (block[own] == known[other]).sum(axis=1)
-                    nearer = equal > agreed[start + own]
-                    at = start + own[nearer]
-                    others[at], agreed[at] = first + other[nearer], equal[nearer]
-    found = numpy.flatnonzero(agreed >= SIMILAR * BANDS * ROWS)
-    return NearDuplicates(found, others[found], agreed[found] / (BANDS * ROWS))
+            for test_start in test_starts:
+                test_block = numpy.load(spool)
+                for in_test, in_train in _candidates(_band_keys(test_block), keys, order):
+                    equal = (test_block[in_test] == train_block[in_train]).sum(axis=1)
+                    is_nearer = equal > most_equal[test_start + in_test]
+                    improved = test_start + in_test[is_nearer]
+                    nearest[improved] = train_start + in_train[is_nearer]
+                    most_equal[improved] = equal[is_nearer]
+    positions = numpy.flatnonzero(most_equal >= SIMILAR * BANDS * ROWS)
+    return NearDuplicates(positions, nearest[positions], most_equal[positions] / (BANDS * ROWS))
 
 
 def _candidates(
-    keys: numpy.ndarray, ordered: numpy.ndarray, order: numpy.ndarray
+    test_keys: numpy.ndarray, sorted_train_keys: numpy.ndarray, train_order: numpy.ndarray
 ) -> Iterator[tuple[numpy.ndarray, numpy.ndarray]]:
-    for wanted, known, places in zip(keys, ordered, order, strict=True):
-        own, at = numpy.arange(len(wanted)), known.searchsorted(wanted)
-        for _ in range(RIVALS):
-            fits = (at < len(known)) & (known.take(at, mode="clip") == wanted[own])
-            yield (own := own[fits]), places[at[fits]]
-            at = at[fits] + 1
+    """Yield the pairs of texts that agree in a band, as positions in the test and train blocks."""
+    for wanted, known, order in zip(test_keys, sorted_train_keys, train_order, strict=True):
+        in_test = numpy.arange(len(wanted))
+        at = known.searchsorted(wanted)
+        for _ in range(CANDIDATES_PER_BAND):
+            agrees = (at < len(known)) & (known.take(at, mode="clip") == wanted[in_test])
+            in_test = in_test[agrees]
+            yield in_test, order[at[agrees]]
+            at = at[agrees] + 1
 
 
-def _blocks(corpus: Corpus, shown: log.Phase) -> Iterator[tuple[int, numpy.ndarray]]:
-    start, held = 0, list[numpy.ndarray]()
+def _blocks(corpus: Corpus, progress: log.Phase) -> Iterator[tuple[int, numpy.ndarray]]:
+    """Yield the signatures in blocks, each with the position of its first document."""
+    start = 0
+    held: list[numpy.ndarray] = []
     for table in corpus.tables(["text"]):
-        step = max(len(table) * 50_000 // max(table.nbytes, 1), 1)  # What fits in the cache.
+        step = max(len(table) * 50_000 // max(table.nbytes, 1), 1)  # This much fits in the cache.
         for batch in table.to_batches(step):
             held.append(_signatures(batch["text"].to_pylist()))
-            shown.done += len(batch)
+            progress.done += len(batch)
         if (count := sum(map(len, held))) >= BLOCK_DOCS:
             yield start, numpy.concatenate(held)
-            start, held = start + count, []
+            start += count
+            held = []
     if held:
         yield start, numpy.concatenate(held)
 
 
 def _signatures(texts: list[str]) -> numpy.ndarray:
-    plain = [(_NOT_LETTERS.sub(" ", text.casefold()).strip() or text).ljust(RUN) for text in texts]
+    """Return a row of MinHash values for each text, ignoring its case and punctuation."""
+    plain = [
+        (_NOT_LETTERS.sub(" ", text.casefold()).strip() or text).ljust(NGRAM_LENGTH)
+        for text in texts
+    ]
     points = numpy.frombuffer("".join(plain).encode("utf-32-le"), "uint32").astype("uint64")
-    runs = numpy.zeros(len(points), "uint64")
-    for shift in range(RUN):
-        runs = (runs + numpy.roll(points, -shift)) * _MIXER
+    ngrams = numpy.zeros(len(points), "uint64")
+    for shift in range(NGRAM_LENGTH):
+        ngrams = (ngrams + numpy.roll(points, -shift)) * _MIXER
     ends = numpy.cumsum(list(map(len, plain)))
-    # The last runs of a text would reach into the next.
-    runs = numpy.delete(runs, (ends[:, None] - numpy.arange(1, RUN)).ravel())
-    starts = numpy.concatenate([[0], ends[:-1]]) - (RUN - 1) * numpy.arange(len(plain))
-    hashes = (((runs ^ (runs >> 29)) * _MIXER) >> 32).astype("uint32")
+    # The last n-grams of a text would reach into the next.
+    ngrams = numpy.delete(ngrams, (ends[:, None] - numpy.arange(1, NGRAM_LENGTH)).ravel())
+    starts = numpy.concatenate([[0], ends[:-1]]) - (NGRAM_LENGTH - 1) * numpy.arange(len(plain))
+    hashes = (((ngrams ^ (ngrams >> 29)) * _MIXER) >> 32).astype("uint32")
     lowest = [numpy.minimum.reduceat(hashes * factor, starts) for factor in _FACTORS]
     return numpy.stack(lowest, axis=1)
 
 
-def _keys(signatures: numpy.ndarray) -> numpy.ndarray:
+def _band_keys(signatures: numpy.ndarray) -> numpy.ndarray:
+    """Return one key for each band and text, mixed from the band's hashes."""
     keys = numpy.zeros((BANDS, len(signatures)), "uint64")
     for row in range(ROWS):
         keys = (keys + signatures[:, row::ROWS].T) * _MIXER

@@ -32,6 +32,7 @@ def create_reader(
     limit: int = 0,
     augmenter: Callable | None = None,
 ) -> Callable[[Language], Iterable[Example]]:
+    """Return a reader of the corpus at `path`, with the options of `spacy.Corpus.v1`."""
     if path is None:
         raise InputError("The corpus has no path. Set --paths.train and --paths.dev.")
 
@@ -48,9 +49,15 @@ def reader_of_rows(
     limit: int = 0,
     augmenter: Callable | None = None,
 ) -> Callable[[Language], Iterable[Example]]:
+    """Return a reader that makes Examples of `rows()`, which it calls anew for each pass."""
+
     def read(nlp: Language) -> Iterator[Example]:
-        docs = (to_doc(nlp.vocab, row) for row in islice(rows(), limit if limit >= 1 else None))
+        wanted = islice(rows(), limit if limit >= 1 else None)
+        docs = (to_doc(nlp.vocab, row) for row in wanted)
         for example in examples_of(nlp, docs, gold_preproc, max_length):
-            yield from augmenter(nlp, example) if augmenter else [example]
+            if augmenter:
+                yield from augmenter(nlp, example)
+            else:
+                yield example
 
     return read

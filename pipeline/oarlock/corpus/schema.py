@@ -49,39 +49,43 @@ SCHEMA = pa.schema(
     ]
 )
 FIRST_COLUMNS = SCHEMA.names[: SCHEMA.names.index("text_hash") + 1]
-"""Those that every corpus has. Where a later one is missing, it is null throughout."""
+"""Every corpus has these columns. A later column that is missing counts as null throughout."""
 
 TOKEN_COLUMNS = SCHEMA.names[1 : SCHEMA.names.index("spans")]
 DOC_COLUMNS = SCHEMA.names[: SCHEMA.names.index("id")]
-"""What a spaCy Doc is built from."""
+"""A spaCy Doc is built from these columns."""
 ANNOTATIONS = ("ents", "spans", "cats", "tags", "pos", "morphs", "lemmas", "deps", "sent_starts")
 SPANS_KEY = "sc"
 
 
 def hash_of(data: bytes) -> int:
+    """Return a 64-bit hash that is the same in every process."""
     return int.from_bytes(blake2b(data, digest_size=8).digest(), "little")
 
 
 def entities(tags: list[str | None]) -> list[tuple[int, int, str]]:
-    """The (start, end, label) of each entity in a row's IOB2 tags."""
-    found: list[tuple[int, int, str]] = []
+    """Return the start, end and label of each entity in a row's IOB2 tags, counting tokens."""
+    spans: list[tuple[int, int, str]] = []
     for index, tag in enumerate(tags):
         if tag is None or len(tag) < 3:
             continue
-        if tag[0] == "I" and found and found[-1][1:] == (index, tag[2:]):
-            found[-1] = (found[-1][0], index + 1, tag[2:])
+        if tag[0] == "I" and spans and spans[-1][1:] == (index, tag[2:]):
+            spans[-1] = (spans[-1][0], index + 1, tag[2:])
         else:
-            found.append((index, index + 1, tag[2:]))
-    return found
+            spans.append((index, index + 1, tag[2:]))
+    return spans
 
 
 def joined(words: list[str], spaces: list[bool] | None) -> str:
+    """Return the text of the words. If `spaces` is None, a space stands between every two."""
     if spaces is None:
         return " ".join(words)
     return "".join([w + " " if space else w for w, space in zip(words, spaces, strict=True)])
 
 
 def token_starts(row: Row) -> list[int]:
+    """Return the offset in the text at which each word starts."""
+    # A word's width includes the space after it, for which True counts as 1.
     widths = map(add, map(len, row["words"]), row.get("spaces") or repeat(1))
     starts = list(accumulate(widths, initial=0))
     del starts[-1]
@@ -89,23 +93,26 @@ def token_starts(row: Row) -> list[int]:
 
 
 def offsets(row: Row) -> tuple[list[int], list[int]]:
-    """Where each word starts and ends in the text."""
+    """Return the offsets in the text at which the words start, and those at which they end."""
     starts = token_starts(row)
     return starts, list(map(add, starts, map(len, row["words"])))
 
 
 def to_batch(rows: list[Row], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:
+    """Return the rows as an Arrow batch, with nulls for the columns that a row lacks."""
     present = set().union(*rows)
-    columns = [
-        pa.array(list(map(dict.get, rows, repeat(field.name))), field.type)
-        if field.name in present
-        else pa.nulls(len(rows), field.type)
-        for field in schema
-    ]
+    columns = []
+    for field in schema:
+        if field.name in present:
+            values = list(map(dict.get, rows, repeat(field.name)))
+            columns.append(pa.array(values, field.type))
+        else:
+            columns.append(pa.nulls(len(rows), field.type))
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
 def completed(table: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """Return exactly these columns of a table, with nulls for any that it lacks."""
     for name in columns:
         if name not in table.column_names:
             field = SCHEMA.field(name)

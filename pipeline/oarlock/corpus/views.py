@@ -14,14 +14,19 @@ from oarlock.corpus.schema import DOC_COLUMNS, TOKEN_COLUMNS, Row, joined
 SOURCE_COLUMNS = ["source_text", "source_starts"]
 _UNSPACED = "\u0e00-\u0e7f\u3001-\u30ff\u3400-\u9fff\uff01-\uff60"
 _IS_UNSPACED = re.compile(f"[{_UNSPACED}]")
-"""Thai, Chinese and Japanese, which are written without spaces."""
+"""This matches Thai, Chinese and Japanese, which are written without spaces."""
 
 
 def note_source(row: Row, text: str, forms: Sequence[str | None]) -> None:
-    """Keep a record's real text. `forms` has None for each further word of a multiword token."""
+    """Keep a record's real text in its row, with the offset at which each word starts there.
+
+    `forms` has None for each further word of a multiword token. Nothing is kept if the forms do not
+    spell the text, or if the row's words and spaces already do.
+    """
     if text == joined(row["words"], row.get("spaces")) and "spaces" in row:
         return
-    starts, position, start = [], 0, 0
+    starts = []
+    position = start = 0
     for form in forms:
         if form is not None:
             start = text.find(form, position)
@@ -34,104 +39,127 @@ def note_source(row: Row, text: str, forms: Sequence[str | None]) -> None:
 
 
 def note_unspaced(row: Row) -> None:
-    """Tokens of a language without spaces were not apart in their text, whatever the file shows."""
+    """Keep the real text of a row that is mostly in a language without spaces.
+
+    Such tokens were not apart in their text, whatever the file shows.
+    """
     words = row["words"]
-    marked = [bool(_IS_UNSPACED.search(word)) for word in words]
-    if 2 * sum(marked) > len(words):
-        spaces = [
-            not (one or other) for one, other in zip(marked, [*marked[1:], True], strict=True)
-        ]
+    unspaced = [bool(_IS_UNSPACED.search(word)) for word in words]
+    if 2 * sum(unspaced) > len(words):
+        neighbours = zip(unspaced, [*unspaced[1:], True], strict=True)
+        spaces = [not (left or right) for left, right in neighbours]
         note_source(row, joined(words, spaces), words)
 
 
 def in_real_text(row: Row) -> Row:
-    """The words of a multiword token become one, which is annotated as the one that heads them."""
+    """Return the row with the words and spaces of its real text, if it has kept one.
+
+    The words of a multiword token become one, which is annotated as the word that heads them.
+    """
     if not (text := row.get("source_text")):
         return row
-    groups = [
-        list(run) for _, run in groupby(range(len(row["words"])), row["source_starts"].__getitem__)
-    ]
-    place = {word: number for number, group in enumerate(groups) for word in group}
+    # Each group holds the words of one real token, which all have the same start.
+    by_start = groupby(range(len(row["words"])), row["source_starts"].__getitem__)
+    groups = [list(words) for _, words in by_start]
+    token_of = {word: token for token, group in enumerate(groups) for word in group}
     heads = row.get("heads")
 
     def depth(word: int) -> int:
         steps = 0
         while heads and heads[word] not in (None, word):
-            word, steps = heads[word], steps + 1
+            word = heads[word]
+            steps += 1
         return steps
 
-    chosen = [min(group, key=depth) if group[1:] else group[0] for group in groups]
-    real = {
-        **row,
-        **{name: [row[name][at] for at in chosen] for name in TOKEN_COLUMNS if row.get(name)},
-    }
+    head_words = [min(group, key=depth) if group[1:] else group[0] for group in groups]
+    real = dict(row)
+    for name in TOKEN_COLUMNS:
+        if row.get(name):
+            real[name] = [row[name][word] for word in head_words]
     starts = [row["source_starts"][group[0]] for group in groups]
-    pieces = [text[a:b] for a, b in zip(starts, [*starts[1:], len(text)], strict=True)]
-    real["words"] = [piece.rstrip() for piece in pieces]
-    real["spaces"] = [piece != piece.rstrip() for piece in pieces]
+    ends = [*starts[1:], len(text)]
+    spaced_tokens = [text[start:end] for start, end in zip(starts, ends, strict=True)]
+    real["words"] = [token.rstrip() for token in spaced_tokens]
+    real["spaces"] = [token != token.rstrip() for token in spaced_tokens]
     real["text"] = joined(real["words"], real["spaces"])
     if heads:
-        real["heads"] = [None if head is None else place[head] for head in real["heads"]]
+        real["heads"] = [None if head is None else token_of[head] for head in real["heads"]]
     if row.get("sent_starts"):
         real["sent_starts"] = [row["sent_starts"][group[0]] for group in groups]
     if (ents := row.get("ents")) and len(groups) < len(ents):
-        tags = [next((ents[at] for at in group if ents[at] != "O"), "O") for group in groups]
-        real["ents"] = [
-            f"B{tag[1:]}" if tag and tag[0] == "I" and (before or "")[2:] != tag[2:] else tag
-            for before, tag in zip([None, *tags], tags, strict=False)
-        ]
+        real["ents"] = _merged_tags(ents, groups)
     return real
 
 
+def _merged_tags(ents: list[str | None], groups: list[list[int]]) -> list[str | None]:
+    """Return for each group of words its first tag other than O, as valid IOB2."""
+    merged = []
+    previous = None
+    for group in groups:
+        tag = next((ents[word] for word in group if ents[word] != "O"), "O")
+        if tag and tag[0] == "I" and (previous or "")[2:] != tag[2:]:
+            tag = f"B{tag[1:]}"
+        merged.append(tag)
+        previous = tag
+    return merged
+
+
 def in_a_row(rows: Sequence[Row]) -> Row:
-    """Several sentences as one document. It has the first one's file and line."""
+    """Join several sentences into one document, which has the first one's file and line."""
     if len(rows) == 1:
         return rows[0]
-    run, shifts = dict(rows[0]), list(accumulate((len(row["words"]) for row in rows), initial=0))
+    document = dict(rows[0])
+    shifts = list(accumulate((len(row["words"]) for row in rows), initial=0))
     for name in TOKEN_COLUMNS:
         if any(row.get(name) for row in rows):
-            run[name] = [
-                value for row in rows for value in row.get(name) or [None] * len(row["words"])
-            ]
+            document[name] = []
+            for row in rows:
+                document[name].extend(row.get(name) or [None] * len(row["words"]))
     if all(row.get("spaces") for row in rows):
+        # A space parts the sentences, unless their language is written without spaces.
         for end, row in zip(shifts[1:-1], rows, strict=False):
-            run["spaces"][end - 1] |= not _IS_UNSPACED.match(row["words"][-1][-1:])
+            last_character = row["words"][-1][-1:]
+            if not _IS_UNSPACED.match(last_character):
+                document["spaces"][end - 1] = True
     else:
-        run["spaces"] = None
-    spans: dict[str, list[Row]] = {}
+        document["spaces"] = None
+    groups: dict[str, list[Row]] = {}
     for shift, row in zip(shifts, rows, strict=False):
         for at, head in enumerate(row.get("heads") or (), shift):
-            run["heads"][at] = None if head is None else head + shift
+            document["heads"][at] = None if head is None else head + shift
         for group in row.get("spans") or ():
-            moved = (
-                {**s, "start": s["start"] + shift, "end": s["end"] + shift} for s in group["spans"]
-            )
-            spans.setdefault(group["name"], []).extend(moved)
-    run["spans"] = [{"name": name, "spans": some} for name, some in spans.items()] or None
-    return {**run, "text": joined(run["words"], run["spaces"])}
+            moved = groups.setdefault(group["name"], [])
+            for span in group["spans"]:
+                moved.append({**span, "start": span["start"] + shift, "end": span["end"] + shift})
+    document["spans"] = [{"name": name, "spans": spans} for name, spans in groups.items()] or None
+    document["text"] = joined(document["words"], document["spaces"])
+    return document
 
 
 def in_runs(rows: Iterable[Row], lengths: Iterable[int]) -> Iterator[Row]:
+    """Join consecutive rows into documents, whose numbers of rows cycle through `lengths`."""
     stream = iter(rows)
     for length in cycle(lengths):
-        if not (run := list(islice(stream, length))):
+        sentences = list(islice(stream, length))
+        if not sentences:
             return
-        yield in_a_row(run)
+        yield in_a_row(sentences)
 
 
 def has_lone_sentences(corpus: Corpus) -> bool:
-    """Whether it marks where sentences start, and no document has a second one."""
+    """Say whether the corpus marks where sentences start, and no document has a second sentence."""
     if "sent_starts" not in corpus.manifest["annotated"]:
         return False
-    later = (
-        pc.list_flatten(pc.list_slice(t["sent_starts"], 1)) for t in corpus.tables(["sent_starts"])
-    )
-    return not any(pc.any(starts).as_py() for starts in later)
+    for table in corpus.tables(["sent_starts"]):
+        after_first_token = pc.list_flatten(pc.list_slice(table["sent_starts"], 1))
+        if pc.any(after_first_token).as_py():
+            return False
+    return True
 
 
 @dataclass(frozen=True)
 class CorpusView:
-    """What a config's `[oarlock]` section asks of the training and dev data."""
+    """A training or dev corpus in the form that a config's `[oarlock]` section asks for."""
 
     corpus: Corpus
     real_text: bool = False
@@ -140,8 +168,11 @@ class CorpusView:
 
     @classmethod
     def of(cls, corpus: Corpus, section: dict[str, Any]) -> "CorpusView":
+        """Return the view of a corpus that a config's `[oarlock]` section describes."""
         return cls(corpus, section.get("real_text", False), section.get("sentences", 1))
 
     def rows(self) -> Iterator[Row]:
-        rows = self.corpus.rows([*DOC_COLUMNS, *SOURCE_COLUMNS * self.real_text])
+        """Return the documents, in their real text and joined if the view asks for that."""
+        columns = [*DOC_COLUMNS, *SOURCE_COLUMNS] if self.real_text else DOC_COLUMNS
+        rows = self.corpus.rows(columns)
         return in_runs(map(in_real_text, rows), range(1, self.sentences + 1))
