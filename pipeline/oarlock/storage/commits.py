@@ -40,6 +40,8 @@ class LeaseHeld(InputError):
 
 @dataclass(frozen=True)
 class Format:
+    """The kind of data that a folder holds, and the version of its stored form."""
+
     kind: str
     version: int
 
@@ -50,7 +52,7 @@ TABLE = Format("table", 1)
 
 
 def latest(root: Location, expected: Format) -> dict[str, Any] | None:
-    """The body of the newest pointer, or None if nothing was committed."""
+    """Return the body of the newest pointer, or None if nothing was committed."""
     pointer = _pointer(root)
     if pointer is None:
         return None
@@ -67,6 +69,7 @@ def latest(root: Location, expected: Format) -> dict[str, Any] | None:
 
 
 def kind_of(root: Location) -> str | None:
+    """Return the kind of data that a folder holds, or None if nothing was committed."""
     pointer = _pointer(root)
     return pointer["kind"] if pointer else None
 
@@ -94,12 +97,14 @@ class Writer:
         self._sequence = 0
 
     def check(self) -> None:
+        """Raise an error unless this writer's lease is still the folder's newest."""
         if (newest := _newest_lease(self.root)) > self.generation:
             raise LeaseLost(f"Another run has taken over {self.root}, so this one stops.")
         if newest < self.generation:  # An object store that is shutting down may list nothing.
             raise ClusterError(f"The files in {self.root} are gone. Check its storage.")
 
     def commit(self, body: dict[str, Any]) -> None:
+        """Write a new pointer with this body, and delete the older pointers and leases."""
         self.check()
         self._sequence += 1
         name = f"commit-{self.generation:08}-{self._sequence:08}.json"
@@ -108,16 +113,17 @@ class Writer:
         self.check()
         self.state = body
         for other in (self.root / STATE).names():
-            if (_COMMIT.fullmatch(other) and other < name) or (
-                (lease := _LEASE.fullmatch(other)) and int(lease[1]) < self.generation
-            ):
+            lease = _LEASE.fullmatch(other)
+            is_older_lease = lease and int(lease[1]) < self.generation
+            is_older_commit = _COMMIT.fullmatch(other) and other < name
+            if is_older_commit or is_older_lease:
                 (self.root / STATE / other).remove()
 
 
 @contextmanager
 def writing(root: Location, stored: Format) -> Iterator[Writer]:
-    """Hold a folder's lease. One whose holder has died is taken over."""
-    latest(root, stored)
+    """Hold a folder's lease. A lease whose holder has died is taken over."""
+    latest(root, stored)  # This refuses a folder of another kind before it is claimed.
     try:
         generation = _claim(root)
     except OSError as error:
@@ -145,18 +151,20 @@ def _lease(root: Location, generation: int) -> Location:
 
 
 def _newest_lease(root: Location) -> int:
-    found = (_LEASE.fullmatch(name) for name in (root / STATE).names())
-    return max((int(match[1]) for match in found if match), default=0)
+    """Return the generation of the folder's newest lease, or 0 if it has none."""
+    matches = (_LEASE.fullmatch(name) for name in (root / STATE).names())
+    return max((int(match[1]) for match in matches if match), default=0)
 
 
 def _machine() -> str:
-    """Names the space in which a process id means something: containers can share a host name."""
+    """Name the space in which a process id is unique, as containers can share a host name."""
     with suppress(OSError):
         return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
     return socket.gethostname()
 
 
 def _holder() -> bytes:
+    """Return the content of a lease that this process holds."""
     started = psutil.Process().create_time()
     return orjson.dumps(
         {"machine": _machine(), "pid": os.getpid(), "started": started, "renewed": time.time()}
@@ -164,6 +172,7 @@ def _holder() -> bytes:
 
 
 def _claim(root: Location) -> int:
+    """Wait until the folder is free, take the next lease, and return its generation."""
     while True:
         generation = _newest_lease(root)
         if generation:

@@ -13,11 +13,13 @@ META = "meta.json"
 
 
 def fingerprint(*values: Any) -> str:
+    """Return a short hash of the values as JSON. The order of a dict's keys has no effect."""
     data = orjson.dumps(values, option=orjson.OPT_SORT_KEYS, default=str)
     return hashlib.sha256(data).hexdigest()[:20]
 
 
 def digest(file: Location) -> str:
+    """Return the SHA-256 of a file."""
     with file.open() as stream:
         return stream_digest(stream)
 
@@ -28,22 +30,33 @@ def stream_digest(stream: Any) -> str:
 
 
 def folder_fingerprint(folder: Location) -> str:
-    """Of a model, by content, so that a copy has the same one. `stamp` does not change it."""
-    digests = ((name, name == META and _unstamped(folder)) for name in folder.files())
-    return fingerprint([(name, known or digest(folder / name)) for name, known in digests])
+    """Return a fingerprint of a model's content, so that a copy has the same one.
+
+    `stamp` does not change it.
+    """
+    digests = []
+    for name in folder.files():
+        original = _digest_before_stamp(folder) if name == META else None
+        digests.append((name, original or digest(folder / name)))
+    return fingerprint(digests)
 
 
 def stamp(model: Location, meta: dict[str, Any]) -> None:
-    """Replace its meta.json, which keeps the digest that it had for as long as nobody edits it."""
-    before = _unstamped(model) or digest(model / META)
+    """Replace a model's `meta.json` without changing the model's fingerprint.
+
+    The new file keeps the digest of the original, which counts for as long as nobody edits the
+    file.
+    """
+    before = _digest_before_stamp(model) or digest(model / META)
     own = {name: value for name, value in meta["oarlock"].items() if name != "seal"}
     own["seal"] = [before, fingerprint({**meta, "oarlock": own})]
     (model / META).write(json.dumps({**meta, "oarlock": own}, indent=2).encode())
 
 
-def _unstamped(model: Location) -> str | None:
+def _digest_before_stamp(model: Location) -> str | None:
+    """Return the digest that `stamp` kept, or None if there is none or the file was edited."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         meta = json.loads((model / META).read())
-        before, rest = meta["oarlock"].pop("seal")
-        return before if rest == fingerprint(meta) else None
+        before, stamped_content = meta["oarlock"].pop("seal")
+        return before if stamped_content == fingerprint(meta) else None
     return None

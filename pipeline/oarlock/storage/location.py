@@ -28,33 +28,38 @@ KEYSTONES = ("config.cfg", "meta.json")
 
 
 def is_url(text: str) -> bool:
+    """Say whether the text is a URL. A `file://` address counts as a local path."""
     return "://" in text and not text.startswith("file://")
 
 
 def unique_name() -> str:
+    """Return a random name of 16 hexadecimal digits."""
     return uuid.uuid4().hex[:16]
 
 
 @dataclass(frozen=True)
 class Location:
-    """Local paths are absolute, so that a location means the same in every process."""
+    """The address of a file or folder, on a local disk or at a URL.
+
+    Local paths are absolute, so that a location means the same in every process.
+    """
 
     url: str
 
     @classmethod
     def of(cls, where: str | os.PathLike[str]) -> "Location":
+        """Return the location of a URL or a path. A path may be relative, or start with `~`."""
         text = os.fspath(where)
         if is_url(text):
             return cls(text.rstrip("/"))
-        return cls(
-            Path(os.path.abspath(Path(text.removeprefix("file://")).expanduser())).as_posix()
-        )
+        path = Path(text.removeprefix("file://")).expanduser()
+        return cls(Path(os.path.abspath(path)).as_posix())
 
     def __truediv__(self, name: str) -> "Location":
         return Location(f"{self.url}/{name}")
 
     def __str__(self) -> str:
-        """The address for messages and manifests: a URL's credentials are left out."""
+        """Return the address for messages and manifests, without a URL's credentials."""
         if self.is_local:
             return self.url
         scheme, rest = self.url.split("://", 1)
@@ -63,24 +68,28 @@ class Location:
 
     @property
     def is_local(self) -> bool:
+        """Whether this is a local or mounted path, and not a URL."""
         return not is_url(self.url)
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return posixpath.basename(str(self).partition("::")[0])
 
     @property
     def parent(self) -> "Location":
+        """The folder that holds this file or folder."""
         return Location(posixpath.dirname(self.url))
 
     @property
     def path(self) -> Path:
+        """The local path. A URL has none, and raises an `InputError`."""
         if not self.is_local:
             raise InputError(f"{self} is a URL. Give a local or mounted path here.")
         return Path(self.url)
 
     def resolve(self) -> tuple[Any, str]:
-        """The file system and the path on it."""
+        """Return the fsspec file system and the path on it."""
         if self.is_local:
             return fsspec.filesystem("file"), self.url
         try:
@@ -91,21 +100,24 @@ class Location:
             raise InputError(f"{self} cannot be opened: {error}") from None
 
     def ask(self, act: Callable[[Any, str], T]) -> T:
-        """Call `act` with the file system and the path, again if an object store is out."""
+        """Call `act` with the file system and the path, and retry if an object store is down."""
         system, path = self.resolve()
         if self.url.startswith(_OBJECT_STORES):
             return patiently(self, lambda: act(system, path))
         return act(system, path)
 
     def exists(self) -> bool:
+        """Say whether there is a file or folder here."""
         return self.ask(lambda system, path: system.exists(path))
 
     def info(self) -> dict[str, Any]:
-        real = os.path.realpath if self.is_local else str
-        return self.ask(lambda system, path: system.info(real(path)))
+        """Return fsspec's facts about the file, such as its size. A local link is followed."""
+        if self.is_local:
+            return self.ask(lambda system, path: system.info(os.path.realpath(path)))
+        return self.ask(lambda system, path: system.info(str(path)))
 
     def names(self) -> list[str]:
-        """The sorted entries of a folder; none if it does not exist."""
+        """Return the sorted names in a folder, or an empty list if it does not exist."""
         try:
             path, entries = self.ask(lambda system, path: (path, system.ls(path, detail=False)))
         except (FileNotFoundError, NotADirectoryError):
@@ -113,16 +125,17 @@ class Location:
         return sorted(posixpath.basename(entry.rstrip("/")) for entry in entries if entry != path)
 
     def files(self) -> dict[str, int]:
-        """The size of each file at any depth in a folder, under its relative name, sorted."""
-        path, found = self.ask(lambda system, path: (path, system.find(path, detail=True)))
+        """Return the size of each file at any depth in a folder, by relative name and sorted."""
+        path, entries = self.ask(lambda system, path: (path, system.find(path, detail=True)))
         return {
-            posixpath.relpath(name, path): found[name]["size"]
-            for name in sorted(found, key=lambda name: name.split("/"))
-            if found[name]["type"] != "directory" and not name.endswith("/")
+            posixpath.relpath(name, path): entries[name]["size"]
+            for name in sorted(entries, key=lambda name: name.split("/"))
+            if entries[name]["type"] != "directory" and not name.endswith("/")
         }
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
+        """Open the file to read bytes. Reads from an object store wait out an outage."""
         if self.is_local:
             with open(self.url, "rb") as local:
                 yield local
@@ -139,12 +152,15 @@ class Location:
             yield stream
 
     def read(self) -> bytes:
-        if self.url.startswith(_OBJECT_STORES):  # At one go, as a lease is replaced all the time.
+        """Return the file's whole content."""
+        if self.url.startswith(_OBJECT_STORES):
+            # It is read in one request, because a lease is replaced all the time.
             return self.ask(lambda system, path: system.cat_file(path))
         with self.open() as stream:
             return stream.read()
 
     def read_json(self) -> Any:
+        """Return the file's content, parsed as JSON."""
         return orjson.loads(self.read())
 
     @contextmanager
@@ -169,10 +185,12 @@ class Location:
             draft.unlink(missing_ok=True)
 
     def write(self, data: bytes) -> None:
+        """Write the file, which becomes visible whole or not at all."""
         with self.writing() as stream:
             stream.write(data)
 
     def write_json(self, value: Any) -> None:
+        """Write a value as indented JSON."""
         self.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
 
     def create(self, data: bytes) -> bool:
@@ -195,10 +213,11 @@ class Location:
         self.ask(upload)
 
     def move(self, target: "Location") -> None:
+        """Move the file to a target on the same file system, replacing any file there."""
         if self.is_local:
             os.replace(self.url, target.url)
         else:
-            # In two steps, each of which can be repeated.
+            # The move takes two steps, so that each can be repeated after an outage.
             self.ask(lambda system, path: system.cp_file(path, target.resolve()[1]))
             self.remove()
 
@@ -224,10 +243,14 @@ class Location:
 
 
 def _s3(url: str) -> tuple[Any, str]:
-    """s3fs and botocore each try five times, in silence: six minutes, if the server hangs."""
-    theirs = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-    once = {"retries": {"total_max_attempts": 1}, **theirs}
-    system, path = fsspec.url_to_fs(url, use_listings_cache=False, config_kwargs=once)
+    """Return an S3 file system that retries little, and the path on it.
+
+    By default s3fs and botocore each try five times in silence, which takes six minutes if the
+    server hangs.
+    """
+    user_config = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+    config = {"retries": {"total_max_attempts": 1}, **user_config}
+    system, path = fsspec.url_to_fs(url, use_listings_cache=False, config_kwargs=config)
     system.retries = 2
     return system, path
 
@@ -241,21 +264,21 @@ def _remove_remote(system: Any, path: str) -> None:
 
 
 def version_of(info: dict[str, Any]) -> str | None:
-    """From a file system's facts about a file, a text that changes with it, if they give one."""
+    """Return a text that changes whenever the file does, or None if `info` gives no version."""
     stamps = [str(info[name]) for name in _VERSION_FIELDS if name in info]
     return " ".join([str(info["size"]), *stamps]) if stamps else None
 
 
 def unseen(urls: list[str]) -> list[str]:
-    """Those that this process cannot see, each with the reason if there is one."""
-    found = []
+    """Return the addresses that this process cannot see, each with the reason if there is one."""
+    missing = []
     for location in map(Location, urls):
         try:
             if not location.exists():
-                found.append(str(location))
+                missing.append(str(location))
         except (OarlockError, OSError) as error:
-            found.append(f"{location} ({error})")
-    return found
+            missing.append(f"{location} ({error})")
+    return missing
 
 
 def copy_folder(
@@ -264,7 +287,10 @@ def copy_folder(
     copied: Callable[[int], None] = lambda size: None,
     durable: bool = False,
 ) -> None:
-    """`copied` is told the bytes so far."""
+    """Copy a folder, with the `KEYSTONES` last.
+
+    After each file, `copied` is called with the number of bytes copied so far.
+    """
     done = 0
     if source.is_local and target.is_local:
         # A component may leave a folder empty, and expect it when it loads.
@@ -277,6 +303,7 @@ def copy_folder(
 
 
 def remove_folder(folder: Location) -> None:
+    """Delete a folder, with the `KEYSTONES` first, so that spaCy never loads half a model."""
     for name in KEYSTONES:
         (folder / name).remove()
     folder.remove()
@@ -284,7 +311,7 @@ def remove_folder(folder: Location) -> None:
 
 @contextmanager
 def on_local_disk(folder: Location) -> Iterator[Path]:
-    """The folder itself, or for as long as the block lasts a copy of a remote one."""
+    """Yield a local folder's own path, or the path of a temporary copy of a remote folder."""
     if folder.is_local:
         yield folder.path
         return

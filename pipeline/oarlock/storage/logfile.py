@@ -15,8 +15,9 @@ UPLOAD_SECONDS = 30.0
 
 @contextmanager
 def logging_to(file: Location) -> Iterator[None]:
-    """The file also gets what was said before the block, and the error that ends it."""
-    reporter, handler = log.reporter(), _LogFile(file)
+    """Add the log to a file, with what was logged before the block and any error that ends it."""
+    reporter = log.reporter()
+    handler = _LogFile(file)
     for record in list(reporter.records):
         handler.handle(record)
     try:
@@ -33,7 +34,7 @@ def logging_to(file: Location) -> Iterator[None]:
 
 
 class _LogFile(logging.Handler):
-    """A log that cannot be written stops no work."""
+    """A handler that adds lines to a file. A log that cannot be written stops no work."""
 
     def __init__(self, file: Location) -> None:
         super().__init__()
@@ -55,7 +56,10 @@ class _LogFile(logging.Handler):
             self.is_whole = False
 
     def upload(self) -> None:
-        """In one try: an outage is waited for, and reported, by the work itself."""
+        """Write the whole log to a remote file.
+
+        It tries only once, because the work itself waits for an outage and reports it.
+        """
         if not self._file.is_local:
             self.is_whole = False
             if has_given_up():

@@ -13,7 +13,7 @@ from oarlock.errors import ClusterError, InputError
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 120.0
-# By name, because botocore and aiohttp are there only if the user has installed s3fs.
+# Errors are matched by name, because botocore and aiohttp are there only if the user has s3fs.
 _OUTAGES = {
     *("ConnectionError", "TimeoutError", "HTTPClientError", "IncompleteReadError"),
     *("ClientConnectionError", "ClientPayloadError", "ResponseParserError"),
@@ -27,25 +27,33 @@ _given_up: list[float] = []
 
 
 class StorageOut(ClusterError):
-    """New ranks would not help."""
+    """An object store has not answered for too long. Starting new ranks would not help."""
 
 
 def has_given_up() -> bool:
-    """The work has just ended in an outage. Each step of clearing up must not wait once more."""
-    return any(time.monotonic() - moment < CLEARING_UP_SECONDS for moment in _given_up[-1:])
+    """Say whether the work has just ended in an outage, so that clearing up must not wait again."""
+    latest = _given_up[-1:]  # A slice is safe even if another thread clears the list.
+    return bool(latest) and time.monotonic() - latest[0] < CLEARING_UP_SECONDS
 
 
 def hope_again() -> None:
+    """Forget the last outage, so that a new attempt waits for the storage again."""
     _given_up.clear()
 
 
 def patiently(address: object, act: Callable[[], T]) -> T:
+    """Return the result of `act`, and retry it for up to `PATIENCE_SECONDS` during an outage.
+
+    Refused access and a replaced file are input errors, and are not retried. `address` names the
+    file in messages.
+    """
     first_failure = None
     while not has_given_up():
         try:
             return act()
         except Exception as error:
-            kinds, kind = {kind.__name__ for kind in type(error).__mro__}, type(error).__name__
+            kind = type(error).__name__
+            kinds = {base.__name__ for base in type(error).__mro__}
             # The store's own message is left out, because it may quote a key or a signature.
             if kinds & _REFUSALS:
                 raise InputError(
@@ -83,15 +91,19 @@ class PatientReader(io.RawIOBase):
         self._stream = patiently(address, opener)
 
     def readable(self) -> bool:
+        """Say that the file can be read."""
         return True
 
     def seekable(self) -> bool:
+        """Say that the file allows seeking."""
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
+        """Move to an offset, and return the new position."""
         return self._stream.seek(offset, whence)
 
     def readinto(self, buffer: Any) -> int:
+        """Read into the buffer, waiting out any outage, and return the number of bytes read."""
         position = self._stream.tell()
 
         def read() -> bytes:
@@ -103,6 +115,7 @@ class PatientReader(io.RawIOBase):
         return len(data)
 
     def close(self) -> None:
+        """Close the remote file, if it was ever opened."""
         with suppress(AttributeError):
             self._stream.close()
         super().close()

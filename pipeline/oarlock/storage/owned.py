@@ -16,19 +16,21 @@ def _note(file: Location) -> Location:
     return file.parent / f".{file.name}.oarlock"
 
 
-def _present(file: Location) -> list[str]:
+def _current_digest(file: Location) -> str | None:
+    """Return the file's digest, or None if it does not exist."""
     try:
-        return [digest(file)]
+        return digest(file)
     except FileNotFoundError:
-        return []
+        return None
     except OSError as error:
         raise InputError(f"{file} cannot be written: {error.strerror}. Name a file.") from None
 
 
 def check_replaceable(file: Location) -> None:
-    if present := _present(file):
+    """Raise an `InputError` if the file exists and Oarlock did not write what it holds."""
+    if current := _current_digest(file):
         known = _note(file).read().decode().split() if _note(file).exists() else []
-        if present[0] not in known:
+        if current not in known:
             raise InputError(
                 f"{file} exists, and Oarlock did not write what it holds. "
                 "Move it away, or choose another output."
@@ -37,19 +39,26 @@ def check_replaceable(file: Location) -> None:
 
 @contextmanager
 def replacing(file: Location) -> Iterator[IO[bytes]]:
+    """Yield a stream whose content replaces the file when the block ends without an error."""
     check_replaceable(file)
     draft = file.parent / f".{unique_name()}.draft"
     try:
         with draft.writing() as stream:
             yield stream
-        _note(file).write("\n".join([digest(draft), *_present(file)]).encode())
+        digests = [digest(draft)]
+        if previous := _current_digest(file):
+            digests.append(previous)
+        _note(file).write("\n".join(digests).encode())
         draft.move(file)
     finally:
         draft.remove()
 
 
 def mirror(source: Location | None, file: Location) -> None:
-    """Make the file a copy of `source`, or remove it. One that is not Oarlock's stays as it is."""
+    """Make the file a copy of `source`, or remove it if there is no source.
+
+    A file that Oarlock did not write stays as it is.
+    """
     with suppress(InputError):
         check_replaceable(file)
         if source and source.exists():

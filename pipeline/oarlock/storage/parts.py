@@ -11,11 +11,12 @@ _PART = re.compile(r"part-\d{6}-[0-9a-f]+\.parquet")
 
 
 def part_name(index: int, mark: str) -> str:
+    """Return a part's file name. The hexadecimal `mark` tells it from the parts it replaces."""
     return f"part-{index:06}-{mark}.parquet"
 
 
 def check_usable(root: Location) -> None:
-    """Other people's files would be read as rows, so the folder must be new, empty or ours."""
+    """Refuse a folder unless it is new, empty or Oarlock's: other files would be read as rows."""
     names = [name for name in root.names() if not name.startswith(".")]
     if names and STATE not in names:
         raise InputError(
@@ -24,7 +25,7 @@ def check_usable(root: Location) -> None:
 
 
 def staging(writer: Writer) -> Location:
-    """Where parts wait until all are written. Their names hide them from Parquet readers."""
+    """Return the folder where parts wait until all are written, hidden from Parquet readers."""
     return writer.root / STATE / "staged" / f"{writer.generation:08}"
 
 
