@@ -17,7 +17,8 @@ Address = tuple[str, int]
 Buffers = Mapping[int, Sequence[Any]]
 
 GREETING_SECONDS = 3.0
-_NONCE, _PROOF = 16, 32
+_NONCE_BYTES = 16
+_PROOF_BYTES = 32
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
@@ -27,29 +28,39 @@ class CollectiveError(ClusterError):
 
 @dataclass(frozen=True)
 class Membership:
+    """What a rank needs to join its group: its number, every rank's address, and the secret."""
+
     rank: int
     addresses: Sequence[Address]
     generation: int
     secret: bytes = field(repr=False)
 
     def proof(self, prover: int, verifier: int, nonce: bytes) -> bytes:
+        """Return the HMAC by which rank `prover` shows rank `verifier` that it knows the secret."""
         claim = f"{self.generation} {prover} {verifier} ".encode() + nonce
         return hmac.digest(self.secret, claim, "sha256")
 
 
 def listen(host: str) -> socket.socket:
+    """Return a server socket on a free port of the host."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, 0), family=family, backlog=1024)
 
 
 class Connections:
+    """One rank's connections to all its peers.
+
+    A rank calls the lower ranks and admits the higher ones. The constructor returns when all of its
+    peers have joined.
+    """
+
     def __init__(self, server: socket.socket, member: Membership, deadline_seconds: float) -> None:
         self.rank = member.rank
         self.size = len(member.addresses)
         self.host = member.addresses[self.rank][0]
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
         self.waiting_for: list[int] = []
-        """Read from other threads, to tell a rank that waits from one that is stuck."""
+        """Other threads read this, to tell a rank that waits from one that is stuck."""
         self.deadline_seconds = deadline_seconds
         self._links: dict[int, socket.socket] = {}
         deadline = time.monotonic() + deadline_seconds
@@ -68,10 +79,11 @@ class Connections:
 
     @classmethod
     def alone(cls) -> "Connections":
-        """Those of the only rank."""
+        """Return the connections of a group that has only one rank."""
         return cls(socket.socket(), Membership(0, [("", 0)], 0, b""), 0)
 
     def _admit(self, server: socket.socket, member: Membership, deadline: float) -> None:
+        """Wait briefly for a caller, and keep its connection if it proves to be an awaited peer."""
         if time.monotonic() > deadline:
             absent = [peer for peer in self.peers if peer not in self._links]
             raise CollectiveError(
@@ -84,13 +96,14 @@ class Connections:
             return
         with suppress(OSError):
             link.settimeout(GREETING_SECONDS)
-            nonce = os.urandom(_NONCE)
+            nonce = os.urandom(_NONCE_BYTES)
             link.sendall(nonce)
             peer = int.from_bytes(_read(link, 4), "big")
-            theirs, proof = _read(link, _NONCE), _read(link, _PROOF)
+            peer_nonce = _read(link, _NONCE_BYTES)
+            proof = _read(link, _PROOF_BYTES)
             expected = self.rank < peer < self.size and peer not in self._links
             if expected and hmac.compare_digest(proof, member.proof(peer, self.rank, nonce)):
-                link.sendall(member.proof(self.rank, peer, theirs))
+                link.sendall(member.proof(self.rank, peer, peer_nonce))
                 self._links[peer] = link
                 return
         link.close()
@@ -99,11 +112,13 @@ class Connections:
         """Send and fill buffers, all at once so that no two ranks wait on each other."""
         outgoing, incoming = _queues(sends), _queues(receives)
         try:
-            moved = time.monotonic()
+            last_progress = time.monotonic()
             while outgoing or incoming:
-                if self._move(outgoing, True) | self._move(incoming, False):
-                    moved = time.monotonic()
-                elif time.monotonic() - moved > self.deadline_seconds:
+                has_sent = self._move(outgoing, sending=True)
+                has_received = self._move(incoming, sending=False)
+                if has_sent or has_received:
+                    last_progress = time.monotonic()
+                elif time.monotonic() - last_progress > self.deadline_seconds:
                     raise CollectiveError(
                         f"Rank {self.rank} heard nothing from "
                         f"{_named(sorted({*outgoing, *incoming}))} "
@@ -118,6 +133,7 @@ class Connections:
             self.waiting_for = []
 
     def _move(self, queues: dict[int, deque[memoryview]], sending: bool) -> bool:
+        """Send or receive what can be moved without blocking, and say whether anything was."""
         moved = False
         for peer, views in list(queues.items()):
             link = self._links[peer]
@@ -142,14 +158,16 @@ class Connections:
         # A link that another thread has closed fails here, and then again in `_move`.
         with suppress(OSError, ValueError), _Selector() as selector:
             for peer in self.waiting_for:
-                events = selectors.EVENT_WRITE * (peer in outgoing)
-                selector.register(
-                    self._links[peer], events | selectors.EVENT_READ * (peer in incoming)
-                )
+                events = 0
+                if peer in outgoing:
+                    events |= selectors.EVENT_WRITE
+                if peer in incoming:
+                    events |= selectors.EVENT_READ
+                selector.register(self._links[peer], events)
             selector.select(0.2)
 
     def check_peers(self) -> None:
-        """Raise if a connection has closed. Takes nothing from those that are open."""
+        """Raise an error if a connection has closed. No data is taken from the open ones."""
         for peer, link in self._links.items():
             try:
                 if link.recv(1, socket.MSG_PEEK):
@@ -161,6 +179,7 @@ class Connections:
             raise CollectiveError(f"Rank {self.rank} lost its connection to rank {peer}.")
 
     def close(self) -> None:
+        """Close every connection, which makes the calls that wait on one fail."""
         for link in self._links.values():
             with suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)
@@ -168,19 +187,24 @@ class Connections:
 
 
 def _named(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {', '.join(map(str, ranks))}"
 
 
 def _call(member: Membership, peer: int, deadline: float) -> socket.socket:
+    """Connect to a peer, and exchange proofs of the secret with it."""
     host, port = member.addresses[peer]
     link = None
     try:
         link = socket.create_connection((host, port), max(deadline - time.monotonic(), 0.1))
-        theirs, nonce = _read(link, _NONCE), os.urandom(_NONCE)
+        peer_nonce = _read(link, _NONCE_BYTES)
+        nonce = os.urandom(_NONCE_BYTES)
         link.sendall(
-            member.rank.to_bytes(4, "big") + nonce + member.proof(member.rank, peer, theirs)
+            member.rank.to_bytes(4, "big") + nonce + member.proof(member.rank, peer, peer_nonce)
         )
-        if not hmac.compare_digest(_read(link, _PROOF), member.proof(peer, member.rank, nonce)):
+        if not hmac.compare_digest(
+            _read(link, _PROOF_BYTES), member.proof(peer, member.rank, nonce)
+        ):
             raise ConnectionError("it does not know this run's secret")
     except OSError as error:
         if link is not None:
@@ -202,8 +226,10 @@ def _read(link: socket.socket, size: int) -> bytes:
 
 
 def _queues(buffers: Buffers) -> dict[int, deque[memoryview]]:
-    queues = {
-        peer: deque(memoryview(buffer).cast("B") for buffer in some if len(buffer))
-        for peer, some in buffers.items()
-    }
-    return {peer: views for peer, views in queues.items() if views}
+    """Return each peer's buffers as a queue of byte views, leaving out all that are empty."""
+    queues = {}
+    for peer, peer_buffers in buffers.items():
+        views = deque(memoryview(buffer).cast("B") for buffer in peer_buffers if len(buffer))
+        if views:
+            queues[peer] = views
+    return queues

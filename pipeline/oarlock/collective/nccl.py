@@ -28,7 +28,10 @@ _PENDING, _READY = b"pending", b"ready"
 
 
 class StagedCollective(SharedCollective):
+    """A collective that copies vectors from the GPU to the host, and sums them there."""
+
     def reducer(self, length: int, shares: int) -> Reducer:
+        """Return a reducer whose rows are on the GPU, and whose sums are made on the host."""
         on_host = super().reducer(length, shares)
         self.name = f"{self.name}, staged through the host"
         return _StagedReducer(on_host, length)
@@ -48,7 +51,11 @@ class _StagedReducer:
 
 
 class NcclCollective(StagedCollective):
-    """Stages through the host where NCCL cannot serve, and gives the reason in its name."""
+    """A collective that sums with NCCL.
+
+    Where NCCL cannot be used, it stages the sums through the host, and gives the reason in its
+    name.
+    """
 
     def __init__(self, connections: Connections) -> None:
         super().__init__(connections)
@@ -56,10 +63,13 @@ class NcclCollective(StagedCollective):
         self._lock = threading.Lock()
         # Sums have a stream of their own, so that a backprop can go on beside them.
         self._stream = cupy.cuda.Stream(non_blocking=True)
-        self._obstacle = (self._obstacle_to_start() or self._start()) if self.size > 1 else None
+        self._obstacle: str | None = None
+        if self.size > 1:
+            self._obstacle = self._obstacle_to_start() or self._start()
         self.name = StagedCollective.name if self._obstacle else "NCCL"
 
     def reducer(self, length: int, shares: int) -> Reducer:
+        """Return a reducer that sums on the GPUs or, if NCCL cannot be used, on the host."""
         if not self._obstacle:
             mine = portion(shares, self.rank, self.size)
             return _NcclReducer(self, length, mine) if self.size > 1 else _LoneReducer(length, mine)
@@ -68,6 +78,7 @@ class NcclCollective(StagedCollective):
         return staged
 
     def abort(self) -> None:
+        """Close the group and abort NCCL's communicator, from any thread."""
         with self._lock:
             communicator, self._communicator = self._communicator, None
             super().abort()
@@ -76,17 +87,22 @@ class NcclCollective(StagedCollective):
                     communicator.abort()
 
     def begin_sum(self, vector: Any, total: Any) -> None:
-        """It starts when the device has done all that it has been given so far."""
+        """Queue the sum of `vector` over all ranks into `total`.
+
+        The sum starts when the device has done all that it has been given so far.
+        """
         with self._aborting():
             self._queue_sum(self._live(), vector, total)
 
     def finish_sums(self) -> None:
+        """Wait for the other ranks, and then for every sum that has been begun."""
         with self._aborting():
             self.barrier()  # A rank that is late or dead is named here.
             self._wait(self._stream)
 
     def _queue_sum(self, communicator: Any, vector: Any, total: Any) -> None:
-        nccl, written = _nccl(), cupy.cuda.Event(disable_timing=True)
+        nccl = _nccl()
+        written = cupy.cuda.Event(disable_timing=True)
         written.record()
         self._stream.wait_event(written)
         arrays = vector.data.ptr, total.data.ptr, vector.size
@@ -94,6 +110,7 @@ class NcclCollective(StagedCollective):
 
     @contextmanager
     def _aborting(self) -> Iterator[None]:
+        """Abort the group if NCCL, CUDA or a peer fails in the block."""
         nccl = _nccl()
         try:
             yield
@@ -110,8 +127,9 @@ class NcclCollective(StagedCollective):
         return self._communicator
 
     def _wait(self, stream: Any) -> None:
-        """By polling, because a synchronisation could be neither timed out nor aborted."""
-        began, seconds = time.monotonic(), min(SUM_SECONDS, self._connections.deadline_seconds)
+        """Poll until the stream is done, as a synchronisation cannot be timed out or aborted."""
+        began = time.monotonic()
+        seconds = min(SUM_SECONDS, self._connections.deadline_seconds)
         while not stream.done:
             if (waited := time.monotonic() - began) < SPIN_SECONDS:
                 continue
@@ -128,6 +146,7 @@ class NcclCollective(StagedCollective):
             self._live().check_async_error()
 
     def _obstacle_to_start(self) -> str | None:
+        """Return the reason why NCCL need not even be tried, or None."""
         if not all(self.allgather(b"yes" if _nccl() else b"")):
             return "a rank has no NCCL, which exists only for Linux"
         bus = cupy.cuda.Device().pci_bus_id
@@ -138,18 +157,28 @@ class NcclCollective(StagedCollective):
         return None
 
     def _start(self) -> str | None:
-        """Returns why it failed on any rank. Many faults show only at the first sum."""
-        nccl, name = _nccl(), b""
+        """Start NCCL, and return why that failed on any rank, or None if it works.
+
+        A trial sum is part of the start, because many faults show only at the first sum.
+        """
+        nccl = _nccl()
         made: list[Any] = []
         if interface := _interface_of(self._connections.host):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        with suppress(nccl.NcclError):
-            name = nccl.get_unique_id() if self.rank == 0 else b""
-        if not (name := self.broadcast(name)):
+        group_id = b""
+        if self.rank == 0:
+            with suppress(nccl.NcclError):
+                group_id = nccl.get_unique_id()
+        group_id = self.broadcast(group_id)
+        if not group_id:
             return "NCCL found no network interface (set NCCL_SOCKET_IFNAME)"
 
+        def connect() -> None:
+            made.append(nccl.NcclCommunicator(self.size, group_id, self.rank))
+
         def try_a_sum() -> None:
-            ones, total = cupy.ones(TRIAL_FLOATS, "float32"), cupy.zeros(TRIAL_FLOATS, "float32")
+            ones = cupy.ones(TRIAL_FLOATS, "float32")
+            total = cupy.zeros(TRIAL_FLOATS, "float32")
             self._queue_sum(made[0], ones, total)
             while not self._stream.done:
                 with self._lock:
@@ -158,9 +187,7 @@ class NcclCollective(StagedCollective):
             if not (total == self.size).all():
                 raise ArithmeticError("its first sum was wrong")
 
-        fault = self._on_all_ranks(
-            lambda: made.append(nccl.NcclCommunicator(self.size, name, self.rank))
-        ) or self._on_all_ranks(try_a_sum)
+        fault = self._on_all_ranks(connect) or self._on_all_ranks(try_a_sum)
         if not fault:
             self._communicator = made[0]
         elif made:
@@ -169,8 +196,12 @@ class NcclCollective(StagedCollective):
         return fault
 
     def _on_all_ranks(self, work: Callable[[], None]) -> str | None:
-        """On a thread, because these calls of NCCL block and cannot be timed out."""
-        device, outcome = cupy.cuda.Device(), Future[None]()
+        """Do the work on every rank, and return a fault that any of them had, or None.
+
+        The work runs on a thread, because these calls of NCCL block and cannot be timed out.
+        """
+        device = cupy.cuda.Device()
+        outcome: Future[None] = Future()
 
         def run() -> None:
             try:
@@ -182,14 +213,17 @@ class NcclCollective(StagedCollective):
 
         threading.Thread(target=run, daemon=True).start()
         deadline = time.monotonic() + START_SECONDS
-        while (states := set(self.allgather(self._state(outcome, deadline)))) != {_READY}:
+        while True:
+            states = set(self.allgather(self._state(outcome, deadline)))
+            if states == {_READY}:
+                return None
             if faults := sorted(states - {_PENDING, _READY}):
                 return faults[0].decode()
-        return None
 
-    def _state(self, made: Future[Any], deadline: float) -> bytes:
+    def _state(self, outcome: Future[Any], deadline: float) -> bytes:
+        """Return `_READY`, `_PENDING` or a description of this rank's fault."""
         try:
-            made.result(timeout=0.05)
+            outcome.result(timeout=0.05)
         except TimeoutError:
             if time.monotonic() < deadline:
                 return _PENDING
@@ -200,7 +234,7 @@ class NcclCollective(StagedCollective):
 
 
 def _nccl() -> Any:
-    """CuPy's NCCL module, or None."""
+    """Return CuPy's NCCL module, or None if NCCL is not available."""
     with suppress(ImportError):
         from cupy.cuda import nccl
 
@@ -209,12 +243,21 @@ def _nccl() -> Any:
 
 
 def _interface_of(host: str) -> str | None:
-    """Left to itself, NCCL would listen on an interface of its own choice."""
-    having = (n for n, own in psutil.net_if_addrs().items() if host in (a.address for a in own))
-    return os.environ.get("OARLOCK_INTERFACE") or next(having, None)
+    """Return the network interface for NCCL, which would otherwise choose one by itself.
+
+    It is the one that `OARLOCK_INTERFACE` names, or else the one that has the host's address.
+    """
+    if chosen := os.environ.get("OARLOCK_INTERFACE"):
+        return chosen
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == host for entry in addresses):
+            return name
+    return None
 
 
 class _LoneReducer:
+    """A reducer that sums only this rank's own rows."""
+
     def __init__(self, length: int, shares: range) -> None:
         self.rows = {share: cupy.zeros(length, "float32") for share in shares}
 
@@ -227,7 +270,7 @@ class _LoneReducer:
 
 
 class _NcclReducer(_LoneReducer):
-    """NCCL chooses the order of the sum over ranks. Every rank gets the same bytes."""
+    """A reducer in which NCCL chooses the order of the sum. Every rank gets the same bytes."""
 
     def __init__(self, collective: NcclCollective, length: int, shares: range) -> None:
         super().__init__(length, shares)
@@ -237,21 +280,22 @@ class _NcclReducer(_LoneReducer):
         self.divide([])
 
     def divide(self, parts: list[slice]) -> None:
-        ends = [
-            0,
-            *sorted(at for part in parts for at in (part.start, part.stop)),
-            self._total.size,
-        ]
-        gaps = map(slice, ends[::2], ends[1::2])
+        """Name the parts in the order of their sums. What lies between them is summed last."""
+        part_edges = sorted(edge for part in parts for edge in (part.start, part.stop))
+        edges = [0, *part_edges, self._total.size]
+        gaps = map(slice, edges[::2], edges[1::2])
         self._parts = [*parts, *(gap for gap in gaps if gap.start < gap.stop)]
 
     def begin_next(self) -> None:
-        part, self.begun = self._parts[self.begun], self.begun + 1
-        self._collective.begin_sum(next(iter(self.rows.values()))[part], self._total[part])
+        part = self._parts[self.begun]
+        self.begun += 1
+        first_row = next(iter(self.rows.values()))
+        self._collective.begin_sum(first_row[part], self._total[part])
 
     def allreduce(self) -> Any:
         super().allreduce()
-        # Before the ranks meet: a peer that frees memory waits for the sums that it has begun.
+        # All sums begin before the ranks meet, because a peer that frees memory waits for the
+        # sums that it has begun.
         while self.begun < len(self._parts):
             self.begin_next()
         self.begun = 0

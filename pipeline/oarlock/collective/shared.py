@@ -11,23 +11,28 @@ import numpy
 from oarlock.collective.interface import Collective, Reducer, portion
 from oarlock.collective.tcp import TcpCollective, add_in_order, slice_of
 
-_LINE = 16
-"""Floats in a cache line. Rows start on one, so that two ranks never write to the same."""
+_CACHE_LINE = 16
+"""The floats in a cache line. Each row starts on a new line, so two ranks never write to one."""
 
 
 class SharedCollective(TcpCollective):
-    """Falls back to TCP if a rank cannot map the file, as on another host or a small /dev/shm."""
+    """A collective that sums in shared memory.
+
+    It falls back to TCP if a rank cannot map the file, as on another host or with a small /dev/shm.
+    """
 
     name = "shared memory"
 
     def reducer(self, length: int, shares: int) -> Reducer:
-        stride = (length // _LINE + 1) * _LINE
+        """Return a reducer in shared memory or, if the ranks cannot share any, over TCP."""
+        stride = (length // _CACHE_LINE + 1) * _CACHE_LINE
         if (table := self._common(stride * (shares + 1))) is None:
             self.name = TcpCollective.name
             return super().reducer(length, shares)
         return _SharedReducer(self, table.reshape(shares + 1, stride), length)
 
     def common(self, length: int) -> numpy.ndarray | None:
+        """Return an array of float32 zeros that all ranks share, or None if they cannot."""
         return self._common(length) if self.name == SharedCollective.name else None
 
     def _common(self, length: int) -> numpy.ndarray | None:
@@ -37,6 +42,7 @@ class SharedCollective(TcpCollective):
         return None if memory is None else numpy.frombuffer(memory, "float32")
 
     def _map(self, size: int) -> mmap.mmap | None:
+        """Map one new file on every rank. Return None on all of them if any cannot."""
         path = self.broadcast(_create(size).encode() if self.rank == 0 else b"").decode()
         memory = None
         try:
@@ -51,7 +57,7 @@ class SharedCollective(TcpCollective):
 
 
 def _create(size: int) -> str:
-    """The path of a new file of zeros, or nothing if there is no room for it."""
+    """Return the path of a new file of zeros, or an empty string if there is no room for it."""
     path = ""
     try:
         folder = "/dev/shm" if os.path.isdir("/dev/shm") else None
@@ -69,8 +75,11 @@ def _create(size: int) -> str:
 
 
 class _SharedReducer:
+    """A reducer over a shared table, with a row for each share and a last row for their sum."""
+
     def __init__(self, collective: Collective, padded: numpy.ndarray, length: int) -> None:
-        shares, table = len(padded) - 1, padded[:, :length]
+        shares = len(padded) - 1
+        table = padded[:, :length]
         self.rows = {
             share: table[share] for share in portion(shares, collective.rank, collective.size)
         }
@@ -82,7 +91,7 @@ class _SharedReducer:
 
     def allreduce(self) -> numpy.ndarray:
         own = next(iter(self.rows.values()))
-        if len(self._table) > 2:
+        if len(self._table) > 2:  # A lone share is its own sum.
             self._collective.barrier()
             add_in_order(list(self._table[:-1, self._mine]), self._sum[self._mine])
             self._collective.barrier()
@@ -90,7 +99,7 @@ class _SharedReducer:
         return own
 
     def drain(self, add_up: Callable[[numpy.ndarray, int, int], None]) -> numpy.ndarray:
-        """The sum, in an array that is only to be read. The rows are left at zero.
+        """Return the sum, in an array that is only to be read. The rows are left at zero.
 
         `add_up(table, start, stop)` moves the sum of those columns into the table's last row.
         """

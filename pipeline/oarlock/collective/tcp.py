@@ -9,7 +9,10 @@ from oarlock.collective.interface import Collective, Reducer, portion
 
 
 def add_in_order(rows: Sequence[numpy.ndarray], out: numpy.ndarray) -> None:
-    """Float addition is not associative, so a fixed order is what makes a run repeatable."""
+    """Write the sum of the rows into `out`, adding them from first to last.
+
+    Float addition is not associative, so a fixed order is what makes a run repeatable.
+    """
     if len(rows) == 1:
         out[:] = rows[0]
         return
@@ -19,14 +22,18 @@ def add_in_order(rows: Sequence[numpy.ndarray], out: numpy.ndarray) -> None:
 
 
 def slice_of(length: int, rank: int, size: int) -> slice:
+    """Return the slice of a vector that a rank sums."""
     part = portion(length, rank, size)
     return slice(part.start, part.stop)
 
 
 class TcpCollective(Collective):
+    """A collective that sums over the ranks' TCP connections, so it works between hosts."""
+
     name = "TCP"
 
     def reducer(self, length: int, shares: int) -> Reducer:
+        """Return a reducer in which each rank sums one slice and sends it to the others."""
         return _TcpReducer(self._connections, length, shares)
 
 
