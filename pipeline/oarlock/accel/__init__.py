@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from spacy.training import Example
 
 MOVE_CHANCES = "oarlock.move_chances"
-"""In `Doc.user_data`, where the NER's runner leaves the probability of each token's move."""
+"""The key in `Doc.user_data` where the NER's runner leaves each token's move probability."""
 
 
 @dataclass
@@ -26,21 +26,21 @@ class TrainingParts:
     tensors: dict[str, Any]
     optimizer: Any
     parsers: dict[str, Any]
-    """Those whose gradients are still to be corrected."""
+    """These parsers' gradients are still to be corrected."""
     scan: "Callable[[], Iterable[Example]] | None"
-    """Gives every example that training will ever see, if that can be known."""
+    """It yields every example that training will ever see. It is None if they cannot be known."""
     has_custom_code: bool
     """Such code may change weights: once for each rank, and where an accelerator does not look."""
     detached: list[Any] = field(default_factory=list)
-    """Tensors that the model does not hold until their `write_back` is called."""
+    """The model does not hold these tensors until their `write_back` is called."""
     updates: dict[str, Callable] = field(default_factory=dict)
     """Each is called in place of the `update` of the component of its name."""
     stepper: Any = None
-    """Takes the optimizer's steps in place of it."""
+    """If it is set, it takes the optimizer's steps in place of the optimizer."""
     merges_sub_batches: bool = False
-    """Whether the pieces of `accumulate_gradient` are faster together, even on a CPU."""
+    """Whether the sub-batches of `accumulate_gradient` are faster together, even on a CPU."""
     saved_later: list[Any] = field(default_factory=list)
-    """Thinc's shims whose weights are to be copied, and then saved in the background."""
+    """The weights of these Thinc shims are copied, and then saved in the background."""
 
 
 @dataclass
@@ -54,40 +54,48 @@ class Target:
     example: "type[Example] | None" = None
     """The class to use in place of spaCy's `Example`."""
     scratch: list[Any] = field(default_factory=list)
-    """Keys of `Doc.user_data` that mean nothing once a document has been predicted."""
+    """These keys of `Doc.user_data` mean nothing once a document has been predicted."""
     is_in_bf16: bool = False
 
 
 @dataclass(frozen=True)
 class Accelerator:
+    """A faster replacement for one part of spaCy, with the way to find and replace that part."""
+
     name: str
     find: Callable[[Target], Iterable[Any]]
-    """The places to which it applies, if any."""
+    """It returns the places to which the accelerator applies, if there are any."""
     apply: Callable[[Target, Any], None]
-    """Applies it to one of them."""
+    """It applies the accelerator to one of those places."""
     on_device: bool = False
     """Whether it can run on a GPU, where it must first pass a check."""
     check: Callable[[], None] | None = None
-    """Raises if it is wrong. Only for one that a batch without dropout would not put to use."""
+    """It raises if the accelerator is wrong.
+
+    Only an accelerator that a batch without dropout would not put to use needs one.
+    """
 
 
 Guard = Callable[[Accelerator, Callable[[], None]], bool]
-"""Calls the function that applies an accelerator. False if it has undone that."""
+"""A guard calls the function that applies an accelerator, and returns False if it undid that."""
 
 
 def accelerate(
     target: Target, accelerators: Iterable[Accelerator], guard: Guard | None = None
 ) -> list[str]:
-    """Apply those that fit, and return their names. Any one of them may be applied alone."""
+    """Apply the accelerators that fit, and return their names. Any of them may be applied alone."""
     applied = []
     for accelerator in accelerators:
-        if places := list(accelerator.find(target)):
-            apply = partial(_apply, target, accelerator, places)
-            if not (guard and accelerator.on_device):
-                apply()
-            elif not guard(accelerator, apply):
+        places = list(accelerator.find(target))
+        if not places:
+            continue
+        apply = partial(_apply, target, accelerator, places)
+        if guard and accelerator.on_device:
+            if not guard(accelerator, apply):
                 continue
-            applied.append(accelerator.name)
+        else:
+            apply()
+        applied.append(accelerator.name)
     return list(dict.fromkeys(applied))
 
 

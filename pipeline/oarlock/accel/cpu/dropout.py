@@ -12,6 +12,7 @@ from oarlock.accel.shared.nodes import is_dropout, layer
 
 
 def forward(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
+    """Run a dropout layer. Whatever is not a NumPy array in training is left to Thinc."""
     rate = model.attrs["dropout_rate"]
     if not (is_train and rate and model.attrs["is_enabled"] and isinstance(inputs, numpy.ndarray)):
         return dropout.forward(model, inputs, is_train)

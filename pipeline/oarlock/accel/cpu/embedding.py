@@ -20,11 +20,15 @@ from oarlock.accel.shared.nodes import (
 
 
 def is_table(node: Model) -> bool:
+    """Say whether this is Thinc's `HashEmbed`."""
     return kind_of(node) == "hashembed"
 
 
 def look_up(model: Model, ids: Any, is_train: bool) -> tuple[Any, Callable]:
-    """Thinc's backprop fills a new table, and then adds all of that to the gradient."""
+    """Run `HashEmbed`, with a backprop that adds only to the rows that were used.
+
+    Thinc's backprop fills a new table, and then adds all of that to the gradient.
+    """
     ops: Any = model.ops
     table = weights_of(model, "E")
     if not len(ids):
@@ -40,13 +44,17 @@ def look_up(model: Model, ids: Any, is_train: bool) -> tuple[Any, Callable]:
             ops.scatter_add(gradient_of(model, "E"), column, d_output)
         return ops.alloc1i(len(ids))
 
-    return output if mask is None else output * mask, backprop
+    if mask is not None:
+        output = output * mask
+    return output, backprop
 
 
 def embed_each_type_once(model: Model, docs: Any, is_train: bool) -> tuple[Any, Callable]:
+    """Run `MultiHashEmbed` on a batch's distinct words, and give each token its word's vector."""
     if not any(map(len, docs)):
         return run_chain(model, docs, is_train)
-    tables, (mixer, dropout) = model.layers[2].layers[0], model.layers[3].layers[0].layers
+    tables = model.layers[2].layers[0]
+    mixer, dropout = model.layers[3].layers[0].layers
     by_doc, _ = model.layers[0](docs, is_train)
     features = numpy.ascontiguousarray(numpy.concatenate(by_doc))
     firsts, types = numpy.empty((2, len(features)), "int32")
@@ -67,7 +75,7 @@ def embed_each_type_once(model: Model, docs: Any, is_train: bool) -> tuple[Any, 
 
 @kernel(reads(2, "uint64"), writes(1, "int32"), writes(1, "int32"))
 def number_rows(table: Array, firsts: Array, numbers: Array) -> int:
-    """Gives equal rows one number, lists each number's first row, and returns their count."""
+    """Give equal rows one number, list each number's first row, and return how many there are."""
     size, count = 2 * len(table) + 1, 0
     slots = numpy.empty(size, numpy.int32)
     for slot in range(size):

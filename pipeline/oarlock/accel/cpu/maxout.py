@@ -15,29 +15,40 @@ BLOCK_ROWS = 640
 
 
 def forward(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
+    """Run a maxout with layer norm, and keep its inputs for the backprop."""
     output, backprop = begin(model, inputs)
     return output, partial(backprop, inputs)
 
 
 def begin(model: Model, inputs: Any) -> tuple[Any, Callable]:
-    """Its backprop is given the inputs again, and then the output's gradient."""
+    """Return the layer's output, and a backprop that does not hold on to the inputs.
+
+    The backprop is given the inputs again, and then the output's gradient.
+    """
     dense, norm = model.layers
     gemm: Callable = model.ops.gemm
-    weights, gain = weights_of(dense, "W"), weights_of(norm, "G")
-    matrix, shape = weights.reshape(-1, weights.shape[2]), (len(inputs), len(gain))
-    normed, output = numpy.empty(shape, "float32"), numpy.empty(shape, "float32")
-    kept = numpy.empty(shape, "uint8"), normed, numpy.empty(len(inputs), "float32")
-    settings = weights_of(dense, "b").ravel(), gain, weights_of(norm, "b")
+    weights = weights_of(dense, "W")
+    matrix = weights.reshape(-1, weights.shape[2])
+    bias = weights_of(dense, "b").ravel()
+    gain = weights_of(norm, "G")
+    shift = weights_of(norm, "b")
+    shape = len(inputs), len(gain)
+    normed = numpy.empty(shape, "float32")
+    output = numpy.empty(shape, "float32")
+    which = numpy.empty(shape, "uint8")
+    scales = numpy.empty(len(inputs), "float32")
     for rows in blocks(len(inputs)):
         products = floats(gemm(inputs[rows], matrix, trans2=True))
-        _normalise_best(products, *settings, *(one[rows] for one in (*kept, output)))
+        results = which[rows], normed[rows], scales[rows], output[rows]
+        _normalise_best(products, bias, gain, shift, *results)
 
     def backprop(inputs: Any, d_output: Any) -> Any:
         if d_output.shape != shape:
             raise ValueError(f"A gradient of {d_output.shape} came back for an output of {shape}.")
-        d_best, winners = numpy.empty(shape, "float32"), numpy.empty(shape, "uint32")
+        d_best = numpy.empty(shape, "float32")
+        winners = numpy.empty(shape, "uint32")
         sums = gradient_of(dense, "b").ravel(), gradient_of(norm, "G"), gradient_of(norm, "b")
-        _backprop_best(floats(d_output), gain, *kept, d_best, winners, *sums)
+        _backprop_best(floats(d_output), gain, which, normed, scales, d_best, winners, *sums)
         d_matrix = gradient_of(dense, "W").reshape(matrix.shape)
         _add_product(strips.add_to_weights, d_best, winners, floats(inputs), d_matrix)
         d_inputs = numpy.zeros(inputs.shape, "float32")
@@ -48,12 +59,17 @@ def begin(model: Model, inputs: Any) -> tuple[Any, Callable]:
 
 
 def blocks(count: int) -> list[slice]:
-    """Of about equal size, small enough for their products to stay in the cache."""
-    size = -(-count // (count // BLOCK_ROWS + 1))
+    """Cut rows into blocks of about equal size, whose products are small enough for the cache."""
+    block_count = count // BLOCK_ROWS + 1
+    size = (count + block_count - 1) // block_count
     return [slice(start, min(start + size, count)) for start in range(0, count, size or 1)]
 
 
 def _add_product(kernel: Callable, d_best: Any, winners: Any, operand: Any, total: Any) -> None:
+    """Have a kernel of `strips` add to `total`, by way of a copy that is whole strips wide.
+
+    No copy is needed if `total` has such a width itself.
+    """
     rows, width = total.shape
     if width % strips.STRIP:
         padded = numpy.zeros((rows, width + -width % strips.STRIP), "float32")
@@ -67,6 +83,7 @@ def _add_product(kernel: Callable, d_best: Any, winners: Any, operand: Any, tota
 def _take_best(
     products: Array, bias: Array, best: Array, which: Array, row: int, pieces: int
 ) -> None:
+    """Write the highest piece of each unit in a row to `best`, and its number to `which`."""
     for unit in range(best.shape[1]):
         top, chosen = products[row, unit * pieces] + bias[unit * pieces], 0
         for piece in range(1, pieces):
@@ -88,6 +105,7 @@ def _normalise_best(
     scales: Array,
     output: Array,
 ) -> None:
+    """Take each unit's best piece, and apply layer norm. Fill in the last four arrays."""
     rows, width = output.shape
     pieces = products.shape[1] // width
     for row in range(rows):
@@ -132,7 +150,7 @@ def _backprop_best(
     d_gain: Array,
     d_shift: Array,
 ) -> None:
-    """Fills in each unit's gradient and the number of its best piece. Adds to the last three."""
+    """Fill in each unit's gradient and the number of its best piece. Add to the last three."""
     rows, width = d_output.shape
     pieces = len(d_bias) // width
     for row in range(rows):

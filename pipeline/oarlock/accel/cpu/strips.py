@@ -14,19 +14,23 @@ from numba.core import cgutils
 from oarlock.accel.shared.kernels import Array, inlined, intrinsic, kernel, reads, writes
 
 STRIP = 96
-"""Columns whose sums fit the registers of AVX2, AVX-512 and NEON."""
+"""The sums of this many columns fit the registers of AVX2, AVX-512 and NEON."""
 _LANES = 16
 _ROWS = 67
-"""Of a strip that fit the cache. It is odd, so that lists of this length do not collide there."""
+"""This many rows of a strip fit the cache.
+
+The number is odd, so that lists of this length do not collide there.
+"""
 
 
 @intrinsic
 def _add_rows(
     _: Any, total: Any, at: Any, strip: Any, rows: Any, factors: Any, start: Any, stop: Any
 ) -> Any:
-    """`total.flat[at : at + STRIP] += strip[rows.flat[k]] * factors.flat[k]`, for each k.
+    """Do `total.flat[at : at + STRIP] += strip[rows.flat[k]] * factors.flat[k]` for each k.
 
-    It is written for LLVM, because a loop of Numba's would store the sums after each row.
+    k runs from `start` to `stop`. This is written for LLVM, because a loop of Numba's would store
+    the sums after each row.
     """
     vector, number = ir.VectorType(ir.FloatType(), _LANES), ir.IntType(32)
 
@@ -58,13 +62,14 @@ def _add_rows(
 
 @inlined
 def _new_strip(rows: int) -> Array:
-    """Its rows start on cache lines."""
+    """Return flat memory for a strip whose rows start on cache lines."""
     memory = numpy.empty(rows * STRIP + _LANES, numpy.float32)
     return memory[-numpy.int64(memory.ctypes.data) % 64 // 4 :]
 
 
 @inlined
 def _cut_strip(matrix: Array, top: int, rows: int, left: int, strip: Array) -> None:
+    """Copy a part of a matrix into `strip`, with zeros for any columns beyond its edge."""
     for row in range(rows):
         source, target = matrix[top + row, left : left + STRIP], strip[row * STRIP :]
         for column in range(len(source)):
@@ -75,7 +80,10 @@ def _cut_strip(matrix: Array, top: int, rows: int, left: int, strip: Array) -> N
 
 @kernel(reads(2), reads(2, "uint32"), reads(2), writes(2))
 def add_to_inputs(d_best: Array, winners: Array, weights: Array, d_inputs: Array) -> None:
-    """`winners` are rows of `weights`. The width of `d_inputs` is a multiple of `STRIP`."""
+    """Add the inputs' gradient to `d_inputs`, whose width must be a multiple of `STRIP`.
+
+    `winners` are the numbers of rows of `weights`.
+    """
     (rows, units), width = d_best.shape, d_inputs.shape[1]
     strip, together = _new_strip(len(weights)), _ROWS * units // len(weights) + 2
     for left in range(0, width, STRIP):
@@ -90,9 +98,9 @@ def add_to_inputs(d_best: Array, winners: Array, weights: Array, d_inputs: Array
 
 @kernel(reads(2), reads(2, "uint32"), reads(2), writes(2))
 def add_to_weights(d_best: Array, winners: Array, inputs: Array, d_weights: Array) -> None:
-    """The width of `d_weights` is a multiple of `STRIP`."""
+    """Add the weights' gradient to `d_weights`, whose width must be a multiple of `STRIP`."""
     (pieces, width), strip = d_weights.shape, _new_strip(_ROWS)
-    # For each piece, a list of the rows in which it won, and their gradients.
+    # Each piece has a list of the rows in which it won, and their gradients.
     won = numpy.empty(pieces * _ROWS, numpy.uint32)
     factors, ends = numpy.empty(len(won), numpy.float32), numpy.empty(pieces, numpy.uint32)
     for top in range(0, len(inputs), _ROWS):

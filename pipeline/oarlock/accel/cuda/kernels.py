@@ -10,6 +10,7 @@ THREADS = 256
 
 
 def source() -> str:
+    """Return the CUDA C source of all the kernels."""
     return files(__package__).joinpath("kernels.cu").read_text("utf-8")
 
 
@@ -21,7 +22,12 @@ def _kernel(name: str) -> Any:
 
 
 def launch(name: str, threads: int, *arguments: Any) -> None:
-    """At least this many threads. A Python int goes as `long long`, and a float as `float`."""
-    if threads:
-        typed = (numpy.float32(one) if isinstance(one, float) else one for one in arguments)
-        _kernel(name)((-(-threads // THREADS),), (THREADS,), tuple(typed))
+    """Launch a kernel on at least this many threads.
+
+    A Python int is passed as a `long long`, and a Python float as a `float`.
+    """
+    if not threads:
+        return
+    typed = (numpy.float32(value) if isinstance(value, float) else value for value in arguments)
+    blocks = (threads + THREADS - 1) // THREADS
+    _kernel(name)((blocks,), (THREADS,), tuple(typed))

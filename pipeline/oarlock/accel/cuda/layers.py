@@ -31,24 +31,23 @@ def _floats(model: Model, array: Any) -> Any:
 
 
 def _dropping(xp: Any, rate: float) -> Callable[[Any], Any]:
-    """A function that drops the same places of each array that it is given."""
-    lot = masks.draw_lot(rate)
+    """Return a function that drops the same places of each array that it is given."""
+    parameters = masks.draw_parameters(rate)
 
     def drop(values: Any) -> Any:
         output = xp.empty(values.shape, "float32")
-        launch(
-            "drop", output.size, xp.ascontiguousarray(values, "float32"), output.size, *lot, output
-        )
+        values = xp.ascontiguousarray(values, "float32")
+        launch("drop", output.size, values, output.size, *parameters, output)
         return output
 
     return drop
 
 
 def _dropout(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
-    xp, rate = model.ops.xp, model.attrs["dropout_rate"]
-    if not (
-        is_train and model.attrs["is_enabled"] and isinstance(inputs, xp.ndarray) and 0 < rate < 1
-    ):
+    xp = model.ops.xp
+    rate = model.attrs["dropout_rate"]
+    is_active = is_train and model.attrs["is_enabled"]
+    if not (is_active and isinstance(inputs, xp.ndarray) and 0 < rate < 1):
         return dropout.forward(model, inputs, is_train)
     drop = _dropping(xp, rate)
     return drop(inputs), drop
@@ -58,25 +57,26 @@ def _check_dropout() -> None:
     import cupy
 
     numpy.random.seed(0)
-    found = _dropping(cupy, 0.25)(cupy.ones(1000, "float32")).get()
+    mask = _dropping(cupy, 0.25)(cupy.ones(1000, "float32")).get()
     numpy.random.seed(0)
-    if not numpy.array_equal(found, masks.draw_mask(found.shape, 0.25)):
+    if not numpy.array_equal(mask, masks.draw_mask(mask.shape, 0.25)):
         raise ArithmeticError("its mask is not the host's")
 
 
 def _embed(model: Model, docs: Any, is_train: bool) -> tuple[Any, Callable]:
-    """Words are hashed on the host, and a whole batch's rows go to the device in one copy."""
+    """Run `MultiHashEmbed`. Words are hashed on the host, and a batch's rows go in one copy."""
     if not any(map(len, docs)) or not all(isinstance(doc, Doc) for doc in docs):
         return run_chain(model, docs, is_train)
-    xp, columns = model.ops.xp, model.layers[0].attrs["columns"]
-    chains, mixer = model.layers[2].layers[0].layers, model.layers[3].layers[0]
+    xp = model.ops.xp
+    columns = model.layers[0].attrs["columns"]
+    chains = model.layers[2].layers[0].layers
+    mixer = model.layers[3].layers[0]
     tables = [chain.layers[1] for chain in chains]
     words = numpy.concatenate([doc.to_array(columns).reshape(-1, len(columns)) for doc in docs])
-    keys = [
-        _HOST.hash(words[chain.layers[0].attrs["index"]].copy(), table.attrs["seed"])
-        % len(table.get_param("E"))
-        for chain, table in zip(chains, tables, strict=True)
-    ]
+    keys = []
+    for chain, table in zip(chains, tables, strict=True):
+        ids = words[chain.layers[0].attrs["index"]].copy()
+        keys.append(_HOST.hash(ids, table.attrs["seed"]) % len(table.get_param("E")))
     rows = xp.asarray(numpy.array(keys, "int32"))
     widths = [table.get_dim("nO") for table in tables]
 
@@ -109,7 +109,10 @@ def _is_padded(node: Model) -> bool:
 
 
 def _padded(model: Model, docs: Any, is_train: bool) -> tuple[Any, Callable]:
-    """Thinc makes the rows of zeros before each document in a launch of their own."""
+    """Run `with_array`, with the rows of zeros around all the documents made at once.
+
+    Thinc makes the rows before each document in a launch of their own.
+    """
     if not (isinstance(docs, list) and any(map(len, docs))):
         return with_array(model, docs, is_train)
     ops: Any = model.ops
@@ -120,7 +123,8 @@ def _padded(model: Model, docs: Any, is_train: bool) -> tuple[Any, Callable]:
     def spread(arrays: list[Any]) -> Any:
         flat = ops.flatten(arrays)
         shape = len(gaps) + int(gaps[-1]) + model.attrs["pad"], *flat.shape[1:]
-        (padded := ops.xp.zeros(shape, flat.dtype))[rows] = flat
+        padded = ops.xp.zeros(shape, flat.dtype)
+        padded[rows] = flat
         return padded
 
     def gathered(padded: Any) -> list[Any]:
@@ -131,24 +135,33 @@ def _padded(model: Model, docs: Any, is_train: bool) -> tuple[Any, Callable]:
 
 
 def _maxout(model: Model, inputs: Any, is_train: bool) -> tuple[Any, Callable]:
-    (dense, norm), xp = model.layers, model.ops.xp
+    """Run a maxout with layer norm, with one launch for all that follows the matrix product."""
+    dense, norm = model.layers
+    xp = model.ops.xp
     gemm: Callable = model.ops.gemm
     weights: Any = dense.get_param("W")
     gain = norm.get_param("G")
-    rows, (width, pieces, _) = len(inputs), weights.shape
-    sizes, matrix = (rows, width, pieces), weights.reshape(width * pieces, -1)
+    rows = len(inputs)
+    width, pieces, _ = weights.shape
+    sizes = rows, width, pieces
+    matrix = weights.reshape(width * pieces, -1)
     products = _floats(model, gemm(inputs, matrix, trans2=True))
-    normed, output = xp.empty((rows, width), "float32"), xp.empty((rows, width), "float32")
-    kept = xp.empty((rows, width), "uint8"), normed, xp.empty(rows, "float32")
+    shape = rows, width
+    normed = xp.empty(shape, "float32")
+    output = xp.empty(shape, "float32")
+    which = xp.empty(shape, "uint8")
+    scales = xp.empty(rows, "float32")
+    kept = which, normed, scales
     vectors = dense.get_param("b"), gain, norm.get_param("b")
     launch("normalise_best", rows, products, *vectors, *sizes, *kept, output)
 
     def backprop(d_output: Any) -> Any:
-        if d_output.shape != (shape := (rows, width)):
+        if d_output.shape != shape:
             raise ValueError(f"A gradient of {d_output.shape} came back for an output of {shape}.")
-        d_output, d_products = _floats(model, d_output), xp.empty((rows, len(matrix)), "float32")
+        d_output = _floats(model, d_output)
+        d_products = xp.empty((rows, len(matrix)), "float32")
         launch("backprop_best", rows, d_output, gain, *sizes, *kept, d_products)
-        bands = -(-rows // ROWS_PER_THREAD)
+        bands = (rows + ROWS_PER_THREAD - 1) // ROWS_PER_THREAD
         sums = gradient_of(dense, "b"), gradient_of(norm, "G"), gradient_of(norm, "b")
         launch("add_to_vectors", bands * width, d_output, normed, d_products, *sizes, bands, *sums)
         dense.inc_grad("W", gemm(d_products, inputs, trans1=True).reshape(weights.shape))

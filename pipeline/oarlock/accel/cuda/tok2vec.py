@@ -14,13 +14,16 @@ from oarlock.accel.shared.nodes import is_on_gpu, split_rows
 
 
 def _update(pipe: Any, examples: list[Example], drop: float, sgd: None, losses: Any) -> None:
-    docs, gradients = [example.x for example in examples], []
+    """Run the tok2vec and hand its listeners their backprops, as `Tok2Vec.update` does."""
+    docs = [example.x for example in examples]
+    gradients = []
     set_dropout_rate(pipe.model, drop)
     vectors, backprop = pipe.model.begin_update(docs)
     losses.setdefault(pipe.name, 0.0)
 
     def keep(d_docs: list[Any]) -> list[Any]:
-        gradients.append(flat := pipe.model.ops.flatten(d_docs))
+        flat = pipe.model.ops.flatten(d_docs)
+        gradients.append(flat)
         losses[pipe.name] += (flat * flat).sum()
         return d_docs
 
@@ -28,14 +31,15 @@ def _update(pipe: Any, examples: list[Example], drop: float, sgd: None, losses: 
         keep(d_docs)
         return backprop(split_rows(reduce(add, gradients), list(map(len, vectors))))
 
-    batch, listeners = Tok2VecListener.get_batch_id(docs), pipe.listeners
+    batch = Tok2VecListener.get_batch_id(docs)
+    listeners = pipe.listeners
     for listener in listeners:
         listener.receive(batch, vectors, finish if listener is listeners[-1] else keep)
 
 
-def _shared(target: Target) -> list[str]:
+def _tok2vecs_on_gpu(target: Target) -> list[str]:
     pipes = target.training.pipes if target.training else {}
-    return [name for name, p in pipes.items() if type(p) is Tok2Vec and is_on_gpu(p.model)]
+    return [name for name, pipe in pipes.items() if type(pipe) is Tok2Vec and is_on_gpu(pipe.model)]
 
 
 def _take_over(target: Target, name: str) -> None:
@@ -43,4 +47,4 @@ def _take_over(target: Target, name: str) -> None:
     target.training.updates[name] = partial(_update, target.training.pipes[name])
 
 
-UPDATES = Accelerator("tok2vec updates", _shared, _take_over, on_device=True)
+UPDATES = Accelerator("tok2vec updates", _tok2vecs_on_gpu, _take_over, on_device=True)

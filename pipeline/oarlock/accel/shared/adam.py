@@ -14,33 +14,41 @@ from oarlock.patches.clipping import LANES
 
 _OPS = NumpyOps()
 _CACHED = 2048
-"""Floats that are summed and zeroed while they are in the cache."""
+"""This many floats are summed and zeroed at a time, while they are in the cache."""
 ALIGNED = 64
 """Each tensor starts on a multiple of this many floats, as libraries expect of their own arrays."""
 
 
 @dataclass(frozen=True)
 class Place:
+    """Where one tensor's weights and moments lie in the array that holds those of all tensors."""
+
     tensor: Any
     number: int
     start: int
     weights: Any
-    """Flat."""
+    """The weights are a flat view."""
     moments: dict[str, Any]
-    """Under their names in the optimizer, and in its shapes."""
+    """The moments have the names and the shapes that they have in the optimizer."""
     mine: slice
+    """The part of the flat weights that this rank steps."""
 
 
 class FusedAdam:
+    """The steps of Thinc's Adam on the host, with one pass over each tensor."""
+
     def __init__(self, optimizer: Any, tensors: list[Any]) -> None:
         self.drain: Any = None
-        """Sums the shares' gradients where they lie, if the ranks have memory in common."""
+        """This kernel sums the shares' gradients where they lie, if the ranks share memory."""
         self._optimizer = optimizer
         self._tensors = tensors
         self._scalers = {tensor.scaler for tensor in tensors} - {None}
-        self._names = ["mom1", "mom2", *["averages"] * (optimizer.averages is not None)]
-        sizes = (tensor.weights.size + -tensor.weights.size % ALIGNED for tensor in tensors)
-        self._starts = [0, *accumulate(sizes)]
+        self._names = ["mom1", "mom2"]
+        if optimizer.averages is not None:
+            self._names.append("averages")
+        sizes = (tensor.weights.size for tensor in tensors)
+        padded_sizes = (size + -size % ALIGNED for size in sizes)
+        self._starts = [0, *accumulate(padded_sizes)]
         self._shape = 1 + len(self._names), self._starts[-1]
         self._places: list[Place] = []
         self._sharing: Collective | None = None
@@ -50,27 +58,31 @@ class FusedAdam:
         rows, size = self._shape
         length = rows * size + ALIGNED
         if collective is None or (memory := collective.common(length)) is None:
-            memory, rank, ranks = numpy.zeros(length, "float32"), 0, 1
+            memory = numpy.zeros(length, "float32")
+            rank, ranks = 0, 1
         else:
-            self._sharing, self.drain = collective, drain
+            self._sharing = collective
+            self.drain = drain
             rank, ranks = collective.rank, collective.size
-        aligned = memory[-memory.ctypes.data // 4 % ALIGNED :][: rows * size]
-        self._move_into(aligned.reshape(self._shape), portion(size, rank, ranks), rank == 0)
+        first_aligned = -memory.ctypes.data // 4 % ALIGNED
+        table = memory[first_aligned : first_aligned + rows * size].reshape(self._shape)
+        self._move_into(table, portion(size, rank, ranks), leads=rank == 0)
         if self._sharing:
             self._sharing.barrier()
 
     def step(self) -> None:
+        """Update each tensor that has a gradient, unless that overflowed in mixed precision."""
         due = []
         for place in self._places:
-            tensor, gradient = place.tensor, place.tensor.gradient()
-            if (
-                gradient is not None
-                and len(gradient)
-                and not (tensor.scaler and tensor.scaler.found_inf)
-            ):
-                self._optimizer.nr_update[tensor.key] += 1
-                self._adopt_moments(place)
-                due.append((place, gradient, self._optimizer.nr_update[tensor.key]))
+            tensor = place.tensor
+            gradient = tensor.gradient()
+            if gradient is None or not len(gradient):
+                continue
+            if tensor.scaler and tensor.scaler.found_inf:
+                continue
+            self._optimizer.nr_update[tensor.key] += 1
+            self._adopt_moments(place)
+            due.append((place, gradient, self._optimizer.nr_update[tensor.key]))
         self._update(due)
         for scaler in self._scalers:
             scaler.update()
@@ -78,22 +90,32 @@ class FusedAdam:
             self._sharing.barrier()
 
     def _move_into(self, table: Any, part: range, leads: bool) -> None:
-        """`part` is the columns that this rank steps."""
+        """Keep the weights in the first row of `table`, and their moments in the others.
+
+        `part` is the columns that this rank steps. Only the rank that `leads` copies the values in.
+        """
         for number, (tensor, start) in enumerate(zip(self._tensors, self._starts, strict=False)):
             size, shape = tensor.weights.size, tensor.weights.shape
             weights, *moments = table[:, start : start + size]
             if leads:
                 weights[:] = tensor.weights.ravel()
             tensor.keep_in(weights.reshape(shape))
-            mine = slice(*(min(max(at - start, 0), size) for at in (part.start, part.stop)))
-            moments[2:] = [averages.reshape(shape) for averages in moments[2:]]
+            first = min(max(part.start - start, 0), size)
+            last = min(max(part.stop - start, 0), size)
+            mine = slice(first, last)
             named = dict(zip(self._names, moments, strict=True))
+            if "averages" in named:
+                named["averages"] = named["averages"].reshape(shape)
             self._places.append(Place(tensor, number, start, weights, named, mine))
 
     def _adopt_moments(self, place: Place) -> None:
-        """The optimizer has none before the first update, and after a resume has its own."""
+        """Make the optimizer hold this place's moments, with any values that it had.
+
+        It has no moments before the first update, and has its own after a resume.
+        """
         for name, ours in place.moments.items():
-            table, key = getattr(self._optimizer, name), place.tensor.key
+            table = getattr(self._optimizer, name)
+            key = place.tensor.key
             if table.setdefault(key, ours) is not ours:
                 ours.ravel()[place.mine] = table[key].ravel()[place.mine]
                 table[key] = ours
@@ -105,10 +127,14 @@ class FusedAdam:
         for place, gradient, count in due:
             if place.mine.start == place.mine.stop:
                 continue
-            length = numpy.float32(norm(gradient.ravel())) if limit else 0
-            clipping = limit / length if limit and length >= limit else 1
+            clipping = 1
+            if limit:
+                length = numpy.float32(norm(gradient.ravel()))
+                if length >= limit:
+                    clipping = limit / length
             arrays: list[Any] = [gradient, place.weights, *place.moments.values()]
-            gradient, weights, mom1, mom2, *averages = (one.ravel()[place.mine] for one in arrays)
+            own_parts = [array.ravel()[place.mine] for array in arrays]
+            gradient, weights, mom1, mom2, *averages = own_parts
             rate = rate_at(settings, count)
             adam(gradient, weights, mom1, mom2, clipping, b1, b2, settings.eps, rate, decay)
             for average in averages:
@@ -116,12 +142,12 @@ class FusedAdam:
 
 
 def rate_at(optimizer: Any, count: int) -> float:
-    """The learning rate of a tensor's update of this number, with Adam's correction."""
+    """Return the learning rate of a tensor's update number `count`, with Adam's correction."""
     return optimizer.learn_rate * (1.0 - optimizer.b2**count) ** 0.5 / (1.0 - optimizer.b1**count)
 
 
 def is_plain_adam(training: TrainingParts) -> bool:
-    """Also whether each of the weights is stepped once, and by nothing else."""
+    """Say whether the optimizer is Thinc's plain Adam, and alone steps each weight, once."""
     optimizer = training.optimizer
     nodes = [node for pipe in training.pipes.values() for node in pipe.model.walk()]
     owners = [node.id for node in nodes if node.param_names or node.shims]
@@ -136,10 +162,12 @@ def is_plain_adam(training: TrainingParts) -> bool:
 
 
 def _trainings(target: Target) -> list[TrainingParts]:
+    """Return the target's training if it uses plain Adam, and all its tensors are on the host."""
     training = target.training
-    if training and is_plain_adam(training):
-        weights = (tensor.weights for tensor in training.tensors.values())
-        return [training] if all(isinstance(one, numpy.ndarray) for one in weights) else []
+    if not (training and is_plain_adam(training)):
+        return []
+    if all(isinstance(tensor.weights, numpy.ndarray) for tensor in training.tensors.values()):
+        return [training]
     return []
 
 
@@ -152,7 +180,7 @@ ADAM = Accelerator("Adam", _trainings, _take_over)
 
 @kernel(reads(1), exact=True)
 def norm(values: Array) -> float:
-    """`patches.clipping.norm`, to the last bit."""
+    """Return what `patches.clipping.norm` does, to the last bit."""
     sums = numpy.zeros(LANES, numpy.float32)
     for first in range(0, len(values), LANES):
         some = values[first : first + LANES]
@@ -177,7 +205,7 @@ def adam(
     rate: float,
     decay: float,
 ) -> None:
-    """Rounds where Thinc's does."""
+    """Take one step of Adam in place, and round wherever Thinc's does."""
     rest1, rest2 = numpy.float32(1) - b1, numpy.float32(1) - b2
     for at in range(len(weights)):
         value = gradient[at] * clipping
@@ -191,7 +219,7 @@ def adam(
 
 @kernel(writes(2), INTEGER, INTEGER, exact=True)
 def drain(table: Array, start: int, stop: int) -> None:
-    """In these columns, sums the rows in order into the last, and leaves the others at zero."""
+    """Sum these columns of the rows, in order, into the last row, and leave the others at zero."""
     for first in range(start, stop, _CACHED):
         last = min(first + _CACHED, stop)
         total = table[-1, first:last]

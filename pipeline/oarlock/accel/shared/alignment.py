@@ -8,22 +8,22 @@ from typing import Any
 from spacy.tokens import Doc, Span, Token
 from spacy.training import Alignment, Example
 
-from oarlock.accel import Accelerator
+from oarlock.accel import Accelerator, Target
 from oarlock.patches.internals import words_of
 
 _OUTSIDE = Token.iob_strings().index("O")
 
 
 class AlignedExample(Example):
-    """Gives the answers of spaCy's `Example`. Only spaCy's own components should be given one."""
+    """An `Example` that remembers spaCy's answers. Only spaCy's own components should get one."""
 
     def __init__(self, predicted: Doc, reference: Doc) -> None:
         super().__init__(predicted, reference)
         self._known: dict[Hashable, Any] = {}
-        self._is_alike = operator.eq(*words_of(self))
+        self._has_same_words = operator.eq(*words_of(self))
 
     def predicted_as(self, doc: Doc) -> "AlignedExample":
-        """The same gold beside a prediction that was made on a copy of this one's tokens."""
+        """Pair the same gold with a prediction that was made on a copy of this one's tokens."""
         other = AlignedExample(doc, self.y)
         if words_of(other)[0] == words_of(self)[0]:
             other._known["alignment"] = self.alignment
@@ -31,25 +31,35 @@ class AlignedExample(Example):
 
     @property
     def alignment(self) -> Alignment:
+        """The alignment of the predicted and the gold tokens."""
         return self._once("alignment", self._align)
 
     def get_aligned(self, field: Any, as_string: bool = False) -> list:
+        """Return the gold value of an attribute for each predicted token."""
         return list(self._once((field, as_string), partial(self._aligned, field, as_string)))
 
     def get_aligned_ents_and_ner(self) -> tuple[list, ...]:  # type: ignore[override]
+        """Return the gold entities on the predicted tokens, and their BILUO tags."""
         return tuple(map(list, self._once("entities", self._entities)))
 
     def get_aligned_parse(self, projectivize: bool = True) -> tuple[list, ...]:
+        """Return the gold head and dependency label of each predicted token."""
         compute = partial(super().get_aligned_parse, projectivize)
         return tuple(map(list, self._once(("parse", projectivize), compute)))
 
     def get_aligned_spans_x2y(self, x_spans: Iterable[Span], allow_overlap: bool = False) -> list:
-        """The NER asks for the whole document at every update."""
+        """Return the gold document's spans that match these predicted ones.
+
+        Only the answer for the whole document is remembered. The NER asks for it at every update.
+        """
         spans = list(x_spans)
         compute = partial(super().get_aligned_spans_x2y, spans, allow_overlap)
-        if len(spans) == 1 and len(spans[0]) == len(self) and not spans[0].label:
-            return [self.y[:]] if self._is_alike else list(self._once("whole", compute))
-        return compute()
+        is_whole = len(spans) == 1 and len(spans[0]) == len(self) and not spans[0].label
+        if not is_whole:
+            return compute()
+        if self._has_same_words:
+            return [self.y[:]]
+        return list(self._once("whole", compute))
 
     def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         if key not in self._known:
@@ -57,11 +67,11 @@ class AlignedExample(Example):
         return self._known[key]
 
     def _align(self) -> Alignment:
-        return _one_to_one(len(self)) if self._is_alike else super().alignment
+        return _one_to_one(len(self)) if self._has_same_words else super().alignment
 
     def _entities(self) -> tuple[list, list]:
-        spaces = (doc.to_array("SPACY").tobytes() for doc in (self.x, self.y))
-        if not (self._is_alike and operator.eq(*spaces) and self.y.has_annotation("ENT_IOB")):
+        has_same_tokens = self._has_same_words and _spaces(self.x) == _spaces(self.y)
+        if not (has_same_tokens and self.y.has_annotation("ENT_IOB")):
             return super().get_aligned_ents_and_ner()
         tags = [
             "O" if iob == _OUTSIDE or self.x[index].is_space else None
@@ -74,7 +84,7 @@ class AlignedExample(Example):
         return ents, tags
 
     def _aligned(self, field: Any, as_string: bool) -> list:
-        if not self._is_alike:
+        if not self._has_same_words:
             return super().get_aligned(field, as_string)
         values = self.y.to_array([field]).tolist()
         if as_string and field not in ("ENT_IOB", "SENT_START"):
@@ -83,14 +93,18 @@ class AlignedExample(Example):
         return values
 
 
+def _spaces(doc: Doc) -> bytes:
+    return doc.to_array("SPACY").tobytes()
+
+
 @lru_cache(512)
 def _one_to_one(length: int) -> Alignment:
     indices = [[index] for index in range(length)]
     return Alignment.from_indices(indices, indices)
 
 
-ALIGNMENT = Accelerator(
-    "aligning gold once",
-    lambda target: [target],
-    lambda target, _: setattr(target, "example", AlignedExample),
-)
+def _take_over(target: Target, _: Any) -> None:
+    target.example = AlignedExample
+
+
+ALIGNMENT = Accelerator("aligning gold once", lambda target: [target], _take_over)

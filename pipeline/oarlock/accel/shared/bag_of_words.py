@@ -22,7 +22,7 @@ from oarlock.patches import internals
 
 
 def buckets_of(keys: numpy.ndarray, length: int) -> numpy.ndarray:
-    """Each key's two, as Thinc finds them."""
+    """Return the two buckets of each key, as Thinc finds them, in an array of two rows."""
     packed = [key.to_bytes(8, "little") for key in keys.tolist()]
     hashes = [[murmurhash.hash(key, seed) for key in packed] for seed in (0, 1)]
     return numpy.array(hashes, "int64") % 2**32 % length
@@ -40,33 +40,37 @@ class BagOfWords:
         whole: Any = layer.get_param("W").reshape((-1, self._length))
         self._reached = whole.any(axis=0)
         for batch in minibatch(examples, 256):
-            self._reached[buckets_of(ngrams.predict([eg.x for eg in batch])[0], self._length)] = (
-                True
-            )
+            keys = ngrams.predict([example.x for example in batch])[0]
+            self._reached[buckets_of(keys, self._length)] = True
         self._rows = (self._reached.cumsum() - 1).clip(0).astype("int32")
         self.weights = floats(whole[:, self._reached].T)
         self._gradient: Any = None
         internals.set_forward(layer, self._forward)
 
     def keep_in(self, array: Any) -> None:
+        """Make this array the live weights."""
         self.weights = array
 
     def gradient(self) -> Any:
+        """Return the gradient of the reachable weights, or None if there is none."""
         return self._gradient
 
     def bind_gradient(self, array: Any) -> None:
+        """Make backprop add into this array."""
         self._gradient = array
 
     def clear_gradient(self) -> None:
+        """Forget the gradient."""
         self._gradient = None
 
     def widened(self, values: numpy.ndarray) -> Any:
-        """Weights or their gradient, in Thinc's layout."""
+        """Return the reachable weights, or their gradient, in Thinc's layout of all the weights."""
         whole = numpy.zeros((values.shape[1], self._length), "float32")
         whole[:, self._reached] = values.T
         return whole.ravel()
 
     def write_back(self) -> None:
+        """Give the trained weights to Thinc's layer, so that they are saved with it."""
         self._layer.set_param("W", self.widened(self.weights))
 
     def _forward(self, model: Model, features: Any, is_train: bool) -> tuple[Any, Callable]:
@@ -76,8 +80,8 @@ class BagOfWords:
         rows, reached = self._rows[buckets], self._reached[buckets]
         docs = numpy.arange(len(lengths), dtype="int32").repeat(lengths)
         scores = numpy.tile(weights_of(model, "b"), (len(lengths), 1))
-        for some, known in zip(rows, reached, strict=True):
-            ops.scatter_add(scores, docs, self.weights[some] * (counts * known)[:, None])
+        for hash_rows, is_reached in zip(rows, reached, strict=True):
+            ops.scatter_add(scores, docs, self.weights[hash_rows] * (counts * is_reached)[:, None])
 
         def backprop(d_scores: Any) -> Any:
             if not reached.all():
@@ -85,8 +89,8 @@ class BagOfWords:
             if self._gradient is None:
                 self._gradient = numpy.zeros_like(self.weights)
             d_rows = floats(d_scores[docs] * counts[:, None])
-            for some in rows:
-                ops.scatter_add(self._gradient, some, d_rows)
+            for hash_rows in rows:
+                ops.scatter_add(self._gradient, hash_rows, d_rows)
             model.inc_grad("b", d_scores.sum(axis=0))
             return features
 
@@ -94,15 +98,19 @@ class BagOfWords:
 
 
 def _bags_in(target: Target) -> Iterator[tuple[Model, Model]]:
+    """Yield the n-gram extractor and the sparse layer of each bag that can be narrowed."""
     training = target.training
     if not (training and training.scan) or training.has_custom_code:
         return
     # Thinc's optimizer leaves a zero without a gradient alone. Averages need the layer's shape.
     if type(training.optimizer) is not Optimizer or training.optimizer.averages is not None:
         return
-    for node in [node for pipe in training.pipes.values() for node in pipe.model.walk()]:
-        if is_chain_of(node, "extract_ngrams", "resizable"):
-            ngrams, layer = node.layers[0], node.layers[1].layers[0]
+    for pipe in training.pipes.values():
+        for node in pipe.model.walk():
+            if not is_chain_of(node, "extract_ngrams", "resizable"):
+                continue
+            ngrams, resizable = node.layers
+            layer = resizable.layers[0]
             if (
                 ngrams.attrs["attr"] in (ORTH, LOWER)
                 and kind_of(layer) == "sparselinear"
@@ -116,11 +124,17 @@ def _narrow(target: Target, layers: tuple[Model, Model]) -> None:
     assert training and training.scan
     bag = BagOfWords(*layers, training.scan())
     training.detached.append(bag)
-    training.tensors.update({n: bag for n, old in training.tensors.items() if old.key == bag.key})
+    for name, tensor in list(training.tensors.items()):
+        if tensor.key == bag.key:
+            training.tensors[name] = bag
+
+
+def _is_sparse_linear(node: Model) -> bool:
+    return kind_of(node) == "sparselinear"
 
 
 def _forward(model: Model, features: Any, is_train: bool) -> tuple[Any, Callable]:
-    """For a bag that trains all its weights. Thinc adds its gradient through a new array."""
+    """Run a bag that trains all its weights. Thinc would add its gradient through a new array."""
     scores, backprop = sparselinear.forward(model, features, is_train)
     if is_train and model.has_grad("W"):
         internals.set_sparse_layer(backprop, _OwnGradient(model))
@@ -128,7 +142,7 @@ def _forward(model: Model, features: Any, is_train: bool) -> tuple[Any, Callable
 
 
 class _OwnGradient:
-    """Stands for the layer and its ops, and hands out the gradient itself as that new array."""
+    """A stand-in for the layer and its ops, which hands out the live gradient as that new array."""
 
     def __init__(self, model: Model) -> None:
         self.ops = self
@@ -147,4 +161,4 @@ class _OwnGradient:
 
 
 REACHABLE_WEIGHTS = Accelerator("bag of words", _bags_in, _narrow)
-SPARSE_GRADIENT = nodes.layer("sparse gradients", lambda n: kind_of(n) == "sparselinear", _forward)
+SPARSE_GRADIENT = nodes.layer("sparse gradients", _is_sparse_linear, _forward)

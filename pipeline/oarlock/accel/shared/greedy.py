@@ -12,19 +12,21 @@ from spacy.tokens import Doc
 
 from oarlock.accel import MOVE_CHANCES, Accelerator, Target
 from oarlock.accel.shared import transitions
-from oarlock.accel.shared.kernels import Array, kernel, reads, several, writes
+from oarlock.accel.shared.kernels import Array, kernel, reads, tuple_of, writes
 from oarlock.patches import internals
 
 _OUTSIDE = 2
-"""As a value of ENT_IOB. The NER is as free with such a token as with one that has none."""
-ENTITY_MOVES, ARC_MOVES = "BILUO", "SDLRB"
-"""A move's kind is the place here of its name's first letter."""
+"""This value of ENT_IOB means "O". The NER is as free with such a token as with an untagged one."""
+ENTITY_MOVES = "BILUO"
+ARC_MOVES = "SDLRB"
+"""A move's kind is the position of its name's first letter in one of these strings."""
 _BEGIN, _INSIDE, _LAST, _UNIT, _OUT = range(5)
 _SHIFT, _REDUCE, _LEFT, _RIGHT, _BREAK = range(5)
-_WEIGHTS = several(reads(3), reads(1), reads(2), reads(1), reads(1, "boolean"))
-_ROOM = several(writes(2, "int32"), reads(2), writes(2), writes(2, "uint8"), writes(2))
-"""Together, these are the arguments of `transitions.score_states` for one state."""
-_NUMBERS, _FOUND = reads(1, "int64"), writes(1, "int64")
+_WEIGHTS = tuple_of(reads(3), reads(1), reads(2), reads(1), reads(1, "boolean"))
+_ROOM = tuple_of(writes(2, "int32"), reads(2), writes(2), writes(2, "uint8"), writes(2))
+"""`_WEIGHTS` and `_ROOM` together are the arguments of `transitions.score_states` for one state."""
+_NUMBERS = reads(1, "int64")
+_RESULTS = writes(1, "int64")
 
 
 def _parsers(target: Target) -> list[tuple[str, Any]]:
@@ -39,7 +41,8 @@ def _parsers(target: Target) -> list[tuple[str, Any]]:
 
 
 def _take_over(target: Target, named: tuple[str, Any]) -> None:
-    target.runners[named[0]] = partial(parse, named[1])
+    name, parser = named
+    target.runners[name] = partial(parse, parser)
     target.scratch.append(MOVE_CHANCES)
 
 
@@ -47,32 +50,41 @@ PREDICTIONS = Accelerator("parser and NER predictions", _parsers, _take_over, on
 
 
 def parse(parser: Any, docs: list[Doc]) -> None:
-    at_once = _recognise if type(parser) is EntityRecognizer else _attach
-    if not (any(map(len, docs)) and at_once(parser, docs)):
-        _step_by_step(parser, docs)
+    """Annotate documents by a parser or an NER: in one kernel if that applies, else by steps."""
+    in_one_kernel = _recognise if type(parser) is EntityRecognizer else _attach
+    has_tokens = any(map(len, docs))
+    if has_tokens and in_one_kernel(parser, docs):
+        return
+    _step_by_step(parser, docs)
 
 
 def _step_by_step(parser: Any, docs: list[Doc]) -> None:
-    """spaCy's own loop lets go of the GIL, and then takes it back for each look at a state."""
-    every = parser.moves.init_batch(docs)
-    if states := [state for state in every if not state.is_final()]:
+    """Take the moves on spaCy's own states, one step of all the documents at a time.
+
+    spaCy's own loop lets go of the GIL, and then takes it back for each look at a state.
+    """
+    all_states = parser.moves.init_batch(docs)
+    if states := [state for state in all_states if not state.is_final()]:
         internals.add_labels_of(parser, docs)
         scorer = transitions.MoveScorer(parser.model, docs, is_train=False)
         ones = numpy.ones((len(states), scorer.width), "float32")
         while states:
             states = parser.transition_states(states, scorer.score(states, ones)[0])
-    parser.set_annotations(docs, every)
+    parser.set_annotations(docs, all_states)
 
 
 def _recognise(ner: Any, docs: list[Doc]) -> bool:
-    """False, with nothing done, where the kernel does not apply."""
+    """Set the entities. Return False, with nothing done, if the kernel does not apply."""
     given = _columns(docs, "SENT_START", "IS_SPACE", "ENT_IOB", "ENT_TYPE", "ENT_KB_ID")
     starts, is_space, tags, types, _ = given
     moves = _moves(ner, ENTITY_MOVES, slots=3)
-    if moves is None or (tags % _OUTSIDE).any() or given[3:].any():
+    # B and I are the odd tags, and the last two rows are the entities' types and ids.
+    has_presets = (tags % _OUTSIDE).any() or given[3:].any()
+    if moves is None or has_presets:
         return False
     tags[:] = _OUTSIDE
-    ends, chances = _ends(docs), numpy.ones(len(tags))
+    ends = _ends(docs)
+    chances = numpy.ones(len(tags))
     _entity_moves(*_scoring(ner, docs), *moves, ends, starts, is_space, tags, types, chances)
     _annotate(ner, docs, ENT_IOB=tags, ENT_TYPE=types)
     listed = chances.tolist()
@@ -82,6 +94,7 @@ def _recognise(ner: Any, docs: list[Doc]) -> bool:
 
 
 def _attach(parser: Any, docs: list[Doc]) -> bool:
+    """Set heads and dependencies. Return False, with nothing done, if the kernel does not apply."""
     starts, heads, deps = _columns(docs, "SENT_START", "HEAD", "DEP")
     moves = _moves(parser, ARC_MOVES, slots=8)
     if moves is None or heads.any() or deps.any() or "subtok" in parser.labels:
@@ -93,7 +106,7 @@ def _attach(parser: Any, docs: list[Doc]) -> bool:
 
 
 def _moves(parser: Any, letters: str, slots: int) -> tuple[numpy.ndarray, numpy.ndarray] | None:
-    """The kind and the label of each, for a parser with spaCy's usual moves and features."""
+    """Return each move's kind and label, or None unless moves and features are spaCy's usual."""
     names = list(map(parser.moves.get_class_name, range(parser.moves.n_moves)))
     kinds = numpy.array([letters.find(name[0]) for name in names], "int64")
     if parser.model.layers[1].get_dim("nF") != slots or (kinds < 0).any():
@@ -103,8 +116,10 @@ def _moves(parser: Any, letters: str, slots: int) -> tuple[numpy.ndarray, numpy.
 
 
 def _scoring(parser: Any, docs: list[Doc]) -> tuple[tuple[numpy.ndarray, ...], ...]:
+    """Return the kernels' arguments `weights` and `room`."""
     scorer = transitions.MoveScorer(parser.model, docs, is_train=False)
-    ids, ones = numpy.empty((1, scorer.slots), "int32"), numpy.ones((1, scorer.width), "float32")
+    ids = numpy.empty((1, scorer.slots), "int32")
+    ones = numpy.ones((1, scorer.width), "float32")
     return scorer.weights, (ids, ones, *scorer.room_for(1))
 
 
@@ -113,19 +128,21 @@ def _ends(docs: list[Doc]) -> numpy.ndarray:
 
 
 def _columns(docs: list[Any], *attributes: str) -> numpy.ndarray:
+    """Return a row for each attribute, with its value for every token of the batch."""
     table = numpy.concatenate([doc.to_array(attributes) for doc in docs])
     return table.view("int64").T.copy()
 
 
 def _annotate(parser: Any, docs: list[Any], **columns: numpy.ndarray) -> None:
-    table, hooks = numpy.column_stack(list(columns.values())).view("uint64"), parser.postprocesses
+    table = numpy.column_stack(list(columns.values())).view("uint64")
+    hooks = parser.postprocesses
     for doc, end in zip(docs, _ends(docs).tolist(), strict=True):
         doc.from_array(list(columns), table[end - len(doc) : end])
         for hook in hooks:
             hook(doc)
 
 
-@kernel(_WEIGHTS, _ROOM, *[_NUMBERS] * 5, _FOUND, _FOUND, writes(1, "float64"))
+@kernel(_WEIGHTS, _ROOM, *[_NUMBERS] * 5, _RESULTS, _RESULTS, writes(1, "float64"))
 def _entity_moves(
     weights: Any,
     room: Any,
@@ -138,7 +155,7 @@ def _entity_moves(
     types: Array,
     chances: Array,
 ) -> None:
-    """Sets spaCy's ENT_IOB and ENT_TYPE of the tokens in entities, and each move's probability."""
+    """Set spaCy's ENT_IOB and ENT_TYPE of the tokens in entities, and each move's probability."""
     allowed, first = numpy.empty(5, numpy.int64), 0
     is_valid = numpy.empty(len(kinds), numpy.bool_)
     ids, scores = room[0][0], room[-1][0]
@@ -173,7 +190,7 @@ def _entity_moves(
         first = end
 
 
-@kernel(_WEIGHTS, _ROOM, *[_NUMBERS] * 3, *[_FOUND] * 3)
+@kernel(_WEIGHTS, _ROOM, *[_NUMBERS] * 3, *[_RESULTS] * 3)
 def _arc_moves(
     weights: Any,
     room: Any,
@@ -184,7 +201,7 @@ def _arc_moves(
     heads: Array,
     deps: Array,
 ) -> None:
-    """Sets the offset of its head, and its label, for each token but the roots."""
+    """Set the offset of the head, and the label, of each token but the roots."""
     allowed, first = numpy.empty(5, numpy.int64), 0
     ids, scores = room[0][0], room[-1][0]
     # The stack and the buffer rest on -1, which stands for a missing token and has no children.

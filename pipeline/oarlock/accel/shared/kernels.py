@@ -1,4 +1,4 @@
-"""How a kernel is declared."""
+"""The decorator and the argument types with which a Numba kernel is declared."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,15 +10,20 @@ import platformdirs
 
 
 def reads(dimensions: int, dtype: str = "float32") -> Any:
-    """A contiguous array. Weights from disk are read-only, and a writeable array also fits."""
+    """Return the type of a contiguous array that a kernel only reads.
+
+    Weights from disk are read-only, and a writeable array also fits this type.
+    """
     return numba.types.Array(getattr(numba, dtype), dimensions, "C", readonly=True)
 
 
 def writes(dimensions: int, dtype: str = "float32") -> Any:
+    """Return the type of a contiguous array that a kernel writes to."""
     return numba.types.Array(getattr(numba, dtype), dimensions, "C")
 
 
-def several(*arguments: Any) -> Any:
+def tuple_of(*arguments: Any) -> Any:
+    """Return the type of a tuple whose items have these types."""
     return numba.core.types.Tuple(arguments)
 
 
@@ -30,7 +35,10 @@ intrinsic: Any = numba.extending.intrinsic
 
 @contextmanager
 def _cache_outside_the_package() -> Iterator[None]:
-    """Files that pip does not know would outlast an uninstall, as an empty package `oarlock`."""
+    """Have Numba keep its cache in the user's cache folder, unless it has been given another.
+
+    Files that pip does not know would outlast an uninstall, as an empty package `oarlock`.
+    """
     settings: Any = numba.config
     before = settings.CACHE_DIR
     settings.CACHE_DIR = before or platformdirs.user_cache_dir("oarlock")
@@ -41,9 +49,10 @@ def _cache_outside_the_package() -> Iterator[None]:
 
 
 def kernel(*arguments: Any, exact: bool = False) -> Callable[[Callable], Callable]:
-    """Compiled on import for these arguments, or read from the cache of an earlier process.
+    """Return a decorator that compiles a function, on import, for arguments of these types.
 
-    Unless it is `exact`, its sums may be reordered to fill the vector units. NaN stays NaN.
+    The code is read from the cache if an earlier process has compiled it. Unless the kernel is
+    `exact`, its sums may be reordered to fill the vector units. NaN stays NaN.
     """
     options: dict[str, Any] = {
         "fastmath": False if exact else {"reassoc", "contract", "nsz"},

@@ -1,4 +1,7 @@
-"""What the faster layers ask of Thinc's. Only the function that runs a layer is exchanged."""
+"""Recognising Thinc's layers and reaching their weights, for the faster layers.
+
+Only the function that runs a layer is exchanged.
+"""
 
 from collections.abc import Callable
 from itertools import accumulate, pairwise
@@ -20,7 +23,7 @@ def layer(
     on_gpu: bool = False,
     check: Callable[[], None] | None = None,
 ) -> Accelerator:
-    """An accelerator that gives another forward function to each layer of a device that fits."""
+    """Return an accelerator that gives `forward` to each layer that fits, on one kind of device."""
 
     def find(target: Target) -> list[Model]:
         return [
@@ -36,22 +39,32 @@ def layer(
 
 
 def nodes_of(nlp: Language) -> list[Model]:
-    models = [getattr(pipe, "model", None) for _, pipe in nlp.pipeline]
-    found = {id(node): node for one in models if isinstance(one, Model) for node in one.walk()}
-    return list(found.values())
+    """Return every layer of the pipeline's models. A layer that is shared is listed once."""
+    nodes: dict[int, Model] = {}
+    for _, pipe in nlp.pipeline:
+        model = getattr(pipe, "model", None)
+        if isinstance(model, Model):
+            for node in model.walk():
+                nodes[id(node)] = node
+    return list(nodes.values())
 
 
 def is_on_gpu(node: Model) -> bool:
+    """Say whether this layer computes on a GPU."""
     return not isinstance(node.ops, NumpyOps)
 
 
 def kind_of(node: Model) -> str | None:
-    """The module of Thinc or spaCy whose own code runs this layer. Names can be anything."""
+    """Return the module of Thinc or spaCy whose own code runs this layer, or else None.
+
+    A layer's name would not tell, because it can be anything.
+    """
     package, _, module = getattr(internals.forward_of(node), "__module__", "").rpartition(".")
     return module if package in ("thinc.layers", "spacy.ml") else None
 
 
 def is_chain_of(node: Model, *kinds: str) -> bool:
+    """Say whether this is a chain of exactly these kinds of layer, in this order."""
     return kind_of(node) == "chain" and tuple(map(kind_of, node.layers)) == kinds
 
 
@@ -80,19 +93,22 @@ def is_word_embedding(node: Model) -> bool:
 
 
 def weights_of(node: Model, name: str) -> Any:
+    """Return a parameter of a layer on the host as a contiguous array of float32."""
     return floats(node.get_param(name))
 
 
 def gradient_of(node: Model, name: str) -> Any:
-    """The array itself, to add to."""
+    """Return a parameter's live gradient, to add to. If it has none yet, that starts at zero."""
     if not node.has_grad(name):
         node.set_grad(name, node.ops.alloc_f(node.get_param(name).shape))
     return node.get_grad(name)
 
 
 def floats(array: Any) -> Any:
+    """Return an array as contiguous float32, without a copy if it is that already."""
     return numpy.ascontiguousarray(array, "float32")
 
 
 def split_rows(array: Any, lengths: list[int]) -> list[Any]:
+    """Cut an array into consecutive views with these numbers of rows."""
     return [array[start:stop] for start, stop in pairwise([0, *accumulate(lengths)])]

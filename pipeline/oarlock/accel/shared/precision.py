@@ -14,8 +14,10 @@ from oarlock.patches import internals
 
 
 def lower_precision(target: Target) -> None:
-    shims = [shim for node in nodes_of(target.nlp) for shim in node.shims]
-    if not (shims := [shim for shim in shims if isinstance(shim, PyTorchShim)]):
+    """Run the pipeline's PyTorch layers in bfloat16, and warn if that is slower here."""
+    all_shims = [shim for node in nodes_of(target.nlp) for shim in node.shims]
+    shims = [shim for shim in all_shims if isinstance(shim, PyTorchShim)]
+    if not shims:
         raise InputError(
             "--precision bf16 applies to transformers, and this pipeline has none. Leave it out."
         )
@@ -28,11 +30,12 @@ def lower_precision(target: Target) -> None:
         module = internals.torch_module(shim)
         # Thinc turns autocast off around the module, so it must be turned on inside.
         module.forward = _in_bf16(module.forward, shim.device.type)
-    if not _is_faster(shims[0].device):
+    if not _is_bf16_faster(shims[0].device):
         log.warning("This processor has no fast bfloat16, so --precision bf16 will be slower.")
 
 
 def _in_bf16(forward: Callable, device: str) -> Callable:
+    """Wrap a module's `forward`, so that it computes in bfloat16 and returns float32."""
     import torch
 
     def widened(value: Any) -> Any:
@@ -41,7 +44,9 @@ def _in_bf16(forward: Callable, device: str) -> Callable:
         if isinstance(value, dict):
             for name in value:
                 value[name] = widened(value[name])
-        return type(value)(map(widened, value)) if type(value) in (list, tuple) else value
+        if type(value) in (list, tuple):
+            return type(value)(map(widened, value))
+        return value
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with torch.autocast(device, torch.bfloat16):
@@ -50,7 +55,7 @@ def _in_bf16(forward: Callable, device: str) -> Callable:
     return call
 
 
-def _is_faster(device: Any) -> bool:
+def _is_bf16_faster(device: Any) -> bool:
     import torch
 
     if device.type == "cuda":

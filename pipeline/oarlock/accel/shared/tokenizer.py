@@ -14,16 +14,16 @@ from typing import Any
 from oarlock.corpus.schema import joined
 
 REMEMBERED = 150_000
-"""Runs in each of two generations. One that is in neither is cut again."""
+"""This many runs are kept in each of two generations. A run that is in neither is cut again."""
 LONGEST_REMEMBERED = 100
 _AFFIX_REACH = 24
 
 Tokens = tuple[list[str], list[bool]]
 Pairs = tuple[Any, ...]
-"""Each word of a run, and whether a space follows it, in turn. One follows the last."""
+"""Each word of a run alternates with whether a space follows it. A space follows the last."""
 
 _GAPS = re.compile(r"(\s{2,}|[^\S ]|\A | \Z)")
-"""White space other than one space between two runs."""
+"""This matches all white space other than one space between two runs."""
 Words = tuple[str, ...]
 _LETTERS = [ord(letter) for letter in ascii_letters]
 _NO_LETTERS = ("CATEGORY_DIGIT", "CATEGORY_SPACE", "CATEGORY_NOT_WORD")
@@ -34,17 +34,20 @@ def _nothing(text: str) -> tuple[()]:
 
 
 def _split(text: str, pairs_of: Callable[[str], Pairs]) -> Tokens:
-    """One space after a word belongs to it. Other white space is cut like any run."""
+    """Return a text's words and spaces, given a function that cuts one run.
+
+    One space after a word belongs to that word. Other white space is cut like any run.
+    """
     runs = text.split()
     pairs: list[Any] = []
     if runs and " ".join(runs) == text:
         reduce(iadd, map(pairs_of, runs), pairs)
         pairs[-1] = False
         return pairs[::2], pairs[1::2]
-    span_marks = _GAPS.split(text)
-    for stretch, gap in zip(span_marks[::2], [*span_marks[1::2], ""], strict=True):
-        if stretch:
-            reduce(iadd, map(pairs_of, stretch.split(" ")), pairs)
+    parts = _GAPS.split(text)
+    for between_gaps, gap in zip(parts[::2], [*parts[1::2], ""], strict=True):
+        if between_gaps:
+            reduce(iadd, map(pairs_of, between_gaps.split(" ")), pairs)
             pairs[-1] = gap.startswith(" ")
             gap = gap.removeprefix(" ")
         if gap:
@@ -55,12 +58,13 @@ def _split(text: str, pairs_of: Callable[[str], Pairs]) -> Tokens:
 
 def _paired(words: Words) -> Pairs:
     pairs: list[Any] = [False] * (2 * len(words))
-    pairs[::2], pairs[-1] = words, True
+    pairs[::2] = words
+    pairs[-1] = True
     return tuple(pairs)
 
 
 class _Memory(dict[str, Pairs]):
-    """A dict, so that a run that it knows costs no call of Python code."""
+    """The cache of cut runs. It is a dict, so that a known run costs no call of Python code."""
 
     def __init__(self, cut: Callable[[str], tuple[Pairs, bool]]) -> None:
         self._cut = cut
@@ -79,7 +83,7 @@ class _Memory(dict[str, Pairs]):
 
 
 class Splitter:
-    """Gives the tokens that `tokenizer` would, if it is of spaCy's own class."""
+    """A function from a text to the tokens that `tokenizer` gives, if that is spaCy's own class."""
 
     def __init__(self, tokenizer: Any) -> None:
         from spacy.attrs import ORTH, intify_attrs
@@ -112,7 +116,7 @@ class Splitter:
         return words, spaces
 
     def _cut(self, run: str) -> tuple[Pairs, bool]:
-        """Also says whether the result holds wherever the run occurs."""
+        """Cut a run, and say whether the result holds wherever the run occurs."""
         if run not in self._cases and self._affixes.cannot_cut(run):
             return (run, True), True
         words = self._affixes.cut(run, self._cases)
@@ -125,6 +129,7 @@ class Splitter:
         return _paired(words), True
 
     def _phrases_in(self, words: Words) -> Iterator[tuple[int, int]]:
+        """Yield the start and end of each place where the words are a special case's phrase."""
         for start, word in enumerate(words):
             for length in self._lengths.get(word, ()):
                 if start + length <= len(words) and words[start : start + length] in self._phrases:
@@ -134,18 +139,24 @@ class Splitter:
         """Put special cases in place of their phrases. Of two that overlap, the longer wins."""
         covered: set[int] = set()
         chosen = []
-        for start, end in sorted(self._phrases_in(tuple(words)), key=lambda p: (p[0] - p[1], p[0])):
+        places = self._phrases_in(tuple(words))
+        longest_first = sorted(places, key=lambda place: (place[0] - place[1], place[0]))
+        for start, end in longest_first:
             if start not in covered and end - 1 not in covered:
                 chosen.append((start, end))
             covered.update(range(start, end))
         for start, end in sorted(chosen, reverse=True):
-            if case := self._cases.get(joined(words[start:end], [*spaces[start : end - 1], False])):
+            text = joined(words[start:end], [*spaces[start : end - 1], False])
+            if case := self._cases.get(text):
                 words[start:end] = case
                 spaces[start : end - 1] = [False] * (len(case) - 1)
 
 
 class Affixes:
-    """Cuts one run of characters, by the steps under "How spaCy's tokenizer works" in its guide."""
+    """A tokenizer's rules for prefixes, suffixes and infixes, which cut one run of characters.
+
+    The steps are those under "How spaCy's tokenizer works" in spaCy's guide.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         cutting = tokenizer.prefix_search, tokenizer.suffix_search, tokenizer.infix_finditer
@@ -155,19 +166,25 @@ class Affixes:
         self._spares_letters = not any(map(can_match_letters, filter(None, cutting)))
 
     def occur_in(self, text: str) -> bool:
-        return bool(self._head(text) or self._tail(text) or any(self._infixes(text)))
+        """Say whether a text has a prefix, a suffix or an infix."""
+        return bool(
+            self._prefix_length(text) or self._suffix_length(text) or any(self._infixes(text))
+        )
 
     def cannot_cut(self, text: str) -> bool:
-        """Most words are only letters, and this takes a hundredth of the time of the rules."""
+        """Say whether a text is all ASCII letters, and no rule can match in such a text.
+
+        Most words are only letters, and this takes a hundredth of the time of the rules.
+        """
         return self._spares_letters and text.isalpha() and text.isascii()
 
     def cut(self, rest: str, cases: Mapping[str, Words]) -> Words:
-        """A special case ends the cutting, and brings its own words."""
+        """Return the words of a run. A special case ends the cutting, and brings its own words."""
         before: list[str] = []
         after: list[str] = []
         while rest and rest not in cases and not self.cannot_cut(rest) and not self._is_token(rest):
-            head = self._head(rest)
-            tail = 0 if head and rest[head:] in cases else self._tail(rest[head:])
+            head = self._prefix_length(rest)
+            tail = 0 if head and rest[head:] in cases else self._suffix_length(rest[head:])
             if not head and not tail:
                 break
             if tail:
@@ -176,55 +193,66 @@ class Affixes:
             if head and not (tail and rest in cases):
                 before.append(rest[:head])
                 rest = rest[head:]
-        return (*before, *(cases.get(rest) or self._inside(rest)), *reversed(after))
+        middle = cases.get(rest) or self._cut_at_infixes(rest)
+        return (*before, *middle, *reversed(after))
 
     def marks_at_ends(self, run: str, most: int) -> int:
-        """About how many prefixes and suffixes `cut` would take off, found in linear time."""
+        """Estimate, in linear time, how many prefixes and suffixes `cut` would take off.
+
+        A prefix and a suffix that come off together count as one. Counting stops above `most`.
+        """
         start, stop, marks = 0, len(run), 0
         while start < stop and marks <= most:
-            head = self._head(run[start : min(start + _AFFIX_REACH, stop)])
-            tail = self._tail(run[max(stop - _AFFIX_REACH, start + head) : stop])
+            head = self._prefix_length(run[start : min(start + _AFFIX_REACH, stop)])
+            tail = self._suffix_length(run[max(stop - _AFFIX_REACH, start + head) : stop])
             if not head and not tail:
                 break
-            start, stop, marks = start + head, stop - tail, marks + 1
+            start += head
+            stop -= tail
+            marks += 1
         return marks
 
-    def _head(self, text: str) -> int:
-        found: Any = self._prefix(text)
-        return found.end() - found.start() if found else 0
+    def _prefix_length(self, text: str) -> int:
+        match: Any = self._prefix(text)
+        return match.end() - match.start() if match else 0
 
-    def _tail(self, text: str) -> int:
-        found: Any = self._suffix(text)
-        return found.end() - found.start() if found else 0
+    def _suffix_length(self, text: str) -> int:
+        match: Any = self._suffix(text)
+        return match.end() - match.start() if match else 0
 
-    def _inside(self, text: str) -> Sequence[str]:
+    def _cut_at_infixes(self, text: str) -> Sequence[str]:
         if not text:
             return ()
         if self.cannot_cut(text) or self._is_token(text) or self._is_url(text):
             return (text,)
         infixes: Any = self._infixes(text)
-        cuts = [cut for found in infixes if found.start() for cut in (found.start(), found.end())]
+        cuts: list[int] = []
+        for infix in infixes:
+            if infix.start() > 0:
+                cuts += infix.start(), infix.end()
         edges = zip([0, *cuts], [*cuts, len(text)], strict=True)
         return [text[start:end] for start, end in edges if start < end]
 
 
 def can_match_letters(rule: Any) -> bool:
-    """False only if `rule`, such as a pattern's `search`, cannot match in a word of ASCII letters.
+    """Say whether `rule`, such as a pattern's `search`, may match in a word of ASCII letters.
 
-    This reads the tree of Python's own, private parser. Whatever it does not know may match.
+    The answer is False only if it cannot. This reads the tree of Python's own, private parser, and
+    whatever it does not know may match.
     """
-    pattern, parser = getattr(rule, "__self__", None), getattr(re, "_parser", None)
+    pattern = getattr(rule, "__self__", None)
+    parser = getattr(re, "_parser", None)
     # Without regard to case, the Kelvin sign matches a K.
     if parser is None or not isinstance(pattern, re.Pattern) or pattern.flags & re.IGNORECASE:
         return True
-    return _sequence_can(parser.parse(pattern.pattern, pattern.flags))
+    return _sequence_can_match(parser.parse(pattern.pattern, pattern.flags))
 
 
-def _sequence_can(items: Any) -> bool:
-    return all(_item_can(str(kind), value) for kind, value in items)
+def _sequence_can_match(items: Any) -> bool:
+    return all(_item_can_match(str(kind), value) for kind, value in items)
 
 
-def _item_can(kind: str, value: Any) -> bool:
+def _item_can_match(kind: str, value: Any) -> bool:
     match kind:
         case "LITERAL":
             return value in _LETTERS
@@ -233,15 +261,15 @@ def _item_can(kind: str, value: Any) -> bool:
         case "CATEGORY":
             return str(value) not in _NO_LETTERS
         case "IN":
-            return any(_item_can(str(inner), member) for inner, member in value)
+            return any(_item_can_match(str(inner), member) for inner, member in value)
         case "BRANCH":
-            return any(map(_sequence_can, value[1]))
+            return any(map(_sequence_can_match, value[1]))
         case "SUBPATTERN":
             _, flags, _, items = value
-            return bool(flags) or _sequence_can(items)
+            return bool(flags) or _sequence_can_match(items)
         case "MAX_REPEAT" | "MIN_REPEAT":
             least, _, items = value
-            return not least or _sequence_can(items)
+            return not least or _sequence_can_match(items)
         case "ASSERT":
-            return _sequence_can(value[1])
+            return _sequence_can_match(value[1])
     return True

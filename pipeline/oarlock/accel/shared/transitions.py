@@ -23,6 +23,7 @@ _HOST = NumpyOps(use_blis=False)
 
 
 def fits(model: Model) -> bool:
+    """Say whether this is spaCy's transition model, in a form that `MoveScorer` can run."""
     if kind_of(model) != "tb_framework":
         return False
     _, lower, upper = model.layers
@@ -34,6 +35,7 @@ def fits(model: Model) -> bool:
 
 
 def forward(model: Model, docs: Any, is_train: bool) -> tuple[Any, Callable]:
+    """Run a parser's model: with one backprop for all steps in training, else as spaCy does."""
     if not is_train:
         return tb_framework.forward(model, docs, is_train)
     steps = _Steps(model, docs)
@@ -54,6 +56,8 @@ UPDATES = Accelerator("parser and NER updates", _parsers, _take_over, on_device=
 
 
 class MoveScorer:
+    """The scores of a parser's moves, for any states of one batch of documents."""
+
     def __init__(self, model: Model, docs: Any, is_train: bool) -> None:
         layers: list[Any] = model.layers
         tok2vec, self._lower, upper = layers
@@ -74,21 +78,21 @@ class MoveScorer:
         self._reader = SimpleNamespace(state2vec=SimpleNamespace(nF=self.slots))
 
     def score(self, states: Sequence[Any], masks: numpy.ndarray) -> tuple[numpy.ndarray, ...]:
-        """The scores, and what their backprop needs. There may be more masks than states."""
+        """Return the scores, and what their backprop needs. There may be more masks than states."""
         ids = ParserStepModel.get_token_ids(self._reader, states)
         hidden, which, scores = self.room_for(len(ids))
         score_states(*self.weights, ids, masks, hidden, which, scores)
         return scores, ids, hidden, which
 
     def room_for(self, states: int) -> tuple[numpy.ndarray, ...]:
-        """For their hidden units, each unit's best piece, and their scores."""
+        """Return empty arrays for the states' hidden units, each unit's best piece, and scores."""
         shape = states, self.width
         scores = numpy.empty((states, len(self._seen)), "float32")
         return numpy.empty(shape, "float32"), numpy.empty(shape, "uint8"), scores
 
 
 class _Steps(MoveScorer):
-    """Stands for spaCy's `ParserStepModel`."""
+    """A stand-in for spaCy's `ParserStepModel` in training."""
 
     def __init__(self, model: Model, docs: Any) -> None:
         super().__init__(model, docs, is_train=True)
@@ -98,17 +102,21 @@ class _Steps(MoveScorer):
         self._taken: list[tuple[numpy.ndarray, ...]] = []
 
     def begin_update(self, states: Sequence[Any]) -> tuple[numpy.ndarray, Callable]:
+        """Return the states' scores, and a backprop that only keeps the gradient for `finish`."""
         if len(self._masks) < len(states):
             shape = max(len(states), len(self._tokens)), self.width
-            self._masks = draw_mask(shape, self.attrs["dropout_rate"] if self._upper else 0)
+            rate = self.attrs["dropout_rate"] if self._upper else 0
+            self._masks = draw_mask(shape, rate)
         scores, *kept = self.score(states, self._masks)
-        mask, self._masks = self._masks[: len(scores)], self._masks[len(scores) :]
+        mask = self._masks[: len(scores)]
+        self._masks = self._masks[len(scores) :]
         return scores, lambda d_scores: self._taken.append((*kept, mask, d_scores))
 
     def finish(self, _: Any) -> None:
+        """Backprop the gradients of all the steps at once, down to the tokens."""
         ops: Any = self._lower.ops
         features, bias, upper, *_ = self.weights
-        # One array, so that it takes one copy: the bias's gradient, and then the features'.
+        # The bias's gradient and the features' share one array, so that they take one copy.
         gradients = numpy.zeros(bias.size + features.size, "float32")
         if self._taken:
             ids, hidden, which, mask, d_scores = map(
@@ -122,7 +130,8 @@ class _Steps(MoveScorer):
                 d_hidden = gemm(d_scores, upper) * mask
             d_features = gradients[bias.size :].reshape(features.shape)
             _scatter(d_hidden, which, ids, d_features, gradients[: bias.size])
-        lower, gradients = self._lower.get_param("W"), ops.asarray(gradients)
+        lower = self._lower.get_param("W")
+        gradients = ops.asarray(gradients)
         d_features = gradients[bias.size :].reshape(len(features), -1)
         d_rows = d_features[1:]
         self._lower.inc_grad("b", gradients[: bias.size].reshape(lower.shape[1:3]))
@@ -158,9 +167,10 @@ def score_states(
     which: Array,
     scores: Array,
 ) -> None:
-    """Row 0 of `features` stands for a missing token, whose id is -1.
+    """Fill in each state's `hidden` units, `which` piece of each was best, and its `scores`.
 
-    Without an upper layer, `weights` is empty and the hidden units are the scores.
+    Row 0 of `features` stands for a missing token, whose id is -1. Without an upper layer,
+    `weights` is empty and the hidden units are the scores.
     """
     width = hidden.shape[1]
     pieces = len(bias) // width
@@ -198,7 +208,7 @@ def score_states(
 
 @kernel(reads(2), reads(2, "uint8"), reads(2, "int32"), writes(3), writes(1))
 def _scatter(d_hidden: Array, which: Array, ids: Array, d_features: Array, d_bias: Array) -> None:
-    """Adds to the last two."""
+    """Add the hidden units' gradient to `d_features` and `d_bias`, through their best pieces."""
     width = d_hidden.shape[1]
     pieces = len(d_bias) // width
     d_summed = numpy.empty(len(d_bias), numpy.float32)

@@ -4,7 +4,6 @@ The code is the same on both devices. It is imported only for a pipeline that ha
 """
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from oarlock.accel import Accelerator, Target
@@ -16,14 +15,18 @@ _KNOWN = ("thinc.", "spacy.", "spacy_legacy.", "spacy_transformers.", "oarlock."
 
 
 def _transformers(target: Target) -> list[Any]:
-    """None if anything may read `doc._.trf_data` but spaCy's own pooling, or save it."""
+    """Return the transformer layers that can be taken over.
+
+    There are none if anything but spaCy's own pooling may read `doc._.trf_data`, or save it.
+    """
     if "spacy_transformers" not in sys.modules or not is_builtin(target.nlp):
         return []
     from spacy.pipeline import EntityLinker
     from spacy_transformers.annotation_setters import null_annotation_setter as nothing
     from spacy_transformers.layers import TransformerModel
 
-    pipes, nodes = [pipe for _, pipe in target.nlp.pipeline], nodes_of(target.nlp)
+    pipes = [pipe for _, pipe in target.nlp.pipeline]
+    nodes = nodes_of(target.nlp)
     modules = (getattr(internals.forward_of(node), "__module__", None) or "" for node in nodes)
     if (
         any(getattr(pipe, "set_extra_annotations", nothing) is not nothing for pipe in pipes)
@@ -35,6 +38,7 @@ def _transformers(target: Target) -> list[Any]:
 
 
 def _is_plain(node: Any) -> bool:
+    """Say whether a transformer is in float32, with a fast tokenizer of the usual kind."""
     tokenizer = node.tokenizer
     if not getattr(tokenizer, "is_fast", False):
         return False
@@ -55,9 +59,11 @@ def _take_over(target: Target, node: Any) -> None:
     take_over(target, node)
 
 
-def _saved_in_training(target: Target) -> Iterator[Any]:
-    for node in _transformers(target) if target.training else ():
-        yield node.layers[0].shims[0]
+def _saved_in_training(target: Target) -> list[Any]:
+    """Return the shims that hold the transformers' weights, if the target is being trained."""
+    if not target.training:
+        return []
+    return [node.layers[0].shims[0] for node in _transformers(target)]
 
 
 def _save_later(target: Target, shim: Any) -> None:

@@ -4,7 +4,7 @@ For BERT and its close kin, all spans lie end to end, and only attention takes t
 other model is called once for each group of spans of similar length.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -17,8 +17,9 @@ from torch.nn import functional
 from oarlock.accel.shared.masks import draw_mask
 from oarlock.accel.transformer.products import Products
 
-GPU_PADDING, CPU_PADDING = 1024, 48
-"""A further group of spans costs about as much time as this many padded wordpieces."""
+GPU_PADDING = 1024
+CPU_PADDING = 48
+"""A further group of spans costs each device about as much time as this many padded wordpieces."""
 
 _BERT_LAYER = (
     *(f"attention.self.{name}" for name in ("query", "key", "value", "dropout")),
@@ -55,12 +56,13 @@ class _Layer:
 
 
 def _layers_of(module: Any) -> list[_Layer]:
-    """None unless the model is known to consist of these and its embeddings."""
-    kind, config = type(module), module.config
+    """Return the model's layers, or none unless it is known to be just these and its embeddings."""
+    kind = type(module)
+    config = module.config
     if (
         not kind.__module__.startswith("transformers.models.")
         or kind.__name__ not in _BERTS + _ROBERTAS
-        or module.is_gradient_checkpointing
+        or _is_checkpointing(module)
         or getattr(config, "is_decoder", False)
         or getattr(config, "position_embedding_type", "absolute") != "absolute"
     ):
@@ -69,11 +71,28 @@ def _layers_of(module: Any) -> list[_Layer]:
         layers, parts = module.transformer.layer, _DISTILBERT_LAYER
     else:
         layers, parts = module.encoder.layer, _BERT_LAYER
-    return [_Layer(*(part and attrgetter(part)(layer) for part in parts)) for layer in layers]
+    return [_modules_of(layer, parts) for layer in layers]
+
+
+def _modules_of(layer: Any, paths: Sequence[str | None]) -> _Layer:
+    """Look up a layer's modules by their dotted paths. None stands for one that it lacks."""
+    modules = [attrgetter(path)(layer) if path else None for path in paths]
+    return _Layer(*modules)
+
+
+def _is_checkpointing(module: Any) -> bool:
+    """Say whether the model computes its activations again in the backprop, to save memory."""
+    if hasattr(module, "is_activation_checkpointing"):
+        return module.is_activation_checkpointing
+    # Older releases of transformers have only this name, which newer ones deprecate.
+    return module.is_gradient_checkpointing
 
 
 def groups_of(lengths: list[int], padding: int) -> list[tuple[int, int]]:
-    """How many spans each group takes, and their padded length. `lengths` are in falling order."""
+    """Return how many spans each group takes, and their padded length.
+
+    `lengths` are in falling order. A group is padded by at most `padding` wordpieces in all.
+    """
     groups: list[tuple[int, int]] = []
     room = 0
     for length in lengths:
@@ -81,7 +100,8 @@ def groups_of(lengths: list[int], padding: int) -> list[tuple[int, int]]:
             groups.append((0, length))
             room = padding
         count, longest = groups[-1]
-        groups[-1], room = (count + 1, longest), room - (longest - length)
+        groups[-1] = count + 1, longest
+        room -= longest - length
     return groups
 
 
@@ -94,34 +114,32 @@ class _Layout:
         lengths = given[order]
         self.groups = groups_of(lengths.tolist(), padding)
         widths = numpy.repeat([width for _, width in self.groups], [n for n, _ in self.groups])
-        starts, positions = lengths.cumsum() - lengths, _counting_to(widths)
+        starts = lengths.cumsum() - lengths
+        positions = _counting_to(widths)
         is_real = positions < lengths.repeat(widths)
         self._is_padded = not is_real.all()
         ids = numpy.concatenate([spans[index] for index in order])
-        columns = (
-            ids,
-            positions[is_real],
-            starts[order.argsort()].repeat(given) + _counting_to(given),
-            starts.repeat(widths) + positions * is_real,
-            numpy.flatnonzero(is_real),
-            is_real,
-        )
-        # One copy to the device, for which the host does not wait.
+        as_given = starts[order.argsort()].repeat(given) + _counting_to(given)
+        padded = starts.repeat(widths) + positions * is_real
+        columns = ids, positions[is_real], as_given, padded, numpy.flatnonzero(is_real), is_real
+        # They go to the device in one copy, for which the host does not wait.
         table = torch.from_numpy(numpy.concatenate(columns)).to(device, non_blocking=True)
         parts = table.split([len(column) for column in columns])
         self.ids, self.positions, self._as_given, self._padded, self._real, is_real = parts
         self.masks = self._split(is_real.bool()) if self._is_padded else [None] * len(self.groups)
 
     def apart(self, rows: Tensor) -> list[Tensor]:
-        """For each group, an array of (spans, places, ...). Padding repeats a real row."""
+        """Return an array of (spans, places, ...) for each group. Padding repeats a real row."""
         return self._split(rows.index_select(0, self._padded) if self._is_padded else rows)
 
     def together(self, groups: list[Tensor]) -> Tensor:
+        """Return the groups' rows end to end, without their padding."""
         flat = [group.flatten(0, 1) for group in groups]
         rows = torch.cat(flat) if len(flat) > 1 else flat[0]
         return rows.index_select(0, self._real) if self._is_padded else rows
 
     def as_given(self, rows: Tensor) -> Tensor:
+        """Return the rows in the order in which the spans were given."""
         return rows.index_select(0, self._as_given)
 
     def _split(self, rows: Tensor) -> list[Any]:
@@ -130,10 +148,13 @@ class _Layout:
 
 
 def _counting_to(ends: numpy.ndarray) -> numpy.ndarray:
+    """Return the ranges from 0 up to each of `ends`, one after another."""
     return numpy.arange(ends.sum()) - (ends.cumsum() - ends).repeat(ends)
 
 
 class Encoder:
+    """A function that runs a Hugging Face model on spans of wordpiece ids."""
+
     def __init__(self, module: Any, products: Products, on_gpu: bool) -> None:
         self._linear = products
         self._module = module
@@ -142,7 +163,7 @@ class Encoder:
         self._device = module.device
 
     def __call__(self, spans: list[numpy.ndarray]) -> Tensor:
-        """The last hidden state of each wordpiece, in the order given."""
+        """Return the last hidden state of each wordpiece, in the order given."""
         padding = GPU_PADDING if self._on_gpu else CPU_PADDING
         if self._layers and not (self._on_gpu or self._module.training):
             padding = 0
@@ -150,7 +171,9 @@ class Encoder:
         return layout.as_given(self._packed(layout) if self._layers else self._grouped(layout))
 
     def _grouped(self, layout: _Layout) -> Tensor:
-        states, padding = [], getattr(self._module.config, "pad_token_id", None)
+        """Call the model itself, once for each padded group."""
+        states = []
+        padding = getattr(self._module.config, "pad_token_id", None)
         for ids, mask in zip(layout.apart(layout.ids), layout.masks, strict=True):
             is_real = torch.ones_like(ids) if mask is None else mask.long()
             if mask is not None and padding is not None:
@@ -159,12 +182,15 @@ class Encoder:
         return layout.together(states)
 
     def _packed(self, layout: _Layout) -> Tensor:
-        hidden, heads = self._embedded(layout), self._module.config.num_attention_heads
+        """Run the model's layers on all the spans end to end."""
+        hidden = self._embedded(layout)
+        heads = self._module.config.num_attention_heads
         for layer in self._layers:
-            three = layer.query, layer.key, layer.value
-            projected = self._linear(hidden, three).unflatten(1, (3, heads, -1))
+            projections = layer.query, layer.key, layer.value
+            projected = self._linear(hidden, projections).unflatten(1, (3, heads, -1))
+            rate = layer.attention_dropout.p if self._module.training else 0.0
             attended = [
-                self._attend(group, mask, layer.attention_dropout.p * self._module.training)
+                self._attend(group, mask, rate)
                 for group, mask in zip(layout.apart(projected), layout.masks, strict=True)
             ]
             mixed = self._linear(layout.together(attended).flatten(1), [layer.mix])
@@ -175,14 +201,16 @@ class Encoder:
         return hidden
 
     def _embedded(self, layout: _Layout) -> Tensor:
-        tables, positions = self._module.embeddings, layout.positions
+        tables = self._module.embeddings
+        positions = layout.positions
         words = tables.word_embeddings
         if type(self._module).__name__ in _ROBERTAS:
             # A text may hold the padding's own token, which is not counted.
-            counts = layout.ids != words.padding_idx
-            counted = counts.cumsum(0)
-            first = torch.arange(len(counts), device=self._device) - positions
-            positions = (counted - (counted - counts.long())[first]) * counts + words.padding_idx
+            is_counted = layout.ids != words.padding_idx
+            counted = is_counted.cumsum(0)
+            span_starts = torch.arange(len(is_counted), device=self._device) - positions
+            counted_before_span = (counted - is_counted.long())[span_starts]
+            positions = (counted - counted_before_span) * is_counted + words.padding_idx
         # A sparse gradient is added to the rows that it touches, with no new table of zeros.
         is_sparse = not self._on_gpu and words.weight.grad is not None
         hidden = functional.embedding(layout.ids, words.weight, words.padding_idx, sparse=is_sparse)
@@ -193,14 +221,16 @@ class Encoder:
         return project(self._dropped(hidden, tables.dropout))
 
     def _attend(self, group: Tensor, mask: Tensor | None, rate: float) -> Tensor:
-        """From (spans, places, 3, heads, width) to (spans, places, heads, width)."""
+        """Turn (spans, places, 3, heads, width) into (spans, places, heads, width) by attention."""
         query, key, value = group.permute(2, 0, 3, 1, 4).unbind()
         seen = None if mask is None else mask[:, None, None]
         if self._on_gpu or not rate:
             attended = functional.scaled_dot_product_attention(query, key, value, seen, rate)
             return attended.transpose(1, 2)
         scores = (query * query.shape[3] ** -0.5 @ key.transpose(2, 3)).float()
-        weights = (scores if seen is None else scores.masked_fill(~seen, -torch.inf)).softmax(3)
+        if seen is not None:
+            scores = scores.masked_fill(~seen, -torch.inf)
+        weights = scores.softmax(3)
         return ((weights * _mask_for(weights, rate)) @ value).transpose(1, 2)
 
     def _dropped(self, rows: Tensor, dropout: Any) -> Tensor:
@@ -212,5 +242,5 @@ class Encoder:
 
 
 def _mask_for(values: Tensor, rate: float) -> Tensor:
-    """On a CPU, PyTorch draws one in twenty times the time."""
+    """Return a dropout mask for a tensor on a CPU, where PyTorch takes twenty times as long."""
     return torch.from_numpy(draw_mask(tuple(values.shape), rate))

@@ -22,16 +22,17 @@ from oarlock.accel.transformer.wordpieces import Piecer, Wordpieces
 from oarlock.patches import internals
 
 CPU_WORDPIECES = 1536
-"""How many go through the encoder at once: enough for fast products, and few for the cache."""
+"""A CPU encodes this many at once: enough for fast products, and few enough for the cache."""
 GPU_WORDPIECES = 32_768
-"""The same on a GPU, unless their activations would take over a quarter of its memory."""
+"""A GPU encodes this many at once, unless their activations would fill a quarter of its memory."""
 BYTES_PER_UNIT = 80
-"""Of a wordpiece's activations in prediction, for each unit of the model's width."""
+"""In prediction, a wordpiece's activations take this much for each unit of the model's width."""
 # cuDNN's attention builds a plan for each new shape, and nearly every batch has one.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def take_over(target: Target, node: Any) -> None:
+    """Replace the code that runs this transformer, its component, and the pooling of its output."""
     internals.set_forward(node, _Transformer(target, node))
     for other in nodes_of(target.nlp):
         if internals.forward_of(other) is pool_each:
@@ -50,23 +51,27 @@ def _annotate(pipe: Transformer, docs: list[Doc]) -> None:
 
 @dataclass(frozen=True, slots=True)
 class _DocStates:
-    """Stands for spacy-transformers' `TransformerData`."""
+    """A stand-in for spacy-transformers' `TransformerData`."""
 
     states: Any
-    """Of the whole batch. The last row is zeros."""
+    """The hidden states of the whole batch. The last row is zeros."""
     rows: numpy.ndarray
     counts: numpy.ndarray
 
 
 class _BatchStates:
-    """Stands for its `FullTransformerBatch`. A gradient comes back as one array for the batch."""
+    """A stand-in for `FullTransformerBatch`. A gradient comes back as one array for the batch."""
 
     def __init__(self, states: Any, docs: list[Wordpieces]) -> None:
-        self.doc_data, start = [], 0
+        self.doc_data = []
+        start = 0
         for doc in docs:
-            rows, counts = doc.places + start, doc.counts
+            rows = doc.places + start
+            counts = doc.counts
             if not len(rows):
-                rows, counts = numpy.full(len(counts), len(states) - 1, "int32"), counts + 1
+                # In a document without wordpieces, each token gets the row of zeros.
+                rows = numpy.full(len(counts), len(states) - 1, "int32")
+                counts = counts + 1
             self.doc_data.append(_DocStates(states, rows, counts))
             start += len(doc)
 
@@ -75,7 +80,7 @@ class _BatchStates:
 
 
 class _Transformer:
-    """Runs a `TransformerModel`."""
+    """The forward function of a `TransformerModel`."""
 
     def __init__(self, target: Target, node: Any) -> None:
         self._target = target
@@ -90,21 +95,22 @@ class _Transformer:
             self._at_once = min(GPU_WORDPIECES, fitting)
 
     def __call__(self, node: Any, docs: list[Doc], is_train: bool) -> tuple[Any, Callable]:
-        module, scaler = node.transformer, internals.gradient_scaler(self._shim)
+        module = node.transformer
+        scaler = internals.gradient_scaler(self._shim)
         if module.training != is_train:
             module.train(is_train)
         if self._target.training:
             self._products.forget_weights()
-        pieces: list[Wordpieces] = []
+        wordpieces: list[Wordpieces] = []
 
         def spans() -> Iterator[numpy.ndarray]:
             for doc in self._piecer(docs):
-                pieces.append(doc)
+                wordpieces.append(doc)
                 yield from filter(len, doc.spans)
 
         device = module.device
         with torch.set_grad_enabled(is_train), self._precision(device), sdpa_kernel(_ATTENTION):
-            parts = [self._encoder(some).float() for some in _filled(spans(), self._at_once)]
+            parts = [self._encoder(batch).float() for batch in _batched(spans(), self._at_once)]
             width = parts[0].shape[1] if parts else node.get_dim("nO")
             states = torch.cat([*parts, torch.zeros((1, width), device=device)])
 
@@ -116,7 +122,7 @@ class _Transformer:
                     scaler.unscale([p.grad for p in module.parameters() if p.grad is not None])
             return docs
 
-        return _BatchStates(torch2xp(states), pieces), backprop
+        return _BatchStates(torch2xp(states), wordpieces), backprop
 
     def _precision(self, device: Any) -> Any:
         if self._target.is_in_bf16:
@@ -125,21 +131,23 @@ class _Transformer:
         return torch.autocast(device.type, enabled=is_half)
 
 
-def _filled(spans: Iterable[numpy.ndarray], most: int) -> Iterator[list[numpy.ndarray]]:
-    held: list[numpy.ndarray] = []
+def _batched(spans: Iterable[numpy.ndarray], most: int) -> Iterator[list[numpy.ndarray]]:
+    """Yield the spans in batches of at most `most` wordpieces. A longer span is its own batch."""
+    batch: list[numpy.ndarray] = []
     size = 0
     for span in spans:
-        if held and size + len(span) > most:
-            yield held
-            held, size = [], 0
-        held.append(span)
+        if batch and size + len(span) > most:
+            yield batch
+            batch = []
+            size = 0
+        batch.append(span)
         size += len(span)
-    if held:
-        yield held
+    if batch:
+        yield batch
 
 
 def _pool(model: Model, docs: list[Any], is_train: bool) -> tuple[Any, Callable]:
-    """Runs `trfs2arrays`. Only a frozen transformer's documents can come from several batches."""
+    """Run `trfs2arrays`. Only a frozen transformer's documents can come from several batches."""
     ops: Any = model.ops
     ours = [doc for doc in docs if isinstance(doc, _DocStates)]
     if not ours:
@@ -164,6 +172,7 @@ def _pool(model: Model, docs: list[Any], is_train: bool) -> tuple[Any, Callable]
 
 
 def _pooled(pooling: Model, rows: Any, counts: Any, is_train: bool) -> tuple[Any, Callable]:
+    """Return each token's pooled vector, and the backprop. `counts` says how many rows each has."""
     ops: Any = pooling.ops
     if kind_of(pooling) != "reduce_mean" or not is_on_gpu(pooling):
         pooled, backprop = pooling(Ragged(rows, ops.asarray1i(counts)), is_train)

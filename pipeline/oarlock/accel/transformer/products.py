@@ -14,20 +14,23 @@ _ONEDNN: Any = torch.ops.mkldnn
 _HAS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and all(
     hasattr(_ONEDNN, name) for name in ("_linear_pointwise", "_reorder_linear_weight")
 )
-"""With AVX-512, it is faster than the BLAS on weights that it has arranged ahead."""
+"""With AVX-512, oneDNN is faster than the BLAS on weights that it has arranged ahead."""
 
 
 class Products:
+    """A function that applies linear layers by PyTorch, oneDNN or Thinc's BLAS."""
+
     def __init__(self, gemm: Callable | None) -> None:
         """`gemm` is Thinc's on a CPU, and None on a GPU."""
         self._gemm = gemm
         self._arranged: dict[Any, tuple[Tensor, Tensor]] = {}
 
     def forget_weights(self) -> None:
+        """Drop the copies of the weights that were arranged for oneDNN, which training outdates."""
         self._arranged.clear()
 
     def __call__(self, rows: Tensor, layers: Sequence[Any], activation: Any = None) -> Tensor:
-        """The outputs of several `torch.nn.Linear`, side by side."""
+        """Return the outputs of several `torch.nn.Linear`, side by side."""
         if self._gemm is None or torch.is_autocast_enabled("cpu"):
             output = functional.linear(rows, *_joined(layers))
         elif torch.is_grad_enabled() or not _HAS_ONEDNN:
@@ -44,12 +47,17 @@ class Products:
 
 
 def _joined(layers: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    """Return the weights and the bias of one layer that does the work of all these."""
     if len(layers) == 1:
         return layers[0].weight, layers[0].bias
-    return torch.cat([one.weight for one in layers]), torch.cat([one.bias for one in layers])
+    weights = torch.cat([layer.weight for layer in layers])
+    bias = torch.cat([layer.bias for layer in layers])
+    return weights, bias
 
 
 class _Product(torch.autograd.Function):
+    """A linear layer for PyTorch's autograd, whose matrix products are Thinc's."""
+
     @staticmethod
     def forward(saved: Any, rows: Tensor, weights: Tensor, bias: Tensor, gemm: Callable) -> Tensor:
         saved.gemm = gemm
@@ -58,7 +66,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(saved: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        (d_output,), (rows, weights) = gradients, saved.saved_tensors
+        (d_output,) = gradients
+        rows, weights = saved.saved_tensors
         d_weights = _product(saved.gemm, d_output, rows, trans1=True)
         return _product(saved.gemm, d_output, weights), d_weights, d_output.sum(0), None
 
@@ -66,8 +75,13 @@ class _Product(torch.autograd.Function):
 def _product(
     gemm: Callable, left: Tensor, right: Tensor, trans1: bool = False, trans2: bool = False
 ) -> Tensor:
-    """Into PyTorch's memory, which is always aligned alike. MKL's rounding may depend on that."""
-    output = torch.empty(left.shape[trans1], right.shape[not trans2])
-    arrays = (one.detach().contiguous().numpy() for one in (left, right))
+    """Return a matrix product that `gemm` writes into PyTorch's memory.
+
+    That memory is always aligned alike, and MKL's rounding may depend on the alignment.
+    """
+    height = left.shape[1] if trans1 else left.shape[0]
+    width = right.shape[0] if trans2 else right.shape[1]
+    output = torch.empty(height, width)
+    arrays = (matrix.detach().contiguous().numpy() for matrix in (left, right))
     gemm(*arrays, out=output.numpy(), trans1=trans1, trans2=trans2)
     return output

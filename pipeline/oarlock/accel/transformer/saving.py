@@ -15,24 +15,34 @@ from oarlock.patches import internals
 
 @contextmanager
 def left_out(shims: list[Any]) -> Iterator[Callable[[Path], None]]:
-    """In this block, these are saved as marks. The function puts them into a saved folder."""
+    """Within this block, save each shim as a short mark, and keep a copy of its weights.
+
+    The function that is yielded replaces the marks in a saved folder with those copies.
+    """
     copies: dict[bytes, Any] = {}
 
     def marked(shim: Any) -> bytes:
         state = internals.torch_module(shim).state_dict()
         held = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
-        copies[mark := os.urandom(16)] = twin = copy(shim)
-        del twin.to_bytes
-        internals.set_torch_module(twin, SimpleNamespace(state_dict=lambda: held))
+        snapshot = copy(shim)
+        del snapshot.to_bytes
+        internals.set_torch_module(snapshot, SimpleNamespace(state_dict=lambda: held))
+        mark = os.urandom(16)
+        copies[mark] = snapshot
         return mark
 
     def put_in(folder: Path) -> None:
-        for file in list(folder.glob("*/model")) if copies else ():
+        if not copies:
+            return
+        for file in list(folder.glob("*/model")):
             saved = file.read_bytes()
             if marks := [mark for mark in copies if mark in saved]:
                 whole = {mark: copies.pop(mark).to_bytes() for mark in marks}
                 model: Any = srsly.msgpack_loads(saved)
-                model["shims"] = [[whole.get(one, one) for one in own] for own in model["shims"]]
+                model["shims"] = [
+                    [whole.get(shim, shim) for shim in layer_shims]
+                    for layer_shims in model["shims"]
+                ]
                 file.write_bytes(srsly.msgpack_dumps(model))
         assert not copies
 

@@ -16,28 +16,30 @@ from spacy.util import minibatch
 from oarlock import log
 
 REMEMBERED = 1_000_000
-"""The wordpieces of the documents that a training has met last. They take about 50 MB."""
+"""A training keeps this many wordpieces of the documents that it met last, in about 50 MB."""
 DOCS_AT_ONCE = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Wordpieces:
-    """Of one document."""
+    """The wordpieces of one document, and the tokens that they belong to."""
 
     spans: list[numpy.ndarray]
     """The ids of each span, with the special ones around them."""
     places: numpy.ndarray
     """For each token in turn, where its wordpieces stand, counting through all the spans."""
     counts: numpy.ndarray
-    """How many each token has."""
+    """The number of wordpieces that each token has."""
 
     def __len__(self) -> int:
         return sum(map(len, self.spans))
 
 
 class Piecer:
+    """A function from documents to their wordpieces, which can remember the latest documents."""
+
     def __init__(self, tokenizer: Any, get_spans: Callable, remembers: bool) -> None:
-        # A copy, because the settings of its last call are saved with the model.
+        # The tokenizer is copied, because the settings of its last call are saved with the model.
         self._tokenizer = deepcopy(tokenizer.backend_tokenizer)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
@@ -45,40 +47,46 @@ class Piecer:
         self._longest = tokenizer.model_max_length
         self._get_spans = get_spans
         self._known: OrderedDict[bytes, Wordpieces] = OrderedDict()
-        self._room = REMEMBERED * remembers
+        self._room = REMEMBERED if remembers else 0
         self._has_warned = False
 
     def __call__(self, docs: list[Doc]) -> Iterator[Wordpieces]:
-        """A few at a time, so that a GPU can work on the first while the next are tokenised."""
-        for some in minibatch(docs, DOCS_AT_ONCE):
-            spans = [list(filter(len, own)) for own in self._get_spans(some)]
-            tables = [doc.to_array([IDX, LENGTH, ORTH]) for doc in some]
+        """Yield each document's wordpieces.
+
+        A few are made at a time, so that a GPU can work on the first while the next are tokenised.
+        """
+        for batch in minibatch(docs, DOCS_AT_ONCE):
+            spans = [list(filter(len, doc_spans)) for doc_spans in self._get_spans(batch)]
+            tables = [doc.to_array([IDX, LENGTH, ORTH]) for doc in batch]
             keys = list(map(_key, tables, spans))
-            found = {key: self._known[key] for key in keys if key in self._known}
-            new = {key: at for at, key in enumerate(keys) if key not in found}
+            by_key = {key: self._known[key] for key in keys if key in self._known}
+            new = {key: at for at, key in enumerate(keys) if key not in by_key}
             texts = [span.text for at in new.values() for span in spans[at]]
             encodings = iter(self._tokenizer.encode_batch(texts))
             for key, at in new.items():
-                own = list(islice(encodings, len(spans[at])))
-                found[key] = self._known[key] = self._aligned(tables[at], spans[at], own)
-                self._room -= len(found[key]) + 1
+                doc_encodings = list(islice(encodings, len(spans[at])))
+                by_key[key] = self._known[key] = self._aligned(tables[at], spans[at], doc_encodings)
+                self._room -= len(by_key[key]) + 1
             while self._room < 0:
-                self._room += len(self._known.popitem(last=False)[1]) + 1
-            yield from (found[key] for key in keys)
+                _, oldest = self._known.popitem(last=False)
+                self._room += len(oldest) + 1
+            yield from (by_key[key] for key in keys)
 
     def _aligned(self, table: numpy.ndarray, spans: list[Span], encodings: list[Any]) -> Wordpieces:
-        """A wordpiece belongs to the tokens that it overlaps, or else to the one before it."""
-        ids, offsets = [], [numpy.empty((0, 2), "int64")]
+        """Give each wordpiece to the tokens that it overlaps, or else to the token before it."""
+        ids = []
+        offsets = [numpy.empty((0, 2), "int64")]
         for span, encoding in zip(spans, encodings, strict=True):
             if len(encoding) > self._longest:
                 self._warn()
             ids.append(numpy.array(encoding.ids[: self._longest], "int32"))
-            own = numpy.array(encoding.offsets[: self._longest], "int64").reshape(-1, 2)
-            offsets.append(own + span.start_char)
+            in_span = numpy.array(encoding.offsets[: self._longest], "int64").reshape(-1, 2)
+            offsets.append(in_span + span.start_char)
         starts, ends = numpy.concatenate(offsets).T
         token_starts, lengths, _ = table.view("int64").T
         first = (token_starts + lengths).searchsorted(starts, "right")
         overlapped = token_starts.searchsorted(ends) - first
+        # A wordpiece between tokens goes to the one before. Special ones are empty, and go to none.
         first -= overlapped == 0
         shared_by = numpy.maximum(overlapped, 1) * (starts < ends)
         places = numpy.arange(len(starts), dtype="int32").repeat(shared_by)
