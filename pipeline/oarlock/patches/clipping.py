@@ -13,16 +13,19 @@ _AT_ONCE = 128 * LANES
 
 
 def norm(values: numpy.ndarray) -> numpy.float32:
-    flat, sums = values.ravel(), numpy.zeros(LANES, "float32")
+    """Return the L2 norm, with the squares summed in an order that no processor changes."""
+    flat = values.ravel()
+    sums = numpy.zeros(LANES, "float32")
     for first in range(0, len(flat), _AT_ONCE):
-        some = flat[first : first + _AT_ONCE]
-        squares = numpy.concatenate([sums, some * some, numpy.zeros(-len(some) % LANES, "float32")])
+        block = flat[first : first + _AT_ONCE]
+        padding = numpy.zeros(-len(block) % LANES, "float32")
+        squares = numpy.concatenate([sums, block * block, padding])
         sums = squares.reshape(-1, LANES).sum(axis=0)
     return numpy.float32(numpy.sqrt(sums.cumsum(dtype="float64")[-1]))
 
 
 class Clipping:
-    """Stands for Thinc's optimizer, and clips the gradients that are on the host for it."""
+    """A wrapper of Thinc's optimizer, which clips the gradients that are on the host for it."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer

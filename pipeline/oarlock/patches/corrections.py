@@ -25,15 +25,23 @@ _BUILTIN = ("spacy.", "spacy_transformers.", "spacy_curated_transformers.")
 
 
 def parsers_of(nlp: Language, frozen: Iterable[str]) -> dict[str, Any]:
-    return {name: p for name, p in nlp.pipeline if isinstance(p, Parser) and name not in frozen}
+    """Return the dependency parsers and NERs that are not frozen, by name."""
+    return {
+        name: pipe for name, pipe in nlp.pipeline if isinstance(pipe, Parser) and name not in frozen
+    }
 
 
 def add_labels(nlp: Language, parsers: dict[str, Any], examples: Iterable[Example]) -> None:
-    """The NER adds labels as it meets them, which would resize one rank's model alone."""
+    """Add every label that an NER will meet, before training starts.
+
+    The NER adds labels as it meets them, which would resize one rank's model alone.
+    """
     # The dependency parser adds none. Each would give it a copy of SHIFT to share its score with.
     adding = [name for name, parser in parsers.items() if not isinstance(parser, DependencyParser)]
+    if not adding:
+        return
     met = {name: _preset_labels(nlp, name) for name in adding}
-    for example in examples if adding else ():
+    for example in examples:
         for name in adding:
             met[name] |= parsers[name].moves.get_doc_labels(example.y)
     for name, labels in met.items():
@@ -42,12 +50,13 @@ def add_labels(nlp: Language, parsers: dict[str, Any], examples: Iterable[Exampl
 
 
 def correct_parser(parser: Any) -> None:
+    """Make a parser's gradient for one document independent of the others in its batch."""
     internals.wrap_forward(parser.model.get_ref("lower"), _zero_for_missing_features)
     internals.wrap_forward(parser.model, _unseen_scored_by_row)
 
 
 def _preset_labels(nlp: Language, name: str) -> set[str]:
-    """Entities that earlier components set. The NER would add their labels when it predicts."""
+    """Return the entity labels that earlier components set, which the NER adds as it predicts."""
     if not isinstance(nlp.get_pipe(name), EntityRecognizer):
         return set()
     earlier = [pipe for _, pipe in nlp.pipeline[: nlp.pipe_names.index(name)]]
@@ -98,12 +107,12 @@ def _unseen_scored_by_row(forward: Forward) -> Forward:
 
 
 def unseen_classes(parser: Any) -> set[int]:
-    """The live set, from which `update` removes each class that it meets."""
+    """Return a parser's live set of unseen classes. Its `update` removes each one that it meets."""
     return parser.model.attrs["unseen_classes"]
 
 
 def is_builtin(nlp: Language) -> bool:
-    """Whether all components are spaCy's own, which are known to leave their examples alone."""
+    """Say whether all components are spaCy's own, which are known to leave their examples alone."""
     modules = (
         getattr(pipe, "__module__", None) or type(pipe).__module__ for _, pipe in nlp.pipeline
     )
@@ -111,7 +120,7 @@ def is_builtin(nlp: Language) -> bool:
 
 
 class Updater:
-    """Backprop of some examples through a pipeline: `Language.update`, made safe to split."""
+    """The backprop of examples through a pipeline: `Language.update`, made safe to split."""
 
     def __init__(
         self,
@@ -125,8 +134,9 @@ class Updater:
         self._updates = {} if updates is None else updates
         self._pipeline = list(nlp.pipeline)
         self._annotating = set(annotating)
-        self._updated = {name for name, p in self._pipeline if hasattr(p, "update")} - set(frozen)
-        self._copy = bool(self._annotating) or not is_builtin(nlp)
+        updatable = {name for name, pipe in self._pipeline if hasattr(pipe, "update")}
+        self._updated = updatable - set(frozen)
+        self._copies_examples = bool(self._annotating) or not is_builtin(nlp)
         for _, pipe in self._pipeline:
             if isinstance(pipe, EntityLinker):
                 # It skips a batch without candidates, which must not depend on how that is split.
@@ -154,7 +164,7 @@ class Updater:
     def _update(
         self, examples: list[Example], drop: float, draw: tuple[int, ...], weight: float
     ) -> dict[str, float]:
-        if self._copy:
+        if self._copies_examples:
             examples = [Example(example.x.copy(), example.y) for example in examples]
         losses: dict[str, float] = {}
         pending = []
@@ -182,9 +192,10 @@ def _has_entities(examples: Iterable[Example]) -> bool:
 
 
 class _Backprop:
-    """A shared layer learns only when its last listener calls back, which that may never do.
+    """The backprop of a shared layer's last listener, which notes whether it has been called.
 
-    The parser does not on a share with no gold, and the other listeners' gradients would be lost.
+    The shared layer learns only when that listener calls back. The parser does not on a share with
+    no gold, and the other listeners' gradients would be lost.
     """
 
     def __init__(self, listener: Any) -> None:
@@ -199,20 +210,21 @@ class _Backprop:
         return self._backprop(*gradient, **more)
 
     def finish(self) -> None:
+        """Call the backprop with no gradient of its own, if the listener has not called it."""
         if self._backprop is None or self._called:
             return
-        if hasattr(self._outputs, "all_outputs"):  # Of spacy-curated-transformers.
+        if hasattr(self._outputs, "all_outputs"):  # They are spacy-curated-transformers'.
             self._backprop([], outputs_to_backprop=())
         else:
             self._backprop([zeros for output in self._outputs for zeros in _zeros_like(output)])
 
 
 def _zeros_like(output: Any) -> list[Any]:
-    """A document's gradient, where listeners send one for it."""
+    """Return a list of a document's zero gradient, or an empty one if listeners send it none."""
     if hasattr(output, "shape"):
         return [output * 0]
     if not getattr(output, "tensors", None):
         return []
-    # A transformer's output, of which listeners send back the last hidden state's gradient.
+    # For a transformer's output, listeners send back the last hidden state's gradient.
     hidden = type(output.model_output)(last_hidden_state=output.tensors[0] * 0)
     return [type(output)(output.wordpieces, hidden, output.align)]

@@ -9,7 +9,7 @@ import sys
 from functools import lru_cache
 
 WITHOUT_TORCH = "OARLOCK_WITHOUT_TORCH"
-"""Set in the environment of such a child process."""
+"""This variable is set in the environment of such a child process."""
 
 # The last three can bring in another model, which may be a transformer.
 _MAY_NEED_TORCH = re.compile(
@@ -22,16 +22,24 @@ _PLAIN = ("oarlock", "spacy", "spacy_legacy", "spacy_loggers", "spacy_lookups_da
 
 
 def may_need_torch(config: str, code: object) -> bool:
-    """`config` is a config's text, with any overrides as JSON. Custom code may need anything."""
+    """Say whether a config's text, with any overrides as JSON, or custom code may need PyTorch.
+
+    Custom code may need anything.
+    """
     return bool(code or _MAY_NEED_TORCH.search(config))
 
 
 def hide_torch() -> None:
-    """Call this before spaCy is imported. Only Thinc is deceived: PyTorch can still be imported."""
+    """Keep Thinc from importing PyTorch. Call this before spaCy is imported.
+
+    Only Thinc is deceived: PyTorch can still be imported.
+    """
     sys.meta_path.insert(0, _Hiding())
 
 
 class _Hiding:
+    """An import hook that fails Thinc's import of PyTorch, and drops the transformer plug-ins."""
+
     def find_spec(self, name: str, *_: object, **__: object) -> None:
         thinc = sys.modules.get("thinc.compat")
         if name != "torch" or thinc is None or hasattr(thinc, "has_torch"):
@@ -43,23 +51,26 @@ class _Hiding:
 
         points = catalogue.AVAILABLE_ENTRY_POINTS
         groups = {group for group in points.groups if group.startswith(("spacy_", "thinc_"))}
-        plugins = [one for group in groups - {"spacy_models"} for one in points.select(group=group)]
+        groups.discard("spacy_models")
+        plugins = [point for group in groups for point in points.select(group=group)]
         # What another plug-in registers may need PyTorch under any name.
-        if all(package_of(one) in _PLAIN + _TRANSFORMERS for one in plugins):
-            every = (one for group in points.groups for one in points.select(group=group))
-            kept = [one for one in every if package_of(one) not in _TRANSFORMERS]
+        if all(package_of(point) in _PLAIN + _TRANSFORMERS for point in plugins):
+            all_points = (point for group in points.groups for point in points.select(group=group))
+            kept = [point for point in all_points if package_of(point) not in _TRANSFORMERS]
             catalogue.AVAILABLE_ENTRY_POINTS = catalogue.importlib_metadata.EntryPoints(kept)
             raise ModuleNotFoundError(name)
 
 
 def remember_msgpack_hooks() -> None:
-    """srsly searches all entry points whenever it packs or unpacks, which spaCy does for each Doc.
+    """Have srsly search for its msgpack hooks only when more has been registered.
 
-    That takes longer than making the Doc. Here it searches only when more has been registered.
+    It searches all entry points whenever it packs or unpacks, which spaCy does for each Doc. That
+    takes longer than making the Doc.
     """
     import catalogue
     from srsly.msgpack import msgpack_decoders, msgpack_encoders
 
     for registry in (msgpack_decoders, msgpack_encoders):
-        found = lru_cache(1)(lambda _, own=registry: catalogue.Registry.get_all(own))
-        registry.get_all = lambda found=found: found(len(catalogue.REGISTRY))
+        # The number of registered functions is the cache's key.
+        cached = lru_cache(1)(lambda _, own=registry: catalogue.Registry.get_all(own))
+        registry.get_all = lambda cached=cached: cached(len(catalogue.REGISTRY))

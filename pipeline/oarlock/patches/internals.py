@@ -19,45 +19,53 @@ TRANSFORMER_DATA = ("._.", "trf_data", None, None)
 
 
 def forward_of(model: Model) -> Forward:
+    """Return the function that runs a layer."""
     return model._func
 
 
 def set_forward(model: Model, forward: Forward) -> None:
+    """Replace the function that runs a layer."""
     model._func = forward
 
 
 def wrap_forward(model: Model, wrapper: Callable[[Forward], Forward]) -> None:
+    """Replace the function that runs a layer with what `wrapper` makes of it."""
     set_forward(model, wrapper(forward_of(model)))
 
 
 def drop_gradient(model: Model, name: str) -> None:
+    """Remove a parameter's gradient, as if it had never had one."""
     model._params._grads.pop((model.id, name), None)
 
 
 def unseen_mask(step_model: Any) -> Any:
-    """For each class of a parser, whether training has yet to meet it."""
+    """Return, for each class of a parser, whether training has yet to meet it."""
     return step_model._class_mask == 0
 
 
 def set_sparse_layer(backprop: Any, layer: Any) -> None:
-    """Of a `SparseLinear` on the CPU: the layer to which its backprop gives the gradient."""
+    """Set the layer to which the backprop of a `SparseLinear` on a CPU gives its gradient."""
     backprop.model = layer
 
 
 def torch_module(shim: Any) -> Any:
+    """Return the PyTorch module that a shim wraps."""
     return shim._model
 
 
 def set_torch_module(shim: Any, module: Any) -> None:
+    """Replace the PyTorch module that a shim wraps."""
     shim._model = module
 
 
 def has_mixed_precision(shim: Any) -> bool:
+    """Say whether a PyTorch shim is set to compute in mixed precision."""
     return shim._mixed_precision
 
 
 @contextmanager
 def full_precision(shim: Any) -> Iterator[None]:
+    """Turn off a PyTorch shim's mixed precision and gradient scaling within this block."""
     before = shim._mixed_precision, shim._grad_scaler._enabled
     shim._mixed_precision = shim._grad_scaler._enabled = False
     try:
@@ -67,40 +75,45 @@ def full_precision(shim: Any) -> Iterator[None]:
 
 
 def memory_pools() -> list[Any]:
-    """Those of CuPy's that Thinc has made, to take their memory from PyTorch."""
+    """Return the CuPy memory pools that Thinc has made, which take their memory from PyTorch."""
     return list(context_pools.get().values())
 
 
 def gradient_scaler(shim: Any) -> Any:
-    """A PyTorch layer's scaler, or None unless it trains in mixed precision."""
+    """Return a PyTorch layer's scaler, or None unless it trains in mixed precision."""
     return shim._grad_scaler if shim._grad_scaler._enabled else None
 
 
 def set_overflowed(scaler: Any, overflowed: bool) -> None:
+    """Tell a gradient scaler whether this step's gradients have overflowed."""
     scaler._found_inf = overflowed
 
 
 def scaler_state(scaler: Any) -> list[float]:
+    """Return a gradient scaler's scale, and its count of steps towards a larger one."""
     return [float(scaler._scale), float(scaler._growth_tracker)]
 
 
 def set_scaler_state(scaler: Any, state: list[float]) -> None:
+    """Restore what `scaler_state` has returned."""
     scaler._scale.fill_(state[0])
     scaler._growth_tracker.fill_(int(state[1]))
 
 
 def sent_to_listener(listener: Any) -> tuple[Any, Callable | None]:
-    """The outputs that a listener has been given for this batch, and their backprop."""
+    """Return the outputs that a listener has been given for this batch, and their backprop."""
     state, prefix = _state_of(listener)
     return getattr(state, f"{prefix}outputs", None), getattr(state, f"{prefix}backprop", None)
 
 
 def set_listener_backprop(listener: Any, backprop: Callable) -> None:
+    """Replace the backprop that a listener calls for this batch."""
     state, prefix = _state_of(listener)
     setattr(state, f"{prefix}backprop", backprop)
 
 
 def clear_listener(listener: Any) -> None:
+    """Make a listener forget its batch, with the outputs and their backprop."""
     state, prefix = _state_of(listener)
     for name in ("batch_id", "outputs", "backprop"):
         if hasattr(state, prefix + name):
@@ -108,16 +121,22 @@ def clear_listener(listener: Any) -> None:
 
 
 def _state_of(listener: Any) -> tuple[Any, str]:
-    """A listener of spacy-curated-transformers keeps it in an object of its own."""
-    return (listener.attrs["_state"], "") if "_state" in listener.attrs else (listener, "_")
+    """Return the object that holds a listener's batch, and the prefix of its attributes.
+
+    A listener of spacy-curated-transformers keeps the batch in an object of its own.
+    """
+    if "_state" in listener.attrs:
+        return listener.attrs["_state"], ""
+    return listener, "_"
 
 
 def words_of(example: Example) -> tuple[list[str], list[str]]:
-    """The predicted and the gold words, as they were when the example was made."""
+    """Return the predicted and the gold words, as they were when the example was made."""
     return example._cached_words_x, example._cached_words_y  # type: ignore[attr-defined]
 
 
 def add_labels_of(parser: Any, docs: list[Doc]) -> None:
+    """Have a parser add any labels that are already set on these documents."""
     parser._ensure_labels_are_added(docs)
 
 
@@ -127,14 +146,17 @@ def entity_moves(labels: list[str]) -> dict[Any, Any]:
 
 
 def run_pipe(nlp: Language, name: str, pipe: Any, docs: list[Doc], batch_size: int) -> list[Doc]:
-    """One component's predictions, as `Language.pipe` and `Language.update` get them."""
+    """Return one component's predictions, as `Language.pipe` and `Language.update` get them."""
     from spacy.util import _pipe
 
     return list(_pipe(docs, pipe, name, nlp.default_error_handler, {"batch_size": batch_size}))
 
 
 def init_config(**choices: Any) -> Any:
-    """spaCy's. It would import PyTorch only to learn whether spacy-transformers is installed."""
+    """Return the config that spaCy's `init_config` makes, without importing PyTorch.
+
+    spaCy would import it only to learn whether spacy-transformers is installed.
+    """
     module: Any = import_module("spacy.cli.init_config")
     if module.has_spacy_transformers.__module__ == module.__name__:
         module.has_spacy_transformers = lambda: find_spec("spacy_transformers") is not None

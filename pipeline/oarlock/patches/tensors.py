@@ -13,13 +13,15 @@ from oarlock.patches import internals
 
 
 class Tensor(Protocol):
+    """One array of trainable weights and its gradient, in a Thinc or a PyTorch layer."""
+
     @property
     def key(self) -> tuple[int, str]:
-        """Its key in Thinc's optimizer, which holds for this process only."""
+        """The tensor's key in Thinc's optimizer, which holds for this process only."""
 
     @property
     def scaler(self) -> Any:
-        """In mixed precision, what scales its gradient during backprop. Otherwise None."""
+        """The scaler of the gradient during backprop, or None outside mixed precision."""
 
     @property
     def weights(self) -> Any:
@@ -28,13 +30,14 @@ class Tensor(Protocol):
     def keep_in(self, array: Any) -> None:
         """Make this array the live one."""
 
-    def gradient(self) -> Any: ...
+    def gradient(self) -> Any:
+        """Return the live gradient, or None if there is none."""
 
     def bind_gradient(self, array: Any) -> None:
         """Make backprop add into this array, and the optimizer read it."""
 
     def clear_gradient(self) -> None:
-        """Make it as if the tensor had never had one."""
+        """Remove the gradient, as if the tensor had never had one."""
 
 
 @dataclass(frozen=True)
@@ -65,25 +68,31 @@ class _ThincTensor:
 
 
 class _TorchTensor:
-    """Arrays and tensors that share their memory are paired once, and not at each step."""
+    """A PyTorch parameter as a `Tensor`.
+
+    Arrays and tensors that share their memory are paired once, and not at each step.
+    """
 
     def __init__(self, key: tuple[int, str], parameter: Any, scaler: Any) -> None:
         self.key = key
         self.parameter = parameter
         self.scaler = scaler
-        self._weights: tuple[int, Any] = 0, None
+        self._weights: Any = None
+        self._address = 0
         self._tensors: dict[int, Any] = {}
         self._arrays: dict[int, Any] = {}
 
     @property
     def weights(self) -> Any:
-        if self._weights[0] != self.parameter.data_ptr() or self._weights[1] is None:
-            self._weights = self.parameter.data_ptr(), torch2xp(self.parameter.data)
-        return self._weights[1]
+        if self._address != self.parameter.data_ptr() or self._weights is None:
+            self._weights = torch2xp(self.parameter.data)
+            self._address = self.parameter.data_ptr()
+        return self._weights
 
     def keep_in(self, array: Any) -> None:
         self.parameter.data = xp2torch(array, device=self.parameter.device)
-        self._weights = self.parameter.data_ptr(), array
+        self._weights = array
+        self._address = self.parameter.data_ptr()
 
     def gradient(self) -> Any:
         if (tensor := self.parameter.grad) is None:
@@ -91,7 +100,7 @@ class _TorchTensor:
         return self._arrays[id(tensor)] if id(tensor) in self._arrays else torch2xp(tensor)
 
     def bind_gradient(self, array: Any) -> None:
-        """Both are kept for good, so `array` must be one of a few."""
+        """Bind the gradient. The array and its tensor are kept for good, so bind only a few."""
         if id(array) not in self._tensors:
             tensor = self._tensors[id(array)] = xp2torch(array, device=self.parameter.device)
             self._arrays[id(tensor)] = array
@@ -102,6 +111,7 @@ class _TorchTensor:
 
 
 def trained_pipes(nlp: Language, frozen: Iterable[str]) -> dict[str, Any]:
+    """Return the trainable components that have a Thinc model and are not frozen, by name."""
     return {
         name: pipe
         for name, pipe in nlp.pipeline
@@ -112,12 +122,15 @@ def trained_pipes(nlp: Language, frozen: Iterable[str]) -> dict[str, Any]:
 
 
 def named_tensors(pipes: dict[str, Any]) -> dict[str, Tensor]:
-    """Named `component/position.layer/parameter`. A layer that is used twice is listed once."""
+    """Return the components' tensors, each named `component/position.layer/parameter`.
+
+    A layer that is used twice is listed once.
+    """
     tensors: dict[str, Tensor] = {}
     seen = set()
     for component, pipe in pipes.items():
         for position, node in enumerate(pipe.model.walk()):
-            # Not Thinc's own id, which a copy of a transformer keeps.
+            # Thinc's own id would not do, because a copy of a transformer keeps it.
             if id(node) not in seen:
                 seen.add(id(node))
                 for name, tensor in layer_tensors(component, node):
@@ -126,6 +139,7 @@ def named_tensors(pipes: dict[str, Any]) -> dict[str, Tensor]:
 
 
 def layer_tensors(component: str, node: Model) -> Iterable[tuple[str, Tensor]]:
+    """Yield the name and the tensor of each trainable parameter of one layer, made writeable."""
     for name in filter(node.has_param, node.param_names):
         # Weights that were loaded from disk can be read-only views of the file's bytes.
         weights: Any = node.get_param(name)
@@ -146,8 +160,10 @@ def layer_tensors(component: str, node: Model) -> Iterable[tuple[str, Tensor]]:
 
 
 def scalers_of(tensors: dict[str, Tensor]) -> list[Any]:
+    """Return the tensors' gradient scalers, each once and in order."""
     return list(dict.fromkeys(tensor.scaler for tensor in tensors.values() if tensor.scaler))
 
 
 def component_of(name: str) -> str:
+    """Return the component that a name from `named_tensors` belongs to."""
     return name.partition("/")[0]
