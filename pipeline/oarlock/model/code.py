@@ -20,11 +20,14 @@ LOADING = threading.RLock()
 
 @dataclass(frozen=True)
 class Code:
+    """The path and the text of the user's Python file. Both are empty if there is none."""
+
     path: str = ""
     source: str = ""
 
     @classmethod
     def read(cls, file: str | os.PathLike[str] | None) -> "Code":
+        """Read a file of code without running it. With None, return empty code."""
         if file is None:
             return cls()
         try:
@@ -34,10 +37,11 @@ class Code:
 
     @property
     def digest(self) -> str:
+        """The fingerprint of the source text."""
         return fingerprint(self.source)
 
     def isolation(self, config: str = "") -> str:
-        """Names the processes that can run this code together with a config's text."""
+        """Return the name of the processes that can run this code with a config's text."""
         return self.digest if may_need_torch(config, self.source) else WITHOUT_TORCH
 
     def load(self) -> None:
@@ -53,11 +57,14 @@ class Code:
             exec(compile(self.source, self.path, "exec"), module.__dict__)
         except Exception as error:
             del sys.modules[name]
-            line = getattr(error, "lineno", None) if isinstance(error, SyntaxError) else None
+            line = error.lineno if isinstance(error, SyntaxError) else None
             raise machine_fault(error) or InputError(
                 f"{self.path}, line {line or self.line_of(error)}: {describe(error)}. Fix the code."
             ) from None
 
     def line_of(self, error: BaseException) -> int | None:
-        frames = traceback.extract_tb(error.__traceback__)
-        return next((f.lineno for f in reversed(frames) if f.filename == self.path), None)
+        """Return the innermost line of this file in an error's traceback, if it has one."""
+        for frame in reversed(traceback.extract_tb(error.__traceback__)):
+            if frame.filename == self.path:
+                return frame.lineno
+        return None

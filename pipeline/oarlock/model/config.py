@@ -16,7 +16,10 @@ from oarlock.storage.location import Location
 
 @contextmanager
 def blamed_on(source: object) -> Iterator[None]:
-    """spaCy raises many types for a bad config. All but the machine's are the user's to fix."""
+    """Turn an error in this block into an `InputError` that names the config's `source`.
+
+    spaCy raises many types for a bad config. All but the machine's faults are the user's to fix.
+    """
     try:
         yield
     except OarlockError:
@@ -32,8 +35,10 @@ def blamed_on(source: object) -> Iterator[None]:
 
 
 def load_config(file: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
+    """Read a config file and apply the overrides. Its variables are not interpolated."""
     location = Location.of(file)
-    if not (location.path.is_file() if location.is_local else location.exists()):
+    exists = location.path.is_file() if location.is_local else location.exists()
+    if not exists:
         raise InputError(
             f"{file} does not exist. Make a config with `python -m spacy init config`."
         )
@@ -46,16 +51,17 @@ def load_config(file: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
 
 
 def parse_config(text: str, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Parse a config's text and apply the overrides. Its variables are not interpolated."""
     blank = Config(section_order=util.CONFIG_SECTION_ORDER)
     return blank.from_str(text, overrides=dict(overrides or {}), interpolate=False)
 
 
 def build(config: Config) -> Language:
-    """The pipeline that a config describes, with defaults filled in and no weights yet."""
+    """Return the pipeline that a config describes, with defaults filled in and no weights yet."""
     return util.load_model_from_config(config, auto_fill=True)
 
 
 def training_settings(nlp: Language) -> dict[str, Any]:
-    """The `[training]` section with its functions made. Schedules in it start afresh."""
+    """Return the `[training]` section with its functions made. Schedules in it start afresh."""
     section = nlp.config.interpolate()["training"]
     return util.registry.resolve(section, schema=ConfigSchemaTraining)

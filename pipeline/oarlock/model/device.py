@@ -99,6 +99,7 @@ class Cpu(Device):
     checks_accelerators = False
 
     def activate(self, blas: str | None = None) -> str:
+        """Have Thinc use this BLAS, or else the faster one, and return its name."""
         from thinc.api import NumpyOps, set_current_ops
 
         blas = blas or faster_blas()
@@ -106,11 +107,13 @@ class Cpu(Device):
         return blas
 
     def accelerators(self) -> list[Accelerator]:
+        """Return a CPU's accelerators, whose import compiles or loads their kernels."""
         from oarlock.accel.cpu.accelerators import ACCELERATORS
 
         return ACCELERATORS
 
     def collective(self, connections: Connections) -> Collective:
+        """Return a collective that sums in shared memory where ranks are on one host."""
         return SharedCollective(connections)
 
     def seed_rank(self, seed: int, rank: int, step: int) -> None:
@@ -120,9 +123,11 @@ class Cpu(Device):
         """Do nothing, because a CPU queues no work."""
 
     def is_out_of_memory(self, error: Exception) -> bool:
+        """Return False, because a batch is never tried again in smaller parts on a CPU."""
         return False
 
     def free_memory(self) -> None:
+        """Collect Python's garbage."""
         gc.collect()
 
 
@@ -137,6 +142,7 @@ class Gpu(Device):
     checks_accelerators = True
 
     def activate(self, blas: str | None = None) -> str:
+        """Have Thinc use the GPU and return its name, or raise if it cannot be used."""
         import thinc.api
 
         try:
@@ -151,32 +157,40 @@ class Gpu(Device):
             ) from None
 
     def accelerators(self) -> list[Accelerator]:
+        """Return a GPU's accelerators."""
         from oarlock.accel.cuda.accelerators import ACCELERATORS
 
         return ACCELERATORS
 
     def collective(self, connections: Connections) -> Collective:
+        """Return a collective that sums with NCCL."""
         from oarlock.collective.nccl import NcclCollective
 
         return NcclCollective(connections)
 
     def seed_rank(self, seed: int, rank: int, step: int) -> None:
-        """Each seed builds a new cuRAND generator."""
+        """Seed CuPy. That is too slow for each step, as it builds a new cuRAND generator."""
         import cupy
 
         self.seed(seed, step, rank)
         cupy.random.seed(int(numpy.random.randint(2**31)))
 
     def synchronize(self) -> None:
+        """Wait for the work on the current CUDA stream."""
         import cupy
 
         cupy.cuda.get_current_stream().synchronize()
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        """CuPy and PyTorch each have a class of this name. CUDA's libraries say it in words."""
+        """Say whether an error means that the GPU has run out of memory.
+
+        CuPy and PyTorch each have a class for that, of the same name. CUDA's libraries say it in
+        words.
+        """
         return type(error).__name__ == "OutOfMemoryError" or bool(_NO_MEMORY.search(str(error)))
 
     def free_memory(self) -> None:
+        """Collect garbage, and give back the unused memory of CuPy's and PyTorch's pools."""
         import cupy
 
         from oarlock.patches import internals
@@ -190,23 +204,29 @@ class Gpu(Device):
 
 
 def faster_blas() -> str:
-    """Thinc's BLIS or NumPy's BLAS, timed once for each kind of machine."""
+    """Return "blis" or "numpy", whichever BLAS is faster, unless `OARLOCK_BLAS` names one.
+
+    Thinc's BLIS and NumPy's BLAS are timed once for each kind of machine.
+    """
     if forced := os.environ.get("OARLOCK_BLAS"):
         if forced not in BLAS_CHOICES:
             raise InputError(f"OARLOCK_BLAS is {forced!r}. Set it to numpy or blis.")
         return forced
-    memory = Location.of(platformdirs.user_cache_dir("oarlock")) / f"blas-{_machine_kind()}"
+    cache_file = Location.of(platformdirs.user_cache_dir("oarlock")) / f"blas-{_machine_kind()}"
     with suppress(OSError):
-        if (known := memory.read().decode()) in BLAS_CHOICES:
+        if (known := cache_file.read().decode()) in BLAS_CHOICES:
             return known
     # BLIS must win clearly, so that timing noise does not decide between near equals.
-    choice = "blis" if find_spec("blis") and _seconds(True) * 1.2 < _seconds(False) else "numpy"
+    choice = "numpy"
+    if find_spec("blis") and _seconds(use_blis=True) * 1.2 < _seconds(use_blis=False):
+        choice = "blis"
     with suppress(OSError):
-        memory.write(choice.encode())
+        cache_file.write(choice.encode())
     return choice
 
 
 def _machine_kind() -> str:
+    """Return a fingerprint of the processor, and of the libraries that multiply matrices on it."""
     import thinc
 
     model = platform.processor()
@@ -218,6 +238,7 @@ def _machine_kind() -> str:
 
 
 def _seconds(use_blis: bool) -> float:
+    """Return the best time of a typical matrix product."""
     from thinc.api import NumpyOps
 
     ops = NumpyOps(use_blis=use_blis)
@@ -232,28 +253,37 @@ def _seconds(use_blis: bool) -> float:
 
 
 def module_of(array: Any) -> Any:
-    """One model has arrays of both: spaCy keeps a parser's output layer on the host."""
+    """Return NumPy or CuPy, whichever an array belongs to.
+
+    One model has arrays of both, because spaCy keeps a parser's output layer on the host.
+    """
     return numpy if isinstance(array, numpy.ndarray) else sys.modules["cupy"]
 
 
 def on_host(array: Any) -> numpy.ndarray:
+    """Return an array as NumPy's, without a copy if it is on the host already."""
     return array if isinstance(array, numpy.ndarray) else array.get()
 
 
 def host_copy(array: Any) -> numpy.ndarray:
+    """Return a new NumPy array with the values of an array on either device."""
     return array.copy() if isinstance(array, numpy.ndarray) else array.get()
 
 
 def beside(other: Any, values: Any) -> Any:
-    """`values` where `other` is, without a copy if they are there already."""
-    return on_host(values) if isinstance(other, numpy.ndarray) else module_of(other).asarray(values)
+    """Return `values` on the device of `other`, without a copy if they are there already."""
+    if isinstance(other, numpy.ndarray):
+        return on_host(values)
+    return module_of(other).asarray(values)
 
 
 def reduced(arrays: Iterable[Any], reduce: Callable[[Any], Any]) -> list[Any]:
-    """A number for each array. Those of a GPU come to the host in one copy."""
-    found = list(map(reduce, arrays))
-    far = [at for at, one in enumerate(found) if not numpy.isscalar(one)]
-    fetched: Any = on_host(module_of(found[far[0]]).stack([found[at] for at in far])) if far else []
-    for at, value in zip(far, fetched, strict=True):
-        found[at] = value
-    return found
+    """Reduce each array to a number on the host. A GPU's numbers are fetched in one copy."""
+    numbers = list(map(reduce, arrays))
+    on_gpu = [at for at, number in enumerate(numbers) if not numpy.isscalar(number)]
+    if on_gpu:
+        xp = module_of(numbers[on_gpu[0]])
+        fetched = on_host(xp.stack([numbers[at] for at in on_gpu]))
+        for at, number in zip(on_gpu, fetched, strict=True):
+            numbers[at] = number
+    return numbers

@@ -28,26 +28,31 @@ NEW_STRINGS = 100_000
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A saved model, described so that any worker can load it."""
+
     name: str
-    """An absolute folder, a URL, or an installed package."""
+    """The name is an absolute folder, a URL, or an installed package."""
     digest: str
     code: Code
     options: spec.Prediction
     isolation: str
     has_transformer: bool = False
-    """As far as its config tells."""
+    """Whether the model has a transformer, as far as its config tells."""
 
     @classmethod
     def of(cls, model: spec.File, options: spec.Options, code: Code | None = None) -> "ModelSpec":
-        """`code` is that of the options, if it has been read already."""
-        own, folder = options.part(spec.Prediction), Location.of(model)
-        code = code or Code.read(own.code)
+        """Describe a model's folder or package, without loading the model.
+
+        `code` is that of the options, if it has been read already.
+        """
+        prediction = options.part(spec.Prediction)
+        folder = Location.of(model)
+        code = code or Code.read(prediction.code)
         if (folder / "config.cfg").exists() and (folder / "meta.json").exists():
             config = (folder / "config.cfg").read().decode(errors="replace")
             digest = fingerprint(folder_fingerprint(folder), code.digest)
-            return cls(
-                folder.url, digest, code, own, code.isolation(config), "transformer" in config
-            )
+            isolation = code.isolation(config)
+            return cls(folder.url, digest, code, prediction, isolation, "transformer" in config)
         try:
             release = metadata.version(os.fspath(model))
         except (metadata.PackageNotFoundError, ValueError):
@@ -58,44 +63,51 @@ class ModelSpec:
                 f"nor an installed package. {remedy}"
             ) from None
         digest = fingerprint(model, release, code.digest)
-        found = cls(os.fspath(model), digest, code, own, code.digest)
-        files, config = metadata.files(found.name) or (), found.config()
-        is_plain = config and sum(file.suffix == ".py" for file in files) == 1
+        package = cls(os.fspath(model), digest, code, prediction, code.digest)
+        modules = [file for file in metadata.files(package.name) or () if file.suffix == ".py"]
+        config = package.config()
+        # Any module besides the package's `__init__.py` is custom code, which may need PyTorch.
+        is_plain = bool(config) and len(modules) == 1
         isolation = code.isolation(config) if is_plain else code.digest
-        return replace(found, isolation=isolation, has_transformer="transformer" in config)
+        return replace(package, isolation=isolation, has_transformer="transformer" in config)
 
     @property
     def locations(self) -> list[Location]:
-        """What workers must be able to see."""
+        """The model's folder, which workers must be able to see. A package has none."""
         return [Location(self.name)] if os.path.isabs(self.name) or is_url(self.name) else []
 
     @property
     def shared_place(self) -> Location | None:
-        """If the model is on remote storage, that may be all that workers share with us."""
+        """The model's folder if it is on remote storage, which may be all that workers share."""
         return Location(self.name) if is_url(self.name) else None
 
     def __str__(self) -> str:
         return str(Location(self.name))
 
     def meta(self) -> dict[str, Any]:
+        """Return the model's `meta.json`, or an empty dict for a package that has none."""
         return json.loads(self._read("meta.json") or "{}")
 
     def config(self) -> str:
+        """Return the text of the model's `config.cfg`, which is empty if a package has none."""
         return self._read("config.cfg").decode(errors="replace")
 
     def _read(self, name: str) -> bytes:
-        """A file at the top of the model, which is not loaded for it."""
-        for place in self.locations:
-            return (place / name).read()
-        found = (file for file in metadata.files(self.name) or () if file.name == name)
-        return next((Path(str(file.locate())).read_bytes() for file in found), b"")
+        """Read a file at the top of the model, without loading the model."""
+        if locations := self.locations:
+            return (locations[0] / name).read()
+        for file in metadata.files(self.name) or ():
+            if file.name == name:
+                return Path(str(file.locate())).read_bytes()
+        return b""
 
     def span_labels(self) -> list[str]:
-        """Those of components with spaCy's usual names."""
+        """Return the labels of the components that have spaCy's usual names `ner` and `spancat`."""
         labels = self.meta().get("labels", {})
         return [label for name in ("ner", "spancat") for label in labels.get(name, ())]
 
     def build(self) -> "Language":
+        """Run the user's code, and load the pipeline onto this process's device."""
         import spacy
 
         self.code.load()
@@ -116,6 +128,8 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class TokenizerSpec:
+    """A tokenizer, described so that any worker can build it."""
+
     lang: str = DEFAULT_LANGUAGE
     config: str = ""
     """The parts of a config that shape its tokenizer; empty for the language's default."""
@@ -125,18 +139,20 @@ class TokenizerSpec:
     def of(
         cls, config: str | os.PathLike[str] | None, lang: str | None, code: Code
     ) -> "TokenizerSpec":
+        """Describe the tokenizer of a config file, or else the default one of a language."""
         if config is None:
             return cls(lang or DEFAULT_LANGUAGE, code=code)
         from oarlock.model.config import blamed_on, load_config
 
         with blamed_on(config):
-            found = cls.from_config(load_config(config), code)
-        if lang and lang != found.lang:
-            raise InputError(f"{config} is for {found.lang!r}, not {lang!r}. Leave out --lang.")
-        return found
+            tokenizer = cls.from_config(load_config(config), code)
+        if lang and lang != tokenizer.lang:
+            raise InputError(f"{config} is for {tokenizer.lang!r}, not {lang!r}. Leave out --lang.")
+        return tokenizer
 
     @classmethod
     def from_config(cls, config: "Config", code: Code) -> "TokenizerSpec":
+        """Describe a config's tokenizer, by the parts of the config that shape it."""
         from thinc.api import Config
 
         whole = config.interpolate()
@@ -152,17 +168,21 @@ class TokenizerSpec:
 
     @property
     def name(self) -> str:
+        """The language's code, which stands where a model has its name."""
         return self.lang
 
     @property
     def isolation(self) -> str:
+        """The name of the processes that can run this tokenizer."""
         return self.code.isolation(self.config)
 
     @cached_property
     def digest(self) -> str:
+        """A fingerprint of the language, the config, the user's code and spaCy's version."""
         return fingerprint(self.lang, self.config, self.code.digest, version("spacy"))
 
     def build(self) -> "Language":
+        """Run the user's code, and return a pipeline with this tokenizer and no components."""
         import spacy
 
         from oarlock.model.config import blamed_on, build, parse_config
@@ -185,9 +205,11 @@ class TokenizerSpec:
 
 @dataclass
 class Loaded:
+    """A pipeline that this process keeps, with its predictor once one has been made."""
+
     nlp: "Language"
     strings: int
-    """How many it had when it was loaded."""
+    """The number of strings that the vocabulary had when it was loaded."""
     predictor: Any = None
 
 
@@ -195,7 +217,10 @@ _loaded: dict[Any, Loaded] = {}
 
 
 def loaded(wanted: ModelSpec | TokenizerSpec) -> Loaded:
-    """The one pipeline that this process keeps between partitions, in bounded memory."""
+    """Return the wanted pipeline, which this process keeps between partitions.
+
+    To bound memory, only one is kept, and it is loaded afresh when its vocabulary has grown.
+    """
     key = wanted.digest, getattr(wanted, "options", None)
     held = _loaded.get(key)
     if held is None or len(held.nlp.vocab.strings) > held.strings + NEW_STRINGS:

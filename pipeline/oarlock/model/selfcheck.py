@@ -17,7 +17,7 @@ from oarlock.model.device import module_of, reduced
 from oarlock.patches import internals
 
 Probe = Callable[[], dict[str, Any]]
-"""Runs the batch, and gives what came of it as arrays."""
+"""A probe runs the batch, and returns its results as named arrays."""
 
 TEXTS = (
     "Anna Berg flew from Oslo to New York on 3 May 2021, and met the board of Unilever there.",
@@ -25,30 +25,33 @@ TEXTS = (
     "No",
 )
 TOLERANCE = 5e-3
-"""Of an array's norm. It is wide because rounding decides which of two tied maxima is chosen."""
+"""An array may differ by this part of its norm.
+
+That is wide, because rounding decides which of two tied maxima is chosen.
+"""
 _ANNOTATION: Any = "TAG POS MORPH LEMMA HEAD DEP SENT_START ENT_IOB ENT_TYPE".split()  # noqa: SIM905
 
 
 def predictions(
     target: Target, predict: Callable[[list[Doc]], list[Doc]], docs: list[Doc]
 ) -> dict[str, Any]:
-    """The annotation, and the vectors that each component has made it from."""
+    """Predict copies of the documents, and return the annotation and each component's vectors."""
     docs = predict([doc.copy() for doc in docs])
-    found: dict[str, Any] = {}
-    found["the annotation"] = numpy.concatenate([doc.to_array(_ANNOTATION) for doc in docs])
+    arrays: dict[str, Any] = {}
+    arrays["the annotation"] = numpy.concatenate([doc.to_array(_ANNOTATION) for doc in docs])
     for name, pipe in target.nlp.pipeline:
         model = getattr(pipe, "model", None)
         if isinstance(model, Model) and model.has_ref("tok2vec"):
             inner = model.get_ref("tok2vec")
             vectors = inner.predict(docs)
-            found[f"the vectors of {name}"] = (
-                inner.ops.flatten(vectors) if isinstance(vectors, list) else vectors
-            )
-    return found
+            if isinstance(vectors, list):
+                vectors = inner.ops.flatten(vectors)
+            arrays[f"the vectors of {name}"] = vectors
+    return arrays
 
 
 class SelfCheck:
-    """The `Guard` of a GPU."""
+    """The `Guard` of a GPU. It undoes an accelerator that fails its check on any rank."""
 
     def __init__(
         self,
@@ -61,15 +64,16 @@ class SelfCheck:
         self._allgather = allgather
 
     def __call__(self, accelerator: Accelerator, apply: Callable[[], None]) -> bool:
-        undo, fault = undoing(self._target), ""
+        undo = undoing(self._target)
+        fault = ""
         try:
             if accelerator.check:
                 accelerator.check()
                 apply()
             else:
-                expected = self._quietly()
+                expected = self._probe_without_noise()
                 apply()
-                _compare(self._quietly(), expected)
+                _compare(self._probe_without_noise(), expected)
         except Exception as error:
             log.debug(log.traceback_of(error))
             fault = describe(error).splitlines()[0]
@@ -81,9 +85,11 @@ class SelfCheck:
             )
         return not faults
 
-    def _quietly(self) -> dict[str, Any]:
+    def _probe_without_noise(self) -> dict[str, Any]:
+        """Run the probe with PyTorch's layers in full precision and without dropout."""
         with ExitStack() as stack:
-            for shim in (shim for node in nodes_of(self._target.nlp) for shim in node.shims):
+            shims = [shim for node in nodes_of(self._target.nlp) for shim in node.shims]
+            for shim in shims:
                 if isinstance(shim, PyTorchShim):
                     stack.enter_context(internals.full_precision(shim))
                     stack.enter_context(_without_dropout(internals.torch_module(shim)))
@@ -92,7 +98,10 @@ class SelfCheck:
 
 @contextmanager
 def _without_dropout(module: Any) -> Iterator[None]:
-    """A PyTorch model has rates of its own, and Thinc turns them on for every update."""
+    """Keep a PyTorch model in evaluation mode within this block.
+
+    It has dropout rates of its own, and Thinc turns them on for every update.
+    """
     module.eval()
     module.train = lambda mode=True: module
     try:
@@ -102,33 +111,39 @@ def _without_dropout(module: Any) -> Iterator[None]:
 
 
 def undoing(target: Target) -> Callable[[], None]:
-    """A function that takes back whatever an accelerator does to the target from now on."""
+    """Return a function that takes back whatever an accelerator does to the target from now on."""
     forwards = [(node, internals.forward_of(node)) for node in nodes_of(target.nlp)]
-    saved = [
-        (holder, name, value, copy(value) if type(value) in (dict, list) else None)
-        for holder in filter(None, (target, target.training))
-        for name, value in vars(holder).items()
-    ]
+    holders = [target, target.training] if target.training else [target]
+    saved: list[tuple[Any, str, Any, Any]] = []
+    for holder in holders:
+        for name, value in vars(holder).items():
+            content = copy(value) if type(value) in (dict, list) else None
+            saved.append((holder, name, value, content))
 
     def undo() -> None:
         for node, forward in forwards:
             internals.set_forward(node, forward)
         for holder, name, value, content in saved:
             setattr(holder, name, value)
-            if content is not None:
-                value.clear()
-                (value.update if isinstance(value, dict) else value.extend)(content)
+            if content is None:
+                continue
+            value.clear()
+            if isinstance(value, dict):
+                value.update(content)
+            else:
+                value.extend(content)
 
     return undo
 
 
-def _compare(found: dict[str, Any], expected: dict[str, Any]) -> None:
-    if differing := found.keys() ^ expected.keys():
+def _compare(actual: dict[str, Any], expected: dict[str, Any]) -> None:
+    """Raise unless arrays of floats agree within the tolerance, and all others exactly."""
+    if differing := actual.keys() ^ expected.keys():
         raise ArithmeticError(f"only one of the two gives {min(differing)}")
     floats = [name for name, values in expected.items() if values.dtype.kind == "f"]
-    wrong = [name for name in expected.keys() - floats if (found[name] != expected[name]).any()]
+    wrong = [name for name in expected.keys() - floats if (actual[name] != expected[name]).any()]
     sizes = reduced([expected[name] for name in floats], _norm)
-    errors = reduced((found[name] - expected[name] for name in floats), _norm)
+    errors = reduced((actual[name] - expected[name] for name in floats), _norm)
     # A gradient that is truly zero, as that of attention's key bias is, holds only rounding.
     noise = 1e-5 * max(sizes, default=0)
     measured = zip(floats, sizes, errors, strict=True)
