@@ -24,22 +24,23 @@ from oarlock.storage import commits, parts
 from oarlock.storage.location import Location
 
 TRANSFORMER_BYTES = 100_000
-"""Of input, on which even a small transformer spends longer than a worker takes to start."""
+"""On this much input, even a small transformer spends longer than a worker takes to start."""
 FILES = (".csv", ".jsonl", ".json")
 
 
 def annotate(options: spec.Annotate, cluster: Cluster) -> CorpusResult:
     """Write a model's predictions to the output, which is a corpus or a file."""
     assert options.output is not None  # Without one, Python annotates a frame.
-    model, how = ModelSpec.of(options.model, options), options.part(ReadOptions)
-    reading = Reading(
-        Annotator(model), replace(how, text_only=True), strict=options.strict, predicts=True
-    )
-    check_options(spec.as_list(options.inputs), reading.options)
+    model = ModelSpec.of(options.model, options)
+    read_options = replace(options.part(ReadOptions), text_only=True)
+    reading = Reading(Annotator(model), read_options, strict=options.strict, predicts=True)
+    inputs = spec.as_list(options.inputs)
+    check_options(inputs, reading.options)
     cluster.check_visible(model.locations)
     cluster.has_children |= needs_all_workers(model, options.inputs, cluster)
-    inputs, output = spec.as_list(options.inputs), Location.of(options.output)
-    if not (file := _file(output, options.to)) and not options.pick:
+    output = Location.of(options.output)
+    file = _output_file(output, options.to)
+    if not file and not options.pick:
         return make_corpus(inputs, output, reading, cluster)
     if any(
         source.file == output or source.file.parent == output
@@ -49,10 +50,11 @@ def annotate(options: spec.Annotate, cluster: Cluster) -> CorpusResult:
     if not file:
         parts.check_usable(output)
     labelled = labelled_texts(model) if options.pick else None
-    # It outlives a failure, so that the same command resumes.
+    # This folder outlives a failure, so that the same command resumes.
     work = output.parent / f".{output.name}.predictions"
     result = make_corpus(inputs, work, replace(reading, scratch=True), cluster, skip=output)
-    corpus, labels = Corpus.open(work), model.span_labels()
+    corpus = Corpus.open(work)
+    labels = model.span_labels()
     if options.pick and labelled is not None:
         table = pick(corpus, options.pick, labelled)
         counts = count(table).as_manifest()
@@ -67,8 +69,11 @@ def annotate(options: spec.Annotate, cluster: Cluster) -> CorpusResult:
     return replace(result, corpus=str(output), reused=False)
 
 
-def _file(output: Location, tool: str | None) -> OutputFile | None:
-    """A corpus that is there already stays one, whatever its name."""
+def _output_file(output: Location, tool: str | None) -> OutputFile | None:
+    """Return the file to write, or None if the output is a corpus.
+
+    A corpus that is there already stays one, whatever its name.
+    """
     if commits.kind_of(output) and tool:
         raise InputError(
             f"{output} is a folder of Oarlock's, and --to writes a file. Name another."
@@ -78,7 +83,10 @@ def _file(output: Location, tool: str | None) -> OutputFile | None:
 
 
 def needs_all_workers(model: ModelSpec, inputs: spec.Files, cluster: Cluster) -> bool:
-    """Whether that is plain without a trial. A transformer takes seconds to load in each."""
+    """Say whether it is plain, without measuring, that the inputs are worth all the workers.
+
+    A transformer takes seconds to load in each of them.
+    """
     if (
         not model.has_transformer
         or cluster.has_gpus
@@ -92,25 +100,30 @@ def needs_all_workers(model: ModelSpec, inputs: spec.Files, cluster: Cluster) ->
 
 @dataclass(frozen=True)
 class Annotator:
-    """Makes rows of records by a model, in place of their own annotation."""
+    """The conversion of records to rows with a model's annotation in place of their own."""
 
     model: ModelSpec
 
     @property
     def isolation(self) -> str:
+        """The name of the processes that can run the model."""
         return self.model.isolation
 
     @property
     def digest(self) -> str:
+        """A text that changes whenever the model or the options of its predictions do."""
         return f"rated by {self.model.digest}{self.model.options.changes() or ''}"
 
     def describe(self) -> dict[str, Any]:
+        """Return the entry about the model for the corpus's manifest."""
         return {"model": {"name": str(self.model), "digest": self.model.digest}}
 
     def prepare(self, needs_tokens: bool) -> None:
+        """Load the model, and log how it predicts."""
         Predictor.of(self.model).announce(scores=True)
 
     def convert(self, record: Record) -> list[Row]:
+        """Return one row with a record's text, id and metadata, but without its annotation."""
         record.problems.clear()  # They concern annotation that is not used.
         row: Row = {name: record.row[name] for name in ("id", "meta") if name in record.row}
         row["text"] = text_of(record, loaded(self.model).nlp.max_length)
@@ -121,6 +134,7 @@ class Annotator:
         return [row]
 
     def finish(self, rows: list[Row]) -> list[Row]:
+        """Predict the rows together, and add the model's annotation, scores and doubt to them."""
         from spacy.tokens import Doc
 
         from oarlock.corpus.docs import to_row
@@ -132,7 +146,8 @@ class Annotator:
             Doc(nlp.vocab, words=row["words"]) if "words" in row else nlp.make_doc(row["text"])
             for row in rows
         ]
-        for row, doc, scored in zip(rows, *predictor.predict_with_scores(docs), strict=True):
+        predicted, doc_scores = predictor.predict_with_scores(docs)
+        for row, doc, scored in zip(rows, predicted, doc_scores, strict=True):
             # A transformer's activations dwarf the annotation, and are of no use once saved.
             doc.user_data.pop(TRANSFORMER_DATA, None)  # type: ignore[call-overload]
             marks = [mark._asdict() for mark in scored.marks]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -24,44 +25,66 @@ _LEAST = 1e-15
 
 @dataclass
 class DocScores:
+    """A model's confidence in its predictions for one document."""
+
     marks: list[Mark] = field(default_factory=list)
     doubt: float = 0.0
-    """From 0 to 1: how near the model came to another decision, anywhere in the document."""
+    """How near the model came to another decision anywhere in the document, from 0 to 1."""
     chances: dict[tuple[int, int, str], float] = field(default_factory=dict)
-    """Of the entities that an NER has found. Later components may merge or replace them."""
+    """The probability of each entity that an NER has found.
+
+    Later components may merge or replace those entities.
+    """
 
 
 def logit(score: float) -> float:
+    """Return the log-odds of a probability. They are finite even for 0 and 1."""
     score = min(max(score, _LEAST), 1 - _LEAST)
     return math.log(score / (1 - score))
 
 
 class Confidence:
+    """The scores that a pipeline gives to its predictions, calibrated if it has a calibration."""
+
     def __init__(self, nlp: "Language", is_saved: bool) -> None:
         from spacy.pipeline import EntityRecognizer, MultiLabel_TextCategorizer, TextCategorizer
 
         stored = nlp.meta.get("oarlock", {}).get("calibration", {})
         self.fits = stored["fits"] if stored.get("version") == CALIBRATION_VERSION else {}
         """For each kind of mark, the slope and the offset of a logistic curve."""
-        self.recognizers = {n for n, pipe in nlp.pipeline if isinstance(pipe, EntityRecognizer)}
-        self._categorizers: list[tuple[Any, float | None]] = [
-            (pipe.labels, pipe.cfg["threshold"] if is_open else None)
-            for _, pipe in nlp.pipeline
-            if isinstance(pipe, TextCategorizer)
-            for is_open in [isinstance(pipe, MultiLabel_TextCategorizer)]
-        ]
-        self.kinds = [ENTS] * bool(self.recognizers) + [CATS] * bool(self._categorizers)
-        """Those that the model has scores for."""
-        factories = (nlp.get_pipe_config(name) for name in nlp.pipe_names)
-        self.kinds += [SPANS + f["spans_key"] for f in factories if "spancat" in f["factory"]]
+        self.recognizers = {
+            name for name, pipe in nlp.pipeline if isinstance(pipe, EntityRecognizer)
+        }
+        self._categorizers: list[tuple[Any, float | None]] = []
+        """Each classifier's labels and threshold. One with exclusive classes has no threshold."""
+        for _, pipe in nlp.pipeline:
+            if isinstance(pipe, TextCategorizer):
+                is_multilabel = isinstance(pipe, MultiLabel_TextCategorizer)
+                threshold = pipe.cfg["threshold"] if is_multilabel else None
+                self._categorizers.append((pipe.labels, threshold))
+        self.kinds: list[str] = []
+        """The kinds of mark that the model has scores for."""
+        if self.recognizers:
+            self.kinds.append(ENTS)
+        if self._categorizers:
+            self.kinds.append(CATS)
+        for name in nlp.pipe_names:
+            settings = nlp.get_pipe_config(name)
+            if "spancat" in settings["factory"]:
+                self.kinds.append(SPANS + settings["spans_key"])
         if not is_saved:
             self.fits = dict.fromkeys(self.kinds, (1 / SOFTENING, 0))
-        self.is_exclusive = [limit for _, limit in self._categorizers] == [None]
+        thresholds = [threshold for _, threshold in self._categorizers]
+        self.is_exclusive = thresholds == [None]
+        """Whether the pipeline has exactly one classifier, whose classes are exclusive."""
 
     def describe(self) -> str:
+        """Return a sentence on whether the scores are calibrated, or "" if there are none."""
+        if not self.kinds:
+            return ""
         raw = [kind for kind in self.kinds if kind not in self.fits]
         if not raw:
-            return "Scores are calibrated on the model's dev set." * bool(self.kinds)
+            return "Scores are calibrated on the model's dev set."
         return (
             f"The scores of {' and '.join(raw)} are raw: the model has no calibration for them, "
             "so they may be too sure."
@@ -70,9 +93,13 @@ class Confidence:
     def note_moves(
         self, ner: Any, docs: list["Doc"], presets: list[Any], doc_scores: list[DocScores]
     ) -> None:
-        """Just after an NER. An entity's chance is that of the moves over it and beside it."""
+        """Record the probability of each entity. Call this just after an NER has run.
+
+        An entity's probability is that of the moves over it and beside it. `presets` holds the
+        start and end of the entities that each document had before.
+        """
         kept = [doc.user_data.pop(MOVE_CHANCES, None) for doc in docs]
-        moves = _replayed(ner, docs) if any(one is None for one in kept) else kept
+        moves = _replayed(ner, docs) if any(chances is None for chances in kept) else kept
         for doc, chances, preset, scored in zip(docs, moves, presets, doc_scores, strict=True):
             for start, end in preset:
                 chances[start:end] = [1.0] * (end - start)
@@ -83,27 +110,34 @@ class Confidence:
                     scored.chances[ent.start_char, ent.end_char, ent.label_] = math.prod(around)
 
     def finish(self, doc: "Doc", scored: DocScores) -> None:
-        """What a rule has found has the score 1."""
-        found: list[tuple[Any, ...]] = []
+        """Fill in a predicted document's marks and doubt. What a rule has found has the score 1."""
+        marks = []
         for ent in doc.ents:
             place = ent.start_char, ent.end_char, ent.label_
-            found.append((ENTS, *place, scored.chances.get(place)))
+            marks.append(self._mark(ENTS, *place, scored.chances.get(place)))
         for name, group in doc.spans.items():
-            scores = group.attrs.get("scores")
-            scores = on_host(scores).tolist() if hasattr(scores, "shape") else scores or []
-            scored.doubt = max([scored.doubt, *(1 - abs(2 * one - 1) for one in scores)])
-            for span, score in zip(group, [*scores, *[None] * len(group)], strict=False):
-                found.append((SPANS + name, span.start_char, span.end_char, span.label_, score))
-        found += [(CATS, 0, 0, *chosen) for chosen in self._categories(doc.cats, scored)]
-        scored.marks = [Mark(*one[:4], self._calibrated(one[0], one[4])) for one in found]  # type: ignore[call-arg]
+            scores = _scores_of(group)
+            doubts = [1 - abs(2 * score - 1) for score in scores]
+            scored.doubt = max([scored.doubt, *doubts])
+            for span, score in zip(group, chain(scores, repeat(None)), strict=False):
+                place = span.start_char, span.end_char, span.label_
+                marks.append(self._mark(SPANS + name, *place, score))
+        for label, score in self._categories(doc.cats, scored):
+            marks.append(self._mark(CATS, 0, 0, label, score))
+        scored.marks = marks
+
+    def _mark(self, kind: str, start: int, end: int, label: str, score: float | None) -> Mark:
+        return Mark(kind, start, end, label, self._calibrated(kind, score))
 
     def _categories(self, cats: dict[str, float], scored: DocScores) -> Iterator[tuple[str, float]]:
+        """Yield each chosen category with its score, and raise the doubt for a narrow choice."""
         for labels, threshold in self._categorizers or [(cats, 0.5)]:
             ranked = sorted(filter(cats.__contains__, labels), key=cats.__getitem__, reverse=True)
             if not ranked:
                 continue
             if threshold is None:
-                margin = cats[ranked[0]] - sum(cats[label] for label in ranked[1:2])
+                runner_up = cats[ranked[1]] if len(ranked) > 1 else 0
+                margin = cats[ranked[0]] - runner_up
                 yield ranked[0], cats[ranked[0]]
             else:
                 margin = min(2 * abs(cats[label] - threshold) for label in ranked)
@@ -114,38 +148,52 @@ class Confidence:
         if score is None:
             return 1.0
         if fit := self.fits.get(kind):
-            return round(1 / (1 + math.exp(min(-fit[0] * logit(score) - fit[1], 50))), DIGITS)
+            slope, offset = fit[0], fit[1]
+            exponent = min(-slope * logit(score) - offset, 50)
+            return round(1 / (1 + math.exp(exponent)), DIGITS)
         return float(score)
 
 
+def _scores_of(group: Any) -> Any:
+    """Return the scores that a component has left with a group of spans, if there are any."""
+    scores = group.attrs.get("scores")
+    if hasattr(scores, "shape"):
+        return on_host(scores).tolist()
+    return scores or []
+
+
 def _replayed(ner: Any, docs: list["Doc"]) -> list[Any]:
-    """The chance of each token's move, by taking the NER through the moves that it has made."""
+    """Return each token's move probability, by taking the NER again through its own moves."""
     from spacy.training.iob_utils import doc_to_biluo_tags
 
-    found = [[1.0] * len(doc) for doc in docs]
-    if not any(found):
-        return found
+    chances = [[1.0] * len(doc) for doc in docs]
+    if not any(chances):
+        return chances
     names = list(map(ner.moves.get_class_name, range(ner.moves.n_moves)))
     number = {name: index for index, name in enumerate(names)}
-    letters, labels = (numpy.array([n[cut] for n in names]) for cut in (0, slice(2, None)))
+    letters = numpy.array([name[0] for name in names])
+    labels = numpy.array([name[2:] for name in names])
     opening = numpy.isin(letters, ["B", "U"]) & (labels != "")
     tags = [doc_to_biluo_tags(doc, missing="O") for doc in docs]
-    model, states = ner.model.predict(docs), ner.moves.init_batch(docs)
+    model = ner.model.predict(docs)
+    states = ner.moves.init_batch(docs)
     for at in range(max(map(len, docs))):
         live = [index for index, doc in enumerate(docs) if at < len(doc)]
         scores = on_host(model.predict([states[index] for index in live]))
         taken = numpy.zeros_like(scores)
         for row, index in enumerate(live):
-            doc, move = docs[index], number.get(tags[index][at], number["O"])
+            doc = docs[index]
+            move = number.get(tags[index][at], number["O"])
             if letters[move] in "IL":
                 allowed = numpy.isin(letters, ["I", "L"]) & (labels == labels[move])
             else:
                 allowed = (letters == "O") | (opening & (not doc[at].is_space))
             if at + 1 == len(doc) or doc[at + 1].is_sent_start:
                 allowed &= (letters != "B") & (letters != "I")
-            allowed[move], taken[row, move] = True, 1
+            allowed[move] = True
+            taken[row, move] = 1
             rivals = numpy.minimum(scores[row, allowed] - scores[row, move], 50)
-            found[index][at] = 1 / float(numpy.exp(rivals, dtype="float64").sum())
+            chances[index][at] = 1 / float(numpy.exp(rivals, dtype="float64").sum())
         ner.transition_states([states[index] for index in live], taken)
     model.clear_memory()
-    return found
+    return chances

@@ -32,24 +32,21 @@ _PREDICTING = Pass("predict", "Predicting", "blocks", predicts=True, kind="evalu
 
 
 def annotate_frame(given: Mapping[str, Any]) -> Any:
+    """Return the frame in `given["inputs"]` with a model's predictions as further columns.
+
+    A Dask frame stays lazy, and is annotated when it is computed.
+    """
     if not (kind := kind_of(given["inputs"])):
         raise InputError("Give an output. Only a frame is annotated without one.")
-    frame, client = as_table(given["inputs"]), own_client(given) if kind == "dask" else None
+    frame = as_table(given["inputs"])
+    client = own_client(given) if kind == "dask" else None
     with ExitStack() as stack:
-        saved = Staging({**given, "client": client or given.get("client")}, stack).path_of(
-            "model", given["model"]
-        )
+        staging = Staging({**given, "client": client or given.get("client")}, stack)
+        saved = staging.path_of("model", given["model"])
         options = spec.checked(spec.Annotate, {**given, "model": saved, "inputs": "frame"})
-        unused = [
-            *fields(spec.Texts),
-            *(one for one in fields(options) if one.name in ("to", "pick")),
-        ]
-        for one in unused:
-            if one.name != "text_column" and getattr(options, one.name):
-                raise InputError(
-                    f"{one.name} has no effect on a frame. Give an output, or leave it out."
-                )
-        task = TextTask(model := ModelSpec.of(options.model, options), _schema(model))
+        _refuse_unused(options)
+        model = ModelSpec.of(options.model, options)
+        task = TextTask(model, _schema(model))
         names = list(frame.columns if kind in ("pandas", "dask") else frame.column_names)
         column = _text_column(names, options.text_column)
         if kind == "dask":
@@ -61,20 +58,38 @@ def annotate_frame(given: Mapping[str, Any]) -> Any:
     return _with_columns(frame, table, kind)
 
 
+def _refuse_unused(options: spec.Annotate) -> None:
+    """Raise if an option is given that applies only to files."""
+    reading = [option.name for option in fields(spec.Texts) if option.name != "text_column"]
+    writing = [option.name for option in fields(options) if option.name in ("to", "pick")]
+    for name in reading + writing:
+        if getattr(options, name):
+            raise InputError(f"{name} has no effect on a frame. Give an output, or leave it out.")
+
+
 def _schema(model: ModelSpec) -> pa.Schema:
-    """From its config, since a lazy graph must know its columns before any model is loaded."""
+    """Return the columns that a model adds.
+
+    They come from its config, since a lazy graph must know them before any model is loaded.
+    """
     factories = set(re.findall(r'(?m)^factory = "(.*)"', model.config()))
-    columns = {ENTS: _ENTS}
-    if classifiers := factories & {"textcat", "textcat_multilabel"}:
-        columns = columns if factories - classifiers - {"tok2vec", "transformer"} else {}
-        wrap = (lambda one: one) if classifiers == {"textcat"} else pa.list_
-        columns.update(label=wrap(pa.string()), score=wrap(pa.float64()))
+    classifiers = factories & {"textcat", "textcat_multilabel"}
+    others = factories - classifiers - {"tok2vec", "transformer"}
+    columns = {}
+    if others or not classifiers:
+        columns[ENTS] = _ENTS
+    if classifiers == {"textcat"}:
+        columns.update(label=pa.string(), score=pa.float64())
+    elif classifiers:
+        columns.update(label=pa.list_(pa.string()), score=pa.list_(pa.float64()))
     return pa.schema(columns)
 
 
 def _text_column(names: list[Any], wanted: str | None) -> Any:
+    """Return the first column with the wanted name in any case, or else with a usual name."""
     by_key = {str(name).strip().lower(): name for name in reversed(names)}
-    for key in [wanted.strip().lower()] if wanted else TEXT_KEYS:
+    keys = [wanted.strip().lower()] if wanted else TEXT_KEYS
+    for key in keys:
         if key in by_key:
             return by_key[key]
     raise InputError(
@@ -83,13 +98,14 @@ def _text_column(names: list[Any], wanted: str | None) -> Any:
 
 
 def _texts(column: Any) -> list[Any]:
+    """Return a column's cells as a list, with None for those that are missing."""
     if hasattr(column, "isna"):
         return column.astype(object).where(column.notna(), None).tolist()
     return column.to_pylist() if hasattr(column, "to_pylist") else list(column)
 
 
 def _with_columns(frame: Any, table: pa.Table, kind: str) -> Any:
-    """A column of the frame whose name is needed becomes `input_NAME`."""
+    """Return the frame with the table's columns. A column in their way becomes `input_NAME`."""
     names = list(frame.columns if kind == "pandas" else frame.column_names)
     renamed = {name: input_name(name, names) for name in table.column_names if name in names}
     if kind == "pandas":
@@ -97,19 +113,19 @@ def _with_columns(frame: Any, table: pa.Table, kind: str) -> Any:
 
         types = {pa.string(): pandas.StringDtype(), pa.float64(): float}
         added = {
-            name: pandas.Series(one.to_pylist(), frame.index, types.get(one.type, object))
-            for name, one in zip(table.column_names, table.columns, strict=True)
+            name: pandas.Series(column.to_pylist(), frame.index, types.get(column.type, object))
+            for name, column in zip(table.column_names, table.columns, strict=True)
         }
         return frame.rename(columns=renamed).assign(**added)
     frame = frame.rename_columns(renamed) if renamed else frame
-    for name, one in zip(table.column_names, table.columns, strict=True):
-        frame = (frame.append_column if kind == "arrow" else frame.add_column)(
-            name, one.combine_chunks()
-        )
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        add_column = frame.append_column if kind == "arrow" else frame.add_column
+        frame = add_column(name, column.combine_chunks())
     return frame
 
 
 def _lazily(frame: Any, column: Any, task: "TextTask", options: spec.Annotate, client: Any) -> Any:
+    """Return a Dask frame that annotates each of its partitions when it is computed."""
     import pandas
 
     if options.workers or options.dashboard or not options.cluster.is_local:
@@ -117,19 +133,22 @@ def _lazily(frame: Any, column: Any, task: "TextTask", options: spec.Annotate, c
             "A Dask frame is annotated where it is computed. Leave out workers, cluster and "
             "dashboard."
         )
-    if (gpus := Gpus.of(options)).count and client is None:
+    gpus = Gpus.of(options)
+    if gpus.count and client is None:
         raise InputError("For GPUs, connect a Client to a cluster with GPU workers first.")
     meta = _with_columns(frame._meta, task.schema.empty_table(), "pandas")
     # `to_parquet` takes its schema from this. The cells stay lists: pandas cannot read back others.
-    lists = {one.name: pandas.ArrowDtype(one.type) for one in task.schema if one.type.num_fields}
-    meta = meta.astype(lists)
-    return frame.map_partitions(
-        _annotate_partition, column, task, replace(gpus, count=min(gpus.count, 1)), meta=meta
-    )
+    lists = [field for field in task.schema if field.type.num_fields]
+    meta = meta.astype({field.name: pandas.ArrowDtype(field.type) for field in lists})
+    partition_gpus = replace(gpus, count=min(gpus.count, 1))
+    return frame.map_partitions(_annotate_partition, column, task, partition_gpus, meta=meta)
 
 
 def _annotate_partition(frame: Any, column: Any, task: "TextTask", gpus: Gpus) -> Any:
-    """The model runs in a child of this worker, or of a GPU's, and stays loaded there."""
+    """Annotate one partition of a Dask frame.
+
+    The model runs in a child of this worker, or of a GPU's worker, and stays loaded there.
+    """
     with ExitStack() as stack:
         client = None
         if gpus.count:
@@ -143,6 +162,8 @@ def _annotate_partition(frame: Any, column: Any, task: "TextTask", gpus: Gpus) -
 
 @dataclass(frozen=True)
 class TextBlock:
+    """Consecutive texts of a frame, of which the first is at the position `first`."""
+
     first: int
     texts: list[Any]
 
@@ -152,16 +173,21 @@ class TextBlock:
 
 @dataclass(frozen=True)
 class TextTask:
+    """The task that predicts blocks of texts, and returns a table of `schema` for each."""
+
     model: ModelSpec
     schema: pa.Schema
 
     @property
     def isolation(self) -> str:
+        """The name of the processes that can run the model."""
         return self.model.isolation
 
     def table(self, texts: list[Any], cluster: Cluster) -> pa.Table:
+        """Predict the texts on the cluster, and return a table with a row for each, in order."""
         cluster.check_visible(self.model.locations, cluster.has_gpus)
-        blocks, size, found = list[TextBlock](), 0, dict[int, pa.Table]()
+        blocks: list[TextBlock] = []
+        size = 0
         for position, text in enumerate(texts):
             if not blocks or size > BLOCK_CHARACTERS:
                 blocks.append(TextBlock(position, []))
@@ -169,19 +195,27 @@ class TextTask:
             blocks[-1].texts.append(text)
             size += len(text) if isinstance(text, str) else 1
         work = [Chunk(block, 0, 1) for block in blocks]
+        tables: dict[int, pa.Table] = {}
         with Graph(cluster, "annotate") as graph:
-            collect_partitions(self, work, graph, _PREDICTING, found.update)
-        return pa.concat_tables([self.schema.empty_table(), *map(found.get, sorted(found))])
+            collect_partitions(self, work, graph, _PREDICTING, tables.update)
+        in_order = [tables[first] for first in sorted(tables)]
+        return pa.concat_tables([self.schema.empty_table(), *in_order])
 
     def prepare(self) -> None:
+        """Load the model, and log how it predicts."""
         Predictor.of(self.model).announce(scores=True)
 
     def run(self, partition: Partition) -> dict[int, pa.Table]:
+        """Return the predictions of each block, under the position of its first text."""
         return {chunk.item.first: self._predicted(chunk.item) for chunk in partition}
 
     def _predicted(self, block: TextBlock) -> pa.Table:
-        """A missing text has missing predictions, and a blank one no entity and no class."""
-        predictor, texts = Predictor.of(self.model), {}
+        """Return a block's predictions.
+
+        A missing text has missing predictions, and a blank one has no entity and no class.
+        """
+        predictor = Predictor.of(self.model)
+        texts = {}
         for at, text in enumerate(block.texts):
             try:
                 if not isinstance(text, str | None):
@@ -195,9 +229,8 @@ class TextTask:
                     f"The text at position {block.first + at}: {cause}. Mend or drop its row."
                 ) from None
         rows: list[dict[str, Any]] = [{} if text is None else {ENTS: []} for text in block.texts]
-        _, doc_scores = predictor.predict_with_scores(
-            list(map(predictor.nlp.make_doc, texts.values()))
-        )
+        docs = [predictor.nlp.make_doc(text) for text in texts.values()]
+        _, doc_scores = predictor.predict_with_scores(docs)
         is_exclusive = (
             "label" in self.schema.names and self.schema.field("label").type == pa.string()
         )
@@ -207,6 +240,7 @@ class TextTask:
         return pa.Table.from_pylist(rows, self.schema)
 
     def give_up(self, chunk: Chunk, cause: str) -> None:
+        """Raise an error about a block that has killed the model's process twice."""
         raise OarlockError(
             f"The model's process {cause}, twice, on {chunk.item}. Shorten long texts."
         )

@@ -22,34 +22,51 @@ READ_CHARACTERS = 2000
 
 def labelled_texts(model: ModelSpec) -> list[numpy.ndarray]:
     """Return the sorted hashes of the texts in a model's folder, with and without its test set."""
-    found, tested = [numpy.empty(0, "uint64")], list[numpy.ndarray]()
+    used: list[numpy.ndarray] = []
+    tested: list[numpy.ndarray] = []
     for root in _run_folders(model):
-        found += all_trained_on(root)
+        used += all_trained_on(root)
         for role, corpus in corpora_in(root).items():
             for table in corpus.tables(["text"]):
                 hashes = numpy.array(list(map(phrase_hash, table["text"].to_pylist())), "uint64")
-                (tested if role == "test" else found).append(hashes)
-    if len(found) == 1:
+                if role == "test":
+                    tested.append(hashes)
+                else:
+                    used.append(hashes)
+    if not used:
         log.warning(
             f"{model} is not in the folder of its training, so the texts that it was trained on "
             "are unknown, and may be picked."
         )
-    return [numpy.unique(numpy.concatenate(some)) for some in (found + tested, found)]
+    return [_sorted_union(used + tested), _sorted_union(used)]
+
+
+def _sorted_union(hashes: list[numpy.ndarray]) -> numpy.ndarray:
+    return numpy.unique(numpy.concatenate([numpy.empty(0, "uint64"), *hashes]))
 
 
 def _run_folders(model: ModelSpec) -> set[Location]:
-    """A model that has been copied elsewhere names its folder."""
-    found = {place.parent for place in model.locations}
+    """Return the output folders that a model may come from.
+
+    One is the folder that it lies in. A model that has been copied elsewhere names the other.
+    """
+    folders = {place.parent for place in model.locations}
     if output := model.meta().get("oarlock", {}).get("output"):
-        found.add(Location(output))
-    return {place for place in found if place.is_local or place.url in model.name}
+        folders.add(Location(output))
+    return {place for place in folders if place.is_local or place.url in model.name}
 
 
 def pick(corpus: Corpus, count: int, labelled: list[numpy.ndarray]) -> pa.Table:
-    """The best first."""
+    """Return up to `count` rows that are most worth labelling, the best first.
+
+    `labelled` is what `labelled_texts` returns. Test texts are picked only if too few are new.
+    """
     size = max(POOL * count, SMALLEST_POOL)
-    if len(pool := _most_doubtful(corpus, size, labelled[0])) < count:
-        before, pool = len(pool), _most_doubtful(corpus, size, labelled[1])
+    with_test, without_test = labelled
+    pool = _most_doubtful(corpus, size, with_test)
+    if len(pool) < count:
+        before = len(pool)
+        pool = _most_doubtful(corpus, size, without_test)
         if len(pool) > before:
             log.warning(
                 "too few texts are new, so the model's test texts count too. Do not train on those."
@@ -58,17 +75,20 @@ def pick(corpus: Corpus, count: int, labelled: list[numpy.ndarray]) -> pa.Table:
         raise InputError("Every one of these texts is labelled already. Give new texts.")
     if len(pool) < count:
         log.warning(f"--pick is {count:,}, and only {log.plural(len(pool), 'text', 'are')} new.")
-    doubts, positions, _, texts = zip(*pool, strict=True)
+    doubts, negated_positions, _, texts = zip(*pool, strict=True)
     if not any(doubts):
         log.warning("this model gives no confidence, so the texts are picked only to be unlike.")
     chosen = _unlike(list(texts), numpy.array(doubts), min(count, len(pool)))
-    return corpus.take(-numpy.array(positions)[chosen], SCHEMA.names)
+    return corpus.take(-numpy.array(negated_positions)[chosen], SCHEMA.names)
 
 
 def _most_doubtful(
     corpus: Corpus, size: int, labelled: numpy.ndarray
 ) -> list[tuple[float, int, int, str]]:
-    """Doubt, negated position, hash and text. Of equal texts, the first is taken."""
+    """Return the doubt, negated position, hash and text of the most doubtful unlabelled rows.
+
+    Of equal texts, the first is taken.
+    """
     pool: list[tuple[float, int, int, str]] = []
     held = set[int]()
 
@@ -86,21 +106,29 @@ def _most_doubtful(
                 held.add(key)
                 heapq.heappush(pool, (row["doubt"], -position, key, row["text"][:READ_CHARACTERS]))
                 if len(pool) > size:
-                    held.remove(heapq.heappop(pool)[2])
+                    _, _, dropped_key, _ = heapq.heappop(pool)
+                    held.remove(dropped_key)
     return sorted(pool, reverse=True)
 
 
 def _unlike(texts: list[str], doubts: numpy.ndarray, count: int) -> list[int]:
-    """One after another, the text whose doubt is greatest after a discount for its likeness."""
+    """Choose, one after another, the text with most doubt after a discount for its likeness.
+
+    A text's likeness is its greatest TF-IDF similarity to any that has been chosen.
+    """
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     # A script without spaces has a feature for each character.
     words = r"[\u0e00-\u0e7f\u3040-\u9fff]|\w+|\S"
     vectors = TfidfVectorizer(token_pattern=words, sublinear_tf=True).fit_transform(texts)
-    by_word, likeness, chosen = vectors.T.tocsr(), numpy.zeros(len(texts)), list[int]()
+    by_word = vectors.T.tocsr()
+    likeness = numpy.zeros(len(texts))
+    chosen: list[int] = []
     with log.phase("Choosing among the most doubtful", count, "texts") as shown:
         while len(chosen) < count:
-            chosen.append(best := int(((doubts + 1e-6) * (1 - likeness)).argmax()))
+            worth = (doubts + 1e-6) * (1 - likeness)
+            best = int(worth.argmax())
+            chosen.append(best)
             likeness = numpy.maximum(likeness, (vectors[best] @ by_word).toarray()[0])
             likeness[best] = numpy.inf
             shown.done += 1

@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 
 
 class Predictor:
+    """A pipeline that predicts in batches that suit its device, with or without scores."""
+
     def __init__(self, target: Target, device: Device, is_saved: bool = False) -> None:
-        """A model that is still being trained has no calibration that holds."""
+        """`is_saved` is False for a model in training, which has no calibration that holds."""
         self._is_saved = is_saved
         self.nlp = target.nlp
         self.accelerated: list[str] = []
@@ -31,12 +33,12 @@ class Predictor:
 
     @classmethod
     def of(cls, model: ModelSpec) -> "Predictor":
-        """For a saved model, which stays loaded in this process from one partition to the next."""
+        """Return a saved model's predictor, which this process keeps between partitions."""
         held = loaded(model)
         if held.predictor is None:
-            made = cls(Target(held.nlp), Device.current(), is_saved=True)
-            made.accelerate(model.options)
-            held.predictor = made
+            predictor = cls(Target(held.nlp), Device.current(), is_saved=True)
+            predictor.accelerate(model.options)
+            held.predictor = predictor
         return held.predictor
 
     def accelerate(
@@ -45,7 +47,10 @@ class Predictor:
         probe: "Probe | None" = None,
         allgather: Callable[[bytes], list[bytes]] = lambda data: [data],
     ) -> None:
-        """As the options ask. The last two are for a GPU's check, which by default predicts."""
+        """Apply the accelerators and the precision that the options ask for.
+
+        `probe` and `allgather` are for a GPU's check. Its default probe predicts a few texts.
+        """
         from oarlock.accel.shared.precision import lower_precision
         from oarlock.model.selfcheck import TEXTS, SelfCheck
 
@@ -62,6 +67,7 @@ class Predictor:
             lower_precision(target)
 
     def probe(self, docs: list["Doc"]) -> dict[str, Any]:
+        """Predict copies of the documents, and return the arrays that a GPU's check compares."""
         from oarlock.model.selfcheck import predictions
 
         return predictions(self._target, self._through_pipeline, docs)
@@ -75,17 +81,19 @@ class Predictor:
 
     @cached_property
     def confidence(self) -> Confidence:
+        """The scoring of this pipeline's predictions."""
         return Confidence(self.nlp, self._is_saved)
 
     def announce(self, scores: bool = False) -> None:
-        if scores and (said := self.confidence.describe()):
-            log.info(said)
+        """Log the accelerators and the precision. With `scores`, log the calibration too."""
+        if scores and (sentence := self.confidence.describe()):
+            log.info(sentence)
         log.info(f"Accelerated in prediction: {', '.join(self.accelerated) or 'nothing'}.")
         if self._target.is_in_bf16:
             log.info("Predicting in bfloat16. That is a change of recipe, and can move the scores.")
 
     def batches(self, lengths: Sequence[int]) -> list[list[int]]:
-        """Indices in batches of a size that suits the device, longest documents first."""
+        """Return indices in batches of a size that suits the device, longest documents first."""
         batches: list[list[int]] = []
         room = 0
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
@@ -99,17 +107,21 @@ class Predictor:
     def predict_batch(
         self, docs: list["Doc"], doc_scores: list[DocScores] | None = None
     ) -> list["Doc"]:
-        """`doc_scores`, one for each document, are filled in."""
+        """Return the predicted Docs of one batch. `doc_scores`, one for each, are filled in."""
         predicted = self._through_pipeline(docs, doc_scores)
         for key in self._target.scratch:
             for doc in predicted:
                 doc.user_data.pop(key, None)
-        for doc, scored in zip(predicted, doc_scores or (), strict=False):
-            self.confidence.finish(doc, scored)
+        if doc_scores:
+            for doc, scored in zip(predicted, doc_scores, strict=False):
+                self.confidence.finish(doc, scored)
         return predicted
 
     def mean_vectors(self, docs: list["Doc"]) -> Any:
-        """What the last component, a classifier, makes of the others' work before its own layer."""
+        """Return each document's mean token vector, as the last component sees it.
+
+        That component is a classifier, and these are the inputs of its own layer.
+        """
         *before, (_, last) = self.nlp.pipeline
         for name, pipe in before:
             docs = self._through(name, pipe, docs)
@@ -121,19 +133,21 @@ class Predictor:
     ) -> list["Doc"]:
         predicted = docs
         for name, pipe in self.nlp.pipeline:
-            is_rated = doc_scores and name in self.confidence.recognizers
-            presets = [{(e.start, e.end) for e in doc.ents} for doc in predicted if is_rated]
+            is_scored_ner = bool(doc_scores) and name in self.confidence.recognizers
+            presets = []
+            if is_scored_ner:
+                presets = [{(ent.start, ent.end) for ent in doc.ents} for doc in predicted]
             predicted = self._through(name, pipe, predicted)
             if len(predicted) != len(docs):
                 raise ValueError(
                     "A component dropped documents. Its error handler must not skip them."
                 )
-            if doc_scores and is_rated:
+            if doc_scores and is_scored_ner:
                 self.confidence.note_moves(pipe, predicted, presets, doc_scores)
         return predicted
 
     def _through(self, name: str, pipe: Any, docs: list["Doc"]) -> list["Doc"]:
-        """One component, on halves of the documents for as long as memory runs out."""
+        """Run one component, on halves of the documents for as long as memory runs out."""
         from oarlock.patches import internals
 
         try:
@@ -158,9 +172,9 @@ class Predictor:
         """Return the predicted Docs in their order. `doc_scores`, one for each, are filled in."""
         predicted = list(docs)
         for batch in self.batches([len(doc) for doc in docs]):
-            own = doc_scores and [doc_scores[at] for at in batch]
-            found = self.predict_batch([docs[at] for at in batch], own)
-            for at, doc in zip(batch, found, strict=True):
+            batch_scores = [doc_scores[at] for at in batch] if doc_scores else None
+            batch_docs = self.predict_batch([docs[at] for at in batch], batch_scores)
+            for at, doc in zip(batch, batch_docs, strict=True):
                 predicted[at] = doc
         return predicted
 
