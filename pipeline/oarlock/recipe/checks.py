@@ -39,18 +39,23 @@ def overlaps(corpora: Mapping[str, Corpus]) -> list[str]:
 
 def check_gate(gate: spec.Gate, recipe: Recipe, corpora: Mapping[str, Corpus]) -> None:
     """Refuse a misspelt score or label, which would otherwise show only after the training."""
-    scores = [n for n in recipe.nlp.config["training"]["score_weights"] if "_per_" not in n]
+    weights = recipe.nlp.config["training"]["score_weights"]
+    scores = [name for name in weights if "_per_" not in name]
     for name in filter(None, [gate.score, *gate.floors]):
         if name not in scores:
             raise InputError(f"The gate names the score {name!r}. Choose from {', '.join(scores)}.")
-    kinds = (kind for corpus in corpora.values() for kind in corpus.manifest["labels"].values())
-    if unknown := sorted(set(gate.label_floors).difference(*kinds)):
+    known: set[str] = set()
+    for corpus in corpora.values():
+        for labels in corpus.manifest["labels"].values():
+            known.update(labels)
+    if unknown := sorted(set(gate.label_floors) - known):
         raise InputError(f"gate.label_floors names {unknown[0]!r}, which the data does not have.")
 
 
 def _check_labels(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
     """Raise if a component has nothing to learn from, and warn of what dev cannot score."""
-    nlp, train, dev = recipe.nlp, corpora.get("train"), corpora.get("dev")
+    nlp = recipe.nlp
+    train, dev = corpora.get("train"), corpora.get("dev")
     if not (trained := recipe.trained):
         raise InputError("The config has no component to train. Add one, or unfreeze one.")
     warnings = []
@@ -80,21 +85,26 @@ def _check_labels(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
 
 def _check_ceilings(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
     """Warn of a low ceiling on recall, as the first training documents show it."""
-    if (train := corpora.get("train")) is None or set(train.manifest["annotated"]) <= {"cats"}:
+    train = corpora.get("train")
+    if train is None or set(train.manifest["annotated"]) <= {"cats"}:
         return []
-    section, nlp = recipe.config.get("oarlock", {}), recipe.nlp
+    section = recipe.config.get("oarlock", {})
+    nlp = recipe.nlp
     columns = [*DOC_COLUMNS, *SOURCE_COLUMNS] if section.get("real_text") else DOC_COLUMNS
     rows = islice(train.rows(columns), SAMPLE)
     real = (row for row in map(in_real_text, rows) if len(row["text"]) < 20_000)
     try:
-        low = ceilings(reach(nlp, ((blank_of(nlp, row), to_doc(nlp.vocab, row)) for row in real)))
+        pairs = ((blank_of(nlp, row), to_doc(nlp.vocab, row)) for row in real)
+        low = ceilings(reach(nlp, pairs))
     except Exception as error:  # A tokenizer or a suggester may work only once it is initialised.
         log.debug(log.traceback_of(error))
         return []
     for kind, share in low.items():
         if share < HOPELESS and section:
-            other = "--nlp.tokenizer.segmenter jieba, after `pip install jieba`"
-            remedy = other if nlp.lang == "zh" else "--lang, or a --config with another tokenizer"
+            if nlp.lang == "zh":
+                remedy = "--nlp.tokenizer.segmenter jieba, after `pip install jieba`"
+            else:
+                remedy = "--lang, or a --config with another tokenizer"
             raise InputError(
                 f"{described(kind, share)} The language is {nlp.lang!r}. Give {remedy}."
             )

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -17,7 +18,8 @@ from oarlock.recipe.generate import components_for, generate_config
 SAMPLE = 5000
 MANY_OVERLAPS = 0.05
 LONGEST_SPAN = 60
-PARSER_SENTENCES, ENTITY_SENTENCES = 6, 3
+PARSER_SENTENCES = 6
+ENTITY_SENTENCES = 3
 BAG_BYTES = 16 << 20
 _INNER_END = re.compile(r"[^\W\d_]{3} ?[.!?] +[^\Wa-z\d_]")
 
@@ -29,17 +31,18 @@ class RecipeOptions:
     lang: str
     encoder: str | None = None
     vectors: str | None = None
-    """As the user has named them."""
+    """The static vectors, under the name that the user has given."""
     transformer: bool = False
-    """spaCy's own choice of one, for a GPU."""
+    """Whether to use spaCy's own choice of a transformer, for a GPU."""
     by_gradient: bool = False
     network: bool = False
-    """A classifier is to be spaCy's ensemble of a network and a bag of words."""
+    """Whether a classifier is to be spaCy's ensemble of a network and a bag of words."""
 
 
 def choose(corpus: Corpus, options: RecipeOptions) -> tuple[Config, list[str]]:
-    """The config, and a sentence for each choice in it."""
-    components, reasons = components_for(corpus), list[str]()
+    """Return the config that fits a corpus, and a sentence for each choice in it."""
+    components = components_for(corpus)
+    reasons: list[str] = []
     if "ner" in components and (share := _overlaps(corpus)) >= MANY_OVERLAPS:
         components.insert(components.index("ner") + 1, "spancat")
         reasons.append(
@@ -53,16 +56,14 @@ def choose(corpus: Corpus, options: RecipeOptions) -> tuple[Config, list[str]]:
         large["nlp"].update(lang=options.lang, tokenizer=config["nlp"]["tokenizer"])
         large["initialize"]["tokenizer"] = config["initialize"]["tokenizer"]
         large["components"]["transformer"]["model"]["name"] = options.encoder
-        config, large["oarlock"] = large, section
+        large["oarlock"] = section
+        config = large
     elif options.vectors or options.network:
         _use_network(config, options, components)
     is_small = "transformer" not in config["components"] or bool(options.encoder)
     only_classifies = len(components) == 1 and components[0].startswith("textcat")
-    if (
-        only_classifies
-        and is_small
-        and not (options.by_gradient or options.vectors or options.network)
-    ):
+    needs_gradients = options.by_gradient or options.vectors or options.network
+    if only_classifies and is_small and not needs_gradients:
         reasons.append(_use_solver(config, corpus, components[0]))
     if "spancat" in components:
         reasons.append(_cover_spans(config, corpus))
@@ -76,29 +77,38 @@ def choose(corpus: Corpus, options: RecipeOptions) -> tuple[Config, list[str]]:
 
 
 def _overlaps(corpus: Corpus) -> float:
+    """Return the fraction of the first documents' spans that start inside an earlier span."""
     labels = corpus.manifest["labels"]
     spans = sum(labels.get("spans.sc", {}).values())
     if spans <= sum(labels["ents"].values()):
         return 0.0
-    total = crossing = 0
-    for row in islice(corpus.rows(["words", "spans"]), SAMPLE):
-        for group in (group for group in row.get("spans") or () if group["name"] == "sc"):
-            reached = 0
-            for start, end in sorted((span["start"], span["end"]) for span in group["spans"]):
-                total, crossing, reached = (
-                    total + 1,
-                    crossing + (start < reached),
-                    max(reached, end),
-                )
-    return crossing / max(total, 1)
+    total = overlapping = 0
+    for group in _span_groups(corpus, "sc", SAMPLE):
+        reached = 0
+        for start, end in sorted((span["start"], span["end"]) for span in group):
+            total += 1
+            if start < reached:
+                overlapping += 1
+            reached = max(reached, end)
+    return overlapping / max(total, 1)
+
+
+def _span_groups(corpus: Corpus, key: str, docs: int) -> Iterator[list[dict[str, Any]]]:
+    """Yield the spans that each of the first `docs` documents has under this key."""
+    for row in islice(corpus.rows(["words", "spans"]), docs):
+        for group in row.get("spans") or ():
+            if group["name"] == key:
+                yield group["spans"]
 
 
 def _use_network(config: Config, options: RecipeOptions, components: list[str]) -> None:
+    """Give the config a tok2vec, with any static vectors, and make its classifiers ensembles."""
     parts = config["components"]
     if "tok2vec" not in parts:
         parts["tok2vec"] = init_config(lang=options.lang, pipeline=["ner"])["components"]["tok2vec"]
         config["nlp"]["pipeline"].insert(0, "tok2vec")
-    for name in (name for name in components if name.startswith("textcat")):
+    classifiers = [name for name in components if name.startswith("textcat")]
+    for name in classifiers:
         larger = init_config(lang=options.lang, pipeline=[name], optimize="accuracy")
         parts[name] = larger["components"][name]
         parts[name]["model"]["linear_model"]["length"] = 1 << 15
@@ -106,27 +116,26 @@ def _use_network(config: Config, options: RecipeOptions, components: list[str]) 
 
 
 def _use_solver(config: Config, corpus: Corpus, name: str) -> str:
-    part, section = config["components"][name], config["oarlock"]
+    """Make the classifier a linear model that a solver fits, and return the reason."""
+    part = config["components"][name]
+    section = config["oarlock"]
     section["solver"] = "svm" if name == "textcat" and not section["encoder"] else "logistic"
     if section["encoder"]:
-        pools = {f"use_reduce_{one}": one == "mean" for one in ("first", "last", "max", "mean")}
+        pools = {f"use_reduce_{pool}": pool == "mean" for pool in ("first", "last", "max", "mean")}
         head = {"@architectures": "spacy.TextCatReduce.v1", "exclusive_classes": name == "textcat"}
         part["model"] = {**head, **pools, "nO": None, "tok2vec": part["model"]["tok2vec"]}
         return "A linear head on the frozen encoder, because fine-tuning is slow without a GPU."
-    most = BAG_BYTES // (4 * len(corpus.manifest["labels"]["cats"]))
-    part["model"]["length"] = 1 << min(max(most.bit_length() - 1, 14), 19)
+    most_buckets = BAG_BYTES // (4 * len(corpus.manifest["labels"]["cats"]))
+    exponent = most_buckets.bit_length() - 1
+    part["model"]["length"] = 1 << min(max(exponent, 14), 19)
     return "A linear model fitted by a solver, because that is quick, and hard to beat."
 
 
 def _cover_spans(config: Config, corpus: Corpus) -> str:
+    """Have the spancat's suggester cover nearly all the spans' lengths, and return the reason."""
     part = config["components"]["spancat"]
-    lengths = Counter(
-        span["end"] - span["start"]
-        for row in islice(corpus.rows(["words", "spans"]), 20 * SAMPLE)
-        for group in row.get("spans") or ()
-        for span in group["spans"]
-        if group["name"] == part["spans_key"]
-    )
+    groups = _span_groups(corpus, part["spans_key"], 20 * SAMPLE)
+    lengths = Counter(span["end"] - span["start"] for group in groups for span in group)
     ordered = sorted(lengths.elements()) or [1]
     ends = numpy.quantile(ordered, [0.002, 0.995], method="nearest")
     least, most = (int(min(max(end, 1), LONGEST_SPAN)) for end in ends)
@@ -136,27 +145,35 @@ def _cover_spans(config: Config, corpus: Corpus) -> str:
 
 
 def _run_length(corpus: Corpus, components: list[str]) -> int:
-    """A document's categories cannot be joined."""
+    """Return the most documents to join into one, which is 1 unless each is a lone sentence.
+
+    Documents with categories are never joined, because their categories cannot be.
+    """
     if "cats" in corpus.manifest["annotated"]:
         return 1
     if "sent_starts" in corpus.manifest["annotated"]:
-        splits = {"parser", "senter"} & set(components)
-        return (
-            (PARSER_SENTENCES if splits else ENTITY_SENTENCES) if has_lone_sentences(corpus) else 1
-        )
+        if not has_lone_sentences(corpus):
+            return 1
+        splits_sentences = "parser" in components or "senter" in components
+        return PARSER_SENTENCES if splits_sentences else ENTITY_SENTENCES
     texts = [row["text"] for row in islice(corpus.rows(["text"]), SAMPLE)]
-    are_lone = sum(bool(_INNER_END.search(text)) for text in texts) < 0.1 * len(texts)
+    with_several_sentences = [text for text in texts if _INNER_END.search(text)]
+    are_lone = len(with_several_sentences) < 0.1 * len(texts)
     return ENTITY_SENTENCES if are_lone and corpus.tokens < 50 * corpus.docs else 1
 
 
 def still_fits(before: Config, corpus: Corpus, options: RecipeOptions) -> bool:
-    """Whether a folder's generated config has been made for such data, and such options."""
-    section, parts = before.get("oarlock", {}), before["components"]
+    """Say whether a folder's generated config has been made for such data, and such options."""
+    section = before.get("oarlock", {})
+    parts = before["components"]
     made = set(before["nlp"]["pipeline"]) - {"tok2vec", "transformer"}
+    if "ner" in made:
+        # `choose` adds a spancat beside the NER, which `components_for` does not list.
+        made.discard("spancat")
     needed = set(components_for(corpus))
     asked = before["nlp"]["lang"], section.get("encoder"), section.get("vectors")
     return (
-        made - ({"spancat"} if "ner" in made else set()) == needed
+        made == needed
         and asked == (options.lang, options.encoder, options.vectors)
         and not (section.get("solver") and options.by_gradient)
         and not any("source" in part for part in parts.values())

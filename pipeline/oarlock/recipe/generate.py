@@ -19,42 +19,48 @@ _COMPONENTS = {
     "parser": ("deps",),
 }
 _GROWING = ("ner", "beam_ner", "parser", "beam_parser")
-"""Components whose output layer takes new labels. Others are made afresh for them."""
+"""The output layer of these components takes new labels. Others are made afresh for them."""
 _ALIKE = {"trainable_lemmatizer": "lemmatizer", "ner": "beam_ner", "parser": "beam_parser"}
 _KEPT_SETTINGS = ("optimizer", "batcher", "dropout", "accumulate_gradient")
 
 
 def components_for(corpus: Corpus) -> list[str]:
-    annotated, labels = corpus.manifest["annotated"], corpus.manifest["labels"]
-    found = [name for name, kinds in _COMPONENTS.items() if set(kinds) & set(annotated)]
+    """Return the components that can learn from a corpus's annotation, or raise if none can."""
+    annotated = corpus.manifest["annotated"]
+    labels = corpus.manifest["labels"]
+    components = [name for name, kinds in _COMPONENTS.items() if set(kinds) & set(annotated)]
     if labels.get("ents"):
-        found.append("ner")
+        components.append("ner")
     elif span_keys(corpus):
-        found.append("spancat")
+        components.append("spancat")
     if cats := labels.get("cats"):
         exclusive = corpus.manifest["exclusive_cats"] and len(cats) > 1
-        found.append("textcat" if exclusive else "textcat_multilabel")
-    if not found and "sent_starts" in annotated:
-        found.append("senter")
-    if not found:
+        components.append("textcat" if exclusive else "textcat_multilabel")
+    if not components and "sent_starts" in annotated:
+        components.append("senter")
+    if not components:
         raise InputError(
             "The training data has no labels to learn from. If they are in a column that was not "
             "recognised, name it with --label-column. If each folder is a class, and each file "
             "a document, use --format folders."
         )
-    return found
+    return components
 
 
 def span_keys(corpus: Corpus) -> list[str]:
-    return [
-        kind[len("spans.") :] for kind in corpus.manifest["labels"] if kind.startswith("spans.")
-    ]
+    """Return the keys of a corpus's span groups, such as "sc"."""
+    kinds = corpus.manifest["labels"]
+    return [kind.removeprefix("spans.") for kind in kinds if kind.startswith("spans.")]
 
 
 def generate_config(
     lang: str, components: list[str], corpus: Corpus, transformer: bool = False
 ) -> Config:
-    """With `transformer` it is spaCy's for a GPU, which has one if spaCy knows one for `lang`."""
+    """Return spaCy's efficiency config for these components, with the corpus's span key.
+
+    With `transformer` it is spaCy's config for a GPU, which has a transformer if spaCy knows one
+    for `lang`.
+    """
     config = init_config(lang=lang, pipeline=components, optimize="efficiency", gpu=transformer)
     config["training"]["batcher"]["discard_oversize"] = False
     if "spancat" in components and "sc" not in (keys := span_keys(corpus)):
@@ -67,14 +73,21 @@ def generate_config(
 
 @dataclass(frozen=True)
 class FineTuning:
+    """A config that fine-tunes a base model, and which components it trains or makes afresh."""
+
     config: Config
     trained: list[str]
     fresh: list[str]
     absent_labels: tuple[str, ...]
-    """Entity labels that the base knows and the data lacks."""
+    """The base knows these entity labels, and the data lacks them."""
 
 
 def fine_tuning(model: ModelSpec, corpus: Corpus) -> FineTuning:
+    """Plan the fine-tuning of a base model on a corpus.
+
+    Components that the corpus has annotation for are trained, missing ones are added, and the
+    others are frozen.
+    """
     base = model.build()
     factories = {name: base.get_pipe_meta(name).factory for name in base.pipe_names}
     taught = [
@@ -85,17 +98,20 @@ def fine_tuning(model: ModelSpec, corpus: Corpus) -> FineTuning:
         and is_annotated(factory, base.get_pipe(name), corpus)
     ]
     remade = [name for name in taught if _has_new_labels(base, name, corpus)]
-    kinds = {*factories.values(), *("textcat" for name in taught if "textcat" in factories[name])}
-    added = [
-        factory
-        for factory in components_for(corpus)
-        if not {factory, _ALIKE.get(factory), factory.removesuffix("_multilabel")} & kinds
-    ]
+    present = set(factories.values())
+    if any("textcat" in factories[name] for name in taught):
+        present.add("textcat")
+    added = []
+    for factory in components_for(corpus):
+        equivalents = {factory, _ALIKE.get(factory), factory.removesuffix("_multilabel")}
+        if equivalents.isdisjoint(present):
+            added.append(factory)
     components: dict[str, Any] = {name: {"source": model.name} for name in base.component_names}
     components.update({name: {"factory": factories[name]} for name in remade})
     components.update({factory: {"factory": factory} for factory in added})
     for name in remade:
-        if "spans_key" in (settings := base.get_pipe(name).cfg):  # type: ignore[attr-defined]
+        settings = base.get_pipe(name).cfg  # type: ignore[attr-defined]
+        if "spans_key" in settings:
             components[name]["spans_key"] = settings["spans_key"]
     trained = [*taught, *added]
     for name, pipe in base.pipeline:
@@ -115,38 +131,48 @@ def fine_tuning(model: ModelSpec, corpus: Corpus) -> FineTuning:
     ners: list[Any] = [
         base.get_pipe(name) for name in taught if NEEDS[factories[name]] == ("ents",)
     ]
-    absent = {label for ner in ners for label in ner.labels} - set(
-        corpus.manifest["labels"].get("ents", ())
-    )
+    known = {label for ner in ners for label in ner.labels}
+    absent = known - set(corpus.manifest["labels"].get("ents", ()))
     return FineTuning(config, trained, [*remade, *added], tuple(sorted(absent)))
 
 
 def _has_new_labels(base: Language, name: str, corpus: Corpus) -> bool:
+    """Say whether the corpus has labels for which a component must be made afresh."""
     factory = base.get_pipe_meta(name).factory
     pipe: Any = base.get_pipe(name)
     if factory in _GROWING:
         return False
     if factory == "morphologizer":
-        met = {
-            (pos or "", morph or "")
-            for row in corpus.rows(["words", "pos", "morphs"])
-            for pos, morph in zip(
-                *(row.get(c) or [None] * len(row["words"]) for c in ("pos", "morphs")), strict=True
-            )
-        }
-        known = {frozenset(label.split("|")) for label in pipe.labels}
-        wanted = ({*morph.split("|"), f"POS={pos}"} - {"", "POS="} for pos, morph in met)
-        return any(features and frozenset(features) not in known for features in wanted)
+        return _has_new_morphology(pipe, corpus)
     if factory in ("trainable_lemmatizer", "span_finder", "senter"):
         return False
-    return not set(corpus.manifest["labels"].get(label_kind(factory, pipe), ())) <= set(pipe.labels)
+    labels = corpus.manifest["labels"].get(label_kind(factory, pipe), ())
+    return not set(labels) <= set(pipe.labels)
+
+
+def _has_new_morphology(morphologizer: Any, corpus: Corpus) -> bool:
+    """Say whether a token's part of speech and features together are none of its labels."""
+    met = set()
+    for row in corpus.rows(["words", "pos", "morphs"]):
+        missing = [None] * len(row["words"])
+        for pos, morph in zip(row.get("pos") or missing, row.get("morphs") or missing, strict=True):
+            met.add((pos or "", morph or ""))
+    known = {frozenset(label.split("|")) for label in morphologizer.labels}
+    for pos, morph in met:
+        features = {*morph.split("|"), f"POS={pos}"} - {"", "POS="}
+        if features and frozenset(features) not in known:
+            return True
+    return False
 
 
 def _skeleton(base: Language, model: ModelSpec, corpus: Corpus) -> Config:
-    config, theirs = generate_config(str(base.lang), ["ner"], corpus), base.config.interpolate()
-    config["nlp"] = theirs["nlp"]
-    config["training"].update({name: theirs["training"][name] for name in _KEPT_SETTINGS})
-    if "discard_oversize" in (batcher := config["training"]["batcher"]):
+    """Return a config with the base's tokenizer, vocabulary and main training settings."""
+    config = generate_config(str(base.lang), ["ner"], corpus)
+    base_config = base.config.interpolate()
+    config["nlp"] = base_config["nlp"]
+    config["training"].update({name: base_config["training"][name] for name in _KEPT_SETTINGS})
+    batcher = config["training"]["batcher"]
+    if "discard_oversize" in batcher:
         batcher["discard_oversize"] = False
     config["initialize"]["components"] = {}
     config["initialize"]["before_init"] = {
@@ -158,12 +184,20 @@ def _skeleton(base: Language, model: ModelSpec, corpus: Corpus) -> Config:
 
 
 def _unweighted(base: Language, trained: list[str]) -> dict[str, None]:
-    """The scores that only frozen components give. They must not pick the best model."""
+    """Return a weight of None for each score that only frozen components give.
+
+    Such scores must not pick the best model.
+    """
     scores = {
         name: set(base.get_pipe_meta(name).default_score_weights or ())
         for name in base.component_names
     }
-    ours = set().union(*(keys for name, keys in scores.items() if name in trained))
-    for factory in set(trained) - set(scores):
-        ours |= set(base.get_factory_meta(factory).default_score_weights or ())
-    return dict.fromkeys(sorted(set().union(*scores.values()) - ours))
+    of_trained: set[str] = set()
+    for name in trained:
+        if name in scores:
+            of_trained |= scores[name]
+        else:
+            # A component that has been added is named for its factory.
+            of_trained |= set(base.get_factory_meta(name).default_score_weights or ())
+    of_base = {score for own in scores.values() for score in own}
+    return dict.fromkeys(sorted(of_base - of_trained))

@@ -11,6 +11,6 @@ class OwnReading:
     """The files and the held-out documents for such readers. It is unpickled without spaCy."""
 
     files: Mapping[str, list[str]] = field(default_factory=dict)
-    """For a role that has several: the reader is called with each as `paths.ROLE`."""
+    """The files of each role that has several. The reader is called with each as `paths.ROLE`."""
     held_out: Corpus | None = None
-    """Documents that the training reader yields, and that must not be trained on."""
+    """The training reader yields these documents too, and they must not be trained on."""

@@ -52,22 +52,26 @@ class PseudoLabels:
     base: ModelSpec
     labels: tuple[str, ...]
     alone: bool = False
-    """Keep only what the base finds, to measure how much of it a new model retains."""
+    """Whether to keep only what the base finds, to measure how much of it a new model retains."""
     predicts: bool = True
 
     @property
     def isolation(self) -> str:
+        """The name of the processes that can run the base model."""
         return self.base.isolation
 
     @property
     def digest(self) -> str:
+        """A fingerprint of the base model and of the settings that change the pseudo-labels."""
         precision = ["bf16"] if self.base.options.precision == "bf16" else []
         return fingerprint(self.base.digest, self.labels, self.alone, *precision)
 
     def prepare(self) -> None:
+        """Load the base model, and log how it predicts."""
         Predictor.of(self.base).announce()
 
     def apply(self, table: pa.Table) -> pa.Table:
+        """Return the table with the pseudo-labels in its `ents` column."""
         from spacy.tokens import Doc
 
         from oarlock.corpus.docs import to_row
@@ -84,9 +88,13 @@ class PseudoLabels:
         tags = pa.array([row["ents"] for row in rows], SCHEMA.field("ents").type)
         return table.set_column(SCHEMA.get_field_index("ents"), "ents", tags)
 
-    def _merged(self, gold: Tags, found: Tags) -> Tags:
-        merged = [tag if tag == "O" or not self.alone else None for tag in gold]
-        for start, end, label in entities(found):
+    def _merged(self, gold: Tags, predicted: Tags) -> Tags:
+        """Return the gold tags with each predicted entity that lies where they are all "O"."""
+        merged = list(gold)
+        if self.alone:
+            # The tokens of gold entities are left without annotation.
+            merged = [tag if tag == "O" else None for tag in gold]
+        for start, end, label in entities(predicted):
             if label in self.labels and gold[start:end].count("O") == end - start:
-                merged[start:end] = found[start:end]
+                merged[start:end] = predicted[start:end]
         return merged

@@ -57,13 +57,14 @@ _FACTORIES = {
 
 
 def corpus_block(config: Config, role: str) -> dict[str, Any]:
+    """Return the interpolated block that reads the train or dev data, or {} if it is no block."""
     whole = config.interpolate()
     block = util.dot_to_object(whole, whole["training"][f"{role}_corpus"])
     return block if isinstance(block, dict) else {}
 
 
 def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every value of a config under its dotted name."""
+    """Yield every value of a config under its dotted name."""
     if not isinstance(section, dict):
         yield prefix[:-1], section
         return
@@ -72,6 +73,7 @@ def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def has_custom_components(config: Config) -> bool:
+    """Say whether a config names a factory or a layer that is not known to be spaCy's own."""
     for name, value in leaves(config["components"]):
         if name.endswith(".factory") and value not in _FACTORIES:
             return True
@@ -81,7 +83,10 @@ def has_custom_components(config: Config) -> bool:
 
 
 def _is_trusted(name: str) -> bool:
-    """Thinc's own layers, such as a transformer's pooling, are registered without a prefix."""
+    """Say whether a registered name belongs to spaCy, its own plug-ins, or Thinc.
+
+    Thinc's layers, such as a transformer's pooling, are registered without a prefix.
+    """
     layers: Any = util.registry.layers
     is_thincs = name in layers and layers.get(name).__module__.startswith("thinc.layers.")
     return is_thincs or name.startswith(_TRUSTED)
@@ -89,20 +94,24 @@ def _is_trusted(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Recipe:
+    """A checked config, with the pipeline that it describes and the user's code that it needs."""
+
     config: Config
     nlp: Language
-    """Built but not initialised."""
+    """The pipeline is built, but not initialised."""
     code: Code
     unscored: tuple[str, ...] = ()
-    """Entity labels that the dev set's scores leave out."""
+    """The dev set's scores leave out these entity labels."""
     own: OwnReading = field(default_factory=OwnReading)
 
     @property
     def tokenizer(self) -> TokenizerSpec:
+        """The config's tokenizer, described for the workers."""
         return TokenizerSpec.from_config(self.config, self.code)
 
     @property
     def roles_read_by_oarlock(self) -> list[str]:
+        """Which of train and dev have a standard reader, in whose place Oarlock reads the data."""
         readers = {role: corpus_block(self.config, role).get("@readers") for role in ROLES}
         return [role for role in ROLES if readers[role] in _STANDARD_READERS]
 
@@ -118,10 +127,12 @@ class Recipe:
 
     @property
     def solver(self) -> str | None:
+        """The solver that fits a linear model, or None if training takes gradient steps."""
         return self.config.get("oarlock", {}).get("solver")
 
     @property
     def trains_only_bags(self) -> bool:
+        """Whether every trained component is a bag-of-words classifier."""
         values = dict(leaves(self.nlp.config.interpolate()["components"]))
         return all(
             ".TextCatBOW." in values.get(f"{name}.model.@architectures", "")
@@ -129,6 +140,7 @@ class Recipe:
         )
 
     def path_of(self, role: str) -> str:
+        """Return the config's path of the train or dev data, or raise if it has none."""
         path = corpus_block(self.config, role).get("path")
         if not path:
             raise InputError(f"The config has no {role} data. Give it with --paths.{role}.")
@@ -141,13 +153,17 @@ def load_recipe(
     code: Code,
     paths: Mapping[str, str] | None = None,
 ) -> Recipe:
-    """`paths` fill in those entries of `[paths]` that the config has."""
+    """Load a config file, apply the options to it, and check it by building its pipeline.
+
+    `paths` fill in those entries of `[paths]` that the config has.
+    """
     code.load()
     config = load_config(file, options.overrides)
     if options.asks_for_gradients and config.get("oarlock", {}).pop("solver", None):
         log.info("Training by gradient steps, and not with the config's solver, as options ask.")
-    for name in set(paths or ()) & set(config.get("paths", ())):
-        config["paths"][name] = (paths or {})[name]
+    for name, path in (paths or {}).items():
+        if name in config.get("paths", ()):
+            config["paths"][name] = path
     with log.phase("Checking the config"), blamed_on(file):
         nlp = build(config.copy())
         settings = training_settings(nlp)
@@ -165,12 +181,13 @@ def load_recipe(
             if settings[name] < 1:
                 raise ValueError(f"training.{name} must be 1 or more.")
         for role in ROLES:
-            corpus_block(filled, role)
+            corpus_block(filled, role)  # This raises if the config lacks the block.
         _check_section(nlp)
     return Recipe(filled, nlp, code)
 
 
 def _check_section(nlp: Language) -> None:
+    """Raise if `[oarlock]` has a bad setting, or a solver that cannot fit the pipeline."""
     section = nlp.config.get("oarlock", {})
     for name, value in section.items():
         if not isinstance(value, _SECTION.get(name, ())):
@@ -193,6 +210,7 @@ def _check_section(nlp: Language) -> None:
 
 
 def with_path(config: Config, role: str, path: str) -> Config:
+    """Return a copy of the config in which `paths.ROLE` is this path."""
     changed = config.copy()
     changed["paths"][role] = path
     return changed
@@ -200,13 +218,16 @@ def with_path(config: Config, role: str, path: str) -> Config:
 
 def with_files(recipe: Recipe, data: spec.Data) -> Recipe:
     """Tie a run's files to the config's custom readers, and refuse what could not reach them."""
-    config, inputs, files = recipe.config, data.inputs(), {}
+    config = recipe.config
+    inputs = data.inputs()
+    files = {}
     streams = config.interpolate()["training"]["max_epochs"] < 0
-    for role in sorted(set(ROLES) & set(inputs) - set(recipe.roles_read_by_oarlock)):
+    read_by_user = set(ROLES) - set(recipe.roles_read_by_oarlock)
+    for role in sorted(read_by_user & set(inputs)):
         own = f"The config's own reader reads the {role} data"
-        for one in fields(data):
-            if one.metadata.get("edits") and getattr(data, one.name):
-                raise InputError(f"{own}, so {spec.flag_of(one)} has no effect. Leave it out.")
+        for option in fields(data):
+            if option.metadata.get("edits") and getattr(data, option.name):
+                raise InputError(f"{own}, so {spec.flag_of(option)} has no effect. Leave it out.")
         if role == "train" and streams and "dev" not in inputs:
             raise InputError(f"{own} as a stream, so none can be held out. Give --dev.")
         if corpus_block(with_path(config, role, "other"), role) == corpus_block(config, role):
@@ -219,6 +240,7 @@ def with_files(recipe: Recipe, data: spec.Data) -> Recipe:
 
 
 def needs_only_lengths(batcher: Mapping[str, Any]) -> bool:
+    """Say whether a batcher is one of spaCy's that looks only at the examples' lengths."""
     return batcher.get("@batchers") in _LENGTH_BATCHERS and not batcher.get("get_length")
 
 
@@ -234,7 +256,10 @@ def _scale_batches(config: Any, factor: float) -> None:
     elif isinstance(size, list):
         size = list(map(scaled, size))
     elif isinstance(size, dict) and size.get("@schedules") in ("compounding.v1", "constant.v1"):
-        size = {k: scaled(v) if k in ("start", "stop", "rate") else v for k, v in size.items()}
+        size = dict(size)
+        for key in ("start", "stop", "rate"):
+            if key in size:
+                size[key] = scaled(size[key])
     else:
         raise InputError(
             "--batch-scale needs a training.batcher.size that is a number, a list, or a constant "
@@ -244,12 +269,13 @@ def _scale_batches(config: Any, factor: float) -> None:
 
 
 def label_kind(factory: str, pipe: Any) -> str:
-    """The key of a component's labels in a corpus's manifest."""
+    """Return the key of a component's labels in a corpus's manifest."""
     kind = NEEDS[factory][0]
     return f"spans.{pipe.cfg['spans_key']}" if kind == "spans" else kind
 
 
 def is_annotated(factory: str, pipe: Any, corpus: Corpus) -> bool:
+    """Say whether a corpus has annotation that a component can learn from."""
     kinds, manifest = NEEDS[factory], corpus.manifest
     if kinds[0] in ("ents", "spans", "cats"):
         return bool(manifest["labels"].get(label_kind(factory, pipe)))

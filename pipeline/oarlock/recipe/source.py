@@ -34,7 +34,7 @@ class StartingPoint:
 
 @dataclass(frozen=True)
 class RecipeSource:
-    """Makes the recipes for one set of data and options, for `run`, `tune` or `audit`."""
+    """The maker of recipes for one set of data and options, for `run`, `tune` or `audit`."""
 
     start: StartingPoint
     data: spec.Data
@@ -65,10 +65,13 @@ class RecipeSource:
         with LOADING:
             if start.config:
                 given = source.load(start.config)
-                if data.lang not in (None, lang := given.tokenizer.lang):
+                lang = given.tokenizer.lang
+                if data.lang not in (None, lang):
                     raise InputError(f"{start.config} is for {lang!r}. Leave out the language.")
                 return replace(source, given=given, tokenizer=given.tokenizer)
-            return source if base else replace(source, tokenizer=source._tokenizer(kept_lang))
+            if base:
+                return source
+            return replace(source, tokenizer=source._tokenizer(kept_lang))
 
     @property
     def is_generated(self) -> bool:
@@ -102,9 +105,10 @@ class RecipeSource:
         if find_spec("spacy_transformers"):
             large, large_reasons = choose(train, replace(asked, transformer=True))
             only_small = dict(leaves(small)).keys() - dict(leaves(large)).keys()
-            if not (named := only_small & set(self.options.overrides or ())):
+            overridden = only_small & set(self.options.overrides or ())
+            if not overridden:
                 return large, large_reasons
-            remedy = f"Leave out the override of {min(named)}"
+            remedy = f"Leave out the override of {min(overridden)}"
         else:
             remedy = "Install Oarlock's extra `transformers`"
         return small, [*reasons, f"This model is small for a GPU. {remedy} to train a transformer."]
@@ -113,7 +117,8 @@ class RecipeSource:
         """Return the config that fine-tunes the base on the data, and say what it trains."""
         assert self.base
         plan = fine_tuning(self.base, train)
-        if self.data.lang not in (None, lang := plan.config["nlp"]["lang"]):
+        lang = plan.config["nlp"]["lang"]
+        if self.data.lang not in (None, lang):
             raise InputError(f"{self.base} is for {lang!r}. Leave out the language.")
         fresh = f" ({', '.join(plan.fresh)} from scratch)" if plan.fresh else ""
         trained = ", ".join(plan.trained)
@@ -133,7 +138,9 @@ class RecipeSource:
         return str(given) if given else None
 
     def _check_overrides(self) -> None:
-        overrides, inputs = self.options.overrides or {}, self.data.inputs()
+        """Refuse overrides that contradict the run's own data or starting point."""
+        overrides = self.options.overrides or {}
+        inputs = self.data.inputs()
         for role in ROLES:
             given = overrides.get(f"paths.{role}")
             if given and [Location.of(str(given)).url] != inputs.get(role):
@@ -142,6 +149,7 @@ class RecipeSource:
             raise InputError("paths.vectors does not go with --base, --encoder or --vectors.")
 
     def _tokenizer(self, kept_lang: str | None) -> TokenizerSpec:
+        """Settle the language and the tokenizer of a generated config, and check that it builds."""
         with log.phase("Finding the language"):
             lang = (
                 self.data.lang
@@ -151,7 +159,10 @@ class RecipeSource:
             )
         tokenizer = TokenizerSpec.of(None, lang, self.code)
         overrides = self.options.overrides or {}
-        if changes := {k: v for k, v in overrides.items() if k.startswith("nlp.tokenizer.")}:
+        changes = {
+            name: value for name, value in overrides.items() if name.startswith("nlp.tokenizer.")
+        }
+        if changes:
             blank = init_config(lang=lang, pipeline=["senter"]).to_str()
             with blamed_on("The generated config"):
                 tokenizer = TokenizerSpec.from_config(parse_config(blank, changes), self.code)

@@ -12,7 +12,10 @@ from oarlock.storage.location import Location, version_of
 
 
 def language_of_vectors(name: str | None) -> str | None:
-    """spaCy takes a model's vectors only for a pipeline of its language. A file has none."""
+    """Return the language of the model that holds these vectors. A file of vectors has none.
+
+    spaCy takes a model's vectors only for a pipeline of its language.
+    """
     if not name:
         return None
     folder = spacy.util.get_package_path(name) if spacy.util.is_package(name) else Path(name)
@@ -24,7 +27,10 @@ def language_of_vectors(name: str | None) -> str | None:
 
 
 def loadable(name: str, lang: str, root: Location) -> str:
-    """A name that spaCy loads. A file is converted once, into a folder under `root`."""
+    """Return a name under which spaCy loads these vectors.
+
+    A file is converted once, into a folder under `root`.
+    """
     given = Location.of(name)
     if spacy.util.is_package(name) or (given.is_local and (given / "meta.json").exists()):
         return name
@@ -35,7 +41,8 @@ def loadable(name: str, lang: str, root: Location) -> str:
         )
     folder = root / fingerprint(given.url, version_of(given.info()), lang)
     if not folder.path.exists():
-        nlp, draft = spacy.blank(lang), root / ".draft"
+        nlp = spacy.blank(lang)
+        draft = root / ".draft"
         try:
             with log.phase(f"Converting {given.name}"):
                 convert_vectors(nlp, given.path, truncate=0, prune=-1, name=given.name)
