@@ -18,7 +18,8 @@ from oarlock.storage.location import Location
 def evaluate(options: spec.Evaluate, cluster: Cluster) -> EvaluateResult:
     """Score a model, and write the files that the options name."""
     model = ModelSpec.of(options.model, options)
-    metrics, page = (Location.of(p) if p else None for p in (options.output, options.report))
+    metrics = Location.of(options.output) if options.output else None
+    page = Location.of(options.report) if options.report else None
     for target in filter(None, (metrics, page)):
         owned.check_replaceable(target)
     converter = Converter(model, no_accel=options.no_accel)
@@ -26,14 +27,15 @@ def evaluate(options: spec.Evaluate, cluster: Cluster) -> EvaluateResult:
     with ExitStack() as stack:
         with loading_meanwhile(model, options.data, cluster):
             corpus = stack.enter_context(temporary_corpus(options.data, converter, cluster, beside))
-        found = score(model, corpus, cluster, mistakes="sampled" if page else "unwanted")
-    announce(found)
+        evaluation = score(model, corpus, cluster, mistakes="sampled" if page else "unwanted")
+    announce(evaluation)
     if metrics:
-        write_metrics(found.metrics(), metrics)
+        write_metrics(evaluation.metrics(), metrics)
     if page:
         curve = curve_of(model.locations[0]) if model.locations else None
         title = "/".join(str(model).split("/")[-2:])
-        write_report(Report(title, found, {"test": corpus}, "test", curve, cluster.timeline), page)
+        report = Report(title, evaluation, {"test": corpus}, "test", curve, cluster.timeline)
+        write_report(report, page)
     return EvaluateResult(
-        found.scores, found.intervals(), found.counts(), corpus.docs, corpus.tokens
+        evaluation.scores, evaluation.intervals(), evaluation.counts(), corpus.docs, corpus.tokens
     )

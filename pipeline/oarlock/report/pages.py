@@ -43,10 +43,13 @@ class Report:
 
 
 def write_report(report: Report, output: Location) -> None:
+    """Write the page about one model. Secrets are left out of the config that it shows."""
     evaluation, learning_curve = report.evaluation, report.learning_curve
-    config = _SECRET_SETTING.sub(
-        r"\1 = (left out)", _URL_SECRETS.sub("", evaluation.about["config"])
-    )
+    config = _URL_SECRETS.sub("", evaluation.about["config"])
+    config = _SECRET_SETTING.sub(r"\1 = (left out)", config)
+    curves = []
+    if learning_curve and len(learning_curve.evaluations) > 1:
+        curves = charts.learning_curves(learning_curve, evaluation.weights)
     write_page(
         "model.html",
         output,
@@ -54,9 +57,7 @@ def write_report(report: Report, output: Location) -> None:
         report=report,
         evaluation=evaluation,
         name_of=tables.name_of,
-        curves=charts.learning_curves(learning_curve, evaluation.weights)
-        if learning_curve and learning_curve.evaluations[1:]
-        else [],
+        curves=curves,
         search_curves=charts.search_curves(report.search, learning_curve) if report.search else [],
         timeline=charts.timeline_chart(report.timeline),
         label_tables=tables.label_tables(evaluation),

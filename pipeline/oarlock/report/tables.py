@@ -36,12 +36,13 @@ _NAMES = {
 
 
 def name_of(key: str) -> str:
+    """Return the report's name for a score or a task, which is its key if it has no other."""
     return _NAMES.get(key, key)
 
 
 def label_tables(evaluation: Evaluation) -> list[dict[str, Any]]:
-    """The commonest labels first."""
-    found = []
+    """Return a table of scores by label for each task, with the commonest labels first."""
+    tables = []
     for table, labels in evaluation.tables.items():
         rows = []
         for label, estimate in labels.items():
@@ -51,14 +52,16 @@ def label_tables(evaluation: Evaluation) -> list[dict[str, Any]]:
                 {**measures, "label": label, "gold": tp + fn, "interval": estimate.interval}
             )
         rows.sort(key=lambda row: -row["gold"])
-        found.append(
+        tables.append(
             {"name": name_of(table), "rows": rows[:MOST_ROWS], "more": len(rows) - MOST_ROWS}
         )
-    return found
+    return tables
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """One task's confusion matrix, whose rows are gold labels and whose columns are predictions."""
+
     task: str
     columns: list[str]
     rows: list[tuple[str, list[tuple[int, float, bool]]]]
@@ -68,6 +71,7 @@ class Matrix:
 
 
 def matrices(mistakes: Mistakes) -> list[Matrix]:
+    """Return a confusion matrix for each task."""
     tasks: dict[str, Counter[tuple[str, str]]] = {}
     for (task, gold, predicted), count in sorted(mistakes.confusion.items()):
         tasks.setdefault(task, Counter())[gold, predicted] = count
@@ -75,16 +79,20 @@ def matrices(mistakes: Mistakes) -> list[Matrix]:
 
 
 def _matrix(task: str, counts: Counter[tuple[str, str]]) -> Matrix:
-    """Of too many labels, those that are confused most are shown."""
+    """Return one task's matrix. Of too many labels, those that are confused most are shown."""
     trouble: Counter[str] = Counter()
-    for pair, count in counts.items():
-        for label in set(pair) - {"", BOUNDARY}:
-            trouble[label] += count * (pair[0] != pair[1])
+    for (gold, predicted), count in counts.items():
+        # A label that is never confused is still entered, with 0.
+        wrong = count if gold != predicted else 0
+        for label in {gold, predicted} - {"", BOUNDARY}:
+            trouble[label] += wrong
     ranked = sorted(trouble, key=lambda label: (-trouble[label], label))
     shown = sorted(ranked[:MOST_IN_MATRIX])
     names = [*shown, "(other)", "(boundary)", "(none)"]
     other, boundary, none = range(len(shown), len(names))
-    place = {**{label: n for n, label in enumerate(shown)}, BOUNDARY: boundary, "": none}
+    place = {label: index for index, label in enumerate(shown)}
+    place[BOUNDARY] = boundary
+    place[""] = none
     cells: Counter[tuple[int, int]] = Counter()
     for (gold, predicted), count in counts.items():
         cells[place.get(gold, other), place.get(predicted, other)] += count
@@ -92,6 +100,8 @@ def _matrix(task: str, counts: Counter[tuple[str, str]]) -> Matrix:
     rows = []
     for row in sorted({row for row, _ in cells}):
         whole = sum(cells[row, column] for column in columns)
-        line = [(cells[row, c], cells[row, c] / whole, row == c) for c in columns]
+        line = [
+            (cells[row, column], cells[row, column] / whole, row == column) for column in columns
+        ]
         rows.append((names[row], line))
     return Matrix(task, [names[column] for column in columns], rows, len(ranked) - len(shown))
