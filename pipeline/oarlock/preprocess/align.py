@@ -17,6 +17,8 @@ Fits = Callable[[CharSpan], bool]
 
 
 class TokenSpan(NamedTuple):
+    """A labelled span, whose `start` and `end` count tokens."""
+
     start: int
     end: int
     label: str
@@ -43,6 +45,7 @@ class Aligner:
         self.unknown: list[tuple[int, int]] = []
 
     def align(self, spans: list[CharSpan]) -> list[TokenSpan]:
+        """Return the spans in tokens, sorted. Each is repaired if need be, or else left out."""
         if not spans:
             return []
         self._locate_tokens()
@@ -52,7 +55,7 @@ class Aligner:
         return sorted(placed, key=_PLACE_AND_LABEL)
 
     def _as_given(self, span: CharSpan) -> TokenSpan | None:
-        """The span's tokens, if it needs no repair."""
+        """Return the span in tokens, or None if it needs a repair."""
         start, end, label, quote, kb_id = span
         first, stop = bisect_left(self._starts, start), bisect_left(self._starts, end)
         if first >= stop or self._starts[first] != start or self._end_of(stop - 1) != end:
@@ -75,7 +78,10 @@ class Aligner:
         return list(aligned)
 
     def tags(self, spans: list[TokenSpan]) -> tuple[list[str | None], list[str | None] | None]:
-        """IOB2 tags and knowledge-base ids. Of spans that overlap, the longer is the entity."""
+        """Return each token's IOB2 tag, and its knowledge-base id if any entity has one.
+
+        Of spans that overlap, the longer is the entity. A tag is None where entities are unknown.
+        """
         tags: list[str | None] = ["O"] * len(self._words)
         kb_ids: list[str | None] | None = None
         for first, stop, label, kb_id in sorted(spans, key=_longest_first):
@@ -98,7 +104,7 @@ class Aligner:
         return tags, kb_ids
 
     def _locate_tokens(self) -> None:
-        """Not at the outset, because many records have no spans."""
+        """Find where the tokens start. This is put off, because many records have no spans."""
         self._starts = self._starts or token_starts(self._row)
 
     def _end_of(self, index: int) -> int:
@@ -128,13 +134,14 @@ class Aligner:
         return self._token_starting(start) is not None and self._token_ending(end) is not None
 
     def _place(self, span: CharSpan) -> TokenSpan:
+        """Return the span in tokens, and report each repair. Raise `_Lost` if it has no place."""
         if span.quote is not None and not (self._is_inside(span) and quote_fits(self._text, span)):
             reach = max(span.start - QUOTE_REACH, 0), span.start + len(span.quote) + QUOTE_REACH
-            found = self._text.find(span.quote, *reach)
-            if found < 0:
+            quoted_at = self._text.find(span.quote, *reach)
+            if quoted_at < 0:
                 outcome = f"is not where its text {shown(span.quote)} is"
                 raise _Lost("span-not-found", span, outcome)
-            span = span._replace(start=found, end=found + len(span.quote))
+            span = span._replace(start=quoted_at, end=quoted_at + len(span.quote))
             self._report("span-moved", span, "was moved to the text that it quotes")
         if not self._is_inside(span):
             raise _Lost("span-not-found", span, "is empty or outside the text")
@@ -145,8 +152,10 @@ class Aligner:
             self._report("span-trimmed", span, "had white space at an edge")
         first, last = self._token_starting(start), self._token_ending(end)
         if first is None or last is None:
-            first = self._token_starting(start - 1) if first is None else first
-            last = self._token_ending(end + 1) if last is None else last
+            if first is None:
+                first = self._token_starting(start - 1)
+            if last is None:
+                last = self._token_ending(end + 1)
             if first is None or last is None:
                 raise _Lost("span-inside-token", span, "cuts a token", (start, end))
             self._report("span-extended", span, "was one character short of its token")
@@ -166,7 +175,7 @@ class Aligner:
 
 
 def _widths(text: str) -> dict[str, list[int]]:
-    """For each other way of counting that differs in this text, the width of each character."""
+    """Return each character's width, for each other way of counting that differs in this text."""
     ways = {}
     if not text.isascii():
         if max(text) > "\uffff":
@@ -174,7 +183,7 @@ def _widths(text: str) -> dict[str, list[int]]:
         ways["UTF-8 bytes"] = [len(char.encode(errors="surrogatepass")) for char in text]
     if "\r\n" in text:
         following = zip(text, text[1:] + " ", strict=True)
-        ways["a text with LF for CRLF"] = [pair != ("\r", "\n") for pair in following]
+        ways["a text with LF for CRLF"] = [0 if pair == ("\r", "\n") else 1 for pair in following]
     return ways
 
 
@@ -191,25 +200,36 @@ def _recounted(spans: list[CharSpan], widths: list[int]) -> list[CharSpan]:
 def recount(
     text: str, spans: list[CharSpan], fits: Fits, problems: list[Problem]
 ) -> list[CharSpan]:
-    """The spans in characters. Another way of counting wins only if more of them fit that way."""
-    best, fitting, way = spans, sum(map(fits, spans)), None
+    """Return the spans with offsets that count characters.
+
+    Another way of counting, such as UTF-16 units, is assumed only if more spans fit that way.
+    """
+    fitting = sum(map(fits, spans))
     if fitting == len(spans):
         return spans
+    best = spans
+    way = None
     for name, widths in _widths(text).items():
         moved = _recounted(spans, widths)
         count = sum(map(fits, moved))
-        # Tools that count bytes are rare, and a chance fit is not: ask for all spans to agree.
-        if count > fitting and (
-            name != "UTF-8 bytes"
-            or count == len(spans) > fitting + 1
-            or all(span.quote for span in spans)
-        ):
-            best, fitting, way = moved, count, name
+        if count <= fitting:
+            continue
+        if name == "UTF-8 bytes":
+            # Tools that count bytes are rare, and a chance fit is not: ask for all spans to agree.
+            is_convincing = count == len(spans) and count > fitting + 1
+            if not is_convincing and not all(span.quote for span in spans):
+                continue
+        best = moved
+        fitting = count
+        way = name
     if way:
         problems.append(Problem("offsets-recounted", f"offsets were counted in {way}"))
     return best
 
 
 def quote_fits(text: str, span: CharSpan) -> bool:
-    """White space aside, because brat quotes a line break as a space."""
+    """Say whether the span covers the text that it quotes, if it quotes any.
+
+    White space is ignored, because brat quotes a line break as a space.
+    """
     return span.quote is None or text[span.start : span.end].split() == span.quote.split()

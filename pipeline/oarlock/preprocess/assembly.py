@@ -38,7 +38,8 @@ class Part:
 
 def write_part(staging: Location, position: int, tables: Iterator[pa.Table]) -> Part:
     """Stage one Parquet file, and count what it holds."""
-    name, counts = unique_name(), Counts()
+    name = unique_name()
+    counts = Counts()
     with (
         (staging / name).writing() as stream,
         pq.ParquetWriter(
@@ -65,12 +66,12 @@ class AssemblyTask:
         """Return the work: a chunk for each range of rows, since its piece is read whole."""
         return [
             Chunk(
-                f"documents from number {one.position + 1}",
-                one.position,
-                one.position + one.rows,
+                f"documents from number {rows.position + 1}",
+                rows.position,
+                rows.position + rows.rows,
                 divisible=False,
             )
-            for one in order.ranges
+            for rows in order.ranges
         ]
 
     def prepare(self) -> None:
@@ -88,11 +89,15 @@ class AssemblyTask:
     def _tables(self, partition: Partition, order: Order) -> Iterator[pa.Table]:
         reader = PieceReader(self.pieces)
         for chunk in partition:
-            after = bisect_right(order.ranges, chunk.start, key=lambda one: one.position)
+            after = bisect_right(
+                order.ranges, chunk.start, key=lambda row_range: row_range.position
+            )
             rows = order.ranges[after - 1]
             table = reader.rows(rows.piece).slice(rows.first_row, rows.rows)
             sizes, lines = zip(*rows.lines_before, strict=True)
-            table = _with(table, "line", table["line"].to_numpy() + numpy.repeat(lines, sizes))
+            table = _with_column(
+                table, "line", table["line"].to_numpy() + numpy.repeat(lines, sizes)
+            )
             first = chunk.start - rows.position
             table = table.slice(first, chunk.units)
             if rows.keep is not None:
@@ -118,10 +123,12 @@ def _with_zeros(table: pa.Table, categories: tuple[str, ...]) -> pa.Table:
         [names.take(known.nonzero()[1]), pa.array(values[known])], ["label", "value"]
     )
     offsets = numpy.concatenate([[0], known.sum(axis=1).cumsum()]).astype("int32")
-    return _with(table, "cats", pa.ListArray.from_arrays(offsets, filled, mask=cats.is_null()))
+    return _with_column(
+        table, "cats", pa.ListArray.from_arrays(offsets, filled, mask=cats.is_null())
+    )
 
 
-def _with(table: pa.Table, name: str, values: pa.Array | numpy.ndarray) -> pa.Table:
+def _with_column(table: pa.Table, name: str, values: pa.Array | numpy.ndarray) -> pa.Table:
     array = values if isinstance(values, pa.Array) else pa.array(values)
     return table.set_column(table.schema.get_field_index(name), name, array)
 
@@ -167,7 +174,8 @@ def commit_corpus(writer: commits.Writer, manifest: dict[str, Any]) -> None:
 
 def show_corpus(writer: commits.Writer) -> None:
     """Make the folder show what the pointer names. After a crash, this is what repairs it."""
-    manifest, root = writer.state, writer.root
+    manifest = writer.state
+    root = writer.root
     assert manifest
     parts.sweep(writer, keep=[part["name"] for part in manifest["parts"]])
     (root / MANIFEST_FILE).write_json({"format_version": CORPUS.version, **manifest})

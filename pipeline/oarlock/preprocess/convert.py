@@ -24,28 +24,38 @@ SAFE_RUN = 2000
 
 @dataclass(frozen=True)
 class Converter:
+    """The `Conversion` that makes corpus rows with a record's own annotation."""
+
     tokenizer: TokenizerSpec | ModelSpec
     edits: Edits = field(default_factory=Edits)
     no_accel: bool = False
 
     @property
     def isolation(self) -> str:
+        """The name of the user's code that the tokenizer loads. See `Task.isolation`."""
         return self.tokenizer.isolation
 
     @property
     def digest(self) -> str:
-        marks = ["--no-accel"] * self.no_accel + ["document_hash"] * bool(self.edits.max_tokens)
+        """A fingerprint of the settings that decide which rows a record gives."""
+        marks = []
+        if self.no_accel:
+            marks.append("--no-accel")
+        if self.edits.max_tokens:
+            marks.append("document_hash")
         return fingerprint(self.tokenizer.digest, self.edits, *marks)
 
     def describe(self) -> dict[str, Any]:
+        """Return the manifest's entry for the tokenizer."""
         return {"tokenizer": {"name": self.tokenizer.name, "digest": self.tokenizer.digest}}
 
     def prepare(self, needs_tokens: bool) -> None:
+        """Load the tokenizer, if some of the files to read come without tokens."""
         if needs_tokens:
             _tokenizing(self.tokenizer, self.no_accel)
 
     def convert(self, record: Record) -> list[Row]:
-        """Usually one row; none if an option drops the record, several if it is split."""
+        """Return the record's row: none if an option drops it, and several if it is split."""
         self.edits.apply_to_record(record)
         text = text_of(record, None if self.edits.max_tokens else MAX_CHARACTERS)
         row = record.row
@@ -55,8 +65,10 @@ class Converter:
         if "predictions" in row and self.edits != Edits():  # They would not match it any more.
             del row["predictions"]
         if "words" not in row:
-            own = record.tokens is not None
-            row["words"], row["spaces"] = _filled(text, record) if own else self._tokenize(text)
+            if record.tokens is None:
+                row["words"], row["spaces"] = self._tokenize(text)
+            else:
+                row["words"], row["spaces"] = _own_tokens(text, record)
         if not (text.isascii() or row.keys() & {"spaces", "source_text"} or record.spans):
             note_unspaced(row)
         if record.spans is not None or record.groups is not None:
@@ -69,6 +81,7 @@ class Converter:
         return split_row(row, self.edits.max_tokens) if self.edits.max_tokens else [row]
 
     def finish(self, rows: list[Row]) -> list[Row]:
+        """Return the rows as they are, because `convert` has done all the work."""
         return rows
 
     @cached_property
@@ -101,6 +114,7 @@ def _cut(text: str, starts: list[int], ends: list[int]) -> Tokens:
 
 
 def text_of(record: Record, limit: int | None) -> str:
+    """Return a record's text. Reject one that is empty, badly encoded or longer than `limit`."""
     text = record.text
     if text is None and "words" in record.row:
         text = joined(record.row["words"], record.row.get("spaces"))
@@ -122,8 +136,10 @@ def text_of(record: Record, limit: int | None) -> str:
 
 
 def check_runs(text: str, spec: TokenizerSpec | ModelSpec) -> None:
-    """spaCy searches the whole run again for each mark at its ends, and its patterns for URLs and
-    for dots do so, twenty times as fast, for each colon and each dot in a row.
+    """Reject a text with a long run without white space, on which the tokenizer would stall.
+
+    spaCy searches the whole run again for each mark at its ends. Its patterns for URLs and for dots
+    do so too, twenty times as fast, for each colon and each dot in a row.
     """
     for run in text.split():
         if len(run) > SAFE_RUN and hasattr(tokenizer := loaded(spec).nlp.tokenizer, "url_match"):
@@ -137,14 +153,16 @@ def check_runs(text: str, spec: TokenizerSpec | ModelSpec) -> None:
                 )
 
 
-def _filled(text: str, record: Record) -> Tokens:
-    """The record's own tokens, with a token for any white space beyond one trailing space."""
+def _own_tokens(text: str, record: Record) -> Tokens:
+    """Return the record's own tokens, and a token for any white space beyond one trailing space."""
     assert record.tokens is not None
     tokens: list[tuple[int, int]] = []
     places = []
     position = 0
     for start, end in [*record.tokens, (len(text), len(text))]:
-        gap = position + (bool(tokens) and text[position : position + 1] == " ")
+        gap = position
+        if tokens and text[position : position + 1] == " ":
+            gap += 1
         if gap < start:
             tokens.append((gap, start))
         places.append(len(tokens))
@@ -158,6 +176,7 @@ def _filled(text: str, record: Record) -> Tokens:
 
 
 def _spread(column: str, values: list[Any], places: list[int], size: int) -> list[Any]:
+    """Return a token column with its values moved to `places`, among added white-space tokens."""
     spread: list[Any] = [None] * size
     for place, value in zip(places, values, strict=True):
         spread[place] = places[value] if column == "heads" and value is not None else value

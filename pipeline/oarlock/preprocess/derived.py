@@ -38,11 +38,11 @@ class Derivation(Protocol):
 
     @property
     def isolation(self) -> str:
-        """See `Task.isolation`."""
+        """The name of the user's code that it loads. See `Task.isolation`."""
 
     @property
     def digest(self) -> str:
-        """It changes whenever the result would."""
+        """A fingerprint that changes whenever the result would."""
 
     def prepare(self) -> None:
         """Load what is needed, if anything."""
@@ -87,8 +87,8 @@ def derive(
 ) -> Corpus:
     """Make the derived corpus, unless `output` has it already. `name` is that of the phase."""
     named = fingerprint(source.fingerprint, derivation.digest)
-    real = source.manifest.get("source_texts")
-    wanted = fingerprint(named, real) if real else named
+    source_texts = source.manifest.get("source_texts")
+    wanted = fingerprint(named, source_texts) if source_texts else named
     parts.check_usable(output)
     with commits.writing(output, CORPUS) as writer:
         if not assembly.is_current(writer, wanted):
@@ -132,13 +132,15 @@ class Side:
 
     @property
     def digest(self) -> str:
+        """A description of the split, which goes into the new corpus's fingerprint."""
         split = f"dev={self.dev} of {DEV_PERCENT}"
         return f"{split} by document" if self.has_excerpts else split
 
     def prepare(self) -> None:
-        pass
+        """Do nothing, because a split loads no model."""
 
     def apply(self, table: pa.Table) -> pa.Table:
+        """Return the rows whose hashes put them on this side."""
         return table.filter((_hashes(table) % 100 < DEV_PERCENT) == self.dev)
 
 
@@ -153,12 +155,14 @@ class Fold:
 
     @property
     def digest(self) -> str:
+        """A description of the kept parts, which goes into the new corpus's fingerprint."""
         return f"parts {self.kept} of {self.count}"
 
     def prepare(self) -> None:
-        pass
+        """Do nothing, because a split loads no model."""
 
     def apply(self, table: pa.Table) -> pa.Table:
+        """Return the rows whose hashes put them in one of the kept parts."""
         return table.filter(numpy.isin(_hashes(table) // 100 % self.count, self.kept))
 
 

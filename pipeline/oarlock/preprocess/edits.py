@@ -13,6 +13,8 @@ _SENTENCE_ENDS = (".", "!", "?", "。", "！", "？", "\n")
 
 @dataclass(frozen=True)
 class Edits:
+    """The changes that options make to each record as it is read."""
+
     rename: dict[str, str] = field(default_factory=dict)
     drop_labels: tuple[str, ...] = ()
     drop_unlabelled: bool = False
@@ -24,10 +26,14 @@ class Edits:
 
     @property
     def labels(self) -> set[str]:
+        """The labels that are to be renamed or dropped."""
         return {*self.rename, *self.drop_labels}
 
     def apply_to_record(self, record: Record) -> None:
-        """Before alignment, so that a dropped span cannot displace one that overlaps it."""
+        """Remove the record's spans whose labels are dropped.
+
+        This comes before alignment, so that a dropped span cannot displace one that overlaps it.
+        """
         if self.drop_labels and record.spans:
             record.edited |= self.labels & {span.label for span in record.spans}
             record.spans = [span for span in record.spans if span.label not in self.drop_labels]
@@ -37,23 +43,26 @@ class Edits:
         row = record.row
         if self.rename or self.drop_labels:
             spans = (span for group in row.get("spans") or () for span in group["spans"])
-            met = {one["label"] for one in chain(spans, row.get("cats") or ())}
-            record.edited |= self.labels & {
-                *met,
-                *(tag[2:] for tag in row.get("ents") or () if tag),
-            }
+            met = {labelled["label"] for labelled in chain(spans, row.get("cats") or ())}
+            met.update(tag[2:] for tag in row.get("ents") or () if tag)
+            record.edited |= self.labels & met
             self._relabel(row)
         return not self.drop_unlabelled or label_count(row) > 0
+
+    def _relabelled_tag(self, tag: str | None) -> str | None:
+        if not tag:
+            return tag
+        label = tag[2:]
+        if label in self.drop_labels:
+            return "O"
+        return tag[:2] + self.rename.get(label, label)
 
     def _relabel(self, row: Row) -> None:
         def new(label: str) -> str:
             return self.rename.get(label, label)
 
         if row.get("ents"):
-            row["ents"] = [
-                tag and ("O" if tag[2:] in self.drop_labels else tag[:2] + new(tag[2:]))
-                for tag in row["ents"]
-            ]
+            row["ents"] = list(map(self._relabelled_tag, row["ents"]))
         for group in row.get("spans") or ():
             kept = [span for span in group["spans"] if span["label"] not in self.drop_labels]
             group["spans"] = [{**span, "label": new(span["label"])} for span in kept]
@@ -67,34 +76,40 @@ class Edits:
 
 
 def label_count(row: Row) -> int:
-    """How much an annotator has marked. Of duplicates, the copy with the most is kept."""
+    """Count what an annotator has marked. Of duplicates, the copy with the most is kept."""
     marked = len(row.get("cats") or ()) + sum(map(bool, map(row.get, _GRAMMAR)))
     if ents := row.get("ents"):
-        marked += len(ents) - ents.count("O") - (0 if all(ents) else ents.count(None))
+        unknown = 0 if all(ents) else ents.count(None)
+        marked += len(ents) - ents.count("O") - unknown
     for group in row.get("spans") or ():
         marked += len(group["spans"])
     return marked
 
 
 def split_row(row: Row, limit: int) -> list[Row]:
-    """Pieces of at most `limit` tokens, or longer where no cut is allowed within that many."""
+    """Split a row into excerpts of at most `limit` tokens, or more where no cut is allowed."""
     size = len(row["words"])
     if size <= limit:
         return [row]
     allowed = _allowed_cuts(row)
     row.setdefault("document_hash", hash_of(row["text"].encode()))
-    pieces, start = [], 0
+    excerpts = []
+    start = 0
     while start < size:
         end = size if size - start <= limit else _best_cut(row, allowed, start, limit)
-        pieces.append(_piece(row, start, end))
+        excerpts.append(_excerpt(row, start, end))
         start = end
-    return pieces
+    return excerpts
 
 
 def _allowed_cuts(row: Row) -> list[bool]:
-    """For each token, and for the end, whether a piece may start there."""
+    """Say for each token, and for the end, whether an excerpt may start there.
+
+    No cut is allowed inside an entity, a span or a dependency arc.
+    """
     spans = [(start, end) for start, end, _ in entities(row.get("ents") or [])]
-    spans += [(s["start"], s["end"]) for group in row.get("spans") or () for s in group["spans"]]
+    for group in row.get("spans") or ():
+        spans += [(span["start"], span["end"]) for span in group["spans"]]
     heads = enumerate(row.get("heads") or ())
     spans += [(min(i, head), max(i, head) + 1) for i, head in heads if head is not None]
     change = [0] * (len(row["words"]) + 2)
@@ -106,33 +121,36 @@ def _allowed_cuts(row: Row) -> list[bool]:
 
 
 def _best_cut(row: Row, allowed: list[bool], start: int, limit: int) -> int:
-    words, starts = row["words"], row.get("sent_starts")
+    """Return where the excerpt from `start` ends: after a sentence if that is possible."""
+    words = row["words"]
+    sent_starts = row.get("sent_starts")
     cuts = [i for i in range(start + limit, start, -1) if allowed[i] and not words[i].isspace()]
     for cut in cuts:
-        if starts[cut] if starts else words[cut - 1].rstrip(" ").endswith(_SENTENCE_ENDS):
+        if sent_starts:
+            starts_sentence = sent_starts[cut]
+        else:
+            starts_sentence = words[cut - 1].rstrip(" ").endswith(_SENTENCE_ENDS)
+        if starts_sentence:
             return cut
     return cuts[0] if cuts else allowed.index(True, start + limit)
 
 
-def _piece(row: Row, start: int, end: int) -> Row:
-    piece = {**row, **{name: row[name][start:end] for name in TOKEN_COLUMNS if row.get(name)}}
-    piece["text"] = joined(piece["words"], piece.get("spaces"))
+def _excerpt(row: Row, start: int, end: int) -> Row:
+    excerpt = {**row, **{name: row[name][start:end] for name in TOKEN_COLUMNS if row.get(name)}}
+    excerpt["text"] = joined(excerpt["words"], excerpt.get("spaces"))
     if starts := row.get("source_starts"):
-        stop = next((one for one in starts[end:] if one > starts[end - 1]), None)
-        piece["source_text"] = row["source_text"][starts[start] : stop]
-        piece["source_starts"] = [one - starts[start] for one in starts[start:end]]
-    if piece.get("heads"):
-        piece["heads"] = [None if head is None else head - start for head in piece["heads"]]
+        stop = next((offset for offset in starts[end:] if offset > starts[end - 1]), None)
+        excerpt["source_text"] = row["source_text"][starts[start] : stop]
+        excerpt["source_starts"] = [offset - starts[start] for offset in starts[start:end]]
+    if excerpt.get("heads"):
+        excerpt["heads"] = [None if head is None else head - start for head in excerpt["heads"]]
     if row.get("spans"):
-        piece["spans"] = [
-            {
-                **group,
-                "spans": [
-                    {**span, "start": span["start"] - start, "end": span["end"] - start}
-                    for span in group["spans"]
-                    if start <= span["start"] < end
-                ],
-            }
-            for group in row["spans"]
-        ]
-    return piece
+        excerpt["spans"] = []
+        for group in row["spans"]:
+            spans = [
+                {**span, "start": span["start"] - start, "end": span["end"] - start}
+                for span in group["spans"]
+                if start <= span["start"] < end
+            ]
+            excerpt["spans"].append({**group, "spans": spans})
+    return excerpt

@@ -12,6 +12,7 @@ from oarlock.storage.location import Location
 
 
 def export(options: spec.Export, cluster: Cluster) -> ExportResult:
+    """Write the data as one file, as `oarlock export` does."""
     file = OutputFile(Location.of(options.output), options.to)
     converter = Converter(TokenizerSpec.of(None, options.lang, Code()))
     with temporary_corpus(options.data, converter, cluster, file.location) as corpus:

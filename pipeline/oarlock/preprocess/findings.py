@@ -16,12 +16,16 @@ MOST_LISTED = 10
 
 
 def listed(names: list[str], most: int = MOST_LISTED) -> str:
+    """Join the first `most` names with commas, and say how many more there are."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
 
 def main_labels(labels: dict[str, dict[str, int]]) -> dict[str, dict[str, int]]:
-    """The kinds of label that people choose, without spans that only repeat the entities."""
+    """Return the counts of entities, categories and spans, which are the labels people choose.
+
+    A span group that only repeats the entities is left out.
+    """
     return {
         kind: counts
         for kind, counts in labels.items()
@@ -30,54 +34,64 @@ def main_labels(labels: dict[str, dict[str, int]]) -> dict[str, dict[str, int]]:
 
 
 def label_lines(labels: dict[str, dict[str, int]]) -> list[str]:
-    return [
-        f"{kind}: " + listed([f"{label} {n:,}" for label, n in Counter(counts).most_common()])
-        for kind, counts in main_labels(labels).items()
-    ]
+    """Return a line for each kind of label, with the commonest labels and their counts."""
+    lines = []
+    for kind, counts in main_labels(labels).items():
+        counted = [f"{label} {n:,}" for label, n in Counter(counts).most_common()]
+        lines.append(f"{kind}: {listed(counted)}")
+    return lines
 
 
 def rare_labels(labels: dict[str, dict[str, int]]) -> list[str]:
+    """Return a warning if any labels have very few examples."""
     rare = {
         label: n
         for counts in main_labels(labels).values()
         for label, n in counts.items()
         if n < RARE
     }
+    if not rare:
+        return []
     shown = listed([f"{label} ({n})" for label, n in rare.items()])
-    warning = f"Labels with under {RARE} examples: {shown}. See --rename and --drop-label."
-    return [warning] * bool(rare)
+    return [f"Labels with under {RARE} examples: {shown}. See --rename and --drop-label."]
 
 
 def look_alike_labels(labels: dict[str, dict[str, int]]) -> list[str]:
-    """Labels that differ only in letter case, Unicode form or a closing full stop."""
+    """Return a warning if labels differ only in case, Unicode form or a closing full stop."""
     spellings: dict[str, dict[str, None]] = {}
     for counts in main_labels(labels).values():
         for label in counts:
             plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
             spellings.setdefault(plain, {})[ascii(label)] = None
     alike = [" and ".join(names) for names in spellings.values() if len(names) > 1]
-    return [f"These labels look alike: {listed(alike)}. --rename merges them."] * bool(alike)
+    if not alike:
+        return []
+    return [f"These labels look alike: {listed(alike)}. --rename merges them."]
 
 
-def duplicate_texts(found: Duplicates, sequence: Sequence, removed: bool) -> list[str]:
+def duplicate_texts(duplicates: Duplicates, sequence: Sequence, removed: bool) -> list[str]:
+    """Return warnings of repeated texts, unless they are `removed`, and of label conflicts."""
     warnings = []
-    if len(found.surplus) and not removed:
-        file, line = sequence.place_of(int(found.surplus[0]))
+    if len(duplicates.surplus) and not removed:
+        file, line = sequence.place_of(int(duplicates.surplus[0]))
         warnings.append(
-            f"{plural(len(found.surplus), 'document', 'repeat')} the text of another, such as "
+            f"{plural(len(duplicates.surplus), 'document', 'repeat')} the text of another, such as "
             f"{file}, line {line}. --dedupe keeps one copy of each text."
         )
-    if found.first_conflict is not None:
-        file, line = sequence.place_of(found.first_conflict)
+    if duplicates.first_conflict is not None:
+        file, line = sequence.place_of(duplicates.first_conflict)
         warnings.append(
-            f"{plural(found.conflicts, 'text', 'are')} annotated in more than one way, such as "
-            f"{file}, line {line}."
+            f"{plural(duplicates.conflicts, 'text', 'are')} annotated in more than one way, "
+            f"such as {file}, line {line}."
         )
     return warnings
 
 
 def unlabelled_runs(sequence: Sequence) -> list[str]:
-    """Runs without labels that are too long to be chance, given the rest of the corpus."""
+    """Return warnings of runs of unlabelled documents that are too long to be chance.
+
+    What counts as chance follows from the share of unlabelled documents in the rest of the corpus.
+    """
     labelled = numpy.concatenate(
         [sequence.keys(placed)["labels"] > 0 for placed in sequence.placed if placed.segment.rows]
     )
@@ -88,7 +102,8 @@ def unlabelled_runs(sequence: Sequence) -> list[str]:
     unlabelled = len(labelled) - int(labelled.sum())
     warnings = []
     for index in numpy.argsort(starts - ends, kind="stable")[:3]:
-        start, length = int(starts[index]), int(ends[index] - starts[index])
+        start = int(starts[index])
+        length = int(ends[index] - starts[index])
         rate = (unlabelled - length + 1) / (len(labelled) - length + 2)
         if length >= SHORTEST_RUN and len(labelled) * rate**length < CHANCE:
             file, line = sequence.place_of(start)
@@ -100,33 +115,39 @@ def unlabelled_runs(sequence: Sequence) -> list[str]:
 
 
 def absent_labels(sequence: Sequence, named: set[str]) -> list[str]:
+    """Return a warning if labels that are `named` for renaming or dropping occur nowhere."""
     for placed in sequence.placed:
         named = named - set(placed.segment.facts.get("edited", named))
+    if not named:
+        return []
     shown = listed(sorted(map(repr, named)))
-    warning = f"No entity, span or category here is labelled {shown}, to be renamed or dropped."
-    return [warning] * bool(named)
+    return [f"No entity, span or category here is labelled {shown}, to be renamed or dropped."]
 
 
 def folders(sequence: Sequence) -> list[str]:
     """Return the warning for texts in several folders, which holds if they have no labels."""
-    texts = (one.file for one in sequence.placed if one.segment.facts.get("format") == "text")
+    texts = (
+        placed.file for placed in sequence.placed if placed.segment.facts.get("format") == "text"
+    )
     if len({file.rpartition("/")[0] for file in texts}) < 2:
         return []
     return ["These texts have no labels. If each folder is a class, use --format folders."]
 
 
 def file_notes(sequence: Sequence) -> list[str]:
+    """Return the readers' notes on how they read files, each with the first file it concerns."""
     files: dict[str, dict[str, None]] = {}
     for placed in sequence.placed:
         for note in placed.segment.facts.get("notes", ()):
             files.setdefault(note, {})[placed.file] = None
-    return [
-        f"{next(iter(names))}{f' and {len(names) - 1:,} more' if len(names) > 1 else ''}: {note}."
-        for note, names in list(files.items())[:MOST_LISTED]
-    ]
+    notes = []
+    for note, names in list(files.items())[:MOST_LISTED]:
+        notes.append(f"{listed(list(names), most=1)}: {note}.")
+    return notes
 
 
 def where(problem: dict[str, Any]) -> str:
+    """Return a problem's description, after its file and line if it has a line."""
     if problem["line"] is None:
         return problem["detail"]
     return f"{problem['file']}, line {problem['line']}: {problem['detail']}."

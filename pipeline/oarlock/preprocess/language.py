@@ -14,36 +14,44 @@ from oarlock.formats.view import View
 from oarlock.model.loading import DEFAULT_LANGUAGE
 from oarlock.preprocess.convert import text_of
 
-MOST_FILES, MOST_RECORDS = 30, 600
+MOST_FILES = 30
+MOST_RECORDS = 600
 PASSAGE_BYTES = 500
 MOST_PASSAGES = 200
 AGREEMENT = 0.7
-_SPACYS = {"no": "nb", "wuu": "zh", "yue": "zh", "bs": "hr"}
+_SPACY_CODES = {"no": "nb", "wuu": "zh", "yue": "zh", "bs": "hr"}
 
 
 def language_of(inputs: list[str], options: ReadOptions) -> str:
+    """Return spaCy's code for the language of a sample of the texts, and log the reason for it."""
     import py3langid
 
-    passages, passage = [], ""
+    passages = []
+    passage = ""
     for text in _texts(inputs, options):
-        if len((passage := f"{passage} {text[:PASSAGE_BYTES]}").encode()) > PASSAGE_BYTES:
+        passage = f"{passage} {text[:PASSAGE_BYTES]}"
+        if len(passage.encode()) > PASSAGE_BYTES:
             passages.append(passage)
             passage = ""
-    passages = passages[:: len(passages) // MOST_PASSAGES + 1] or [passage] * (
-        not passage.isascii()
-    )
-    votes = Counter(_SPACYS.get(code, code) for code, _ in map(py3langid.classify, passages))
+    if passages:
+        passages = passages[:: len(passages) // MOST_PASSAGES + 1]
+    elif not passage.isascii():
+        passages = [passage]
+    votes = Counter(_SPACY_CODES.get(code, code) for code, _ in map(py3langid.classify, passages))
     if not votes:
-        code, reason = DEFAULT_LANGUAGE, "there is too little text to tell"
+        code = DEFAULT_LANGUAGE
+        reason = "there is too little text to tell"
     else:
         ((code, count),) = votes.most_common(1)
         reason = (
             f"{count} of {log.plural(len(passages), 'passage')} of the training data look like it"
         )
         if count < AGREEMENT * len(passages) and code != DEFAULT_LANGUAGE:
-            code, reason = "xx", f"the texts are in several ({', '.join(list(votes)[:5])})"
+            reason = f"the texts are in several ({', '.join(list(votes)[:5])})"
+            code = "xx"
         elif not find_spec(f"spacy.lang.{code}"):
-            code, reason = "xx", f"spaCy has no rules of its own for {code!r}"
+            reason = f"spaCy has no rules of its own for {code!r}"
+            code = "xx"
     log.info(f"Language {code!r}, because {reason}. --lang sets another.")
     return code
 
@@ -53,7 +61,8 @@ def _texts(inputs: list[str], options: ReadOptions) -> Iterator[str]:
     sources = sources[:: len(sources) // MOST_FILES + 1]
     for source in sources:
         with suppress(NotAnnotations):
-            reader = READERS[(layout := detect(source, options)).format]
+            layout = detect(source, options)
+            reader = READERS[layout.format]
             for _, raw in islice(reader.scan(View(source, layout)), MOST_RECORDS // len(sources)):
                 with suppress(Rejected):
                     yield text_of(reader.parse(raw, layout), None)

@@ -48,12 +48,12 @@ class Order:
     ranges: list[RowRange]
     categories: tuple[str, ...]
     entries: dict[str, Any]
-    """Those of the manifest's entries that do not depend on the written parts."""
+    """The manifest's entries that do not depend on the written parts."""
     file_warnings: list[str]
     label_warnings: list[str]
-    """These concern labels that people gave, and would mean nothing for a model's."""
+    """Warnings about labels that people gave, which would mean nothing for a model's."""
     folder_warnings: list[str]
-    """These hold only if the corpus turns out to have no annotation."""
+    """Warnings that hold only if the corpus turns out to have no annotation."""
 
 
 @dataclass(frozen=True)
@@ -94,10 +94,12 @@ class OrderTask:
             "problems_file": self.problems_file,
             "fingerprint": _content_fingerprint(sequence, keep),
         }
-        categories = chain(*(one.segment.facts.get("categories", ()) for one in sequence.placed))
+        categories: set[str] = set()
+        for placed in sequence.placed:
+            categories.update(placed.segment.facts.get("categories", ()))
         return Order(
             _ranges_of(sequence, keep),
-            tuple(sorted(set(categories))),
+            tuple(sorted(categories)),
             entries,
             file_warnings=doubts + findings.file_notes(sequence),
             label_warnings=[
@@ -122,9 +124,9 @@ def _ranges_of(sequence: Sequence, keep: numpy.ndarray) -> list[RowRange]:
                 ranges.append(RowRange(segment.piece, segment.first_row, placed.position))
             ranges[-1].rows += rows
             ranges[-1].lines_before.append((rows, placed.lines_before))
-    for one in ranges:
-        kept = keep[one.position : one.position + one.rows]
-        one.keep = None if kept.all() else kept
+    for row_range in ranges:
+        kept = keep[row_range.position : row_range.position + row_range.rows]
+        row_range.keep = None if kept.all() else kept
     return ranges
 
 
@@ -135,7 +137,9 @@ def _check_every_file_gave_records(sequence: Sequence) -> None:
         usable[placed.file] += placed.segment.rows + facts.get("dropped", 0)
         if "skipped" in facts:
             usable[placed.file] += 1
-    for file in (file for file, records in usable.items() if not records):
+    for file, records in usable.items():
+        if records:
+            continue
         if first := next((p for p in sequence.problems() if p["file"] == file), None):
             raise InputError(f"{findings.where(first)} No record of this file is usable.")
         raise InputError(f"{file} is empty: it holds no records. Leave it out, or give another.")

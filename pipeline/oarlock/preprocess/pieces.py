@@ -26,12 +26,15 @@ _HASHED = ("words", "spaces", "heads", "ent_kb_ids", "only_positive", *ANNOTATIO
 _HASHED_IF_PRESENT = ("user_data", "norms", "ent_ids")
 """Most corpora have none of these, and keep the fingerprint that the first release gave them."""
 LABEL_BITS = 32
-"""The high half of a key's `annotation` is of the labels alone, which tells conflicts."""
+"""The high half of a key's `annotation` hashes the labels alone, so that it shows conflicts."""
 OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def key_of(row: Row) -> tuple[int, int, int]:
-    """Hashes of the text and of the annotation. Whatever Arrow could not store fails here."""
+    """Return the hash of a row's text, the hash of its annotation, and its number of labels.
+
+    A row that Arrow could not store is rejected here.
+    """
     try:
         annotation = _hash(row, _HASHED)
         if any(map(row.get, _HASHED_IF_PRESENT)):
@@ -49,6 +52,8 @@ def _hash(row: Row, columns: tuple[str, ...]) -> int:
 
 
 class PieceWriter:
+    """The writer of one piece. It streams the rows, and collects their keys and the problems."""
+
     def __init__(self, name: str, writer: pa.RecordBatchFileWriter) -> None:
         self.name = name
         self.keys: list[tuple[int, int, int, int]] = []
@@ -60,7 +65,9 @@ class PieceWriter:
         self._bytes = 0
 
     def add(self, row: Row, key: tuple[int, int, int], line: int) -> None:
-        row["text_hash"], row["line"] = key[0], line
+        """Add a row, with its key from `key_of` and its line in the input."""
+        row["text_hash"] = key[0]
+        row["line"] = line
         self.keys.append((*key, line))
         self._rows.append(row)
         self._characters += len(row["text"]) + len(row.get("meta") or "")
@@ -70,16 +77,20 @@ class PieceWriter:
                 self.flush()
 
     def flush(self) -> None:
+        """Write all the rows that have been added but not yet written."""
         self._convert()
         if self._batches:
             self._writer.write_batch(pa.concat_batches(self._batches))
-        self._batches, self._bytes = [], 0
+        self._batches = []
+        self._bytes = 0
 
     def _convert(self) -> None:
         if self._rows:
-            self._batches.append(batch := to_batch(self._rows, PIECE_SCHEMA))
+            batch = to_batch(self._rows, PIECE_SCHEMA)
+            self._batches.append(batch)
             self._bytes += batch.get_total_buffer_size()
-        self._rows, self._characters = [], 0
+        self._rows = []
+        self._characters = 0
 
 
 @contextmanager
@@ -106,19 +117,22 @@ class PieceReader:
         self._last: dict[str, tuple[str, Any]] = {}
 
     def rows(self, piece: str) -> pa.Table:
+        """Return all the rows of a piece."""
         options = pa.ipc.IpcReadOptions(use_threads=False)
         return self._read(
             piece, "rows", lambda data: pa.ipc.open_file(data, options=options).read_all()
         )
 
     def keys(self, piece: str) -> numpy.ndarray:
+        """Return the `KEY` of each of a piece's rows."""
         return self._read(piece, "keys", lambda data: numpy.frombuffer(data, dtype=KEY))
 
     def problems(self, piece: str) -> list[dict[str, Any]]:
+        """Return the problems that were noted in a piece, which must have some."""
         return self._read(piece, "problems", orjson.loads)
 
     def _read(self, piece: str, kind: str, decode: Any) -> Any:
-        if self._last.get(kind, ("",))[0] != piece:
+        if kind not in self._last or self._last[kind][0] != piece:
             self._last.pop(kind, None)
             with damage_in(self._folder):
                 self._last[kind] = (piece, decode((self._folder / f"{piece}.{kind}").read()))
@@ -132,9 +146,10 @@ class _WithoutPandas:
 
 
 def keep_pandas_unloaded() -> None:
-    """Arrow's first array loads pandas, for 40 MB, only to ask whether it was given a Series.
+    """Make Arrow's first array while pandas is hidden.
 
-    It asks once. Whatever needs pandas later, such as `to_pandas`, still imports it.
+    That array would load pandas, for 40 MB, only to ask whether it was given a Series. Arrow asks
+    once. Whatever needs pandas later, such as `to_pandas`, still imports it.
     """
     absent = _WithoutPandas()
     sys.meta_path.insert(0, absent)
@@ -146,7 +161,10 @@ def keep_pandas_unloaded() -> None:
 
 @contextmanager
 def rare_collections() -> Iterator[None]:
-    """Rows hold no cycles, but live long enough to make Python search all its objects for some."""
+    """Make garbage collections rare for the length of the block.
+
+    Rows hold no cycles, but live long enough to make Python search all its objects for some.
+    """
     before = gc.get_threshold()
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     try:

@@ -41,20 +41,24 @@ class Conversion(Protocol):
     """What a record becomes: a row with its own annotation, or with a model's."""
 
     @property
-    def isolation(self) -> str: ...
+    def isolation(self) -> str:
+        """The name of the user's code that it loads. See `Task.isolation`."""
 
     @property
-    def digest(self) -> str: ...
+    def digest(self) -> str:
+        """A fingerprint of the settings that decide which rows a record gives."""
 
     def describe(self) -> dict[str, Any]:
-        """Entries for the manifest."""
+        """Return the entries that it adds to the manifest."""
 
-    def prepare(self, needs_tokens: bool) -> None: ...
+    def prepare(self, needs_tokens: bool) -> None:
+        """Load what is needed. `needs_tokens` says that some files come without tokens."""
 
-    def convert(self, record: Record) -> list[Row]: ...
+    def convert(self, record: Record) -> list[Row]:
+        """Return a record's rows, which are none if it is dropped, or raise `Rejected`."""
 
     def finish(self, rows: list[Row]) -> list[Row]:
-        """The part of the work that is faster on several rows at once."""
+        """Do the work that is faster on several rows at once, and return a row for each."""
 
 
 @dataclass(frozen=True)
@@ -67,13 +71,15 @@ class ReadTask:
     conversion: Conversion
     needs_tokens: bool
     predicts: bool = False
-    """A model runs, whose garbage may be large."""
+    """Whether a model runs. Its garbage may be large, so collections must not be put off."""
 
     @property
     def isolation(self) -> str:
+        """The name of the user's code that the conversion loads. See `Task.isolation`."""
         return self.conversion.isolation
 
     def prepare(self) -> None:
+        """Prepare the conversion and, unless a model runs, keep Arrow from loading pandas."""
         self.conversion.prepare(self.needs_tokens)
         if not self.predicts:
             keep_pandas_unloaded()
@@ -91,12 +97,13 @@ class ReadTask:
     def _piece(
         self, partition: Partition, surveys: Iterable[list[Segment]], crash: Problem | None
     ) -> list[Segment]:
-        name, found = piece_name(self.mark, partition), Segments(chain(*surveys))
+        name = piece_name(self.mark, partition)
+        survey_segments = Segments(chain(*surveys))
         if finished := noted(self.folder, name):
             return finished
         with new_piece(self.folder, name) as piece:
             return [
-                self._read(surveyed(chunk.item, found, self.folder), chunk, piece, crash)
+                self._read(surveyed(chunk.item, survey_segments, self.folder), chunk, piece, crash)
                 for chunk in partition
             ]
 
@@ -212,10 +219,11 @@ class _Tally:
                     self.categories.add(category["label"])
                 self.piece.add(row, key, line)
             self.counts["records"] += 1
-            self.counts["repaired"] += bool(problems)
+            self.counts["repaired"] += 1 if problems else 0
             for problem in problems:
                 self._note(line, "repaired", problem)
-        self._group, self._characters = [], 0
+        self._group = []
+        self._characters = 0
 
     def _note(self, line: int, action: str, problem: Problem) -> None:
         detail = problem.detail.encode(errors="backslashreplace").decode()

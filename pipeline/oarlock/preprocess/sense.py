@@ -35,27 +35,34 @@ _NOT_GOLD = re.compile(r"predict|version|relation|chunk|^meta$", re.I)
 
 @dataclass(frozen=True)
 class Doubt:
+    """A sign that a file was not read as it was meant, with its remedy."""
+
     row: dict[str, Any]
-    """With the file and line of an example."""
+    """A row or a problem that gives the file and line of an example."""
     cause: str
     remedy: str
     stops: bool = True
+    """Whether it is an error, unless an option has said how to read the file."""
 
 
 def check(sequence: Sequence, options: ReadOptions) -> list[str]:
-    """Raises, unless an option has said how to read the files. Returns warnings."""
+    """Look for signs that the files were misread, and return them as warnings.
+
+    A serious one raises `InputError` instead, unless an option has said how to read the files.
+    """
     files: dict[str, list[Placed]] = {}
     for placed in sequence.placed:
         if placed.segment.rows:
             files.setdefault(placed.file, []).append(placed)
-    largest = sorted(files.values(), key=lambda some: -sum(one.segment.rows for one in some))
-    groups = [some for some in largest[:MOST_FILES] if sum(one.segment.rows for one in some) > 2]
+    largest = sorted(files.values(), key=_row_count, reverse=True)
+    groups = [segments for segments in largest[:MOST_FILES] if _row_count(segments) > 2]
     if len(groups) != 1 or len(files) > 1:
-        groups.append([one for some in files.values() for one in some])
+        groups.append(list(chain.from_iterable(files.values())))
     is_told = options.format or options.text_column or options.label_columns
     warnings: dict[str, str] = {}
     for group in groups:
-        rows, name = sequence.first_rows(group, SAMPLE), group[0].segment.facts["format"]
+        rows = sequence.first_rows(group, SAMPLE)
+        name = group[0].segment.facts["format"]
         for doubt in chain(
             _lost_spans(sequence, group), _in_rows(rows, name), _classes(sequence, rows)
         ):
@@ -68,13 +75,18 @@ def check(sequence: Sequence, options: ReadOptions) -> list[str]:
     return list(warnings.values())
 
 
+def _row_count(segments: list[Placed]) -> int:
+    return sum(placed.segment.rows for placed in segments)
+
+
 def _most(rows: list[Row], test: Callable[[str], object], share: float = 0.8) -> Row | None:
-    """The first row whose text passes the test, if that many do."""
+    """Return the first row whose text passes the test, if at least that `share` of them do."""
     passing = [row for row in rows if test(row["text"][:10_000])]
     return passing[0] if passing and len(passing) >= share * len(rows) else None
 
 
 def _in_rows(rows: list[Row], name: str) -> Iterator[Doubt]:
+    """Yield the doubts that a sample of rows raises. `name` is that of their format."""
     column = "Name the column that holds the text with --text-column"
     if row := _most(rows, lambda text: _LIST.fullmatch(text) and literal(text) != text):
         yield Doubt(row, f"the texts are lists, such as {shown(row['text'])}", column)
@@ -100,10 +112,16 @@ def _in_rows(rows: list[Row], name: str) -> Iterator[Doubt]:
 
 
 def _labels(rows: list[Row]) -> Iterator[Doubt]:
-    entities = {
-        tag[2:]: row for row in rows[::-1] for tag in row.get("ents") or () if tag and tag[2:]
-    }
-    classes = {one["label"]: row for row in rows[::-1] for one in row.get("cats") or ()}
+    """Yield a doubt if the entity labels or the classes look like tags of tokens."""
+    entities: dict[str, Row] = {}
+    classes: dict[str, Row] = {}
+    # Going backwards leaves each label with the first row that has it.
+    for row in reversed(rows):
+        for tag in row.get("ents") or ():
+            if tag and tag[2:]:
+                entities[tag[2:]] = row
+        for category in row.get("cats") or ():
+            classes[category["label"]] = row
     for what, labels in (("entity labels", entities), ("classes", classes)):
         parts = {part for label in labels for part in re.split(r"[\s,]+", label.strip("[]'\" "))}
         if are_tag_names(labels) or are_tag_names(parts):
@@ -120,16 +138,10 @@ def _labels(rows: list[Row]) -> Iterator[Doubt]:
 
 
 def _in_prose(rows: list[Row]) -> Iterator[Doubt]:
-    def is_tagged(text: str) -> bool:
-        words = text.split()
-        tags = [re.split(r"[/|_]", word)[-1] for word in words if re.search(r".[/|_].", word)]
-        ends = words[-1:] if 1 < len(words) < 5 and words[-1][:1].isalpha() else []
-        marks = [tag in _POS or (is_tag(respelt(tag)) and tag != "0") for tag in tags + ends]
-        return sum(marks[: len(tags)]) > 0.6 * len(words) or any(marks[len(tags) :])
-
-    row = _most(rows, lambda text: "\t" in text.strip()) or _most(rows, is_tagged)
+    """Yield a doubt if what was read as plain text looks annotated."""
     row = (
-        row
+        _most(rows, lambda text: "\t" in text.strip())
+        or _most(rows, _is_tagged)
         or _most(rows, _MARKUP.search, 0.5)
         or _most(rows, lambda text: isinstance(literal(text), dict))
     )
@@ -138,21 +150,38 @@ def _in_prose(rows: list[Row]) -> Iterator[Doubt]:
         yield Doubt(row, cause, "Add a header such as text and label, or write the file as JSONL")
 
 
+def _is_tagged(text: str) -> bool:
+    """Say whether most words carry a tag, as in `dog/NN`, or a short line ends with one."""
+    words = text.split()
+    suffixes = [re.split(r"[/|_]", word)[-1] for word in words if re.search(r".[/|_].", word)]
+    tags = [suffix for suffix in suffixes if _looks_like_tag(suffix)]
+    if len(tags) > 0.6 * len(words):
+        return True
+    return 1 < len(words) < 5 and words[-1][:1].isalpha() and _looks_like_tag(words[-1])
+
+
+def _looks_like_tag(word: str) -> bool:
+    return word in _POS or (is_tag(respelt(word)) and word != "0")
+
+
 def _unread(rows: list[Row]) -> Iterator[Doubt]:
+    """Yield a doubt if a field that was only kept as `meta` looks like annotation."""
     has_labels = any(row.get(kind) for row in rows for kind in ANNOTATIONS)
     for row in rows:
         for key, value in orjson.loads(row.get("meta") or "{}").items():
             value = literal(value) if isinstance(value, str) else value
             if not _NOT_GOLD.search(key) and _is_annotation(value):
                 cause = f"{key!r} looks like annotation, and was not read: {shown(value)}"
-                remedy = 'Write its spans as "entities": [[start, end, label]], in characters'
-                remedy = f"Give --label-column {key}" if are_spans(value) else remedy
+                if are_spans(value):
+                    remedy = f"Give --label-column {key}"
+                else:
+                    remedy = 'Write its spans as "entities": [[start, end, label]], in characters'
                 yield Doubt(row, cause, remedy, stops=not has_labels)
                 return
 
 
 def _is_annotation(value: Any, depth: int = 0) -> bool:
-    """Spans, tags or labelled mentions, at any depth."""
+    """Say whether a value holds spans, tags or labelled mentions, even in nested containers."""
     items = value.split() if isinstance(value, str) else value
     if isinstance(items, dict):
         keys = " ".join(map(str, items)).lower()
@@ -172,10 +201,14 @@ def _is_annotation(value: Any, depth: int = 0) -> bool:
 
 
 def _classes(sequence: Sequence, rows: list[Row]) -> Iterator[Doubt]:
-    counts = Counter(one["label"] for row in rows for one in row.get("cats") or () if one["value"])
+    """Yield a doubt if nearly every document has a class of its own."""
+    categories = chain.from_iterable(row.get("cats") or () for row in rows)
+    counts = Counter(category["label"] for category in categories if category["value"])
     if counts.total() < 10 or len(counts) < 0.8 * counts.total():
         return
-    names = {name for one in sequence.placed for name in one.segment.facts.get("categories", ())}
+    names: set[str] = set()
+    for placed in sequence.placed:
+        names.update(placed.segment.facts.get("categories", ()))
     if len(names) >= 0.7 * sequence.rows:
         cause = f"there are {len(names):,} classes for {sequence.rows:,} documents, such as"
         remedy = "Name the column that holds the classes with --label-column"
@@ -183,10 +216,12 @@ def _classes(sequence: Sequence, rows: list[Row]) -> Iterator[Doubt]:
 
 
 def _lost_spans(sequence: Sequence, group: list[Placed]) -> Iterator[Doubt]:
-    lost = [p for one in group for p in sequence.problems_in(one) if p["kind"] in LOST]
-    lost = [problem for problem in lost if problem["action"] == "repaired"]
-    placed = sum(one.segment.facts.get("spans", 0) for one in group)
-    total = max(placed + sum(problem["kind"] == "bad-span" for problem in lost), len(lost))
+    """Yield a doubt if most spans had no place among the tokens."""
+    problems = chain.from_iterable(map(sequence.problems_in, group))
+    lost = [p for p in problems if p["kind"] in LOST and p["action"] == "repaired"]
+    parsed = sum(placed.segment.facts.get("spans", 0) for placed in group)
+    malformed = [problem for problem in lost if problem["kind"] == "bad-span"]
+    total = max(parsed + len(malformed), len(lost))
     if len(lost) >= FEWEST_LOST and len(lost) * 2 > total:
         cause = f"{len(lost):,} of {total:,} spans are lost. The first: {lost[0]['detail']}"
         remedy = "Offsets must count the characters of this text, and --lang must be its language"

@@ -19,6 +19,8 @@ MOST_PASSES = 32
 
 @dataclass(frozen=True)
 class Placed:
+    """A segment with its place in the input: its file, and the rows and lines before it."""
+
     segment: Segment
     file: str
     position: int
@@ -42,36 +44,43 @@ class Sequence:
                 lines += segment.facts.get("lines", 0)
 
     def total(self, fact: str) -> int:
+        """Return the sum of a count, such as "records", over all segments."""
         return sum(placed.segment.facts.get(fact, 0) for placed in self.placed)
 
     def keys(self, placed: Placed) -> numpy.ndarray:
+        """Return the keys of a segment's rows."""
         segment = placed.segment
         return self._reader.keys(segment.piece)[segment.first_row :][: segment.rows]
 
     def first_rows(self, placed: list[Placed], count: int) -> list[dict[str, Any]]:
+        """Return the first `count` rows of some segments, with lines counted in the whole file."""
         rows: list[dict[str, Any]] = []
-        for one in placed:
-            if size := min(one.segment.rows, count - len(rows)):
-                table = self._reader.rows(one.segment.piece).slice(one.segment.first_row, size)
-                rows += [{**row, "line": row["line"] + one.lines_before} for row in to_rows(table)]
+        for current in placed:
+            segment = current.segment
+            if size := min(segment.rows, count - len(rows)):
+                table = self._reader.rows(segment.piece).slice(segment.first_row, size)
+                for row in to_rows(table):
+                    rows.append({**row, "line": row["line"] + current.lines_before})
         return rows
 
     def problems(self) -> Iterator[dict[str, Any]]:
+        """Return the problems of all files, in input order."""
         return chain.from_iterable(map(self.problems_in, self.placed))
 
     def problems_in(self, placed: Placed) -> Iterator[dict[str, Any]]:
+        """Yield a segment's problems in the order of their lines, each with its file."""
         facts = placed.segment.facts
         if "skipped" in facts and not placed.segment.start:
             entry = {"kind": "not-annotations", "action": "skipped", "detail": facts["skipped"]}
             yield {"file": placed.file, "line": None, **entry}
         first, last = facts["problems"]
         if first < last:
-            found = self._reader.problems(placed.segment.piece)[first:last]
-            for entry in sorted(found, key=lambda entry: entry["line"]):
+            entries = self._reader.problems(placed.segment.piece)[first:last]
+            for entry in sorted(entries, key=lambda entry: entry["line"]):
                 yield {"file": placed.file, **entry, "line": entry["line"] + placed.lines_before}
 
     def place_of(self, row: int) -> tuple[str, int]:
-        """The file and line of a row."""
+        """Return the file and line of a row."""
         placed = self.placed[bisect_right(self.placed, row, key=lambda p: p.position) - 1]
         line = self.keys(placed)["line"][row - placed.position]
         return placed.file, int(line) + placed.lines_before
@@ -79,17 +88,21 @@ class Sequence:
 
 @dataclass
 class Duplicates:
+    """The documents that repeat another's text, and the texts whose copies disagree."""
+
     surplus: numpy.ndarray = field(default_factory=lambda: numpy.zeros(0, dtype="int64"))
     """The rows that are not the best copy of their text, in order."""
     conflicts: int = 0
-    """Texts that are labelled in more than one way."""
+    """The number of texts that are labelled in more than one way."""
     first_conflict: int | None = None
+    """A row whose labels differ from another copy's, to be shown as an example."""
 
 
 def find_duplicates(sequence: Sequence) -> Duplicates:
-    found = Duplicates()
+    """Find the repeated texts. A large corpus takes several passes, each over a share of hashes."""
+    duplicates = Duplicates()
     passes = min(sequence.rows // KEYS_PER_PASS + 1, MOST_PASSES)
-    surplus = [found.surplus]
+    surplus = [duplicates.surplus]
     for bucket in range(passes):
         keys, rows = _bucket(sequence, bucket, passes)
         # Within each text: the copy with most labels first, and of those the earliest.
@@ -100,11 +113,11 @@ def find_duplicates(sequence: Sequence) -> Duplicates:
         labels = keys["annotation"] >> LABEL_BITS
         differing = repeats[labels[repeats] != labels[repeats - 1]]
         if len(differing):
-            found.conflicts += len(numpy.unique(keys["text"][differing]))
+            duplicates.conflicts += len(numpy.unique(keys["text"][differing]))
             first = int(rows[differing].min())
-            found.first_conflict = min(first, found.first_conflict or first)
-    found.surplus = numpy.sort(numpy.concatenate(surplus))
-    return found
+            duplicates.first_conflict = min(first, duplicates.first_conflict or first)
+    duplicates.surplus = numpy.sort(numpy.concatenate(surplus))
+    return duplicates
 
 
 def _bucket(sequence: Sequence, bucket: int, passes: int) -> tuple[numpy.ndarray, numpy.ndarray]:

@@ -31,17 +31,20 @@ class Item:
 
     @property
     def whole(self) -> Chunk:
+        """The chunk that covers the file or its spool. It can be divided once it has a layout."""
         size = max((self.spool or self.source).size, 1)
         return Chunk(self, 0, size, divisible=self.layout is not None)
 
 
 def is_large(source: Source) -> bool:
+    """Say whether a file is large enough to be surveyed, and then read in several chunks."""
     name = source.location.name.lower()
     packed = name.endswith(".xlsx") or not name.endswith(source.extension)
     return source.size > (LARGE_COMPRESSED_BYTES if packed else LARGE_BYTES)
 
 
 def entry_of(layout: Layout) -> Entry:
+    """Return where a reader can enter a file with this layout."""
     entry = Entry.START if "unit" in layout.details else READERS[layout.format].ENTRY
     return entry if entry is Entry.ROW or layout.seekable else Entry.START
 
@@ -71,17 +74,20 @@ class SurveyTask:
     isolation: str
 
     def prepare(self) -> None:
-        pass
+        """Do nothing, because a survey loads no model."""
 
     def run(self, partition: Partition) -> list[Segment]:
+        """Return a segment for each file, whose facts hold its layout and its spool's size."""
         # A crash divides a file's chunk, and the whole file goes with its first part.
         return [self._survey(chunk.item) for chunk in partition if chunk.start == 0]
 
     def give_up(self, chunk: Chunk, cause: str) -> None:
+        """Fail, because a file that cannot be opened cannot be read."""
         raise InputError(f"{chunk.item}: the process that opened it {cause}, twice. Leave it out.")
 
     def _survey(self, item: Item) -> Segment:
-        name, facts = piece_name(f"survey {self.mark}", [item.whole]), {}
+        name = piece_name(f"survey {self.mark}", [item.whole])
+        facts = {}
         if finished := noted(self.folder, name):
             return finished[0]
         with (self.folder / f"{name}.rows").writing() as spool:
