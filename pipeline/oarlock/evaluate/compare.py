@@ -16,8 +16,9 @@ from oarlock.runtime.cluster import Cluster
 
 
 def compare(options: spec.Compare, cluster: Cluster) -> CompareResult:
+    """Score two models on the same data and log how they differ, as `oarlock compare` does."""
     a, b = (ModelSpec.of(model, options) for model in (options.model_a, options.model_b))
-    converter, show = Converter(a, no_accel=options.no_accel), options.show
+    converter = Converter(a, no_accel=options.no_accel)
     with temporary_corpus(options.data, converter, cluster, a.shared_place) as corpus:
         first, second = (score(model, corpus, cluster, mistakes="by document") for model in (a, b))
         scores = {
@@ -29,17 +30,17 @@ def compare(options: spec.Compare, cluster: Cluster) -> CompareResult:
             raise InputError("The data annotates nothing that both models predict.")
         assert first.mistake_counts is not None and second.mistake_counts is not None
         added = second.mistake_counts - first.mistake_counts
-        worst = [int(at) for at in numpy.argsort(-added, kind="stable")[:show] if added[at] > 0]
+        most_added = numpy.argsort(-added, kind="stable")[: options.show]
+        worst = [int(at) for at in most_added if added[at] > 0]
         before, after = (explain(model, corpus, cluster, worst) for model in (a, b))
         documents = [_document(corpus, at, before[at], after[at]) for at in worst]
-    labels = {
-        table: {
-            label: _difference(one.get(label, NOTHING), other.get(label, NOTHING))
-            for label in sorted({*one, *other})
-        }
-        for table, one in first.tables.items()
-        if (other := second.tables.get(table))
-    }
+    labels = {}
+    for table, labels_a in first.tables.items():
+        if labels_b := second.tables.get(table):
+            labels[table] = {
+                label: _difference(labels_a.get(label, NOTHING), labels_b.get(label, NOTHING))
+                for label in sorted({*labels_a, *labels_b})
+            }
     better, worse = int((added < 0).sum()), int((added > 0).sum())
     result = CompareResult(corpus.docs, scores, labels, better, worse, documents)
     for line in _lines(result):
@@ -70,14 +71,19 @@ def _lines(result: CompareResult) -> list[str]:
     rows = dict(result.scores)
     for table, labels in result.labels.items():
         ranked = sorted(labels.items(), key=lambda item: item[1].difference)
-        rows.update({f"  {table.split('_')[0]}: {label}": one for label, one in ranked})
+        rows.update({f"  {table.split('_')[0]}: {label}": row for label, row in ranked})
     width = max(map(len, rows))
     lines = [f"{'':{width}}       A       B   B - A   95% interval"]
-    for name, one in rows.items():
-        low, high = (100 * end for end in one.interval)
-        verdict = "  better" if low > 0 else "  worse" if high < 0 else ""
+    for name, row in rows.items():
+        low, high = (100 * end for end in row.interval)
+        if low > 0:
+            verdict = "  better"
+        elif high < 0:
+            verdict = "  worse"
+        else:
+            verdict = ""
         lines.append(
-            f"{name:{width}} {100 * one.a:7.2f} {100 * one.b:7.2f} {100 * one.difference:+7.2f}   "
+            f"{name:{width}} {100 * row.a:7.2f} {100 * row.b:7.2f} {100 * row.difference:+7.2f}   "
             f"{low:+.2f} to {high:+.2f}{verdict}"
         )
     lines.append(

@@ -14,7 +14,7 @@ import srsly
 GROUPS = 2048
 RESAMPLES = 1000
 SEPARATOR = "/"
-"""Between a table's name and a label, as in `ents_per_type/PER`."""
+"""This stands between a table's name and a label, as in `ents_per_type/PER`."""
 
 
 ScoreCounts = list[Any]
@@ -23,6 +23,7 @@ Tree = dict[str, Any]
 
 
 def add_into(total: Tree, more: Tree) -> None:
+    """Add a tree of `ScoreCounts` to `total`, in place."""
     for key, value in more.items():
         if isinstance(value, dict):
             add_into(total.setdefault(key, {}), value)
@@ -34,7 +35,7 @@ def add_into(total: Tree, more: Tree) -> None:
 
 @dataclass
 class Tally:
-    """Holds only what msgpack can."""
+    """What the scorers need to know of some documents. It holds only what msgpack can store."""
 
     counts: Tree = field(default_factory=dict)
     pairs: list[Any] = field(default_factory=list)
@@ -47,6 +48,7 @@ class Tally:
     """The histograms of `calibration`."""
 
     def add(self, other: "Tally") -> None:
+        """Add the tally of other documents to this one."""
         for kind, histogram in other.confidence.items():
             self.confidence[kind] = self.confidence.get(kind, 0) + histogram
         add_into(self.counts, other.counts)
@@ -56,37 +58,46 @@ class Tally:
         self.seconds += other.seconds
 
     def to_bytes(self) -> bytes:
+        """Return the tally as msgpack, to be sent to another rank."""
         return srsly.msgpack_dumps(vars(self))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Tally":
+        """Return the tally that `to_bytes` has packed."""
         return cls(**srsly.msgpack_loads(data))
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A score, and its value in each bootstrap resample of the documents."""
+
     value: float
     resampled: numpy.ndarray
-    """NaN where a resample held nothing to score."""
+    """The value in each resample, or NaN where a resample held nothing to score."""
     counts: tuple[int, int, int] | None = None
     """True positives, false positives and false negatives, for a score that is made of them."""
 
     @property
     def interval(self) -> tuple[float, float]:
-        """At 95%."""
+        """The ends of the 95% confidence interval."""
         known = self._known()
-        low, high = numpy.percentile(known, [2.5, 97.5]) if len(known) else (self.value,) * 2
+        if not len(known):
+            return float(self.value), float(self.value)
+        low, high = numpy.percentile(known, [2.5, 97.5])
         return float(low), float(high)
 
     @property
     def error(self) -> float:
-        return float(known.std()) if len(known := self._known()) else 0.0
+        """The standard error, which is the standard deviation over the resamples."""
+        known = self._known()
+        return float(known.std()) if len(known) else 0.0
 
     def at(self, value: float) -> "Estimate":
+        """Return the estimate shifted to another value, with the same spread."""
         return Estimate(value, self.resampled + (value - self.value), self.counts)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        """The paired difference, if both are of the same documents."""
+        """Return the paired difference. Both estimates must be of the same documents."""
         return Estimate(self.value - other.value, self.resampled - other.resampled)
 
     def _known(self) -> numpy.ndarray:
@@ -98,7 +109,7 @@ NOTHING = Estimate(0.0, numpy.zeros(RESAMPLES))
 
 
 def weighted(estimates: dict[str, Estimate], weights: dict[str, float]) -> Estimate | None:
-    """The sum over those scores that there are."""
+    """Return the weighted sum of the scores that have an estimate, or None if none has."""
     parts = [(estimates[name], weight) for name, weight in weights.items() if name in estimates]
     if not parts:
         return None
@@ -109,19 +120,22 @@ def weighted(estimates: dict[str, Estimate], weights: dict[str, float]) -> Estim
 
 
 class GroupedCounts:
+    """Each score's counts in each group of documents, from which resamples are drawn."""
+
     def __init__(self) -> None:
         self.docs = numpy.zeros(GROUPS, "int64")
         self._measures: dict[str, str] = {}
         self._counts: dict[str, dict[int, list[int]]] = {}
 
     def count(self, name: str, measure: str, group: int, counts: Any) -> None:
+        """Add true positives, false positives and false negatives to a score in one group."""
         if any(counts):
             self._measures[name] = measure
             held = self._counts.setdefault(name, {}).setdefault(group, [0, 0, 0])
             held[:] = held[0] + counts[0], held[1] + counts[1], held[2] + counts[2]
 
     def count_tree(self, group: int, tree: Tree) -> None:
-        """Of a table of labels, each label's F."""
+        """Add a scorer's counts to one group. Of a table of labels, only each F is counted."""
         for key, node in tree.items():
             if isinstance(node, dict):
                 for label, measures in node.items():
@@ -130,13 +144,14 @@ class GroupedCounts:
                 self.count(key, node[0], group, node[1:])
 
     def add(self, other: "GroupedCounts") -> None:
+        """Add the counts of other documents to these."""
         self.docs += other.docs
         for name, groups in other._counts.items():
             for group, counts in groups.items():
                 self.count(name, other._measures[name], group, counts)
 
     def draws(self) -> numpy.ndarray:
-        """How often each resample holds each group."""
+        """Return how often each resample holds each group."""
         filled = numpy.flatnonzero(self.docs)
         drawn = numpy.zeros((RESAMPLES, GROUPS))
         chances = numpy.full(len(filled), 1 / len(filled))
@@ -144,16 +159,19 @@ class GroupedCounts:
         return drawn
 
     def estimates(self) -> dict[str, Estimate]:
-        by_group, found = self.draws().T.copy(), {}
+        """Return each score that has any counts, with its value in each resample."""
+        by_group = self.draws().T.copy()
+        estimates = {}
         for name in sorted(self._counts):
             groups = sorted(self._counts[name])
             counts = numpy.array([self._counts[name][group] for group in groups])
-            measure, (tp, fp, fn) = self._measures[name], counts.sum(axis=0).tolist()
-            value = float(numpy.nan_to_num(_score(measure, counts.sum(axis=0))))
-            found[name] = Estimate(
-                value, _score(measure, counts.T.astype(float).dot(by_group[groups]).T), (tp, fp, fn)
-            )
-        return found
+            measure = self._measures[name]
+            total = counts.sum(axis=0)
+            tp, fp, fn = total.tolist()
+            value = float(numpy.nan_to_num(_score(measure, total)))
+            resampled_counts = counts.T.astype(float).dot(by_group[groups]).T
+            estimates[name] = Estimate(value, _score(measure, resampled_counts), (tp, fp, fn))
+        return estimates
 
 
 def _score(measure: str, counts: numpy.ndarray) -> numpy.ndarray:

@@ -25,7 +25,7 @@ class Evaluation:
     docs: int
     scores: dict[str, Any]
     weights: dict[str, float]
-    """Those of the model's `score_weights` that are not zero."""
+    """The model's `score_weights`, without those that are zero."""
     estimates: dict[str, Estimate]
     about: dict[str, Any]
     mistakes: Mistakes
@@ -35,21 +35,21 @@ class Evaluation:
     def headlines(self) -> dict[str, Estimate]:
         """The scores to show first: those that the config weighs, and each component's main one."""
         names = dict.fromkeys([*self.weights, *HEADLINES])
-        found = {name: self.estimates[name] for name in names if name in self.estimates}
+        shown = {name: self.estimates[name] for name in names if name in self.estimates}
         # What is predicted for tokens or spans of them can be no better than the tokens are.
-        if "token_f" in self.estimates and any(not name.startswith("cats_") for name in found):
-            found["token_f"] = self.estimates["token_f"]
-        return found
+        if "token_f" in self.estimates and any(not name.startswith("cats_") for name in shown):
+            shown["token_f"] = self.estimates["token_f"]
+        return shown
 
     @property
     def tables(self) -> dict[str, dict[str, Estimate]]:
         """Each label's F, under the name of spaCy's table for it."""
-        found: dict[str, dict[str, Estimate]] = {}
+        tables: dict[str, dict[str, Estimate]] = {}
         for name, estimate in self.estimates.items():
             table, separator, label = name.partition(SEPARATOR)
             if separator:
-                found.setdefault(table, {})[label] = estimate
-        return found
+                tables.setdefault(table, {})[label] = estimate
+        return tables
 
     def intervals(self) -> dict[str, Any]:
         """Return the 95% interval of each score, under spaCy's keys."""
@@ -57,9 +57,7 @@ class Evaluation:
 
     def counts(self) -> dict[str, Any]:
         """Return the true and false positives and the false negatives behind each score."""
-        return self._nested(
-            lambda one: one.counts and dict(zip(("tp", "fp", "fn"), one.counts, strict=True))
-        )
+        return self._nested(_named_counts)
 
     def metrics(self) -> dict[str, Any]:
         """Return the content of `metrics.json`: spaCy's scores, `intervals` and `counts`."""
@@ -68,10 +66,19 @@ class Evaluation:
         return orjson.loads(orjson.dumps(self.scores | ours, default=str, option=options))
 
     def _nested(self, fact: Any) -> dict[str, Any]:
-        found = {name: fact(one) for name, one in self.estimates.items() if SEPARATOR not in name}
+        facts = {}
+        for name, estimate in self.estimates.items():
+            if SEPARATOR not in name:
+                facts[name] = fact(estimate)
         for table, labels in self.tables.items():
-            found[table] = {label: fact(estimate) for label, estimate in labels.items()}
-        return {name: value for name, value in found.items() if value}
+            facts[table] = {label: fact(estimate) for label, estimate in labels.items()}
+        return {name: value for name, value in facts.items() if value}
+
+
+def _named_counts(estimate: Estimate) -> dict[str, int] | None:
+    if estimate.counts is None:
+        return None
+    return dict(zip(("tp", "fp", "fn"), estimate.counts, strict=True))
 
 
 def headlines(metrics: dict[str, Any]) -> dict[str, float]:

@@ -19,15 +19,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class TrainOverlap:
+    """What the training data has in common with the test data."""
+
     mentions: numpy.ndarray
     """The sorted hashes of the phrases that are labelled in the training data."""
     near_duplicates: numpy.ndarray
     """Positions of the test documents that have a near duplicate there."""
     copies: int
-    """Test documents whose very text is there."""
+    """The number of test documents whose very text is there."""
 
     @classmethod
     def of(cls, test: Corpus, train: Corpus) -> "TrainOverlap":
+        """List the training mentions, and find the test documents that training data repeats."""
         mentions = set[int]()
         if train.manifest["annotated"].keys() & {"ents", "spans"}:
             with log.phase("Listing the training mentions", train.docs, "documents") as shown:
@@ -42,33 +45,43 @@ class TrainOverlap:
         return cls(ordered, find_near_duplicates(test, train).positions, copies)
 
     def recalled(self, examples: Iterable["Example"]) -> Counter[tuple[bool, bool]]:
-        """Gold mentions, by whether they were seen in training and whether they were found."""
-        hashes, found = [], []
-        for example in examples if len(self.mentions) else ():
-            has_ents = example.x.has_annotation("ENT_IOB")
-            x, y = (
-                d.ents if has_ents else d.spans.get(SPANS_KEY, ()) for d in (example.x, example.y)
-            )
-            predicted = {(span.start_char, span.end_char, span.label) for span in x}
-            for span in y if has_ents or SPANS_KEY in example.x.spans else ():
+        """Count gold mentions by whether they were seen in training, and whether found."""
+        if not len(self.mentions):
+            return Counter()
+        hashes = []
+        is_found = []
+        for example in examples:
+            x, y = example.x, example.y
+            if x.has_annotation("ENT_IOB"):
+                predicted_spans, gold_spans = x.ents, y.ents
+            elif SPANS_KEY in x.spans:
+                predicted_spans, gold_spans = x.spans[SPANS_KEY], y.spans.get(SPANS_KEY, ())
+            else:
+                continue
+            predicted = {(span.start_char, span.end_char, span.label) for span in predicted_spans}
+            for span in gold_spans:
                 hashes.append(phrase_hash(span.text))
-                found.append((span.start_char, span.end_char, span.label) in predicted)
+                is_found.append((span.start_char, span.end_char, span.label) in predicted)
+        if not hashes:
+            return Counter()
         wanted = numpy.array(hashes, "uint64")
-        seen = (
-            self.mentions.take(self.mentions.searchsorted(wanted), mode="clip") == wanted
-            if hashes
-            else wanted
-        )
-        return Counter(zip(seen.tolist(), found, strict=True))
+        is_seen = self.mentions.take(self.mentions.searchsorted(wanted), mode="clip") == wanted
+        return Counter(zip(is_seen.tolist(), is_found, strict=True))
 
     def summary(
         self, recalled: Counter[tuple[bool, bool]], scores: dict[str, Any]
     ) -> dict[str, Any]:
-        """`scores` are those without the near duplicates."""
-        mentions = {
-            name: {"gold": gold, "recall": recalled[seen, True] / gold}
-            for name, seen in (("seen", True), ("unseen", False))
-            if (gold := recalled[seen, True] + recalled[seen, False])
+        """Return the recall of seen and unseen mentions, and the counts of repeated texts.
+
+        `scores` are the model's scores without the near duplicates.
+        """
+        mentions = {}
+        for name, seen in (("seen", True), ("unseen", False)):
+            if gold := recalled[seen, True] + recalled[seen, False]:
+                mentions[name] = {"gold": gold, "recall": recalled[seen, True] / gold}
+        return {
+            "mentions": mentions,
+            "copies": self.copies,
+            "twins": len(self.near_duplicates),
+            "without_twins": scores,
         }
-        twins = {"copies": self.copies, "twins": len(self.near_duplicates), "without_twins": scores}
-        return {"mentions": mentions, **twins}

@@ -46,6 +46,8 @@ MOST_DOCS = 64
 
 
 class Scoring:
+    """A pipeline's scorers, split into tallying some documents and scoring the sum of tallies."""
+
     def __init__(
         self,
         nlp: Language,
@@ -53,7 +55,11 @@ class Scoring:
         unscored: Iterable[str] = (),
         annotated: Collection[str] = ANNOTATIONS,
     ) -> None:
-        """`fully_parsed`: all gold tokens have heads, or none. `unscored`: labels to ignore."""
+        """Sort the pipeline's scorers by whether their scores are made of sums of counts.
+
+        `fully_parsed` says that all gold tokens have heads, or that none has. `unscored` lists the
+        entity labels to ignore.
+        """
         self.nlp = nlp
         self._groundless = tuple(
             prefix for prefix, kinds in _GROUNDS.items() if not set(kinds) & set(annotated)
@@ -65,13 +71,16 @@ class Scoring:
             if hasattr(part, "score") and getattr(part, "scorer", True) is not None:
                 self._scorers[name] = part.score
                 kinds[name] = _builtin_name(part)
+        sums = {*_SUMS, "tokenizer"}
         # spaCy's parser score carries unannotated positions over from one document to the next.
-        sums = {*_SUMS, "tokenizer", *(["parser_score"] if fully_parsed else [])}
-        self._countable = [name for name, k in kinds.items() if k in {*sums, "parser_score"}]
-        self._central = [name for name, k in kinds.items() if k not in sums | _CATEGORIES]
+        if fully_parsed:
+            sums.add("parser_score")
+        countable = {*sums, "parser_score"}
+        self._countable = [name for name, kind in kinds.items() if kind in countable]
+        self._central = [name for name, kind in kinds.items() if kind not in sums | _CATEGORIES]
         self._categorizing = [name for name, kind in kinds.items() if kind in _CATEGORIES][-1:]
         self.categorizer: Any = next(map(nlp.get_pipe, self._categorizing), None)
-        """Of two, spaCy reports the last one's scores."""
+        """The last text categorizer, if any, because spaCy reports only that one's scores."""
         self.opaque = [self._scorers[name] for name in self._central if name not in self._countable]
         """The scorers of which nothing is known but their result."""
         # The entity linker predicts again while it scores.
@@ -85,19 +94,26 @@ class Scoring:
         each: Callable[[int, Tree], None] | None = None,
         doc_scores: Sequence[DocScores] = (),
     ) -> Tally:
-        """`positions` sort the examples into the corpus's order. `each` gets each one's counts."""
-        for example in examples if self._unscored else ():
-            kept = [ent for ent in example.x.ents if ent.label_ not in self._unscored]
-            example.x.set_ents(kept)
+        """Return the tally of some examples, which took `seconds` to predict.
+
+        `positions` sort the examples into the corpus's order. `each` is called with an example's
+        index and its counts, once for each scorer that counts.
+        """
+        if self._unscored:
+            for example in examples:
+                kept = [ent for ent in example.x.ents if ent.label_ not in self._unscored]
+                example.x.set_ents(kept)
         tally = Tally(words=sum(len(example.x) for example in examples), seconds=seconds)
         if doc_scores:
             marks = (scored.marks for scored in doc_scores)
             tally.confidence = calibration.count(examples, marks, self._unscored)
         for name in self._countable:
-            score, is_sum = self._scorers[name], name not in self._central
+            score = self._scorers[name]
+            is_sum = name not in self._central
             if each:
                 for index, example in enumerate(examples):
-                    each(index, counts := counted(score, [example]))
+                    counts = counted(score, [example])
+                    each(index, counts)
                     add_into(tally.counts.setdefault(name, {}), counts if is_sum else {})
             elif is_sum:
                 tally.counts[name] = counted(score, examples)
@@ -113,23 +129,26 @@ class Scoring:
         return tally
 
     def examples(self, total: Tally) -> list[Example]:
-        """What the scorers that are not sums work on, in the corpus's order."""
+        """Return the examples for the scorers that are not sums, in the corpus's order."""
         pairs = sorted(total.pairs, key=lambda pair: pair[0])
         return [Example(self._unpack(x), self._unpack(y)) for _, x, y in pairs]
 
     def scores(self, total: Tally, examples: list[Example] | None = None) -> dict[str, Any]:
-        examples = self.examples(total) if examples is None else examples
+        """Return spaCy's scores for a tally. Give its `examples` if they are unpacked already."""
+        if examples is None:
+            examples = self.examples(total)
         scores: dict[str, Any] = {}
         for name, score in self._scorers.items():
             if name in self._categorizing:
-                found = categories.scores(self.categorizer, [one for _, one in total.categories])
+                blocks = [block for _, block in total.categories]
+                own_scores = categories.scores(self.categorizer, blocks)
             elif name in self._central:
-                found = _plain(score(examples))
+                own_scores = _plain(score(examples))
             else:
-                found = resolve(total.counts.get(name, {}))
-            scores.update(found)
+                own_scores = resolve(total.counts.get(name, {}))
+            scores.update(own_scores)
             if score not in self.opaque:
-                scores.update({key: None for key in found if key.startswith(self._groundless)})
+                scores.update({key: None for key in own_scores if key.startswith(self._groundless)})
         scores["speed"] = total.words / max(total.seconds, 1e-9)
         return scores
 
@@ -138,12 +157,13 @@ class Scoring:
 
     def _unpack(self, packed: dict[str, Any]) -> Doc:
         doc = to_doc(self.nlp.vocab, packed)
-        doc.tensor = doc.tensor if packed["tensor"] is None else packed["tensor"]
+        if packed["tensor"] is not None:
+            doc.tensor = packed["tensor"]
         return doc
 
 
 def _builtin_name(part: Any) -> str | None:
-    """The name of a part's scoring function, if both it and the part are spaCy's own."""
+    """Return the name of a part's scoring function, if both it and the part are spaCy's own."""
     if not type(part).__module__.startswith("spacy."):
         return None
     if not hasattr(part, "scorer"):
@@ -179,6 +199,7 @@ class _Counting(PRFScore):
 
 
 def counted(score: Callable[[Sequence[Example]], Any], examples: Sequence[Example]) -> Tree:
+    """Run one of spaCy's scorers, and return its result with `ScoreCounts` for each score."""
     with _lock:
         spacy.scorer.PRFScore = _Counting  # type: ignore[misc]
         try:
@@ -188,7 +209,7 @@ def counted(score: Callable[[Sequence[Example]], Any], examples: Sequence[Exampl
 
 
 def resolve(tree: Tree) -> dict[str, Any]:
-    """The scores. As in spaCy, one for which nothing was counted is None."""
+    """Turn counts into scores. As in spaCy, a score for which nothing was counted is None."""
     return {key: _value(node) if _is_filled(node) else None for key, node in tree.items()}
 
 
@@ -208,10 +229,16 @@ def opaque_estimates(
     examples: Sequence[Example],
     wanted: dict[str, float],
 ) -> dict[str, Estimate]:
-    """`wanted` holds the scores on all examples."""
-    found, size = {}, min(len(examples), MOST_DOCS)
+    """Return estimates of the `wanted` scores, by running the scorers on small resamples.
+
+    `wanted` holds the values of those scores on all the examples.
+    """
+    if not wanted:
+        return {}
+    estimates = {}
+    size = min(len(examples), MOST_DOCS)
     drawn = numpy.random.default_rng(0).integers(len(examples), size=(RUNS, size)) if size else ()
-    for score in scorers if wanted else ():
+    for score in scorers:
         runs: list[dict[str, Any]] = []
         try:
             for indices in drawn:
@@ -222,10 +249,10 @@ def opaque_estimates(
             log.warning(f"no interval from a scorer that failed on a resample: {describe(error)}")
             continue
         for name in wanted.keys() & runs[0].keys():
-            values = numpy.array(
-                [v if isinstance(v := run.get(name), Real) else numpy.nan for run in runs]
-            )
+            results = [run.get(name) for run in runs]
+            values = numpy.array([v if isinstance(v, Real) else numpy.nan for v in results])
             if not numpy.isnan(values).all():
                 spread = (values - numpy.nanmean(values)) * (size / len(examples)) ** 0.5
-                found[name] = Estimate(wanted[name], wanted[name] + numpy.resize(spread, RESAMPLES))
-    return found
+                resampled = wanted[name] + numpy.resize(spread, RESAMPLES)
+                estimates[name] = Estimate(wanted[name], resampled)
+    return estimates

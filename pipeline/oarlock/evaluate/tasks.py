@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from oarlock.evaluate.scoring import Scoring
 
 BLOCK_VALUES = 50_000
-"""Of categories in a block. spaCy has Python objects for each."""
+"""The most category values in a block, because spaCy has Python objects for each."""
 Detail = Literal["unwanted", "sampled", "by document"]
 """How much is to be known of mistakes: nothing, a sample for a report, or each document's."""
 _COLUMNS = [*DOC_COLUMNS, "file", "line", "text_hash", *SOURCE_COLUMNS]
@@ -44,7 +44,7 @@ class Findings:
     grouped: GroupedCounts = field(default_factory=GroupedCounts)
     mistakes: Mistakes = field(default_factory=Mistakes)
     by_document: dict[int, list[Mistake]] = field(default_factory=dict)
-    """Only where the job names the documents."""
+    """All the mistakes of the documents that `PredictTask.explained` names, by position."""
     mistake_counts: list[numpy.ndarray] = field(default_factory=list)
     """For each block, a row of positions and a row of the number of mistakes at each."""
     reach: Counter[tuple[str, bool]] = field(default_factory=Counter)
@@ -74,16 +74,18 @@ class LoadTask:
 
     @property
     def isolation(self) -> str:
+        """The name of the user's code that the model loads. See `Task.isolation`."""
         return self.model.isolation
 
     def prepare(self) -> None:
+        """Load the model."""
         Predictor.of(self.model)
 
     def run(self, partition: Partition) -> None:
-        pass
+        """Do nothing, because `prepare` is all of this task."""
 
     def give_up(self, chunk: Chunk, cause: str) -> None:
-        pass
+        """Do nothing, because the task that next uses the model reports the failure."""
 
 
 @dataclass(frozen=True)
@@ -104,15 +106,15 @@ class PredictTask:
 
     @property
     def isolation(self) -> str:
+        """The name of the user's code that the model loads. See `Task.isolation`."""
         return self.model.isolation
 
     @property
     def block_docs(self) -> int:
-        """The documents in a block, which is the unit of its partitions."""
+        """The number of documents in a block, which is the unit of its partitions."""
         docs = self.device.batch_tokens * 2 * self.corpus.docs // self.corpus.tokens
-        docs = min(
-            docs, BLOCK_VALUES // max(len(self.corpus.manifest["labels"].get("cats", ())), 1)
-        )
+        categories = len(self.corpus.manifest["labels"].get("cats", ()))
+        docs = min(docs, BLOCK_VALUES // max(categories, 1))
         return max(docs // self.sentences, 1) * self.sentences
 
     @property
@@ -121,6 +123,7 @@ class PredictTask:
         return -(-self.corpus.docs // self.block_docs)
 
     def prepare(self) -> None:
+        """Load the model, and log which accelerators it uses."""
         Predictor.of(self.model).announce()
 
     def scoring(self, predictor: Predictor) -> "Scoring":
@@ -133,8 +136,10 @@ class PredictTask:
         )
 
     def run(self, partition: Partition) -> Findings:
+        """Predict the partition's blocks, and return their counts and mistakes."""
         predictor = Predictor.of(self.model)
-        scoring, found = self.scoring(predictor), Findings()
+        scoring = self.scoring(predictor)
+        findings = Findings()
         for chunk in partition:
             start, stop = chunk.start * self.block_docs, chunk.stop * self.block_docs
             rows = enumerate(self.corpus.gold_rows(_COLUMNS, start, stop), start)
@@ -142,20 +147,21 @@ class PredictTask:
                 kept = {at: in_real_text(row) for at, row in block if at not in self.skipped}
                 runs = in_runs(kept.values(), [self.sentences])
                 kept = dict(zip(list(kept)[:: self.sentences], runs, strict=True))
-                self._predict(kept, predictor, scoring, found)
-        found.mistakes.trim()
-        return found
+                self._predict(kept, predictor, scoring, findings)
+        findings.mistakes.trim()
+        return findings
 
     def _predict(
-        self, rows: dict[int, Row], predictor: Predictor, scoring: "Scoring", found: Findings
+        self, rows: dict[int, Row], predictor: Predictor, scoring: "Scoring", findings: Findings
     ) -> None:
         from oarlock.corpus.docs import blank_of, to_doc
         from oarlock.evaluate.ceilings import reach
 
-        nlp, positions = scoring.nlp, list(rows)
+        nlp = scoring.nlp
+        positions = list(rows)
         golds = [to_doc(nlp.vocab, row) for row in rows.values()]
         blanks = [blank_of(nlp, row) for row in rows.values()]
-        found.reach.update(reach(nlp, zip(blanks, golds, strict=True)))
+        findings.reach.update(reach(nlp, zip(blanks, golds, strict=True)))
         # Only a report shows how well the model's confidence fits.
         doc_scores = [DocScores() for _ in blanks] if self.mistakes == "sampled" else []
         began = time.perf_counter()
@@ -165,32 +171,34 @@ class PredictTask:
             predictor.example(doc, gold) for doc, gold in zip(predicted, golds, strict=True)
         ]
         groups = [row["text_hash"] % GROUPS for row in rows.values()]
-        numpy.add.at(found.grouped.docs, groups, 1)
+        numpy.add.at(findings.grouped.docs, groups, 1)
         tally = scoring.tally(
             examples,
             list(zip(positions, groups, strict=True)),
             seconds,
-            lambda index, counts: found.grouped.count_tree(groups[index], counts),
+            lambda index, counts: findings.grouped.count_tree(groups[index], counts),
             doc_scores,
         )
-        found.tally.add(tally)
+        findings.tally.add(tally)
         if self.overlap:
-            found.recalled.update(self.overlap.recalled(examples))
+            findings.recalled.update(self.overlap.recalled(examples))
         if self.overlap and len(self.overlap.near_duplicates):
             new = numpy.flatnonzero(~numpy.isin(positions, self.overlap.near_duplicates))
-            found.without_near_duplicates.add(
+            findings.without_near_duplicates.add(
                 scoring.tally([examples[at] for at in new], [positions[at] for at in new], seconds)
             )
-        categorized = _categories(examples, tally, scoring, found)
+        categorized = _categories(examples, tally, scoring, findings)
         if self.mistakes != "unwanted":
-            placed = zip(examples, categorized, positions, rows.values(), strict=True)
-            made = dict(zip(positions, (_inspect(*one, found) for one in placed), strict=True))
-            found.by_document.update({at: made[at] for at in self.explained & made.keys()})
+            made = {}
+            for example, cats, at in zip(examples, categorized, positions, strict=True):
+                made[at] = _inspect(example, cats, at, rows[at], findings)
+            findings.by_document.update({at: made[at] for at in self.explained & made.keys()})
             if self.mistakes == "by document":
                 counts = list(map(len, made.values()))
-                found.mistake_counts.append(numpy.array([positions, counts], "int64"))
+                findings.mistake_counts.append(numpy.array([positions, counts], "int64"))
 
     def give_up(self, chunk: Chunk, cause: str) -> None:
+        """Fail, and name the first document of the block that killed the process."""
         first = chunk.start * self.block_docs
         (row,) = self.corpus.rows(["file", "line"], first, first + 1)
         raise OarlockError(
@@ -200,24 +208,28 @@ class PredictTask:
 
 
 def _categories(
-    examples: list["Example"], tally: Tally, scoring: "Scoring", found: Findings
+    examples: list["Example"], tally: Tally, scoring: "Scoring", findings: Findings
 ) -> list[list[Outcome]]:
     """Return the outcomes of each example's categories, and count them for their intervals."""
     from oarlock.evaluate import categories
 
-    each: list[list[Outcome]] = [[] for _ in examples]
+    by_example: list[list[Outcome]] = [[] for _ in examples]
     for positions, block in tally.categories:
         for at, pairs in enumerate(categories.outcomes(scoring.categorizer, block)):
             for pair in pairs:
-                categories.count(found.grouped, int(positions[at, 1]), *pair)
-            each[at] += [Outcome("Categories", *pair) for pair in pairs if examples[at].y.cats]
-    return each
+                categories.count(findings.grouped, int(positions[at, 1]), *pair)
+            if pairs and examples[at].y.cats:
+                by_example[at] += [Outcome("Categories", *pair) for pair in pairs]
+    return by_example
 
 
 def _inspect(
-    example: "Example", categories: list[Outcome], position: int, row: Row, found: Findings
+    example: "Example", categories: list[Outcome], position: int, row: Row, findings: Findings
 ) -> list[Mistake]:
-    mistakes, text, place = [], "", f"{row.get('file')}, line {row.get('line')}"
+    """Note every outcome of an example among the findings, and return its mistakes."""
+    mistakes = []
+    text = ""
+    place = f"{row.get('file')}, line {row.get('line')}"
     for outcome in (*outcomes(example), *categories):
         mistake = None
         if kind := outcome.kind:
@@ -227,7 +239,7 @@ def _inspect(
             labels = outcome.gold, outcome.predicted
             mistake = Mistake(lot, outcome.task, kind, *labels, place, highlighted(text, outcome))
             mistakes.append(mistake)
-        found.mistakes.note(outcome, mistake)
+        findings.mistakes.note(outcome, mistake)
     return mistakes
 
 
@@ -239,12 +251,15 @@ class ScoreTask:
 
     @property
     def isolation(self) -> str:
+        """The name of the user's code that the model loads. See `Task.isolation`."""
         return self.predicted_by.isolation
 
     def prepare(self) -> None:
+        """Load the model, whose scorers are needed."""
         self.predicted_by.prepare()
 
     def run(self, _: Partition, total: Findings) -> Evaluation:
+        """Return the evaluation that follows from the findings of all partitions."""
         task = self.predicted_by
         predictor = Predictor.of(task.model)
         scoring = task.scoring(predictor)
@@ -267,12 +282,14 @@ class ScoreTask:
         return Evaluation(docs, scores, weights, estimates, about, total.mistakes, mistake_counts)
 
     def give_up(self, chunk: Chunk, cause: str, _: Findings) -> None:
+        """Fail, because no one document is to blame."""
         raise OarlockError(f"The process that ran the scorers {cause}, twice. Check its memory.")
 
     def _about(self, predictor: Predictor, total: Findings) -> dict[str, Any]:
         from oarlock.evaluate.ceilings import ceilings, described
 
-        nlp, confidence = predictor.nlp, predictor.confidence
+        nlp = predictor.nlp
+        confidence = predictor.confidence
         return {
             "config": nlp.config.to_str(),
             "pipeline": list(nlp.pipe_names),
@@ -314,9 +331,12 @@ def _estimates(
     estimates = {}
     for name, estimate in resampled.items():
         table, separator, label = name.partition(SEPARATOR)
-        value = scores.get(name)
         if separator:
-            value = ((scores.get(table) or {}).get(label) or {}).get("f")
+            by_label = scores.get(table) or {}
+            measures = by_label.get(label) or {}
+            value = measures.get("f")
+        else:
+            value = scores.get(name)
         # On partly parsed data spaCy's score is not quite the sum over documents. It stands.
         if value is not None:
             estimates[name] = estimate.at(value)
