@@ -22,8 +22,10 @@ _ON_TIMELINE = {"predicting": "evaluating", "scoring": "evaluating"}
 
 
 class Display(ExitStack):
+    """The progress line and the timeline of one group, which its members' statuses update."""
+
     def __init__(self, first_step: int, workers: list[str], ranks: int, timeline: Timeline) -> None:
-        """Members from number `ranks` on are evaluators."""
+        """Show that the group is starting. The `workers` from number `ranks` on are evaluators."""
         super().__init__()
         self._first_step = first_step
         self._phase = self.enter_context(log.phase("Starting the ranks"))
@@ -35,12 +37,19 @@ class Display(ExitStack):
         self._last = dict.fromkeys(range(len(workers)), ("starting", time.monotonic()))
 
     def begin_training(self) -> None:
+        """Replace the line for the ranks' start with one that counts steps."""
         self.close()
         shown = log.phase("Training", unit="steps", done=self._first_step)
-        self._phase, self._training = self.enter_context(shown), True
+        self._phase = self.enter_context(shown)
+        self._training = True
 
     def show(self, status: dict[str, Any]) -> None:
-        rank, name, waits = status["rank"], status["name"], status["manner"] == "waits"
+        """Put a member's status on the timeline.
+
+        The statuses of rank 0 and of the first evaluator also go on the progress line.
+        """
+        rank, name = status["rank"], status["name"]
+        waits = status["manner"] == "waits"
         self._draw(rank, _KINDS.get(name, "waiting" if waits else "starting"))
         if rank == 0 and self._training and status["step"] is not None:
             self._phase.done, self._phase.total = status["step"], status["steps"]
@@ -56,25 +65,27 @@ class Display(ExitStack):
         self._phase.detail = "; ".join(self._asides[rank].line() for rank in sorted(self._asides))
 
     def _draw(self, rank: int, kind: str) -> None:
-        (before, since), now = self._last[rank], time.monotonic()
+        before, since = self._last[rank]
+        now = time.monotonic()
         self._timeline.add(self._workers[rank], before, since, now)
         self._last[rank] = _ON_TIMELINE.get(kind, kind), now
 
 
 def say_pace(pace: dict[str, Any], ranks: int, gpu: bool, final: bool) -> None:
-    """`pace` is rank 0's."""
+    """Log where rank 0's time went, with advice if its steps are small or evaluation is slow."""
     if not pace.get("steps"):
         return
     seconds = dict.fromkeys(_KINDS.values(), 0.0)
     for name, kind in _KINDS.items():
         seconds[kind] += pace["seconds"].get(name, 0.0)
-    whole, tokens = sum(seconds.values()), pace["words"] // (pace["steps"] * ranks)
-    listed = ", ".join(
-        f"{'waiting for evaluators' if kind == 'waiting' else kind} {spent:.1f} s "
-        f"({spent / whole:.0%})"
-        for kind, spent in seconds.items()
-        if spent and (kind != "communicating" or ranks > 1)
-    )
+    whole = sum(seconds.values())
+    tokens = pace["words"] // (pace["steps"] * ranks)
+    entries = []
+    for kind, spent in seconds.items():
+        if spent and (kind != "communicating" or ranks > 1):
+            shown = "waiting for evaluators" if kind == "waiting" else kind
+            entries.append(f"{shown} {spent:.1f} s ({spent / whole:.0%})")
+    listed = ", ".join(entries)
     log.info(f"A step had {log.plural(tokens, 'token')} per rank. Time spent: {listed}.")
     if gpu and ranks > 1 and tokens < FEW_GPU_TOKENS and not final:
         log.info(

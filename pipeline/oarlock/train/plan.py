@@ -24,7 +24,7 @@ class TrainingPlan:
     """The config's text."""
     code: Code
     corpora: dict[str, Corpus]
-    """Those for train and dev."""
+    """The corpora for the roles "train" and "dev"."""
     roles_read: tuple[str, ...]
     """The roles whose corpora the ranks read. The config's own readers serve the others."""
     options: spec.TrainingOptions
@@ -39,12 +39,12 @@ class TrainingPlan:
 
     def differences_from(self, training: Training) -> list[str]:
         """Return what keeps a stored training from being reused or resumed for this plan."""
-        found = differences(training.identity, self.identity)
+        changed = differences(training.identity, self.identity)
         if self.options.ranks not in (None, training.shares):
-            found.append("--ranks")
+            changed.append("--ranks")
         if has_gone_too_far(training.state, training.limits, self.limits):
-            found += differences(training.limits, self.limits)
-        return found
+            changed += differences(training.limits, self.limits)
+        return changed
 
     def is_fulfilled_by(self, training: Training) -> bool:
         """Say whether a training that fits this plan has no step left to take."""

@@ -38,7 +38,7 @@ def plan_of(
         roles_read=tuple(read),
         options=options,
         identity=_identity(recipe, read, options),
-        limits={name: one for name, one in leaves(dict(settings)) if _is_limit(name, one)},
+        limits={name: value for name, value in leaves(dict(settings)) if _is_limit(name)},
         seed=settings["training"]["seed"],
         unscored=recipe.unscored,
         own=recipe.own,
@@ -74,41 +74,39 @@ def _identity(
     """Return everything that shapes the steps, under names that a message can use."""
     whole = recipe.config.interpolate()
     ignored = {f"{whole['training'][f'{role}_corpus']}.path" for role in corpora}
-    found: dict[str, Any] = {f"the {role} data": c.fingerprint for role, c in corpora.items()}
+    identity: dict[str, Any] = {}
+    for role, corpus in corpora.items():
+        identity[f"the {role} data"] = corpus.fingerprint
     if whole.get("oarlock", {}).get("real_text"):
         for role, corpus in corpora.items():
-            found[f"the real texts of the {role} data"] = corpus.manifest.get("source_texts", 0)
-    found["the code"] = recipe.code.digest
+            identity[f"the real texts of the {role} data"] = corpus.manifest.get("source_texts", 0)
+    identity["the code"] = recipe.code.digest
     for name, value in leaves(dict(whole)):
         # [paths] matters only where it is referred to, and there it has been filled in.
-        if (
-            name in ignored
-            or name.startswith(("paths.", "training.logger."))
-            or _is_limit(name, value)
-        ):
+        if name in ignored or name.startswith(("paths.", "training.logger.")) or _is_limit(name):
             continue
-        found[name] = fingerprint(value)
+        identity[name] = fingerprint(value)
         if name.endswith(_PATH_KEYS) or name.startswith("corpora."):
             is_read = name.startswith("corpora.") and ".@" not in name
             is_path = name.endswith(_PATH_KEYS) or value in whole["paths"].values()
             if stamp := _stamp(value, is_read, is_path):
-                found[f"the files of {name}"] = stamp
+                identity[f"the files of {name}"] = stamp
     for role, files in recipe.own.files.items():
-        found[f"the {role} files"] = _stamp(files, is_read=True, is_path=True)
+        identity[f"the {role} files"] = _stamp(files, is_read=True, is_path=True)
     if recipe.own.held_out:
-        found["the held-out documents"] = recipe.own.held_out.fingerprint
-    found["training.max_epochs = -1"] = whole["training"]["max_epochs"] < 0
-    return {**found, **options.changes()}
+        identity["the held-out documents"] = recipe.own.held_out.fingerprint
+    identity["training.max_epochs = -1"] = whole["training"]["max_epochs"] < 0
+    return {**identity, **options.changes()}
 
 
-def _is_limit(name: str, value: Any) -> bool:
+def _is_limit(name: str) -> bool:
     return name in LIMITS or (name.startswith("training.") and name.endswith(".total_steps"))
 
 
 def _stamp(value: Any, is_read: bool, is_path: bool) -> str | None:
     """Return a fingerprint of the files that a setting names, also by a glob or a URL."""
     if isinstance(value, list):
-        stamps = [_stamp(one, is_read, is_path) for one in value]
+        stamps = [_stamp(item, is_read, is_path) for item in value]
         return fingerprint(stamps) if any(stamps) else None
     if not isinstance(value, str):
         return None
@@ -120,7 +118,7 @@ def _stamp(value: Any, is_read: bool, is_path: bool) -> str | None:
         with suppress(InputError):  # The reader may know what to do with it.
             places = dict.fromkeys(source.file for source in find_sources([value]))
             return fingerprint(
-                [(str(one), version_of(one.info()) or digest(one)) for one in places]
+                [(str(place), version_of(place.info()) or digest(place)) for place in places]
             )
     return None
 

@@ -23,8 +23,10 @@ Launch = Callable[[Assignment, OutputFolder, Training], None]
 
 def select(plan: TrainingPlan, folder: OutputFolder, shares: Callable[[], int]) -> Training:
     """Return the folder's training that fits the plan, or else a new one with so many `shares`."""
-    options, last = plan.options, folder.state.training
-    for training in [] if options.restart else reversed(folder.state.trainings):
+    options = plan.options
+    last = folder.state.training
+    reusable = [] if options.restart else folder.state.trainings
+    for training in reversed(reusable):
         if not plan.differences_from(training):
             if training.state.step and not plan.is_fulfilled_by(training):
                 log.info(f"Resuming from step {training.state.step}.")
@@ -52,7 +54,8 @@ def carry_out(
     options = plan.options
     is_reused = plan.is_fulfilled_by(training) and not options.dry_run
     if not options.dry_run:
-        training.limits, training.state.finished = plan.limits, is_reused
+        training.limits = plan.limits
+        training.state.finished = is_reused
         folder.store_recipe(training, plan.config, plan.code.source)
         if "train" in plan.corpora:
             store_trained_on(folder.place_of(training), plan.corpora["train"])

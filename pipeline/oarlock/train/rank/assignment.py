@@ -13,13 +13,13 @@ from oarlock.storage.location import Location
 
 @dataclass(frozen=True)
 class Assignment:
-    """What to train, and where to put it. The same for every rank of one group."""
+    """What to train, and where to put it. It is the same for every rank of one group."""
 
     config: str
     """The config's text."""
     folder: Location
     corpora: dict[str, Corpus] = field(default_factory=dict)
-    """For "train" and "dev". Without one, the config's own reader is used."""
+    """The corpora for "train" and "dev". A role without one uses the config's own reader."""
     code: Code = field(default_factory=Code)
     options: spec.TrainingOptions = field(default_factory=spec.TrainingOptions)
     seed: int = 0
@@ -32,7 +32,7 @@ class Assignment:
     """A solver fits the classifier, and no gradient step is taken."""
     directory: str = "."
     tag: str = "alone"
-    """Marks the files that this group writes."""
+    """The mark in the name of each file that this group writes."""
     generation: int = 0
     ranks: int = 1
     evaluators: int = 0

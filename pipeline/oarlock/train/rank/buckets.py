@@ -16,7 +16,11 @@ class Buckets:
     def __init__(
         self, reducer: OverlappingReducer, parameters: dict[int, Any], bounds: list[int]
     ) -> None:
-        """`parameters` are under the numbers of their tensors, which lie between `bounds`."""
+        """Divide the tensors into buckets, and hook each one's gradient.
+
+        `parameters` has PyTorch's tensors by their numbers. Tensor n lies between `bounds[n]` and
+        `bounds[n + 1]` in the gradient vector.
+        """
         self.is_spoilt = False
         """A gradient has changed after its sum had begun, so all must be summed again."""
         self._reducer = reducer
@@ -33,12 +37,16 @@ class Buckets:
         self._awaited: list[set[int]] = []
 
     def note_restart(self) -> None:
-        """The share is computed from its start."""
+        """Note that the share is computed from its start, which spoils any sum already begun."""
         self.is_spoilt = self._reducer.begun > 0
 
     @contextmanager
     def sending(self, bound: set[int]) -> Iterator[None]:
-        """For a step's last backprop. `bound` tensors have their gradients in the vector itself."""
+        """Begin each bucket's sum as soon as its gradients are complete, within the block.
+
+        Use it for a step's last backprop. The `bound` tensors have their gradients in the vector
+        itself.
+        """
         self._awaited = [bound.intersection(run) for run in self._runs] if bound else []
         try:
             yield

@@ -24,17 +24,17 @@ _RESULTS = ("evaluations", "pending", "best", "last", "performance")
 
 
 def capture(replica: Replica) -> dict[str, numpy.ndarray]:
-    """Copies, so that training can go on while they are written."""
+    """Return copies of a replica's state, so that training can go on while they are written."""
     arrays = {}
     for name, tensor in replica.tensors.items():
         arrays[f"weights/{name}"] = host_copy(tensor.weights)
         for moment in _MOMENTS:
-            if tensor.key in (held := getattr(replica.optimizer, moment, None) or {}):
+            held = getattr(replica.optimizer, moment, None) or {}
+            if tensor.key in held:
                 arrays[f"{moment}/{name}"] = host_copy(held[tensor.key])
     counts = getattr(replica.optimizer, "nr_update", {})
-    arrays["updates"] = numpy.array(
-        [counts.get(t.key, 0) for t in replica.tensors.values()], "int64"
-    )
+    updates = [counts.get(tensor.key, 0) for tensor in replica.tensors.values()]
+    arrays["updates"] = numpy.array(updates, "int64")
     arrays["live"] = numpy.array(sorted(replica.gradients.live), "int64")
     for name, parser in replica.parsers.items():
         arrays[f"unseen/{name}"] = numpy.array(sorted(unseen_classes(parser)), "int64")
@@ -44,7 +44,7 @@ def capture(replica: Replica) -> dict[str, numpy.ndarray]:
 
 
 def restore(replica: Replica, file: Location, to_train: bool = True) -> None:
-    """Unless it is `to_train`, only what prediction depends on."""
+    """Load a checkpoint. Unless it is `to_train`, load only what prediction depends on."""
     try:
         with file.open() as stream, numpy.load(stream, allow_pickle=False) as saved:
             _restore_model(replica, saved, _MOMENTS if to_train else ("averages",))
@@ -95,10 +95,11 @@ class Saver(Background):
         self._digests: dict[str, str] = {}
 
     def name_of(self, state: TrainingState) -> str:
+        """Return the name, without a suffix, of this group's checkpoint of a state."""
         return checkpoint_name(state.step, self._tag, state.finished)
 
     def save(self, replica: Replica, state: TrainingState) -> Future[None]:
-        """The result is there once the checkpoint can be read."""
+        """Begin to write a checkpoint, and return a future that is done once it can be read."""
         if self._written:
             self._written.result()
         state.checkpoint = self.name_of(state)

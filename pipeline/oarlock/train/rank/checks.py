@@ -20,7 +20,7 @@ from oarlock.train.rank.probes import shaken
 from oarlock.train.rank.step import Replica
 
 FEWEST_STEPS = 20
-"""Before this many, a component may well have learnt nothing yet."""
+"""Before this many steps, a component may well have learnt nothing yet."""
 MOST_STEPS = 1000
 """A component gets an epoch to show that it learns, or this many steps if that is sooner."""
 _KEPT = "The last good checkpoint is kept."
@@ -28,19 +28,23 @@ _NOT_FINITE = f"{_KEPT} Lower the learning rate, or look for a bad value in the 
 
 
 class Health:
+    """The checks that stop a training which has diverged, is not learning or differs by rank."""
+
     def __init__(self, replica: Replica, collective: Collective) -> None:
-        """To be made before a checkpoint is restored, while the weights are the initial ones."""
+        """Note the initial weights. This must come before a checkpoint is restored."""
         self._replica = replica
         self._collective = collective
         self._initial = checksums(replica.tensors)
         self._has_checked = False
 
     def check_losses(self, step: int) -> None:
+        """Fail if a component's loss is not finite."""
         for name, loss in self._replica.losses.items():
             if not math.isfinite(loss):
                 raise OarlockError(f"The loss of {name} is {loss} at step {step}. {_NOT_FINITE}")
 
     def note_gradients(self, state: TrainingState) -> None:
+        """Add to `state.with_gradient` the components that have their first nonzero gradient."""
         if len(state.with_gradient) < len(self._initial):
             for name, tensor in self._replica.tensors.items():
                 if component_of(name) not in state.with_gradient:
@@ -49,9 +53,11 @@ class Health:
                         state.with_gradient.append(component_of(name))
 
     def check_weights(self, step: int) -> None:
-        """Before anything is saved."""
+        """Fail if weights are not finite or differ between ranks. Call this before any save."""
         tensors = self._replica.tensors
-        finite = reduced(_weights(tensors), lambda one: module_of(one).isfinite(one).all())
+        finite = reduced(
+            _weights(tensors), lambda weights: module_of(weights).isfinite(weights).all()
+        )
         for name, is_finite in zip(tensors, finite, strict=True):
             if not is_finite:
                 cause = f"The weights of {component_of(name)} are not finite at step {step}."
@@ -61,13 +67,21 @@ class Health:
             everyone = [
                 orjson.loads(data) for data in self._collective.allgather(orjson.dumps(mine))
             ]
-            if apart := [name for name in mine if len({sums.get(name) for sums in everyone}) > 1]:
+            apart = []
+            for name in mine:
+                if len({sums.get(name) for sums in everyone}) > 1:
+                    apart.append(name)
+            if apart:
                 raise OarlockError(
                     f"The ranks' weights of {', '.join(apart)} differ at step {step}. {_KEPT} "
                     "Custom code must change weights alike on all ranks; or use --ranks 1."
                 )
 
     def check_learning(self, state: TrainingState, ending: bool) -> None:
+        """Fail if a component has had no gradient, or its weights have not moved.
+
+        This is checked once, when the components have had enough steps to learn.
+        """
         due = state.step >= FEWEST_STEPS and (state.epoch > 0 or ending or state.step >= MOST_STEPS)
         if self._has_checked or not due:
             return
@@ -95,12 +109,9 @@ def check_additive(replica: Replica, is_in_bf16: bool) -> None:
     examples = replica.sample
     halves = [examples[: len(examples) // 2], examples[len(examples) // 2 :]]
     with shaken(replica.tensors):
-        whole, again, split = (
-            defaultdict[str, Any](
-                float, {n: on_host(v) for n, v in replica.gradients_of(parts).items()}
-            )
-            for parts in ([examples], [examples], halves)
-        )
+        whole = _host_gradients(replica, [examples])
+        again = _host_gradients(replica, [examples])
+        split = _host_gradients(replica, halves)
     scalers = scalers_of(replica.tensors)
     for scaler in scalers:
         internals.set_overflowed(scaler, False)
@@ -119,8 +130,17 @@ def check_additive(replica: Replica, is_in_bf16: bool) -> None:
             )
 
 
+def _host_gradients(replica: Replica, parts: list[Any]) -> dict[str, Any]:
+    """Return each tensor's gradient on the host. It is 0.0 for a tensor that gets none."""
+    gradients = replica.gradients_of(parts)
+    return defaultdict(float, {name: on_host(values) for name, values in gradients.items()})
+
+
 def start_alike(replica: Replica, collective: Collective) -> None:
-    """Initialisation is seeded, but its rounding differs between kinds of processor."""
+    """Check that all ranks have built the same model, and give them rank 0's weights.
+
+    Initialisation is seeded, but its rounding differs between kinds of processor.
+    """
     if collective.size == 1:
         return
     shapes = str([(name, tensor.weights.shape) for name, tensor in replica.tensors.items()])
@@ -140,7 +160,7 @@ def start_alike(replica: Replica, collective: Collective) -> None:
 
 
 def checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
-    """Of each component's weights, which stay where they are."""
+    """Return a checksum of each component's weights, which stay on their device."""
     sums: dict[str, int] = {}
     for name, own in zip(tensors, reduced(_weights(tensors), _checksum), strict=True):
         component = component_of(name)

@@ -17,13 +17,13 @@ Batched = TypeVar("Batched", bound=Sized)
 TOKENS_PER_SHARE = 50
 """A smaller share saves less time than its allreduce costs."""
 TOKENS_PER_BAG_SHARE = 1000
-"""The same for a bag of words, which has many weights and computes little for a token."""
+"""A bag of words needs larger shares, as it has many weights and computes little for a token."""
 STEPS_TO_GROW = 50
 """After memory has run out, the limit doubles each time that about this many steps have fitted."""
 
 
 class Stub:
-    """Stands for an example in the batcher, which asks only for its length."""
+    """A stand-in for an example in the batcher, which asks only for its length."""
 
     __slots__ = ("index", "length")
 
@@ -36,11 +36,12 @@ class Stub:
 
 
 def seed_python(*parts: object) -> None:
+    """Seed Python's random generator with the parts, such as a seed, a purpose and a step."""
     random.seed(" ".join(map(str, parts)))
 
 
 class LeftOut:
-    """Is told how many examples an epoch had, and how many the batcher kept. It warns once."""
+    """A callback that warns, once, if the batcher keeps fewer examples than an epoch has."""
 
     def __init__(self, batcher: dict[str, Any]) -> None:
         self.is_expected = bool(batcher.get("discard_oversize"))
@@ -64,11 +65,14 @@ def batches(
     seed: int,
     counted: Callable[[int, int], None] = lambda given, kept: None,
 ) -> Iterator[tuple[int, list[Batched]]]:
-    """(epoch, batch) for each step. Whatever is random in it depends on seed and step alone."""
+    """Yield (epoch, batch) for each step. Whatever is random depends on seed and step alone."""
 
     def unseeded() -> Iterator[tuple[int, list[Batched]]]:
-        for epoch in range(max_epochs) if max_epochs > 0 else itertools.count():
-            items, streamed, kept = epoch_items(), itertools.count(), 0
+        epochs = range(max_epochs) if max_epochs > 0 else itertools.count()
+        for epoch in epochs:
+            items = epoch_items()
+            streamed = itertools.count()
+            kept = 0
             # A custom batcher may count on being given spaCy's list.
             if not isinstance(items, list):
                 items = (item for item, _ in zip(items, streamed, strict=False))
@@ -92,7 +96,10 @@ def batches(
 
 
 def sub_batches_of(batch: list[Batched], accumulate: int) -> list[list[Batched]]:
-    """spaCy's `accumulate_gradient`: equal counts in order of length, and then the remainder."""
+    """Split a batch as spaCy's `accumulate_gradient` does.
+
+    The sub-batches have equally many items, in order of length. Any remainder makes one more.
+    """
     ordered = sorted(batch, key=len)
     size = len(ordered) // accumulate
     sub_batches = [ordered[index * size : (index + 1) * size] for index in range(accumulate)]
@@ -100,7 +107,7 @@ def sub_batches_of(batch: list[Batched], accumulate: int) -> list[list[Batched]]
 
 
 def deal(sub_batches: list[list[Batched]], shares: int) -> list[list[list[Batched]]]:
-    """For each share, its part of each sub_batch. The longest item goes to the lightest share."""
+    """Return each share's part of each sub-batch. The longest item goes to the lightest share."""
     dealt: list[list[list[Batched]]] = [[[] for _ in sub_batches] for _ in range(shares)]
     loads = [0] * shares
     for number in reversed(range(len(sub_batches))):
@@ -114,7 +121,7 @@ def deal(sub_batches: list[list[Batched]], shares: int) -> list[list[list[Batche
 def worthwhile_shares(
     batcher: Callable, mean_length: int, steps: int, most: int, only_bags: bool = False
 ) -> int:
-    """How many shares the config's batches can keep busy. No timing enters into it."""
+    """Return how many shares the config's batches can keep busy. No timing enters into it."""
     endless = itertools.repeat(Stub(0, mean_length), 2_000_000)
     sizes = [len(batch) for batch in itertools.islice(batcher(endless), steps)]
     docs = sum(sizes) / max(len(sizes), 1)
@@ -124,20 +131,24 @@ def worthwhile_shares(
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The items of a share that go through the model together."""
+
     items: list[Sized]
     number: int
     weight: float
-    """Its part in the losses that are means over a sub_batch of the batch."""
+    """Its weight in the losses that are means over a sub-batch."""
 
     @property
     def tokens(self) -> int:
+        """The number of tokens in its items."""
         return sum(map(len, self.items))
 
 
 class MicroBatcher:
     """Decides which examples of a share go through the model together.
 
-    They are the config's sub_batches or, with `most_tokens`, up to that many if memory holds them.
+    They are the config's sub-batches or, with `most_tokens`, up to that many tokens if memory
+    holds them.
     """
 
     def __init__(self, most_tokens: float | None) -> None:
@@ -147,7 +158,7 @@ class MicroBatcher:
         self._good_steps = 0
 
     def parts(self, share: list[list[Sized]], sub_batches: list[list[Sized]]) -> list[MicroBatch]:
-        """`share` holds a share's items of each of the batch's sub_batches."""
+        """Return a share's micro-batches. `share` holds its items of each of the sub-batches."""
         placed = list(enumerate(zip(share, sub_batches, strict=True)))
         if not self._merge:
             return [
@@ -157,7 +168,8 @@ class MicroBatcher:
             ]
         groups: list[list[tuple[Sized, float]]] = []
         tokens = sum(len(item) for mine in share for item in mine)
-        even, size = tokens / max(math.ceil(tokens / self._most_tokens), 1), 0
+        even = tokens / max(math.ceil(tokens / self._most_tokens), 1)
+        size = 0
         for _, (mine, sub_batch) in placed:
             for item in mine:
                 if not groups or size >= even or size + len(item) > self._most_tokens:
@@ -171,13 +183,16 @@ class MicroBatcher:
         ]
 
     def note_step(self) -> None:
-        """One long document, or another program, must not slow the rest of the training."""
+        """Count a step that has fitted in memory, and now and then double a lowered limit.
+
+        One long document, or another program, must not slow the rest of the training.
+        """
         self._good_steps += 1
         if self._good_steps % self._patience == 0:
             self._most_tokens = min(2 * self._most_tokens, self._ceiling)
 
     def shrink(self, failed: MicroBatch) -> None:
-        """After running out of memory on a part. Raises if nothing smaller can be tried."""
+        """Lower the limit after memory has run out, or fail if nothing smaller can be tried."""
         if not self._merge or len(failed.items) == 1:
             remedy = (
                 "Split long documents (--max-tokens, or corpora.train.max_length)"
@@ -190,7 +205,8 @@ class MicroBatcher:
             )
         self._most_tokens = failed.tokens // 2
         # If growing has led straight back here, it is tried half as often.
-        self._patience *= 2 if self._patience <= self._good_steps < 2 * self._patience else 1
+        if self._patience <= self._good_steps < 2 * self._patience:
+            self._patience *= 2
         self._good_steps = 0
         log.info(
             f"The GPU ran out of memory on {failed.tokens:,} tokens. The share is repeated, "

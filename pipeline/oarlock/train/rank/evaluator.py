@@ -42,7 +42,10 @@ BLOCK_TOKENS = 50_000
 
 
 class DevSet:
-    """Batches do not depend on the number of ranks, so neither do the scores."""
+    """This rank's batches of the dev set.
+
+    Batches do not depend on the number of ranks, so neither do the scores.
+    """
 
     def __init__(
         self, work: Assignment, replica: Replica, collective: Collective, activity: Activity
@@ -61,9 +64,11 @@ class DevSet:
             self._scoring = Scoring(replica.nlp, fully_parsed, work.unscored, annotated)
 
     def _read(self, examples: Iterable[Example]) -> bool:
-        """Keep this rank's batches. Says whether all gold tokens have heads, or none."""
+        """Keep this rank's batches, and say whether all gold tokens have heads, or none has."""
         block: list[tuple[int, Example]] = []
-        tokens, all_parsed, any_parsed = 0, True, False
+        tokens = 0
+        all_parsed = True
+        any_parsed = False
         for position, example in enumerate(examples):
             block.append((position, example))
             tokens += len(example)
@@ -71,7 +76,8 @@ class DevSet:
             any_parsed |= example.y.has_annotation("DEP")
             if tokens > BLOCK_TOKENS:
                 self._deal(block)
-                block, tokens = [], 0
+                block = []
+                tokens = 0
         self._deal(block)
         if not any(self._loads):
             raise InputError("The dev corpus gives no examples. Check its path and max_length.")
@@ -87,14 +93,15 @@ class DevSet:
                 self._batches.append([(at, pair(eg.x, eg.y)) for at, eg in batch])
 
     def scores(self, activity: Activity) -> tuple[dict[str, Any], dict[str, Any]]:
-        """And the calibration. Both are the same on every rank."""
+        """Predict the dev set, and return its scores and the calibration, alike on every rank."""
         total = Tally()
         with activity.doing("predicting the dev set", len(self._batches), "batches"):
             for batch in self._batches:
                 total.add(self._tally(batch))
                 activity.tick()
         with activity.doing("scoring the dev set"):
-            tallies, data = self._collective.gather(total.to_bytes()), b""
+            tallies = self._collective.gather(total.to_bytes())
+            data = b""
             if tallies:
                 for other in tallies[1:]:
                     total.add(Tally.from_bytes(other))
@@ -105,7 +112,7 @@ class DevSet:
     def _tally(self, batch: list[tuple[int, Example]]) -> Tally:
         positions, examples = zip(*batch, strict=True)
         began = time.perf_counter()
-        doc_scores = [DocScores() for _ in examples if self._predictor.confidence.kinds]
+        doc_scores = [DocScores() for _ in examples] if self._predictor.confidence.kinds else []
         docs = self._predictor.predict_batch([example.x.copy() for example in examples], doc_scores)
         seconds = time.perf_counter() - began
         scored = [
@@ -116,6 +123,7 @@ class DevSet:
 
 
 def weighted_score(scores: Mapping[str, Any], weights: Mapping[str, float | None]) -> float:
+    """Return the sum of the scores, weighted by the config's `training.score_weights`."""
     total = 0.0
     for name, weight in weights.items():
         if weight is not None and scores.get(name) is not None:
@@ -138,7 +146,7 @@ class Evaluator:
         leads: bool,
         saver: checkpoints.Saver | None = None,
     ) -> None:
-        """Only one that `leads` writes. With a `saver`, a transformer is written by that."""
+        """Only the evaluator that `leads` writes. A `saver` writes a transformer for it."""
         self._saver = saver if replica.saved_later else None
         self._work = work
         self._replica = replica
@@ -148,7 +156,10 @@ class Evaluator:
         self._bytes: int | None = None
 
     def evaluate(self, dev: DevSet, due: dict[str, Any]) -> dict[str, Any]:
-        """`due` is an entry of `TrainingState.pending`, whose weights the replica holds."""
+        """Score and save the model, and return the result for `TrainingState.record`.
+
+        `due` is an entry of `TrainingState.pending`, whose weights the replica holds.
+        """
         nlp = self._replica.nlp
         with nlp.use_params(self._replica.optimizer.averages):
             scores, fitted = dev.scores(self._activity)
@@ -167,8 +178,12 @@ class Evaluator:
         performance: dict[str, Any],
         fitted: dict[str, Any] | None = None,
     ) -> SavedModel:
-        """`fitted` is the calibration, which only a model that has just been scored has."""
-        name, nlp = model_name(step, self._work.tag), self._replica.nlp
+        """Save the model if this process leads, and return its description.
+
+        `fitted` is the calibration, which only a model that has just been scored has.
+        """
+        name = model_name(step, self._work.tag)
+        nlp = self._replica.nlp
         model = SavedModel(name=name, digest="", step=step, score=score)
         nlp.meta["performance"] = performance
         nlp.meta["oarlock"] = {"calibration": fitted} if fitted else {}
@@ -183,7 +198,7 @@ class Evaluator:
         return model
 
     def _write(self, target: Location) -> Callable[[], str]:
-        """Do what needs the pipeline. Returns the rest of the work, which gives the digest."""
+        """Write what needs the pipeline. Return a function that finishes and gives the digest."""
         with ExitStack() as stack:
             if target.is_local:
                 target.parent.path.mkdir(parents=True, exist_ok=True)
@@ -196,7 +211,8 @@ class Evaluator:
         def finish() -> str:
             with scratch:
                 complete(draft.path)
-                self._bytes, digest = sum(draft.files().values()), folder_fingerprint(draft)
+                self._bytes = sum(draft.files().values())
+                digest = folder_fingerprint(draft)
                 if target.is_local:
                     draft.move(target)
                 elif self._saver:
@@ -220,13 +236,13 @@ class Evaluator:
         return put_in
 
     def _watch(self, folder: Location) -> None:
-        """spaCy saves without a word, so the folder's growth stands for its progress."""
+        """Report the folder's size as progress, because spaCy reports none while it saves."""
         with suppress(OSError):
             self._activity.reach(sum(folder.files().values()))
 
 
 def ask_evaluators(link: Collective, due: dict[str, Any], written: Future[None]) -> dict[str, Any]:
-    """For rank 0: have a checkpoint evaluated once it is written, and wait for the result."""
+    """Have a checkpoint evaluated once it is written, and return the result. Rank 0 calls this."""
     written.result()
     try:
         link.broadcast(srsly.msgpack_dumps(due))

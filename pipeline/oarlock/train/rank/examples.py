@@ -27,7 +27,7 @@ from oarlock.train.rank.data import Stub
 KEPT_TOKENS = 200_000
 """Examples are kept between epochs up to this many tokens. The rest are built for each use."""
 MEASURED_DOCS = 200
-"""Each rank finds the lengths of this many at a time, ahead of the batcher."""
+"""Each rank finds the lengths of this many documents at a time, ahead of the batcher."""
 _OF_TEXT = ("words", "spaces", *SOURCE_COLUMNS)
 
 
@@ -42,13 +42,13 @@ class ReaderExamples:
         self._all: list[Example] | None = None
 
     def scan(self, nlp: Language) -> Iterator[Example]:
-        """Every example in the corpus's order, as initialisation needs them."""
+        """Yield every example in the corpus's order, as initialisation needs them."""
         for example in self._reader(nlp):
             self._tick()
             yield example
 
     def epoch(self, nlp: Language, shuffle: bool) -> Iterable[Any]:
-        """Items for the batcher."""
+        """Return an epoch's items for the batcher, which are the examples themselves."""
         if not shuffle:
             return self.scan(nlp)
         if self._all is None:
@@ -57,9 +57,11 @@ class ReaderExamples:
         return self._all
 
     def example(self, nlp: Language, item: Any) -> Example:
+        """Return the item, which is an example already."""
         return item
 
     def is_built_on_demand(self, item: Any) -> bool:
+        """Return False, because the reader has built every example before it is batched."""
         return False
 
 
@@ -76,6 +78,7 @@ class StagedRows:
         self.count = min(count, limit) if limit >= 1 else count
 
     def number_of(self, row: int) -> int:
+        """Return the number of the document that holds a row of the table."""
         cycles, rest = divmod(row, self._offsets[-1])
         return cycles * (len(self._offsets) - 1) + bisect_right(self._offsets, rest) - 1
 
@@ -84,9 +87,11 @@ class StagedRows:
         return min(cycles * self._offsets[-1] + self._offsets[place], len(self.table))
 
     def read(self, start: int, stop: int, columns: Sequence[str] = ()) -> Iterator[Row]:
+        """Return the documents from number `start` up to `stop`, each joined into one row."""
         edges = list(map(self._first_row, range(start, min(stop, self.count) + 1)))
         rows: list[Row] = []
-        while edges and (at := edges[0] + len(rows)) < edges[-1]:
+        while edges and edges[0] + len(rows) < edges[-1]:
+            at = edges[0] + len(rows)
             number = bisect_right(self._starts, at) - 1
             batch = self._batches[number].slice(at - self._starts[number], edges[-1] - at)
             rows += (batch.select(columns) if columns else batch).to_pylist()
@@ -106,12 +111,12 @@ class TableExamples:
         kind: type[Example] = Example,
         collective: Collective | None = None,
     ) -> None:
-        """`reading` is the corpus's block of the config. `blank` makes a bare tokenizer."""
+        """`reading` is the corpus's block of the config, and `blank` makes a bare tokenizer."""
         self.rows = rows
         self._kind = kind
         self._rules = reading.get("gold_preproc", False), reading.get("max_length", 0)
         self.is_one_to_one = not any(self._rules) and blank is not None
-        """Each document is one example, so none need be looked at before its batch."""
+        """Whether each document is one example, so that none need be looked at before its batch."""
         self._blank = blank
         self._bare: Language | None = None
         self._tick = tick
@@ -122,6 +127,7 @@ class TableExamples:
         self._index: tuple[Sequence[int], Sequence[int], Any] | None = None
 
     def scan(self, nlp: Language) -> Iterator[Example]:
+        """Yield every example in the corpus's order. The first whole scan also indexes them."""
         index = array("q"), array("i"), array("i")
         for row, place, example in self._numbered(nlp):
             if self._index is None:
@@ -131,7 +137,7 @@ class TableExamples:
         self._index = self._index or index
 
     def some(self, nlp: Language, numbers: Iterable[int]) -> Iterator[Example]:
-        """The examples that are kept, which are the first, and then those of these documents."""
+        """Yield the first examples, which are kept, and then those of the numbered documents."""
         for row, _, example in self._numbered(nlp):
             if row >= self._kept_rows:
                 break
@@ -141,11 +147,15 @@ class TableExamples:
                 yield from self._build(nlp, *self.rows.read(number, number + 1))
 
     def epoch(self, nlp: Language, shuffle: bool) -> Iterator[Stub]:
+        """Return an epoch's items for the batcher, which are a `Stub` for each example."""
         if self._index is None:
-            for _ in self.some(nlp, ()) if self.is_one_to_one else self.scan(nlp):
+            # Going through them keeps the first examples, and a whole scan makes the index too.
+            examples = self.some(nlp, ()) if self.is_one_to_one else self.scan(nlp)
+            for _ in examples:
                 pass
         if self._index is None:
-            known = numpy.zeros(count := self.rows.count, "int32")
+            count = self.rows.count
+            known = numpy.zeros(count, "int32")
             known[: len(self._kept)] = [len(example) for *_, example in self._kept]
             self._index = range(count), bytes(count), known
         lengths = self._index[2]
@@ -153,16 +163,19 @@ class TableExamples:
         return self._stubs(nlp, order, lengths)
 
     def _stubs(self, nlp: Language, order: numpy.ndarray, lengths: Any) -> Iterator[Stub]:
-        """Ranks go through the batches together, and so share the tokenizing of what is next."""
+        """Yield the stubs in this order, and find their lengths where those are unknown.
+
+        Ranks go through the batches together, and so share the tokenizing of what is next.
+        """
         group = self._collective
         rank, size = (group.rank, group.size) if group else (0, 1)
         for start in range(0, len(order), MEASURED_DOCS * size):
             ahead = order[start : start + MEASURED_DOCS * size].tolist()
             if unknown := [index for index in ahead if not lengths[index]]:
-                own = array(
-                    "i", (self._length(nlp, index) for index in unknown[rank::size])
-                ).tobytes()
-                for other, data in enumerate(group.allgather(own) if group else [own]):
+                measured = (self._length(nlp, index) for index in unknown[rank::size])
+                own = array("i", measured).tobytes()
+                everyone = group.allgather(own) if group else [own]
+                for other, data in enumerate(everyone):
                     lengths[unknown[other::size]] = numpy.frombuffer(data, "int32")
             yield from (Stub(index, int(lengths[index])) for index in ahead)
 
@@ -173,6 +186,7 @@ class TableExamples:
         return len(blank_of(self._maker(nlp), row) if row.get("spaces") else row["words"])
 
     def example(self, nlp: Language, item: Any) -> Example:
+        """Return a stub's example, which is built now unless it is one of those kept."""
         if item.index < len(self._kept):
             return self._kept[item.index][2]
         assert self._index
@@ -180,6 +194,7 @@ class TableExamples:
         return next(islice(self._build(nlp, *self.rows.read(row, row + 1)), place, None))
 
     def is_built_on_demand(self, item: Any) -> bool:
+        """Say whether a stub's example is built for each use, rather than kept."""
         return item.index >= len(self._kept)
 
     def _build(self, nlp: Language, row: Row) -> Iterator[Example]:
@@ -187,7 +202,10 @@ class TableExamples:
         return examples if self._kind is Example else (self._kind(eg.x, eg.y) for eg in examples)
 
     def _maker(self, nlp: Language) -> Language:
-        """The pipeline's own vocabulary would remember every word of the corpus for good."""
+        """Return the pipeline for Docs that are not kept, which is a bare one if possible.
+
+        The trained pipeline's own vocabulary would remember every word of the corpus for good.
+        """
         if self._blank and (not self._bare or len(self._bare.vocab.strings) > NEW_STRINGS // 2):
             self._bare = self._blank()
         return self._bare or nlp
@@ -216,9 +234,14 @@ Examples = ReaderExamples | TableExamples
 def staged(
     view: CorpusView, name: str, collective: Collective, tick: Callable[[], None]
 ) -> pa.Table:
-    """`name` is unique to this group, and cannot be guessed by other users of the host."""
+    """Return the corpus as a table that is mapped from one file for each host's ranks.
+
+    `name` is unique to this group, and cannot be guessed by other users of the host.
+    """
     path = os.path.join(tempfile.gettempdir(), f"oarlock-{name}.arrow")
-    columns = [*DOC_COLUMNS, *SOURCE_COLUMNS * view.real_text]
+    columns = list(DOC_COLUMNS)
+    if view.real_text:
+        columns += SOURCE_COLUMNS
     try:
         with suppress(FileExistsError):
             handle = os.open(

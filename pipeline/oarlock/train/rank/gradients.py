@@ -1,7 +1,6 @@
 """One flat buffer that sums every share's gradients, and what ranks must agree on besides."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -62,20 +61,22 @@ class Gradients:
             }
             self._buckets = Buckets(self._reducer, parameters, self._bounds)
         self.drain: Any = None
-        """Set where no one changes the sum, to add it up in the ranks' common memory."""
+        """A function that adds up the rows in the ranks' common memory, if none changes the sum."""
         self.live: set[int] = set()
         """Tensors that have had a gradient on any rank. Thinc's optimizer skips all others."""
 
     @property
     def shares(self) -> list[int]:
+        """The numbers of the shares that this rank computes."""
         return list(self._reducer.rows)
 
     def collect(self, share: int, backprops: list[Callable[[], None]]) -> None:
-        """Run a share's backprops so that their gradients land in its row. May be repeated."""
+        """Run a share's backprops so that their gradients land in its row. It may be repeated."""
         row = self._reducer.rows[share]
         if not self.drain:
             row.fill(0)
-        views, bound = self._split(row), self.live - self._apart
+        views = self._split(row)
+        bound = self.live - self._apart
         for index, tensor in enumerate(self._tensors):
             if index in bound:
                 tensor.bind_gradient(views[index])
@@ -86,7 +87,10 @@ class Gradients:
         if buckets:
             buckets.note_restart()
         for backprop in backprops:
-            with buckets.sending(bound) if buckets and backprop is backprops[-1] else nullcontext():
+            if buckets and backprop is backprops[-1]:
+                with buckets.sending(bound):
+                    self._run(backprop)
+            else:
                 self._run(backprop)
             for index in self._apart:
                 if (gradient := self._tensors[index].gradient()) is not None:
@@ -100,10 +104,11 @@ class Gradients:
                 self.live.add(index)
 
     def allreduce(self, signals: set[str]) -> set[str]:
-        """Leave the sum as every tensor's gradient. Returns the signals that any rank raised."""
+        """Leave the sum as every tensor's gradient, and return the signals of all ranks."""
         self._has_gradient[list(self.live)] = 1
         self._overflowed[:] = [scaler.found_inf for scaler in self._scalers]
-        signals = signals | ({"spoilt"} if self._buckets and self._buckets.is_spoilt else set())
+        if self._buckets and self._buckets.is_spoilt:
+            signals = signals | {"spoilt"}
         self._signals[:] = [signal in signals for signal in SIGNALS]
         views = self._split(self._sum())
         self.live.update(numpy.flatnonzero(self._has_gradient).tolist())
@@ -119,8 +124,12 @@ class Gradients:
         return raised
 
     def _sum(self) -> Any:
-        """A rank that is alone keeps its flags on the host, and so need not wait for a GPU."""
-        first, flags = next(iter(self._reducer.rows.values())), slice(self._bounds[-1], None)
+        """Return the sum of all shares' rows, and leave the sum of the flags in `_flags`.
+
+        A rank that is alone keeps its flags on the host, and so need not wait for a GPU.
+        """
+        first = next(iter(self._reducer.rows.values()))
+        flags = slice(self._bounds[-1], None)
         if not self._is_alone:
             first[flags] = beside(first, self._flags)
         total = self._reducer.drain(self.drain) if self.drain else self._reducer.allreduce()
@@ -129,7 +138,10 @@ class Gradients:
         return self._reducer.allreduce() if self._signals[SIGNALS.index("spoilt")] else total
 
     def _run(self, backprop: Callable[[], None]) -> None:
-        """Classes that it meets count from the next step on, so that no share sees another's."""
+        """Run a backprop, and flag the parser classes that it meets for the first time.
+
+        They count as seen only from the next step on, so that no share sees another's.
+        """
         unseen = [set(unseen_classes(parser)) for parser in self._parsers]
         try:
             backprop()

@@ -44,7 +44,7 @@ MOST_NGRAMS = 2
 
 
 class _Stopped(Exception):
-    """Nothing is saved, because little would be."""
+    """A rank was asked to stop. Nothing is saved, because there is little to save."""
 
 
 @dataclass
@@ -55,16 +55,22 @@ class _Set:
 
 
 def train(work: Assignment, collective: Collective, rank: Rank, device: str) -> dict[str, Any]:
-    config, activity = parse_config(work.config), rank.activity
-    config["training"]["seed"], name = work.seed, config["nlp"]["pipeline"][-1]
+    """Make the features on all ranks, and fit and save the classifier on rank 0.
+
+    The result is empty, because no steps are taken whose pace could be reported.
+    """
+    activity = rank.activity
+    config = parse_config(work.config)
+    config["training"]["seed"] = work.seed
+    name = config["nlp"]["pipeline"][-1]
     with activity.doing("initialising the pipeline", manner="loads"), blamed_on("The config"):
         readers = {role: reader_of(config, role, work) for role in ("train", "dev")}
-        first, started = None, config.copy()
+        first = None
+        started = config.copy()
         if corpus := work.corpora.get("train"):  # spaCy would read it all, to find the labels.
             first = 10
-            started["initialize"]["components"].setdefault(name, {}).setdefault(
-                "labels", list(corpus.manifest["labels"]["cats"])
-            )
+            settings = started["initialize"]["components"].setdefault(name, {})
+            settings.setdefault("labels", list(corpus.manifest["labels"]["cats"]))
         nlp = initialised(
             started, lambda nlp: islice(readers["train"](nlp), first), Device.current()
         )
@@ -95,8 +101,9 @@ def train(work: Assignment, collective: Collective, rank: Rank, device: str) -> 
 
 
 def _labelled(nlp: Language, work: Assignment, role: str, read: Any) -> Iterator[tuple[Doc, Any]]:
-    """Each Doc to predict on, and its categories. Most corpora need no gold Doc for that."""
-    block, corpus = corpus_block(nlp.config, role), work.corpora.get(role)
+    """Yield each Doc to predict on, and its categories. Most corpora need no gold Doc for that."""
+    block = corpus_block(nlp.config, role)
+    corpus = work.corpora.get(role)
     is_plain = not any(map(block.get, ("augmenter", "gold_preproc", "limit", "max_length")))
     if corpus is None or not is_plain or corpus.manifest.get("source_texts"):
         yield from ((example.x, example.y.cats) for example in read(nlp))
@@ -106,14 +113,14 @@ def _labelled(nlp: Language, work: Assignment, role: str, read: Any) -> Iterator
 
 
 def _read(examples: Any, nlp: Language, make: Any, rank: Rank, collective: Collective) -> _Set:
-    names, stream = nlp.pipeline[-1][1].labels, iter(examples)  # type: ignore[attr-defined]
+    names = nlp.pipeline[-1][1].labels  # type: ignore[attr-defined]
+    stream = iter(examples)
     labels, blocks = [], []
     while block := list(islice(stream, BLOCK_DOCS)):
-        if any(collective.allgather(b"stop" * rank.is_asked_to_stop())):
+        if any(collective.allgather(b"stop" if rank.is_asked_to_stop() else b"")):
             raise _Stopped
-        labels.append(
-            numpy.array([[c.get(n, numpy.nan) for n in names] for _, c in block], "float32")
-        )
+        values = [[cats.get(name, numpy.nan) for name in names] for _, cats in block]
+        labels.append(numpy.array(values, "float32"))
         blocks.append(make([doc for doc, _ in block], rank))
     if not labels:
         raise InputError("The training or the dev data gives no examples. Check its max_length.")
@@ -128,12 +135,14 @@ class _Bags:
         model = nlp.pipeline[-1][1].model  # type: ignore[attr-defined]
         self.ngrams = next(node for node in model.walk() if node.name == "extract_ngrams")
         self.layer = model.get_ref("output_layer")
-        self.sizes = range(given := self.ngrams.attrs["ngram_size"], max(given, MOST_NGRAMS) + 1)
+        given = self.ngrams.attrs["ngram_size"]
+        self.sizes = range(given, max(given, MOST_NGRAMS) + 1)
 
     def __call__(self, docs: list[Doc], rank: Rank) -> dict[tuple[int, str], Any]:
         from scipy.sparse import csr_matrix
 
-        found, length = {}, self.layer.get_dim("length")
+        matrices = {}
+        length = self.layer.get_dim("length")
         for size in self.sizes:
             for form, attribute in (("written", ORTH), ("lower", LOWER)):
                 keys, counts, lengths = extract_ngrams(size, attribute).predict(docs)
@@ -141,13 +150,16 @@ class _Bags:
                 rows = numpy.repeat(numpy.arange(len(docs)), lengths)
                 columns = buckets_of(unique, length)[:, places.ravel()].ravel()
                 entries = numpy.tile(counts.ravel(), 2), (numpy.tile(rows, 2), columns)
-                found[size, form] = csr_matrix(entries, (len(docs), length), "float32")
+                matrices[size, form] = csr_matrix(entries, (len(docs), length), "float32")
         rank.activity.reach(rank.activity.done + len(docs))
-        return found
+        return matrices
 
 
 class _Embeddings:
-    """Each rank embeds its share of batches that do not depend on the number of ranks."""
+    """The mean vector of each text, as features.
+
+    Each rank embeds its share of batches that do not depend on the number of ranks.
+    """
 
     def __init__(self, nlp: Language, work: Assignment, collective: Collective) -> None:
         self._predictor = Predictor(Target(nlp), Device.current())
@@ -156,17 +168,18 @@ class _Embeddings:
         self.layer = nlp.pipeline[-1][1].model.get_ref("output_layer")  # type: ignore[attr-defined]
 
     def __call__(self, docs: list[Doc], rank: Rank) -> numpy.ndarray:
-        found = numpy.zeros((len(docs), self.layer.get_dim("nI")), "float32")
-        batches, size = self._predictor.batches(list(map(len, docs))), self._collective.size
-        before, done = rank.activity.done, 0
+        vectors = numpy.zeros((len(docs), self.layer.get_dim("nI")), "float32")
+        batches = self._predictor.batches(list(map(len, docs)))
+        size = self._collective.size
+        before = rank.activity.done
+        done = 0
         for batch in batches[self._collective.rank :: size]:
-            found[batch] = self._predictor.mean_vectors([docs[at].copy() for at in batch])
+            vectors[batch] = self._predictor.mean_vectors([docs[at].copy() for at in batch])
             done += len(batch)
             rank.activity.reach(before + min(done * size, len(docs)))
-        parts = self._collective.gather(found.tobytes()) or ()
-        return sum(
-            (numpy.frombuffer(part, "float32").reshape(found.shape) for part in parts[1:]), found
-        )
+        parts = self._collective.gather(vectors.tobytes()) or ()
+        others = (numpy.frombuffer(part, "float32").reshape(vectors.shape) for part in parts[1:])
+        return sum(others, vectors)
 
 
 def _fit(nlp: Language, make: Any, train: _Set, dev: _Set, seed: int) -> dict[str, Any]:
@@ -182,16 +195,15 @@ def _fit(nlp: Language, make: Any, train: _Set, dev: _Set, seed: int) -> dict[st
         fits: dict[int, solvers.Fit] = {}
         for size in make.sizes:
             stacked = [
-                solvers.stacked([block[size, form] for block in one.features])
-                for one, form in ((train, "written"), (train, "lower"), (dev, "written"))
+                solvers.stacked([block[size, form] for block in data.features])
+                for data, form in ((train, "written"), (train, "lower"), (dev, "written"))
             ]
             # Longer n-grams are tried at the strength that has suited the shorter ones.
             fits[size] = solver.on_bags(stacked, only=[fit.strength for fit in fits.values()][:1])
             log.info(f"  N-grams up to {size}: {fits[size]}")
-        size, fit = max(fits.items(), key=lambda one: one[1].score)
-        make.ngrams.attrs["ngram_size"] = nlp.config["components"][name]["model"]["ngram_size"] = (
-            size
-        )
+        size, fit = max(fits.items(), key=lambda item: item[1].score)
+        make.ngrams.attrs["ngram_size"] = size
+        nlp.config["components"][name]["model"]["ngram_size"] = size
         weights = fit.weights.ravel()
     else:
         fit = solver.on_vectors(numpy.concatenate(train.features), numpy.concatenate(dev.features))
@@ -201,10 +213,8 @@ def _fit(nlp: Language, make: Any, train: _Set, dev: _Set, seed: int) -> dict[st
         make.layer.set_param(
             key, make.layer.ops.asarray(numpy.ascontiguousarray(values, "float32"))
         )
-    examples, confidence = (
-        list(_examples(nlp, fit.dev_probabilities, dev.labels)),
-        Confidence(nlp, False),
-    )
+    examples = list(_examples(nlp, fit.dev_probabilities, dev.labels))
+    confidence = Confidence(nlp, False)
     doc_scores = [DocScores() for _ in examples]
     for example, scored in zip(examples, doc_scores, strict=True):
         confidence.finish(example.x, scored)
@@ -220,17 +230,19 @@ def _examples(nlp: Language, predicted: numpy.ndarray, gold: numpy.ndarray) -> I
     for rows in zip(predicted.tolist(), gold.tolist(), strict=True):
         docs = Doc(nlp.vocab), Doc(nlp.vocab)
         for doc, row in zip(docs, rows, strict=True):
+            # Only NaN, which stands for a category that is not annotated, differs from itself.
             doc.cats = {
                 name: value for name, value in zip(names, row, strict=True) if value == value
             }
         yield Example(*docs)
 
 
-def _save(nlp: Language, found: dict[str, Any], work: Assignment) -> None:
-    """As a training of one step, which has ended."""
-    settings, state = training_settings(nlp), work.state
-    found = orjson.loads(orjson.dumps(found, option=orjson.OPT_SERIALIZE_NUMPY))
-    scores = {name: value for name, value in found.items() if value is not None}
+def _save(nlp: Language, dev_scores: dict[str, Any], work: Assignment) -> None:
+    """Save the model and its scores, as a training of one step that has ended."""
+    settings = training_settings(nlp)
+    state = work.state
+    plain = orjson.loads(orjson.dumps(dev_scores, option=orjson.OPT_SERIALIZE_NUMPY))
+    scores = {name: value for name, value in plain.items() if value is not None}
     score = weighted_score(scores, settings["score_weights"])
     update_meta(
         settings, nlp, {"other_scores": scores, "losses": dict.fromkeys(nlp.pipe_names, 0.0)}
@@ -246,6 +258,7 @@ def _save(nlp: Language, found: dict[str, Any], work: Assignment) -> None:
     state.record(
         {"score": score, "scores": scores, "performance": nlp.meta["performance"], "model": model}
     )
-    state.step, state.finished = 1, True
+    state.step = 1
+    state.finished = True
     state.checkpoint = checkpoint_name(1, work.tag, is_final=True)
     (work.folder / f"{state.checkpoint}.json").write_json(asdict(state))

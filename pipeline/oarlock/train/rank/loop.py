@@ -42,7 +42,8 @@ def train(
     Without a `collective`, this process takes all the shares. Rank 0 has a `link` to the
     evaluators, if there are any.
     """
-    collective, rank = collective or SharedCollective(Connections.alone()), rank or Rank()
+    collective = collective or SharedCollective(Connections.alone())
+    rank = rank or Rank()
     work.code.load()
     device = Device.current().activate(work.blas)
     if work.solves:
@@ -63,6 +64,8 @@ def train(
 
 
 class Trainer:
+    """One rank's training loop: its steps, and the evaluations and checkpoints between them."""
+
     def __init__(
         self,
         work: Assignment,
@@ -93,7 +96,8 @@ class Trainer:
 
     def run(self) -> dict[str, Any]:
         """Train until the config says to end, or until any rank is asked to stop."""
-        state, activity = self._state, self._activity
+        state = self._state
+        activity = self._activity
         state.finished = False
         with self._saver, ExitStack() as stack, activity.doing("training"):
             self._logger = _Logger(self._replica, self._leads, stack)
@@ -111,21 +115,23 @@ class Trainer:
         return self._pace()
 
     def _pace(self) -> dict[str, Any]:
-        """Of this process's steps."""
+        """Return the steps that this process has taken, their words, and where the time went."""
         seconds = self._activity.seconds()
         seconds["training"] -= self._communicating
         seconds["communicating"] = self._communicating
         return {"steps": self._steps, "words": self._words, "seconds": seconds}
 
     def _is_over(self) -> bool:
-        """Waits for as many pending evaluations as it takes to know."""
-        state, limits = self._state, (self._settings["max_steps"], self._settings["patience"])
+        """Say whether the training is over, after as many pending evaluations as that takes."""
+        state = self._state
+        limits = self._settings["max_steps"], self._settings["patience"]
         while (over := state.is_over(state.step - 1, *limits)) and state.pending:
             self._settle(len(state.pending) - 1)
         return over
 
     def _step(self, epoch: int, batch: list[Any]) -> set[str]:
-        state, replica = self._state, self._replica
+        state = self._state
+        replica = self._replica
         self._activity.step = state.step
         raised = {"stop": self._rank.is_asked_to_stop()}
         replica.before_update(state.step, epoch)
@@ -141,13 +147,17 @@ class Trainer:
         self._health.note_gradients(state)
         replica.optimize()
         words = sum(map(len, batch))
-        state.step, state.epoch, state.words = state.step + 1, epoch, state.words + words
-        self._steps, self._words = self._steps + 1, self._words + words
+        state.step += 1
+        state.epoch = epoch
+        state.words += words
+        self._steps += 1
+        self._words += words
         self._activity.steps = self._expected_steps()
         return signals
 
     def _after_step(self, signals: set[str]) -> None:
-        state, step = self._state, self._state.step - 1
+        state = self._state
+        step = state.step - 1
         self._saver.check()
         evaluated = step % self._settings["eval_frequency"] == 0
         saved = evaluated or bool(signals & {"save", "stop"})
@@ -169,8 +179,10 @@ class Trainer:
             self._rank.send({"kind": "pace", **self._pace()})
 
     def _due(self, step: int) -> dict[str, Any]:
+        """Return the entry of `TrainingState.pending` for a step, and move the losses into it."""
         state = self._state
-        losses, state.losses = {**dict.fromkeys(self._replica.pipes, 0.0), **state.losses}, {}
+        losses = {**dict.fromkeys(self._replica.pipes, 0.0), **state.losses}
+        state.losses = {}
         facts = {name: getattr(state, name) for name in ("epoch", "words", "seconds")}
         checkpoint = self._saver.name_of(state)
         return {"step": step, "losses": losses, "checkpoint": checkpoint, **facts}
@@ -196,7 +208,8 @@ class Trainer:
             self._saver.amend(self._state)
 
     def _resume(self) -> None:
-        state, dev = self._state, self._dev
+        state = self._state
+        dev = self._dev
         had_pending = bool(state.pending)
         while dev and state.pending:
             due = state.pending[0]
@@ -215,8 +228,9 @@ class Trainer:
             checkpoints.restore(self._replica, self._work.folder / f"{name}.npz", to_train)
 
     def _expected_steps(self) -> int | None:
-        """The number of the last step. As in spaCy, they count from 0."""
-        state, settings = self._state, self._settings
+        """Return the likely number of the last step. As in spaCy, steps count from 0."""
+        state = self._state
+        settings = self._settings
         ends = [settings["max_steps"]] if settings["max_steps"] else []
         if settings["max_epochs"] > 0 and (corpus := self._work.corpora.get("train")):
             words = settings["max_epochs"] * corpus.tokens
@@ -236,7 +250,7 @@ class Trainer:
         self._counted_at = now
 
     def _checkpoint(self, ask: list[dict[str, Any]]) -> None:
-        """`ask` lists the evaluations to ask the evaluators for, once it is written."""
+        """Save a checkpoint. Once it is written, ask the evaluators for the entries in `ask`."""
         if self._leads:
             with self._activity.doing("saving a checkpoint"):
                 written = self._saver.save(self._replica, self._state)
@@ -259,7 +273,7 @@ class Trainer:
 
 
 class _Logger:
-    """The config's, on the one rank that `leads`."""
+    """The config's logger, which runs only on the rank that `leads`."""
 
     def __init__(self, replica: Replica, leads: bool, stack: ExitStack) -> None:
         nlp = replica.nlp

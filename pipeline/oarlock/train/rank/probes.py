@@ -20,18 +20,25 @@ TOKENS = 500
 
 
 def sample_of(examples: Iterable[Example]) -> list[Example]:
-    """A few of the first hundred. Long ones, which might not fit a GPU together, come last."""
+    """Return a few of the first hundred examples.
+
+    Long ones, which might not fit a GPU together, are taken last.
+    """
     sample: list[Example] = []
     for example in sorted(islice(examples, 100), key=lambda example: max(len(example), TOKENS)):
         sample.append(example)
-        if len(sample) >= (2 if len(example) > TOKENS else 4) and sum(map(len, sample)) > TOKENS:
+        fewest = 2 if len(example) > TOKENS else 4
+        if len(sample) >= fewest and sum(map(len, sample)) > TOKENS:
             break
     return sample
 
 
 @contextmanager
 def shaken(tensors: dict[str, Tensor]) -> Iterator[None]:
-    """Output layers start at zero, which would hide every layer beneath them."""
+    """Put noise in the tensors that are all zeros, for the length of the block.
+
+    Output layers start at zero, which would hide the gradient of every layer beneath them.
+    """
     zeros = [tensor.weights for tensor in tensors.values() if not tensor.weights.any()]
     noise = numpy.random.default_rng(0)
     for weights in zeros:
@@ -46,8 +53,8 @@ def shaken(tensors: dict[str, Tensor]) -> Iterator[None]:
 def gradients_of(
     parts: list[list[Example]], tensors: dict[str, Tensor], parsers: Iterable[Any], updater: Updater
 ) -> dict[str, Any]:
-    """Summed over the parts, for the tensors that get one."""
-    found: dict[str, Any] = {}
+    """Return the gradient of each tensor that gets one, summed over the parts."""
+    sums: dict[str, Any] = {}
     unseen = [(unseen_classes(parser), set(unseen_classes(parser))) for parser in parsers]
     for part in parts:
         try:
@@ -57,14 +64,17 @@ def gradients_of(
                 classes.update(before)
             for name, tensor in tensors.items():
                 if (gradient := tensor.gradient()) is not None:
-                    found[name] = found.get(name, 0) + gradient
+                    sums[name] = sums.get(name, 0) + gradient
                     tensor.clear_gradient()
-    return found
+    return sums
 
 
 @contextmanager
 def comparable_parsers(target: Target, parsers: Iterable[Any]) -> Iterator[None]:
-    """Corrected if no accelerator has taken them over, and without their fixed dropout."""
+    """Turn off the parsers' fixed dropout, for the length of the block.
+
+    The parsers that no accelerator has taken over are corrected for that time too.
+    """
     assert target.training
     undo = undoing(target)
     for parser in target.training.parsers.values():

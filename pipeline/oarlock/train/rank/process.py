@@ -22,6 +22,7 @@ LAST_RESORT_SECONDS = 7 * 86400.0
 
 
 def main(parent: Parent) -> None:
+    """Run a rank or an evaluator in this process, as its parent assigns."""
     rank = SupervisedRank(parent)
     rank.run(partial(_work, rank), partial(_explain, rank))
 
@@ -44,14 +45,17 @@ def _work(rank: SupervisedRank, work: Assignment) -> dict[str, Any]:
     def join(which: int, ranks: Sequence[int]) -> Connections:
         return rank.join(which, ranks, work.generation, work.secret, LAST_RESORT_SECONDS)
 
-    trains, link = rank.number < work.ranks, None
+    trains = rank.number < work.ranks
+    link = None
     with rank.activity.doing("waiting for the other ranks", manner="waits"):
         everyone = range(work.ranks + work.evaluators)
         peers = join(PEERS, everyone[: work.ranks] if trains else everyone[work.ranks :])
         if work.evaluators and peers.rank == 0:
             link = TcpCollective(join(LINK, [0, work.ranks]))
         chosen = (work.blas or faster_blas()).encode()
-        blas = TcpCollective(peers).broadcast(link.broadcast(chosen) if link else chosen).decode()
+        if link:
+            chosen = link.broadcast(chosen)
+        blas = TcpCollective(peers).broadcast(chosen).decode()
     device.activate(blas)
     if trains:
         return loop.train(replace(work, blas=blas), device.collective(peers), rank, link)
@@ -60,14 +64,16 @@ def _work(rank: SupervisedRank, work: Assignment) -> dict[str, Any]:
 
 
 def _explain(rank: SupervisedRank, work: Assignment, error: Exception) -> str:
-    activity, message = rank.activity, describe(error)
+    activity = rank.activity
+    message = describe(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return (
             f"The disk was full while {activity.name} in {work.folder}. "
             "The last checkpoint is whole. Free some space and run the same command."
         )
     message = str(machine_fault(error) or message)
-    place, line = traceback.extract_tb(error.__traceback__)[-1], work.code.line_of(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    line = work.code.line_of(error)
     where = f"{work.code.path}, line {line}" if line else f"{place.filename}, line {place.lineno}"
     step = "" if activity.step is None else f" at step {activity.step}"
     return f"Rank {rank.number} failed{step} while {activity.name} ({where}): {message}"

@@ -43,11 +43,16 @@ _READER = "oarlock.ThisRank.v1"
 def set_up(
     work: Assignment, collective: Collective, activity: Activity, trains: bool = True
 ) -> Replica:
-    """Unless it `trains`, the pipeline is only there to take the weights of checkpoints."""
-    config, device = parse_config(work.config), Device.current()
+    """Return an initialised replica with its data. All members of the collective call this.
+
+    Unless it `trains`, the pipeline is only there to take the weights of checkpoints.
+    """
+    config = parse_config(work.config)
+    device = Device.current()
     config["training"]["seed"] = work.seed
     accelerators = [] if work.options.no_accel else device.accelerators()
-    name = hashlib.sha256(work.secret + bytes([trains])).hexdigest()[:24]
+    role = b"\x01" if trains else b"\x00"
+    name = hashlib.sha256(work.secret + role).hexdigest()[:24]
     with activity.doing("reading the corpus"), blamed_on("The config"):
         kind = AlignedExample if ALIGNMENT in accelerators else Example
         examples = _train_examples(config, work, name, kind, collective, activity.tick)
@@ -75,18 +80,16 @@ def set_up(
 def _for_labels(
     config: Config, examples: Examples, work: Assignment
 ) -> tuple[Config, Callable[[Language], Iterable[Example]]]:
-    """A config and a few examples that initialise the pipeline as all the examples would."""
+    """Return a config and a few examples that initialise the pipeline as all examples would."""
     if not (isinstance(examples, TableExamples) and examples.is_one_to_one):
         return config, examples.scan
-    is_whole = config.interpolate()["training"]["max_epochs"] >= 0 and not corpus_block(
-        config, "train"
-    ).get("limit")
-    is_plain = config["nlp"].get("tokenizer", {}).get("@tokenizers", "spacy.").startswith("spacy.")
-    numbers = (
-        labels.first_uses(config, work.corpora["train"], examples.rows)
-        if is_whole and is_plain
-        else None
-    )
+    is_streamed = config.interpolate()["training"]["max_epochs"] < 0
+    if is_streamed or corpus_block(config, "train").get("limit"):
+        return config, examples.scan
+    tokenizer = config["nlp"].get("tokenizer", {}).get("@tokenizers", "spacy.")
+    if not tokenizer.startswith("spacy."):
+        return config, examples.scan
+    numbers = labels.first_uses(config, work.corpora["train"], examples.rows)
     if numbers is None:
         return config, examples.scan
     # spaCy infers shapes from the first ten.
@@ -95,8 +98,13 @@ def _for_labels(
 
 
 def _count_left_out(replica: Replica, work: Assignment) -> None:
-    """Ahead of the training, which may end before an epoch does."""
-    nlp, corpus, epochs = replica.nlp, work.corpora.get("train"), replica.settings["max_epochs"]
+    """Warn of examples that the batcher or the reader leaves out.
+
+    They are counted ahead of the training, which may end before an epoch does.
+    """
+    nlp = replica.nlp
+    corpus = work.corpora.get("train")
+    epochs = replica.settings["max_epochs"]
     if replica.left_out.is_expected and (corpus or epochs >= 0):
         epoch = partial(copy(replica.examples).epoch, nlp, shuffle=epochs >= 0)
         for _ in batches(epoch, training_settings(nlp)["batcher"], 1, work.seed, replica.left_out):
@@ -119,6 +127,7 @@ def _count_left_out(replica: Replica, work: Assignment) -> None:
 def reader_of(
     config: Config, role: str, work: Assignment
 ) -> Callable[[Language], Iterable[Example]]:
+    """Return the reader of a role's examples: its corpus, or else the config's own reader."""
     block = corpus_block(config, role)
     if role not in work.corpora:
         return _own_reader(config, role, work.own)
@@ -180,7 +189,10 @@ def _train_examples(
 def initialised(
     config: Config, scan: Callable[[Language], Iterable[Example]], device: Device
 ) -> Language:
-    """spaCy's own initialisation on our examples. The model's config keeps no trace of that."""
+    """Return the pipeline as spaCy initialises it, but on the examples that `scan` gives.
+
+    The model's config keeps no trace of that reader.
+    """
     util.registry.readers.register(_READER, func=lambda: scan)
     ours = config.copy()
     ours["corpora"]["oarlock"] = {"@readers": _READER}

@@ -23,9 +23,11 @@ NEVER = -30.0
 
 @dataclass(frozen=True)
 class Fit:
+    """A classifier that was fitted at one value of C, and how it does on the dev set."""
+
     strength: float
     score: float
-    """On the dev set: the right class's geometric mean probability, or else macro AUC.
+    """The right class's geometric mean probability on the dev set, or else macro AUC there.
 
     F would choose among near equals by chance.
     """
@@ -38,22 +40,33 @@ class Fit:
 
 
 def stacked(blocks: list[Any]) -> Any:
+    """Return the rows of some sparse matrices as one matrix."""
     return sparse.vstack(blocks, "csr")
 
 
 class Solver:
+    """An SVM or a logistic regression for given training and dev labels."""
+
     def __init__(
         self, name: str, exclusive: bool, train: numpy.ndarray, dev: numpy.ndarray, seed: int
     ) -> None:
         """The labels have a row for each document: 1, 0, or NaN where one is not annotated."""
-        self._name, self._exclusive, self._seed = name, exclusive, seed % 2**32
-        self._train, self._dev = train, dev
+        self._name = name
+        self._exclusive = exclusive
+        self._seed = seed % 2**32
+        self._train = train
+        self._dev = dev
         self._learnable = (dev >= 0.5) & (train >= 0.5).any(axis=0)
         if exclusive and (train >= 0.5).any(axis=0).sum() < 2:
             raise InputError("The training data has examples of only one class. Add another's.")
 
     def on_bags(self, sets: list[Any], only: list[float]) -> Fit:
-        """spaCy counts words as they are written, so each text is also learnt in lower case."""
+        """Return the best fit to counts of n-grams. `only` replaces the usual values of C.
+
+        `sets` has the counts of the training texts as written, of the same in lower case, and of
+        the dev texts. spaCy counts words as they are written, so each text is also learnt in lower
+        case.
+        """
         written, lower, dev = sets
         differs = numpy.flatnonzero((written != lower).getnnz(axis=1))
         rows = numpy.concatenate([numpy.arange(written.shape[0]), differs])
@@ -74,6 +87,7 @@ class Solver:
         return replace(fit, weights=weights)
 
     def on_vectors(self, train: numpy.ndarray, dev: numpy.ndarray) -> Fit:
+        """Return the best fit to a vector for each text. Its weights apply to unscaled vectors."""
         mean = train.mean(axis=0)
         scale = 1 / max(numpy.linalg.norm(train - mean, axis=1).mean(), 1e-9)
         rows = numpy.arange(len(train))
@@ -84,30 +98,37 @@ class Solver:
     def _best(
         self, features: Any, rows: numpy.ndarray, dev: Any, bias: bool, only: list[float]
     ) -> Fit:
-        """Row n of the features is of document `rows[n]`. Of equal scores, the first is taken."""
-        shares, fits = 1 / numpy.bincount(rows)[rows], list[Fit]()
+        """Try values of C until the dev score falls, and return the best fit, calibrated.
+
+        Row n of the features is of document `rows[n]`. Of equal scores, the first is taken.
+        """
+        row_weights = 1 / numpy.bincount(rows)[rows]
+        fits: list[Fit] = []
         for strength in only or STRENGTHS[self._name]:
-            weights, offsets = self._solve(features, self._train[rows], shares, strength, bias)
+            weights, offsets = self._solve(features, self._train[rows], row_weights, strength, bias)
             margins = dev @ weights.T + offsets
             fits.append(Fit(strength, self._score(margins), weights, offsets, margins))
             if len(fits) > 1 and fits[-1].score < fits[-2].score:
                 break
         best = max(fits, key=lambda fit: fit.score)
-        heat = self._temperature(best.dev_probabilities)
-        margins = best.dev_probabilities / heat
+        temperature = self._temperature(best.dev_probabilities)
+        margins = best.dev_probabilities / temperature
         probabilities = softmax(margins, axis=1) if self._exclusive else expit(margins)
-        return Fit(best.strength, best.score, best.weights / heat, best.bias / heat, probabilities)
+        weights = best.weights / temperature
+        offsets = best.bias / temperature
+        return Fit(best.strength, best.score, weights, offsets, probabilities)
 
     def _solve(
         self,
         features: Any,
         labels: numpy.ndarray,
-        shares: numpy.ndarray,
+        row_weights: numpy.ndarray,
         strength: float,
         bias: bool,
     ) -> tuple[numpy.ndarray, numpy.ndarray]:
         weights = numpy.zeros((labels.shape[1], features.shape[1]), "float32")
-        offsets, applies = numpy.full(labels.shape[1], NEVER), labels >= 0.5
+        offsets = numpy.full(labels.shape[1], NEVER)
+        applies = labels >= 0.5
 
         def fitted(known: Any, targets: numpy.ndarray) -> Any:
             settings = {"C": strength, "fit_intercept": bias, "random_state": self._seed}
@@ -119,7 +140,7 @@ class Solver:
                     **settings, solver="liblinear" if is_binary else "lbfgs", max_iter=300
                 )
             with warnings.catch_warnings(action="ignore"):  # The dev set shows how far it has got.
-                return model.fit(features[known], targets[known], shares[known])
+                return model.fit(features[known], targets[known], row_weights[known])
 
         if self._exclusive:
             model = fitted(applies.any(axis=1), applies.argmax(axis=1))
@@ -134,7 +155,8 @@ class Solver:
                 offsets[label] = -NEVER
             elif applies[:, label].any():
                 model = fitted(known, applies[:, label])
-                weights[label], offsets[label] = model.coef_[0], numpy.ravel(model.intercept_)[0]
+                weights[label] = model.coef_[0]
+                offsets[label] = numpy.ravel(model.intercept_)[0]
         return weights, offsets
 
     def _score(self, margins: numpy.ndarray) -> float:
@@ -149,7 +171,10 @@ class Solver:
         return float(numpy.mean(areas or [0]))
 
     def _temperature(self, margins: numpy.ndarray) -> float:
-        """An SVM's margins are no probabilities. Dividing them changes no prediction."""
+        """Return the divisor of the margins at which their softmax fits the dev set best.
+
+        An SVM's margins are not probabilities. Dividing them changes no prediction.
+        """
         if not self._exclusive or not self._learnable.any():
             return 1.0
 

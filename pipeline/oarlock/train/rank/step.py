@@ -39,6 +39,8 @@ STREAM_SAMPLE = 100
 
 
 class Replica:
+    """One rank's copy of the pipeline, with its optimizer and its stream of batches."""
+
     def __init__(
         self,
         nlp: Language,
@@ -48,13 +50,14 @@ class Replica:
         collective: Collective,
         labelled: Callable[[Language], Iterable[Example]],
     ) -> None:
-        """`nlp` is initialised, on `labelled`. It is corrected and accelerated here."""
+        """Correct and accelerate `nlp`, which has been initialised on the `labelled` examples."""
         self.nlp = nlp
         self.examples = examples
         self.device = device
         self.settings = settings = training_settings(nlp)
         self.optimizer = settings["optimizer"]
-        frozen, epochs = settings["frozen_components"], settings["max_epochs"]
+        frozen = settings["frozen_components"]
+        epochs = settings["max_epochs"]
         self.parsers = corrections.parsers_of(nlp, frozen)
         endless = epochs < 0 and "train" not in work.corpora
         corrections.add_labels(
@@ -75,13 +78,14 @@ class Replica:
         )
         self.predictor = Predictor(self._target, device)
         self.predictor.accelerate(work.options, self._probe, collective.allgather)
-        self.detached, self.saved_later = parts.detached, parts.saved_later
+        self.detached = parts.detached
+        self.saved_later = parts.saved_later
         self._stepper = parts.stepper
         for parser in parts.parsers.values():
             corrections.correct_parser(parser)
 
         self.losses: Counter[str] = Counter()
-        """Of this rank's shares, since they were last gathered."""
+        """The losses of this rank's shares since they were last gathered."""
         self.left_out = LeftOut(nlp.config.interpolate()["training"]["batcher"])
         epoch = partial(examples.epoch, nlp, shuffle=epochs >= 0)
         self.batches = batches(epoch, settings["batcher"], epochs, work.seed, self.left_out)
@@ -96,7 +100,10 @@ class Replica:
         self._running: MicroBatch | None = None
 
     def join(self, collective: Collective) -> None:
-        """For all ranks to call together, before their first step. An evaluator never does."""
+        """Set up the summing of gradients.
+
+        All ranks call this together, before their first step. An evaluator never does.
+        """
         self.gradients = Gradients(self.tensors, self.parsers, collective, self._shares)
         if self._stepper:
             self._stepper.start(collective)
@@ -104,6 +111,7 @@ class Replica:
             self.gradients.drain = self._stepper.drain if self._shares > 1 else None
 
     def before_update(self, step: int, epoch: int) -> None:
+        """Call the config's `before_update`, if it has one, with the same seeds on all ranks."""
         if callback := self.settings["before_update"]:
             seed_python(self._seed, "before update", step)
             self.device.seed(self._seed, step, 0)
@@ -144,6 +152,7 @@ class Replica:
         self._micro_batcher.note_step()
 
     def optimize(self) -> None:
+        """Update the weights with the summed gradients, and advance the schedules."""
         if self._stepper:
             self._stepper.step()
         else:
@@ -157,21 +166,22 @@ class Replica:
 
     @cached_property
     def sample(self) -> list[Example]:
+        """A few training examples, on which gradients are checked."""
         return probes.sample_of(self.examples.scan(self.nlp))
 
     def gradients_of(self, parts: list[list[Example]]) -> dict[str, Any]:
-        """Leaves the model as it was."""
+        """Return each tensor's gradient summed over the parts, and leave the model as it was."""
         return probes.gradients_of(parts, self.tensors, self.parsers.values(), self.updater)
 
     def _probe(self) -> dict[str, Any]:
         parsers = self.parsers.values()
         with probes.shaken(self.tensors), probes.comparable_parsers(self._target, parsers):
-            found = self.gradients_of([self.sample])
-            gradients = {f"the gradient of {name}": values for name, values in found.items()}
+            by_tensor = self.gradients_of([self.sample])
+            gradients = {f"the gradient of {name}": values for name, values in by_tensor.items()}
             return {**gradients, **self.predictor.probe([example.x for example in self.sample])}
 
     def _fits(self, share: int, step: int, update: Callable, mine: Any, sub_batches: Any) -> bool:
-        """Backprop a share. False, with nothing kept, if the device runs out of memory."""
+        """Backprop a share. Return False, with nothing kept, if the device runs out of memory."""
         self.device.seed(self._seed, step, share + 1)
         losses: Counter[str] = Counter()
         parts = self._micro_batcher.parts(mine, sub_batches)
