@@ -16,6 +16,8 @@ LONGEST = 8
 
 @dataclass
 class Usage:
+    """How often one phrase has each label, or `NO_LABEL`, in a corpus."""
+
     text: str
     counts: Counter[str] = field(default_factory=Counter)
     places: dict[str, tuple[str, int]] = field(default_factory=dict)
@@ -23,10 +25,13 @@ class Usage:
 
     @property
     def exceptions(self) -> int:
+        """The number of occurrences that do not have the phrase's commonest label."""
         return self.counts.total() - max(self.counts.values(), default=0)
 
 
 class Phrases:
+    """The `Usage` of each phrase that is labelled as an entity or a span anywhere in a corpus."""
+
     def __init__(self, corpus: Corpus) -> None:
         self._usages: dict[str, Usage] = {}
         if not corpus.manifest["annotated"].keys() & {"ents", "spans"}:
@@ -41,10 +46,14 @@ class Phrases:
                     shown.done += 1
 
     def _unlabelled(self, row: Row) -> Iterator[tuple[str, str]]:
-        """Not inside another span, and not where annotation is missing."""
+        """Yield the known phrases that occur in a row without a label.
+
+        Occurrences inside another span, or where annotation is missing, do not count.
+        """
         if not (row.get("ents") or row.get("spans")):
             return
-        (starts, ends), marks = offsets(row), span_marks(marks_of(row))
+        starts, ends = offsets(row)
+        marks = span_marks(marks_of(row))
         covered = {at for mark in marks for at in range(mark.start, mark.end)}
         tags = row.get("ents") or ["O"] * len(starts)
         words = list(map(phrase_of, row["words"]))
@@ -53,21 +62,30 @@ class Phrases:
             for last in range(first, min(first + LONGEST, len(words))):
                 if tags[last] != "O" or starts[last] in covered or not words[last]:
                     break
-                if (phrase := phrase + words[last]) in self._usages:
+                phrase += words[last]
+                if phrase in self._usages:
                     text = row["text"][starts[first] : ends[last]]
                     # "US" is not "us".
-                    if text.islower() <= (not self._usages[phrase].text.isupper()):
+                    if not (text.islower() and self._usages[phrase].text.isupper()):
                         yield text, NO_LABEL
 
     def support(self, text: str, given: str, suggested: str) -> float:
-        """The share of a phrase's other occurrences with the suggested label; half if none."""
+        """Return the share of a phrase's other occurrences that have the suggested label.
+
+        The share is smoothed, and is a half if there are no others.
+        """
         counts = self._usages.get(phrase_of(text), Usage(text)).counts - Counter([given])
         return (counts[suggested] + 0.5) / (counts.total() + 1)
 
     def inconsistent(self) -> list[Usage]:
-        """First those whose exceptions stand out most."""
+        """Return the phrases with several labels, first those whose exceptions stand out most."""
         mixed = (usage for usage in self._usages.values() if usage.exceptions)
-        return sorted(mixed, key=lambda one: (-one.counts.total() + 2 * one.exceptions, one.text))
+
+        def order(usage: Usage) -> tuple[int, str]:
+            commonest = usage.counts.total() - usage.exceptions
+            return usage.exceptions - commonest, usage.text
+
+        return sorted(mixed, key=order)
 
 
 def _labelled(row: Row) -> Iterator[tuple[str, str]]:

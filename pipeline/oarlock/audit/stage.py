@@ -65,7 +65,10 @@ _PREDICTING = Pass(
 def audit(options: spec.Audit, cluster: Cluster) -> AuditResult:
     """Train a model for each fold, and list the labels that it disagrees with."""
     root = Location.of(options.output)
-    review = options.to and OutputFile(root / f"review{TOOLS[options.to][1][0]}", options.to)
+    review = None
+    if options.to:
+        _, suffixes = TOOLS[options.to]
+        review = OutputFile(root / f"review{suffixes[0]}", options.to)
     _check_output(root, options)
     with log.phase("Checking the job"):
         source = _source_of(options, FolderLayout(root / "folds"))
@@ -85,14 +88,16 @@ def audit(options: spec.Audit, cluster: Cluster) -> AuditResult:
         phrases = Phrases(corpus)
         leaks = _leaks(corpora["test"], corpus) if options.test else []
         disagreements = _cross_validate(source, corpus, options.folds, phrases, cluster)
-        suspects, kinds, mixed = disagreements.ranked(), disagreements.kinds, phrases.inconsistent()
+        suspects = disagreements.ranked()
+        kinds = disagreements.kinds
+        mixed = phrases.inconsistent()
         _write(
             root / SUSPECTS, "file line text given suggested score kind id", map(_row_of, suspects)
         )
         usages = (
-            (one.text, label, count, *one.places[label])
-            for one in mixed
-            for label, count in one.counts.most_common()
+            (usage.text, label, count, *usage.places[label])
+            for usage in mixed
+            for label, count in usage.counts.most_common()
         )
         _write(root / PHRASES, "phrase label count file line", usages)
         _write(root / LEAKS, "file line text twin_file twin_line twin_text similarity", leaks)
@@ -106,15 +111,16 @@ def audit(options: spec.Audit, cluster: Cluster) -> AuditResult:
             folds=options.folds,
             kinds=kinds,
             suspects=[
-                (one, highlighted(one.row["text"], one.outcome)) for one in suspects[:MOST_SHOWN]
+                (suspect, highlighted(suspect.row["text"], suspect.outcome))
+                for suspect in suspects[:MOST_SHOWN]
             ],
             phrases=mixed,
             leaks=leaks,
         )
-    found = [log.plural(kinds.total(), "suspect"), log.plural(len(mixed), "inconsistent phrase")]
+    totals = [log.plural(kinds.total(), "suspect"), log.plural(len(mixed), "inconsistent phrase")]
     if options.test:
-        found.append(f"{log.plural(len(leaks), 'test text')} with a near duplicate")
-    log.info(f"In {log.plural(corpus.docs, 'document')}: {', '.join(found)}.")
+        totals.append(f"{log.plural(len(leaks), 'test text')} with a near duplicate")
+    log.info(f"In {log.plural(corpus.docs, 'document')}: {', '.join(totals)}.")
     if kinds.total() > len(suspects):
         log.info(f"  {SUSPECTS} has the first {len(suspects):,}.")
     return AuditResult(str(root), corpus.docs, kinds.total(), len(mixed), len(leaks))
@@ -132,7 +138,7 @@ def _check_output(root: Location, options: spec.Audit) -> None:
 
 def _source_of(options: spec.Audit, layout: FolderLayout) -> RecipeSource:
     train, test = (
-        [Location.of(one).url for one in spec.as_list(files or [])]
+        [Location.of(file).url for file in spec.as_list(files or [])]
         for files in (options.data, options.test)
     )
     data = spec.Data(**vars(options.part(spec.Annotations)), train=train, test=test or None)
@@ -164,10 +170,11 @@ def _cross_validate(
         ]
         materials = map(planner.material_of, trials)
         work = [
-            HeldOut(number, one.corpora["dev"], one.recipe.trains_only_bags).blocks
-            for number, one in enumerate(materials)
+            HeldOut(number, material.corpora["dev"], material.recipe.trains_only_bags).blocks
+            for number, material in enumerate(materials)
         ]
-        known_phrases, tree = graph.put("phrases", phrases), Tree(graph, "merge", merged)
+        known_phrases = graph.put("phrases", phrases)
+        tree = Tree(graph, "merge", merged)
 
         def weigh(node: Node) -> None:
             tree.add(graph.call("weigh", weighed, known_phrases, node))
@@ -186,31 +193,35 @@ def _cross_validate(
 def _settings(source: RecipeSource, default: Config) -> Settings:
     if source.given or source.start.encoder or "solver" in default["oarlock"]:
         return {}
-    return {key: one for key, one in QUICK.items() if key not in (source.options.overrides or ())}
+    overridden = source.options.overrides or ()
+    return {key: value for key, value in QUICK.items() if key not in overridden}
 
 
 def _leaks(test: Corpus, train: Corpus) -> list[tuple[Any, ...]]:
-    pairs, columns = find_near_duplicates(test, train), ["file", "line", "text"]
+    """Return a row for each test text with a near duplicate in training, the closest first."""
+    pairs = find_near_duplicates(test, train)
+    columns = ["file", "line", "text"]
     order = (-pairs.similarities).argsort(kind="stable")
     sides = test.take(pairs.positions[order], columns), train.take(pairs.others[order], columns)
     cells = [column.to_pylist() for side in sides for column in side.columns]
     return list(zip(*cells, pairs.similarities[order].round(2).tolist(), strict=True))
 
 
-def _row_of(one: Suspect) -> tuple[Any, ...]:
-    place = one.row["file"], one.row["line"], one.row["text"]
-    return *place, one.given, one.suggested, round(one.score, 6), one.kind, one.row.get("id")
+def _row_of(suspect: Suspect) -> tuple[Any, ...]:
+    row = suspect.row
+    finding = suspect.given, suspect.suggested, round(suspect.score, 6), suspect.kind
+    return row["file"], row["line"], row["text"], *finding, row.get("id")
 
 
-def _for_review(one: Suspect) -> dict[str, Any]:
+def _for_review(suspect: Suspect) -> dict[str, Any]:
     """Return the record with its own labels, and with the model's view among its columns."""
     said = {
-        "kind": one.kind,
-        "suggested": one.suggested,
-        "file": one.row["file"],
-        "line": one.row["line"],
+        "kind": suspect.kind,
+        "suggested": suspect.suggested,
+        "file": suspect.row["file"],
+        "line": suspect.row["line"],
     }
-    return {**one.row, "meta": orjson.dumps(beside({"meta": said}, columns_of(one.row)))}
+    return {**suspect.row, "meta": orjson.dumps(beside({"meta": said}, columns_of(suspect.row)))}
 
 
 def _write(file: Location, header: str, rows: Iterable[Iterable[Any]]) -> None:

@@ -30,7 +30,7 @@ BLOCK_DOCS = 250
 RIVALS = 8
 MOST_SUSPECTS = 20_000
 UNSURE = 0.5
-"""Stands for a model's confidence that a labelled span is none. Only other records can tell."""
+"""This stands for a model's confidence that a labelled span is none. Only other records tell."""
 _KINDS = {
     mistakes.SPURIOUS: "missed entity",
     mistakes.MISSED: "doubtful entity",
@@ -48,7 +48,7 @@ class Suspect:
     """Its gold is what the record gives, and its prediction what the model suggests."""
     score: float
     rivals: tuple[tuple[str, float], ...] = ()
-    """For one class of several: the likeliest others, with their probabilities."""
+    """The likeliest other classes with their probabilities, if classes are exclusive."""
 
     @property
     def kind(self) -> str:
@@ -69,15 +69,18 @@ class Suspect:
         return f"{label}: {self.row['text'][slice(*place)]}" if place else label
 
     def weighed(self, phrases: Phrases) -> "Suspect":
-        """Return it with a span's score as the mean of the model's and the other records'."""
-        one = self.outcome
-        if not (place := one.predicted_range or one.gold_range):
+        """Return the suspect with a span's score weighed by the phrase's other occurrences.
+
+        The new score is the geometric mean of the model's confidence and their support.
+        """
+        outcome = self.outcome
+        if not (place := outcome.predicted_range or outcome.gold_range):
             return self
-        given = one.gold if place == one.gold_range else NO_LABEL
-        support = phrases.support(self.row["text"][slice(*place)], given, one.predicted)
-        if one.kind == mistakes.WRONG_BOUNDARY and one.gold_range:
-            text = self.row["text"][slice(*one.gold_range)]
-            support *= 1 - phrases.support(text, one.gold, one.gold)
+        given = outcome.gold if place == outcome.gold_range else NO_LABEL
+        support = phrases.support(self.row["text"][slice(*place)], given, outcome.predicted)
+        if outcome.kind == mistakes.WRONG_BOUNDARY and outcome.gold_range:
+            text = self.row["text"][slice(*outcome.gold_range)]
+            support *= 1 - phrases.support(text, outcome.gold, outcome.gold)
         return replace(self, score=(self.score * support) ** 0.5)
 
 
@@ -103,12 +106,12 @@ class Disagreements:
         usual = [self._usual_confusion(suspect) for suspect in self.suspects]
         mean = sum(usual) / max(len(usual), 1)
         discounted = []
-        for suspect, own in zip(self.suspects, usual, strict=True):
+        for suspect, confusion in zip(self.suspects, usual, strict=True):
             if suspect.rivals:
-                score = suspect.score / (suspect.score + (1 - suspect.score) * own / mean)
+                score = suspect.score / (suspect.score + (1 - suspect.score) * confusion / mean)
                 suspect = replace(suspect, score=score)
             discounted.append(suspect)
-        return sorted(discounted, key=lambda one: -one.score)
+        return sorted(discounted, key=lambda suspect: -suspect.score)
 
     def _usual_confusion(self, suspect: Suspect) -> float:
         given = suspect.outcome.gold
@@ -124,10 +127,12 @@ def weighed(phrases: Phrases, *found: Candidates) -> Disagreements:
     """Weigh each record's disagreements by the other records, and keep its firmest."""
     parts = []
     for records, confusions in found:
-        firmest = [
-            max((one.weighed(phrases) for one in own), key=lambda one: one.score) for own in records
-        ]
-        parts.append(Disagreements(firmest, Counter(one.kind for one in firmest), confusions))
+        firmest = []
+        for suspects in records:
+            candidates = (suspect.weighed(phrases) for suspect in suspects)
+            firmest.append(max(candidates, key=lambda suspect: suspect.score))
+        kinds = Counter(suspect.kind for suspect in firmest)
+        parts.append(Disagreements(firmest, kinds, confusions))
     return merged(*parts)
 
 
@@ -139,11 +144,13 @@ def merged(*parts: Disagreements) -> Disagreements:
         total.kinds += part.kinds
         for pair, probability in part.confusions.items():
             total.confusions[pair] += probability
-    total.suspects.sort(
-        key=lambda one: (-one.score, one.row["file"], one.row["line"], one.row["text"])
-    )
+    total.suspects.sort(key=_firmest_first)
     del total.suspects[MOST_SUSPECTS:]
     return total
+
+
+def _firmest_first(suspect: Suspect) -> tuple[float, str, int, str]:
+    return -suspect.score, suspect.row["file"], suspect.row["line"], suspect.row["text"]
 
 
 FoldModel = tuple[int | None, ModelSpec]
@@ -167,7 +174,7 @@ class HeldOut:
 
     @property
     def blocks(self) -> Chunk:
-        """All of its work."""
+        """The chunk that covers all of its records, counted in blocks."""
         return Chunk(self, 0, math.ceil(self.corpus.docs / BLOCK_DOCS))
 
     def __str__(self) -> str:
@@ -181,9 +188,11 @@ class SuspectTask:
     isolation: str
 
     def prepare(self) -> None:
+        """Import spaCy, so that its time counts as start-up. The models come with partitions."""
         import spacy  # noqa: F401
 
     def run(self, partition: Partition, *models: FoldModel) -> Candidates:
+        """Predict the partition's records, and return the disagreements with their labels."""
         records: list[list[Suspect]] = []
         confusions = defaultdict[frozenset[str], float](float)
         columns = [*DOC_COLUMNS, "id", "meta", "file", "line"]
@@ -196,6 +205,7 @@ class SuspectTask:
         return records, confusions
 
     def give_up(self, chunk: Chunk, cause: str, *_: FoldModel) -> None:
+        """Fail, and name the fold's corpus on which the process died."""
         raise OarlockError(
             f"The model's process {cause}, twice, on {chunk.item}. Split long documents with "
             "--max-tokens."
@@ -208,25 +218,29 @@ def _compare(
     """Yield each record's disagreements, and add to `confusions`."""
     from oarlock.corpus.docs import blank_of, to_doc
 
-    nlp, typical_length = predictor.nlp, held_out.corpus.tokens / held_out.corpus.docs
+    nlp = predictor.nlp
+    typical_length = held_out.corpus.tokens / held_out.corpus.docs
     docs, doc_scores = predictor.predict_with_scores([blank_of(nlp, row) for row in rows])
     for row, doc, scored in zip(rows, docs, doc_scores, strict=True):
         example = predictor.example(doc, to_doc(nlp.vocab, row))
-        own = [Suspect(row, *one) for one in _spans(example, scored.marks)]
+        suspects = [
+            Suspect(row, outcome, score) for outcome, score in _spans(example, scored.marks)
+        ]
         if not predictor.confidence.is_exclusive:
-            own += (Suspect(row, *one) for one in _labels(example))
+            suspects += (Suspect(row, outcome, score) for outcome, score in _labels(example))
         elif any(example.y.cats.values()):
             # A bag of words grows surer with the length of a text, whatever it says.
             temperature = (len(doc) / typical_length) ** 0.5 if held_out.is_bag else 1
-            own += _class(row, example, temperature, confusions)
-        yield own
+            suspects += _class(row, example, temperature, confusions)
+        yield suspects
 
 
 def _spans(example: "Example", marks: list[Mark]) -> Iterator[tuple[Outcome, float]]:
     scores: dict[object, float | None] = {mark[1:4]: mark.score for mark in span_marks(marks)}
-    for one in mistakes.span_outcomes(example):
-        if one.kind:
-            yield one, scores.get((*(one.predicted_range or ()), one.predicted)) or UNSURE
+    for outcome in mistakes.span_outcomes(example):
+        if outcome.kind:
+            key = (*(outcome.predicted_range or ()), outcome.predicted)
+            yield outcome, scores.get(key) or UNSURE
 
 
 def _class(
@@ -235,15 +249,18 @@ def _class(
     """Return the suspect, if there is one. Its score is the probability of any other class."""
     given = max(example.y.cats, key=example.y.cats.__getitem__)
     weights = {label: value ** (1 / temperature) for label, value in example.x.cats.items()}
-    total, own = sum(weights.values()), weights.pop(given, 0)
+    total = sum(weights.values())
+    given_weight = weights.pop(given, 0)
     rivals = [
         (name, weights[name] / total) for name in nlargest(RIVALS, weights, weights.__getitem__)
     ]
     for name, probability in rivals:
         confusions[frozenset((given, name))] += probability
-    if not rivals or weights[rivals[0][0]] <= own:
+    if not rivals or weights[rivals[0][0]] <= given_weight:
         return []
-    return [Suspect(row, Outcome(CATS, given, rivals[0][0]), 1 - own / total, tuple(rivals))]
+    return [
+        Suspect(row, Outcome(CATS, given, rivals[0][0]), 1 - given_weight / total, tuple(rivals))
+    ]
 
 
 def _labels(example: "Example") -> Iterator[tuple[Outcome, float]]:
