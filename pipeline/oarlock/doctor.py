@@ -33,34 +33,39 @@ MOST_RANKS = 16
 NEEDED = ("oarlock", "spacy", "thinc", "numpy", "pyarrow", "dask", "distributed", "cloudpickle")
 OPTIONAL = ("torch", "transformers", "spacy-transformers", "s3fs")
 LEAST_MEMORY = 1 << 30
-"""For each thread. A rank of a small pipeline needs about a third of it."""
+"""The memory that each thread should have. A rank of a small pipeline needs about a third."""
 DEADLINE_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """Each worker's facts and faults, the timed allreduces, and the number of faults."""
+
     workers: dict[str, dict[str, Any]]
     allreduce: list[dict[str, Any]]
     faults: int
 
 
 def doctor(options: spec.Doctor) -> Diagnosis:
+    """Check every worker and time allreduces between them, as `oarlock doctor` does."""
     here = cuda.probe() if options.cluster.is_local and not options.client else None
-    gpus, folders = len(here["devices"]) if here and not here["fault"] else 0, options.folders
+    gpus = len(here["devices"]) if here and not here["fault"] else 0
     with Cluster(
         options.cluster, Gpus(gpus), options.client, has_dashboard=options.dashboard
     ) as cluster:
         cluster.connect()
         client = cluster.client()
         wait_for_workers(client)
-        described = _describe_workers(
-            client, [Location.of(folder) for folder in spec.as_list(folders)]
-        )
+        folders = [Location.of(folder) for folder in spec.as_list(options.folders)]
+        described = _describe_workers(client, folders)
         for address, worker in described.items():
             _print(address, worker)
-        usable = all("versions" in worker for worker in described.values())
-        timings = [t for gpu in (False, True) if usable and (t := _time_role(client, gpu))]
-    faults = sum(len(one["faults"]) for one in [*described.values(), *timings])
+        timings = []
+        if all("versions" in worker for worker in described.values()):
+            for gpu in (False, True):
+                if timing := _time_role(client, gpu):
+                    timings.append(timing)
+    faults = sum(len(checked["faults"]) for checked in [*described.values(), *timings])
     log.info(f"{log.plural(faults, 'fault')} found." if faults else "No fault found.")
     return Diagnosis(described, timings, faults)
 
@@ -82,41 +87,44 @@ def _describe_workers(client: Client, folders: list[Location]) -> dict[str, dict
             marker.write(b"")
             stack.callback(marker.remove)
         answers = client.run(ask, [marker.url for marker in markers], on_error="return")
-    everyone, ours = [one for one in answers.values() if isinstance(one, dict)], versions()
-    return {
-        address: {**answer, "faults": faults_of(answer, everyone, ours)}
-        if isinstance(answer, dict)
-        else {
-            "faults": [f"It cannot run Oarlock ({answer!r}). Install the client's version there."]
-        }
-        for address, answer in sorted(answers.items())
-    }
+    everyone = [answer for answer in answers.values() if isinstance(answer, dict)]
+    ours = versions()
+    described = {}
+    for address, answer in sorted(answers.items()):
+        if isinstance(answer, dict):
+            described[address] = {**answer, "faults": faults_of(answer, everyone, ours)}
+        else:
+            fault = f"It cannot run Oarlock ({answer!r}). Install the client's version there."
+            described[address] = {"faults": [fault]}
+    return described
 
 
 def _print(address: str, worker: dict[str, Any]) -> None:
     lines = [address]
     if "versions" in worker:
-        found, shm = worker["cuda"], worker["shared_memory"]
-        lines = [
-            f"{address} on {worker['host']}, a {'GPU' if worker['gpus'] else 'CPU'} worker",
+        gpu = worker["cuda"]
+        resources = (
             f"{log.plural(worker['threads'], 'thread')}, {log.plural(worker['cores'], 'core')}, "
             f"{worker['memory'] / 1e9:.1f} GB"
-            + (f", {shm / 1e9:.2f} GB free in /dev/shm" if shm else ""),
-            ", ".join(
-                f"{name} {worker['versions'].get(name)}"
-                for name in ("python", "oarlock", "spacy", "dask")
-            ),
+        )
+        if shared_memory := worker["shared_memory"]:
+            resources += f", {shared_memory / 1e9:.2f} GB free in /dev/shm"
+        packages = ("python", "oarlock", "spacy", "dask")
+        lines = [
+            f"{address} on {worker['host']}, a {'GPU' if worker['gpus'] else 'CPU'} worker",
+            resources,
+            ", ".join(f"{name} {worker['versions'].get(name)}" for name in packages),
         ]
-        if found["fault"]:
-            lines += [] if worker["gpus"] else [f"No GPU: {found['fault']}"]
-        else:
+        if not gpu["fault"]:
             devices = ", ".join(
-                f"{d['name']} ({d['memory'] / 1e9:.0f} GB)" for d in found["devices"]
+                f"{device['name']} ({device['memory'] / 1e9:.0f} GB)" for device in gpu["devices"]
             )
             lines.append(
-                f"{devices}; CUDA driver {found['driver']}, CuPy {found['cupy']}, "
-                f"NCCL {found.get('nccl') or 'absent'}, PyTorch {found.get('torch', 'absent')}"
+                f"{devices}; CUDA driver {gpu['driver']}, CuPy {gpu['cupy']}, "
+                f"NCCL {gpu.get('nccl') or 'absent'}, PyTorch {gpu.get('torch', 'absent')}"
             )
+        elif not worker["gpus"]:
+            lines.append(f"No GPU: {gpu['fault']}")
         lines += [
             f"Writes to {place}" for place, trouble in worker["storage"].items() if not trouble
         ]
@@ -124,6 +132,7 @@ def _print(address: str, worker: dict[str, Any]) -> None:
 
 
 def _time_role(client: Client, gpu: bool) -> dict[str, Any] | None:
+    """Time allreduces between the CPU or the GPU workers, if two or more of them are free."""
     role = "GPU" if gpu else "CPU"
     if sum(slots_of(client, gpu).values()) < 2:
         return None
@@ -155,16 +164,17 @@ def _time_role(client: Client, gpu: bool) -> dict[str, Any] | None:
 
 
 def versions() -> dict[str, str]:
-    found = {"python": ".".join(platform.python_version_tuple()[:2])}
+    """Return the versions of Python and of the installed packages that workers must match."""
+    installed = {"python": ".".join(platform.python_version_tuple()[:2])}
     for name in (*NEEDED, *OPTIONAL):
         with suppress(PackageNotFoundError):
             # PyTorch's builds for CPUs and for CUDA differ only after the plus.
-            found[name] = version(name).partition("+")[0]
-    return found
+            installed[name] = version(name).partition("+")[0]
+    return installed
 
 
 def facts(markers: list[str]) -> dict[str, Any]:
-    """`markers` are files that the client has just written."""
+    """Describe this machine, and try the folders where the client has just written `markers`."""
     has_affinity = hasattr(os, "sched_getaffinity")
     return {
         "host": socket.gethostname(),
@@ -179,7 +189,7 @@ def facts(markers: list[str]) -> dict[str, Any]:
 
 
 def _access(marker: Location) -> str | None:
-    """What is wrong, if anything."""
+    """Return what is wrong with this worker's access to a marker's folder, if anything."""
     try:
         if not marker.exists():
             return "is not the client's"
@@ -194,10 +204,16 @@ def _access(marker: Location) -> str | None:
 def faults_of(
     worker: dict[str, Any], everyone: list[dict[str, Any]], ours: dict[str, str]
 ) -> list[str]:
-    theirs, found = worker["versions"], []
+    """Return a worker's faults with their remedies.
+
+    `worker` holds its facts, and `everyone` those of all workers. `ours` are the client's versions.
+    """
+    theirs = worker["versions"]
+    faults = []
     for name, wanted in ours.items():
-        if theirs.get(name, None if name in NEEDED else wanted) != wanted:
-            found.append(
+        is_compared = name in NEEDED or name in theirs
+        if is_compared and theirs.get(name) != wanted:
+            faults.append(
                 f"{name} is {theirs.get(name, 'missing')} here and {wanted} on the client. "
                 "Install the same version on both."
             )
@@ -208,19 +224,19 @@ def faults_of(
         == (worker["host"], worker["affinity"], worker["gpus"] > 0)
     )
     if threads > worker["cores"]:
-        found.append(
+        faults.append(
             f"{threads} worker threads share {log.plural(worker['cores'], 'core')}, and ranks "
             "would wait for each other. Start one thread for each core."
         )
     if worker["memory"] < LEAST_MEMORY * worker["threads"]:
-        found.append("It has under 1 GB for each thread. Give it more memory, or fewer threads.")
+        faults.append("It has under 1 GB for each thread. Give it more memory, or fewer threads.")
     for place, trouble in worker["storage"].items():
         if trouble:
-            found.append(
+            faults.append(
                 f"{place} {trouble}. Mount it under the same path with the right to write, "
                 "or use an object store and give the worker its credentials."
             )
-    return found + _gpu_faults(worker)
+    return faults + _gpu_faults(worker)
 
 
 def _gpu_faults(worker: dict[str, Any]) -> list[str]:
@@ -229,24 +245,24 @@ def _gpu_faults(worker: dict[str, Any]) -> list[str]:
         return []
     if cuda["fault"]:
         return [f"It carries the GPU resource, but has no usable GPU. {cuda['fault']}"]
-    found = []
+    faults = []
     if worker["gpus"] > len(cuda["devices"]):
-        found.append(
+        faults.append(
             f"It offers {worker['gpus']} GPUs and sees {len(cuda['devices'])}. "
             "Start it with `oarlock worker ADDRESS --gpu`."
         )
     if fault := cuda.get("torch fault"):
-        found.append(f"Transformers cannot run here. {fault}")
+        faults.append(f"Transformers cannot run here. {fault}")
     if "nccl" in cuda and not cuda["nccl"]:
-        found.append(
+        faults.append(
             "NCCL is missing, so gradients would pass through the host. "
             "Install Oarlock's extra cuda12 or cuda13."
         )
-    return found
+    return faults
 
 
 def main(parent: Parent) -> None:
-    """Of a rank that times real allreduces."""
+    """Run a rank that times real allreduces, in this process."""
     rank = SupervisedRank(parent)
 
     def run(work: tuple[int, bytes]) -> dict[str, Any]:
@@ -262,8 +278,9 @@ def main(parent: Parent) -> None:
 
 
 def allreduce_seconds(collective: Collective, size: int, turns: int) -> float:
-    """The median. Raises if a sum is wrong."""
-    reducer, times = collective.reducer(size // 4, collective.size), []
+    """Return the median time of an allreduce of `size` bytes. Raise if a sum is wrong."""
+    reducer = collective.reducer(size // 4, collective.size)
+    times = []
     for _ in range(turns):
         reducer.rows[collective.rank].fill(collective.rank + 1)
         collective.barrier()

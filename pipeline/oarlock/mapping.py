@@ -35,6 +35,11 @@ def run_map(
     version: str | None,
     cluster: Cluster,
 ) -> MapResult:
+    """Apply `fn` to each batch of a table or of Parquet files, and write its results as Parquet.
+
+    If the source is files and `version` is given, what an earlier run with that version has
+    finished is reused.
+    """
     if batch_size < 1:
         raise InputError(f"batch_size must be 1 or more, not {batch_size}.")
     parts.check_usable(output)
@@ -51,14 +56,14 @@ def run_map(
         )
     else:
         inputs = parquet_inputs(source, output, fingerprint(version or run, batch_size))
-    reusable = version is not None and isinstance(inputs[0] if inputs else None, ParquetInput)
+    reusable = version is not None and any(isinstance(item, ParquetInput) for item in inputs)
 
     with commits.writing(output, commits.TABLE) as writer:
         cluster.check_visible([output])
         journal = Journal(output, durable=reusable)
-        work = [
-            gap for item in inputs for gap in journal.missing(item.key, Chunk(item, 0, item.rows))
-        ]
+        work: list[Chunk] = []
+        for item in inputs:
+            work += journal.missing(item.key, Chunk(item, 0, item.rows))
         task = MapTask(fn, batch_size, journal.folder, run, reusable)
         with Graph(cluster, "map") as graph:
             trace = collect_partitions(task, work, graph, how, journal.note)
@@ -75,7 +80,7 @@ def run_map(
         ]
         writer.commit({"parts": names, "rows": rows, "rejected": rejected})
         parts.sweep(writer, keep=names)
-        journal.keep_only({segment.piece for segment in segments if reusable})
+        journal.keep_only({segment.piece for segment in segments} if reusable else set())
         (output / TRACE_FILE).write_json([asdict(trace)])
     for row in rejected:
         log.warning(f"{row['file']}, row {row['row']} is left out: {row['detail']}, twice.")
@@ -92,6 +97,8 @@ def _check_schemas(segments: list[Segment]) -> None:
 
 @dataclass(frozen=True)
 class ParquetInput:
+    """A Parquet file to map, with its number of rows and its key in the journal."""
+
     location: Location
     rows: int
     key: str
@@ -100,13 +107,14 @@ class ParquetInput:
         return str(self.location)
 
     def batches(self, start: int, stop: int, size: int) -> Iterator[pa.RecordBatch]:
+        """Yield the rows from `start` up to `stop`, in batches of at most `size`."""
         with self.location.open() as stream:
             for table in row_range(pq.ParquetFile(stream), start, stop):
                 yield from table.to_batches(size)
 
 
 class TableInput:
-    """Workers get the table through a file, which is written only if they are used."""
+    """A table in memory. Workers get it through a file, which is written only if they are used."""
 
     def __init__(self, table: pa.Table, file: Location) -> None:
         self.rows = len(table)
@@ -121,6 +129,7 @@ class TableInput:
         return {**vars(self), "_table": None}
 
     def hand_over(self) -> None:
+        """Write the table to the file from which workers read it."""
         assert self._table is not None
         with (
             self.file.writing(durable=False) as stream,
@@ -129,6 +138,7 @@ class TableInput:
             out.write_table(self._table)
 
     def batches(self, start: int, stop: int, size: int) -> Iterator[pa.RecordBatch]:
+        """Yield the rows from `start` up to `stop`, in batches of at most `size`."""
         table = self._table
         if table is None:
             data = pa.memory_map(self.file.url) if self.file.is_local else self.file.read()
@@ -138,41 +148,43 @@ class TableInput:
 
 
 def parquet_inputs(source: Any, output: Location, settings: str) -> list[ParquetInput]:
+    """Return the Parquet files that `source` names. `settings` go into each one's key."""
     inputs = []
-    for found in find_sources(as_list(source), skip=output):
-        if not found.named and (found.location.name.startswith("_") or found.is_documentation):
+    for file in find_sources(as_list(source), skip=output):
+        if not file.named and (file.location.name.startswith("_") or file.is_documentation):
             continue
-        if found.location.parent == output:
+        if file.location.parent == output:
             raise InputError(f"{output} holds the input. Give another folder as the output.")
         try:
-            with found.location.open() as stream:
+            with file.location.open() as stream:
                 rows = pq.read_metadata(stream).num_rows
         except (pa.ArrowException, OSError) as error:
-            raise InputError(f"{found} is not a Parquet file ({error}). Leave it out.") from None
-        inputs.append(
-            ParquetInput(
-                found.location, rows, fingerprint(found.location.url, found.version, settings)
-            )
-        )
+            raise InputError(f"{file} is not a Parquet file ({error}). Leave it out.") from None
+        key = fingerprint(file.location.url, file.version, settings)
+        inputs.append(ParquetInput(file.location, rows, key))
     return inputs
 
 
 @dataclass(frozen=True)
 class MapTask:
+    """The task that calls the user's function on batches, and writes a file for each chunk."""
+
     fn: Callable[[pa.RecordBatch], Any]
     batch_size: int
     folder: Location
     isolation: str
     durable: bool
-    """Whether a later run may build on the pieces, even after a power cut."""
+    """Whether a later run may build on its files, even after a power cut."""
 
     def prepare(self) -> None:
-        pass
+        """Do nothing, because the function travels with the task."""
 
     def run(self, partition: Partition) -> list[Segment]:
-        return [self._piece(chunk) for chunk in partition]
+        """Map each chunk, and return a segment for each."""
+        return [self._map_chunk(chunk) for chunk in partition]
 
     def give_up(self, chunk: Chunk, cause: str) -> list[Segment]:
+        """Return an empty segment that notes the chunk's row as rejected."""
         name = unique_name()
         (self.folder / f"{name}.rows").write(b"")
         rejected = {
@@ -184,8 +196,9 @@ class MapTask:
             Segment(chunk.item.key, chunk.start, chunk.stop, name, 0, 0, {"rejected": rejected})
         ]
 
-    def _piece(self, chunk: Chunk) -> Segment:
-        name, rows = unique_name(), 0
+    def _map_chunk(self, chunk: Chunk) -> Segment:
+        name = unique_name()
+        rows = 0
         with ExitStack() as stack:
             stream = stack.enter_context((self.folder / f"{name}.rows").writing(self.durable))
             writer, schema = None, None
@@ -199,7 +212,7 @@ class MapTask:
         return Segment(chunk.item.key, chunk.start, chunk.stop, name, 0, rows, facts)
 
     def _results(self, chunk: Chunk) -> Any:
-        """The function's results, joined into tables of a row group's size."""
+        """Yield the function's results, joined into tables of a row group's size."""
         held: list[pa.Table] = []
         size = 0
         for batch in chunk.item.batches(chunk.start, chunk.stop, self.batch_size):
@@ -209,7 +222,8 @@ class MapTask:
                 size += table.nbytes
             if size > GROUP_BYTES:
                 yield _joined(held)
-                held, size = [], 0
+                held = []
+                size = 0
         if held:
             yield _joined(held)
 
@@ -225,6 +239,7 @@ def _as_table(result: Any) -> pa.Table:
 
 
 def mismatch(cause: object) -> InputError:
+    """Return the error for results whose schemas differ."""
     return InputError(
         f"The function's results differ in their columns or types ({cause}). "
         "Build each with the same schema."
@@ -243,7 +258,10 @@ def _conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def _writer(stream: Any, schema: pa.Schema) -> pq.ParquetWriter:
-    """Dictionaries and compression gain little on floats, and cost most of the time."""
+    """Return a Parquet writer without dictionaries, and without compression if there are floats.
+
+    Both gain little on floats, and cost most of the time.
+    """
     floats = any("float" in str(field.type) or "double" in str(field.type) for field in schema)
     return pq.ParquetWriter(
         stream,

@@ -6,8 +6,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class CorpusResult:
+    """What `preprocess` or `annotate` has written, and what became of the input's records."""
+
     corpus: str
-    """Its folder, or the file that `annotate` has written."""
+    """The corpus's folder, or the file that `annotate` has written."""
     docs: int
     tokens: int
     records: int
@@ -15,7 +17,7 @@ class CorpusResult:
     repaired: int
     rejected: int
     dropped: int
-    """Left out because an option asked for it."""
+    """The number of records that were left out because an option asked for it."""
     labels: dict[str, dict[str, int]]
     warnings: list[str]
     reused: bool
@@ -24,8 +26,10 @@ class CorpusResult:
 
 @dataclass(frozen=True)
 class TrainResult:
+    """The paths of a training's best and last models, and how far it has gone."""
+
     model_best: str | None
-    """None after a dry run, like the next four."""
+    """This is None after a dry run, as are the next four fields."""
     model_last: str | None
     best_score: float | None
     best_step: int | None
@@ -37,6 +41,8 @@ class TrainResult:
 
 @dataclass(frozen=True, repr=False)
 class RunResult(TrainResult):
+    """What `run` returns: the training's result, with the data, the scores and the verdict."""
+
     output: str
     data: dict[str, dict[str, int]]
     """For each set, its documents and tokens, and the records that were repaired or rejected."""
@@ -47,18 +53,20 @@ class RunResult(TrainResult):
     unchanged: bool = False
     """Nothing had changed, so the scores are those of an earlier run."""
     outcome: str = "Completed"
-    """Or "Promoted", "Rejected" or "Unchanged": the name of the flow run's state."""
+    """The name of the flow run's state: "Completed", "Promoted", "Rejected" or "Unchanged"."""
     message: str = ""
     """The outcome and its reason, in words."""
     version: str | None = None
 
     def _rows(self) -> list[tuple[str, str, str]]:
         scores = self.scores or {"intervals": {}}
-        return [
-            (name, f"{100 * scores[name]:.2f}", "{:.2f} to {:.2f}".format(*(100 * e for e in ends)))
-            for name, ends in scores["intervals"].items()
-            if isinstance(ends, list) and name not in ("token_acc", "token_p", "token_r")
-        ]
+        rows = []
+        for name, ends in scores["intervals"].items():
+            if isinstance(ends, list) and name not in ("token_acc", "token_p", "token_r"):
+                low, high = ends
+                interval = f"{100 * low:.2f} to {100 * high:.2f}"
+                rows.append((name, f"{100 * scores[name]:.2f}", interval))
+        return rows
 
     def __repr__(self) -> str:
         listed = "".join(f", {name}={value}" for name, value, _ in self._rows())
@@ -67,10 +75,14 @@ class RunResult(TrainResult):
     def _repr_html_(self) -> str:
         from html import escape
 
-        rows = [("th", ("Score", "Value", "95% interval")), *(("td", row) for row in self._rows())]
-        cells = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in rows)
+        def html_row(tag: str, cells: tuple[str, ...]) -> str:
+            inner = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells)
+            return f"<tr>{inner}</tr>"
+
         caption = f"<caption>{escape(self.model_best or 'Dry run')}</caption>"
-        return f"<table>{caption}{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+        header = html_row("th", ("Score", "Value", "95% interval"))
+        body = "".join(html_row("td", row) for row in self._rows())
+        return f"<table>{caption}{header}{body}</table>"
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,32 +97,38 @@ class TuneResult(RunResult):
 
 @dataclass(frozen=True)
 class EvaluateResult:
+    """A model's scores on some data, with their confidence intervals."""
+
     scores: dict[str, Any]
-    """Under spaCy's keys, as `Language.evaluate` gives them."""
+    """The scores under spaCy's keys, as `Language.evaluate` gives them."""
     intervals: dict[str, Any]
     """The 95% interval of each headline score and each label's F, under the same keys."""
     counts: dict[str, Any]
-    """The true positives, false positives and false negatives of those that have them."""
+    """The true positives, false positives and false negatives of the scores that have them."""
     docs: int
     tokens: int
 
 
 @dataclass(frozen=True)
 class Difference:
+    """One score of two models, A and B, on the same documents."""
+
     a: float
     b: float
     difference: float
     """B's score less A's."""
     interval: tuple[float, float]
-    """Of the difference, at 95%, by a paired bootstrap."""
+    """The 95% interval of the difference, by a paired bootstrap."""
 
 
 @dataclass(frozen=True)
 class WorseDocument:
+    """A document in which model B makes more mistakes than model A."""
+
     file: str
     line: int
     text: str
-    """Shortened if it is long."""
+    """The document's text, shortened if it is long."""
     mistakes_a: int
     mistakes_b: int
     new_mistakes: list[str]
@@ -118,6 +136,8 @@ class WorseDocument:
 
 @dataclass(frozen=True)
 class CompareResult:
+    """How model B differs from model A, in scores and in the documents with mistakes."""
+
     docs: int
     scores: dict[str, Difference]
     labels: dict[str, dict[str, Difference]]
@@ -129,6 +149,8 @@ class CompareResult:
 
 @dataclass(frozen=True)
 class ExportResult:
+    """The file that `export` has written, and what it could not hold."""
+
     output: str
     docs: int
     left_out: list[str]
@@ -137,6 +159,8 @@ class ExportResult:
 
 @dataclass(frozen=True)
 class AuditResult:
+    """Where an audit has written its findings, and how many of each kind it has."""
+
     output: str
     """The folder of `suspects.csv`, `phrases.csv`, `leaks.csv` and `report.html`."""
     docs: int
@@ -145,30 +169,40 @@ class AuditResult:
     phrases: int
     """Phrases that are labelled in more than one way."""
     leaks: int
-    """Test texts with a near twin in the data."""
+    """Test texts with a near duplicate in the data."""
 
 
 @dataclass(frozen=True)
 class HistoryResult:
+    """The trainings that an output folder has had."""
+
     trainings: list[dict[str, Any]]
-    """The oldest first."""
+    """An entry for each training, the oldest first."""
 
     def lines(self) -> list[str]:
+        """Return the lines that `oarlock history` prints."""
         lines = []
-        for one in self.trainings:
-            date = (one["date"] or "no date")[:16].replace("T", " ")
-            scores = one["scores"] or ({"dev": one["dev_score"]} if one["dev_score"] else {})
+        for entry in self.trainings:
+            date = (entry["date"] or "no date")[:16].replace("T", " ")
+            scores = entry["scores"] or {}
+            if not scores and entry["dev_score"]:
+                scores = {"dev": entry["dev_score"]}
             listed = ", ".join(f"{name} {100 * value:.2f}" for name, value in scores.items())
-            place = f"trainings/{one['training']}" if one["kept"] else "files deleted"
-            verdict = one["verdict"] + ", current" * one["current"]
-            lines.append(f"{one['version']:8} {date}  {verdict:17}  {listed}  ({place})")
-            lines += [f"    Changed: {change}" for change in one["changes"][:12]]
-            lines += [f"    {one['message']}"] * (bool(one["message"]) and verdict != "trained")
+            place = f"trainings/{entry['training']}" if entry["kept"] else "files deleted"
+            verdict = entry["verdict"]
+            if entry["current"]:
+                verdict += ", current"
+            lines.append(f"{entry['version']:8} {date}  {verdict:17}  {listed}  ({place})")
+            lines += [f"    Changed: {change}" for change in entry["changes"][:12]]
+            if entry["message"] and verdict != "trained":
+                lines.append(f"    {entry['message']}")
         return lines
 
 
 @dataclass(frozen=True)
 class PackageResult:
+    """The wheel that `package` has built, and the model in it."""
+
     wheel: str
     name: str
     """What `spacy.load` takes."""
@@ -178,6 +212,8 @@ class PackageResult:
 
 @dataclass(frozen=True)
 class MapResult:
+    """Where `map` has written its results, and which rows it left out."""
+
     output: str
     rows: int
     """Rows written."""
