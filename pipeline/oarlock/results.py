@@ -185,7 +185,7 @@ class HistoryResult:
         for entry in self.trainings:
             date = (entry["date"] or "no date")[:16].replace("T", " ")
             scores = entry["scores"] or {}
-            if not scores and entry["dev_score"]:
+            if not scores and entry["dev_score"] is not None:
                 scores = {"dev": entry["dev_score"]}
             listed = ", ".join(f"{name} {100 * value:.2f}" for name, value in scores.items())
             place = f"trainings/{entry['training']}" if entry["kept"] else "files deleted"

@@ -72,9 +72,10 @@ def test_the_sample_is_bounded_fair_to_rare_labels_and_the_same_for_any_shards()
             some = Mistakes()
             for number in range(shard, 9000, shards):
                 label = f"L{number % 40}" if number else "RARE"
-                lot = number * 7919 % 9001, number, 0
+                sample_key = number * 7919 % 9001, number, 0
                 some.note(
-                    Outcome("task", label, ""), Mistake(lot, "task", "missed", label, "", "", [])
+                    Outcome("task", label, ""),
+                    Mistake(sample_key, "task", "missed", label, "", "", []),
                 )
             some.trim()
             total.add(some)

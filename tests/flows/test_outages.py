@@ -111,7 +111,7 @@ def test_a_served_run_outlives_a_long_outage_and_the_loss_of_its_lease(held, und
         "    import prefect.concurrency._leases as leases\n"
         "    leases._RENEWAL_FRACTION = 0.01\n"
     )
-    quick = {"PREFECT_CLIENT_MAX_RETRIES": "0", "PYTHONPATH": str(tmp_path / "site")}
+    quick = {"PREFECT_CLIENT_MAX_RETRIES": "1", "PYTHONPATH": str(tmp_path / "site")}
     port = free_port()
     with ExitStack() as stack:
         with prefect_server(tmp_path / "server", port) as server:

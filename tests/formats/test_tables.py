@@ -175,3 +175,10 @@ def test_what_unpacks_to_more_than_the_limit_is_refused_unread(tmp_path, name, m
         packed.infolist()[0].file_size = module.MAX_UNPACKED_BYTES + 1
     with pytest.raises(InputError, match=f"{name} unpacks to .* the limit is"):
         read(tmp_path, name, data.getvalue())
+
+
+@pytest.mark.parametrize("missing", ["-1", "-1.0"])
+def test_minus_one_is_no_class_where_numbers_have_names(tmp_path, missing):
+    content = f"text,label\nbad food,0\ngood food,1\nsome food,{missing}\n"
+    found = read(tmp_path, "a.csv", content, label_names=["bad", "good"])
+    assert set(found.manifest["labels"]["cats"]) == {"bad", "good"}

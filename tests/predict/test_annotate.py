@@ -16,7 +16,7 @@ from sklearn.metrics import roc_auc_score
 
 import oarlock
 from oarlock import InputError
-from oarlock.accel import MOVE_CHANCES, Target
+from oarlock.accel import MOVE_PROBABILITIES, Target
 from oarlock.accel.shared import greedy
 from oarlock.evaluate import calibration
 from oarlock.formats import sheets
@@ -66,8 +66,8 @@ def test_the_kernels_chances_are_those_of_spacys_own_scores(seed):
     docs = random_docs(ner.vocab, seed)
     greedy.parse(ner, docs)
     for doc, replayed in zip(docs, confidence._replayed(ner, docs), strict=True):
-        assert doc.user_data[MOVE_CHANCES] == pytest.approx(replayed, abs=1e-3)
-    assert min(docs[-1].user_data[MOVE_CHANCES]) < 0.9
+        assert doc.user_data[MOVE_PROBABILITIES] == pytest.approx(replayed, abs=1e-3)
+    assert min(docs[-1].user_data[MOVE_PROBABILITIES]) < 0.9
 
 
 def test_rules_are_sure_and_merged_entities_keep_their_score(trained):

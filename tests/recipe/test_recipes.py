@@ -13,7 +13,7 @@ import oarlock
 from oarlock import InputError
 from oarlock.corpus.docs import to_doc, to_row
 from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.views import in_a_row, in_real_text
+from oarlock.corpus.views import in_real_text, join_rows
 from oarlock.storage.location import Location
 from support import configs, documents
 from support.corpora import jsonl, read
@@ -193,7 +193,7 @@ def test_a_run_of_sentences_is_what_spacy_makes_of_them(seed, count):
     for doc in docs:
         doc.cats = {}
     ours, theirs = (
-        to_doc(VOCAB, in_a_row(list(map(to_row, docs)))),
+        to_doc(VOCAB, join_rows(list(map(to_row, docs)))),
         spacy.tokens.Doc.from_docs(docs),
     )
     assert ours.to_json() == theirs.to_json()

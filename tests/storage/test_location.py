@@ -4,7 +4,7 @@ from s3fs.utils import FileExpired
 
 from oarlock import InputError
 from oarlock.storage.location import Location
-from oarlock.storage.outages import patiently
+from oarlock.storage.outages import retry_during_outage
 
 
 @pytest.mark.parametrize("name", ["a*", "[ab]1", "a?"])
@@ -22,4 +22,4 @@ def test_a_file_that_is_replaced_while_it_is_read_is_no_outage():
         raise FileExpired("a", "tag")
 
     with pytest.raises(InputError, match="was replaced while"):
-        patiently("s3://bucket/a", read)
+        retry_during_outage("s3://bucket/a", read)

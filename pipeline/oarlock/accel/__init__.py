@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from spacy.tokens import Doc
     from spacy.training import Example
 
-MOVE_CHANCES = "oarlock.move_chances"
+MOVE_PROBABILITIES = "oarlock.move_probabilities"
 """The key in `Doc.user_data` where the NER's runner leaves each token's move probability."""
 
 

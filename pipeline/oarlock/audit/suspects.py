@@ -216,11 +216,11 @@ def _compare(
     rows: list[Row], held_out: HeldOut, predictor: Predictor, confusions: Confusions
 ) -> Iterator[list[Suspect]]:
     """Yield each record's disagreements, and add to `confusions`."""
-    from oarlock.corpus.docs import blank_of, to_doc
+    from oarlock.corpus.docs import to_doc, unannotated_doc
 
     nlp = predictor.nlp
     typical_length = held_out.corpus.tokens / held_out.corpus.docs
-    docs, doc_scores = predictor.predict_with_scores([blank_of(nlp, row) for row in rows])
+    docs, doc_scores = predictor.predict_with_scores([unannotated_doc(nlp, row) for row in rows])
     for row, doc, scored in zip(rows, docs, doc_scores, strict=True):
         example = predictor.example(doc, to_doc(nlp.vocab, row))
         suspects = [

@@ -56,7 +56,7 @@ def to_doc(vocab: Vocab, row: Row) -> Doc:
     return doc
 
 
-def blank_of(nlp: Language, row: Row) -> Doc:
+def unannotated_doc(nlp: Language, row: Row) -> Doc:
     """Return the Doc to predict on, which has no annotation.
 
     The text is tokenized afresh. As in spaCy's reader, words without known spaces stay as they are.

@@ -45,7 +45,7 @@ def find_near_duplicates(test: Corpus, train: Corpus) -> NearDuplicates:
     nearest = numpy.zeros(test.docs, "int64")
     most_equal = numpy.zeros(test.docs, "uint8")
     with (
-        log.phase("Looking for near twins", test.docs + train.docs, "documents") as progress,
+        log.phase("Looking for near duplicates", test.docs + train.docs, "documents") as progress,
         TemporaryFile() as spool,
     ):
         test_starts = []

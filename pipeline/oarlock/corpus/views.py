@@ -104,7 +104,7 @@ def _merged_tags(ents: list[str | None], groups: list[list[int]]) -> list[str | 
     return merged
 
 
-def in_a_row(rows: Sequence[Row]) -> Row:
+def join_rows(rows: Sequence[Row]) -> Row:
     """Join several sentences into one document, which has the first one's file and line."""
     if len(rows) == 1:
         return rows[0]
@@ -136,14 +136,14 @@ def in_a_row(rows: Sequence[Row]) -> Row:
     return document
 
 
-def in_runs(rows: Iterable[Row], lengths: Iterable[int]) -> Iterator[Row]:
+def join_in_groups(rows: Iterable[Row], lengths: Iterable[int]) -> Iterator[Row]:
     """Join consecutive rows into documents, whose numbers of rows cycle through `lengths`."""
     stream = iter(rows)
     for length in cycle(lengths):
         sentences = list(islice(stream, length))
         if not sentences:
             return
-        yield in_a_row(sentences)
+        yield join_rows(sentences)
 
 
 def has_lone_sentences(corpus: Corpus) -> bool:
@@ -175,4 +175,4 @@ class CorpusView:
         """Return the documents, in their real text and joined if the view asks for that."""
         columns = [*DOC_COLUMNS, *SOURCE_COLUMNS] if self.real_text else DOC_COLUMNS
         rows = self.corpus.rows(columns)
-        return in_runs(map(in_real_text, rows), range(1, self.sentences + 1))
+        return join_in_groups(map(in_real_text, rows), range(1, self.sentences + 1))

@@ -82,9 +82,9 @@ def _logistic(rows: numpy.ndarray) -> list[float]:
     unchanged = numpy.array([1.0, 0.0])
     line = numpy.array([0.1, 0.0])
     for _ in range(60):
-        chances = 1 / (1 + numpy.exp(-inputs @ line))
-        gradient = inputs.T @ (sizes * chances - right) + line - unchanged
-        curvature = (inputs.T * sizes * chances * (1 - chances)) @ inputs + numpy.eye(2)
+        probabilities = 1 / (1 + numpy.exp(-inputs @ line))
+        gradient = inputs.T @ (sizes * probabilities - right) + line - unchanged
+        curvature = (inputs.T * sizes * probabilities * (1 - probabilities)) @ inputs + numpy.eye(2)
         line -= numpy.clip(numpy.linalg.solve(curvature, gradient), -0.3, 0.3)
         line[0] = max(line[0], 0.05)
     return [round(float(value), DIGITS) for value in line]

@@ -10,16 +10,16 @@ from thinc.api import NumpyOps
 LOW = 0.95
 _OF_TOKENS = {"tagger", "morphologizer", "trainable_lemmatizer", "parser"}
 
-Reach = Counter[tuple[str, bool]]
+Reachable = Counter[tuple[str, bool]]
 """For entities, spans and tokens, how many of the gold ones can and cannot be predicted."""
 
 
-def reach(nlp: Language, pairs: Iterable[tuple[Doc, Doc]]) -> Reach:
+def reach(nlp: Language, pairs: Iterable[tuple[Doc, Doc]]) -> Reachable:
     """Count the gold annotations that the pipeline can and cannot predict.
 
     Each pair is a Doc as the tokenizer has made it, and its gold.
     """
-    counts: Reach = Counter()
+    counts: Reachable = Counter()
     factories = {nlp.get_pipe_meta(name).factory: pipe for name, pipe in nlp.pipeline}
     spancat = factories.get("spancat") or factories.get("spancat_singlelabel")
     for doc, gold in pairs:
@@ -53,7 +53,7 @@ def _place(doc: Doc, span: Span) -> tuple[int, int] | None:
     return None if same is None else (same.start, same.end)
 
 
-def ceilings(counts: Reach) -> dict[str, float]:
+def ceilings(counts: Reachable) -> dict[str, float]:
     """Return the highest possible recall of each kind for which that is low."""
     kinds = sorted({kind for (kind, _), count in counts.items() if count > 0})
     shares = {

@@ -19,10 +19,10 @@ SEPARATOR = "/"
 
 ScoreCounts = list[Any]
 """A measure's name, and its true positives, false positives and false negatives."""
-Tree = dict[str, Any]
+CountTree = dict[str, Any]
 
 
-def add_into(total: Tree, more: Tree) -> None:
+def add_into(total: CountTree, more: CountTree) -> None:
     """Add a tree of `ScoreCounts` to `total`, in place."""
     for key, value in more.items():
         if isinstance(value, dict):
@@ -37,7 +37,7 @@ def add_into(total: Tree, more: Tree) -> None:
 class Tally:
     """What the scorers need to know of some documents. It holds only what msgpack can store."""
 
-    counts: Tree = field(default_factory=dict)
+    counts: CountTree = field(default_factory=dict)
     pairs: list[Any] = field(default_factory=list)
     """(position, predicted, gold) for the scorers that are not sums, and only what they need."""
     categories: list[Any] = field(default_factory=list)
@@ -134,7 +134,7 @@ class GroupedCounts:
             held = self._counts.setdefault(name, {}).setdefault(group, [0, 0, 0])
             held[:] = held[0] + counts[0], held[1] + counts[1], held[2] + counts[2]
 
-    def count_tree(self, group: int, tree: Tree) -> None:
+    def count_tree(self, group: int, tree: CountTree) -> None:
         """Add a scorer's counts to one group. Of a table of labels, only each F is counted."""
         for key, node in tree.items():
             if isinstance(node, dict):
@@ -154,8 +154,10 @@ class GroupedCounts:
         """Return how often each resample holds each group."""
         filled = numpy.flatnonzero(self.docs)
         drawn = numpy.zeros((RESAMPLES, GROUPS))
-        chances = numpy.full(len(filled), 1 / len(filled))
-        drawn[:, filled] = numpy.random.default_rng(0).multinomial(len(filled), chances, RESAMPLES)
+        probabilities = numpy.full(len(filled), 1 / len(filled))
+        drawn[:, filled] = numpy.random.default_rng(0).multinomial(
+            len(filled), probabilities, RESAMPLES
+        )
         return drawn
 
     def estimates(self) -> dict[str, Estimate]:

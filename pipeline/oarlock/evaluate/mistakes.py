@@ -57,24 +57,24 @@ class Outcome:
 class Mistake:
     """A wrong outcome, with its file and line and the text around it."""
 
-    lot: tuple[int, int, int]
+    sample_key: tuple[int, int, int]
     """Its place in the draw, which does not depend on workers or partitions."""
     task: str
     kind: str
     gold: str
     predicted: str
     place: str
-    pieces: list[tuple[str, bool, bool]] = field(compare=False)
+    parts: list[tuple[str, bool, bool]] = field(compare=False)
     """The text around it in parts, each with whether the gold and the prediction cover it."""
 
     @property
     def text(self) -> str:
         """The text that the gold or the prediction covers. It is empty for a category."""
-        return "".join(text for text, *covered in self.pieces if any(covered))
+        return "".join(text for text, *covered in self.parts if any(covered))
 
 
 def highlighted(text: str, outcome: Outcome) -> list[tuple[str, bool, bool]]:
-    """Return the text around an outcome in parts, as `Mistake.pieces` holds it."""
+    """Return the text around an outcome in parts, as `Mistake.parts` holds it."""
     edges = sorted({*(outcome.gold_range or ()), *(outcome.predicted_range or ())})
     if not edges:
         return [(shortened(text, 2 * LONGEST), False, False)]

@@ -18,7 +18,7 @@ from oarlock.corpus.docs import to_doc, to_row
 from oarlock.corpus.schema import ANNOTATIONS
 from oarlock.errors import describe
 from oarlock.evaluate import calibration, categories
-from oarlock.evaluate.counts import RESAMPLES, Estimate, ScoreCounts, Tally, Tree, add_into
+from oarlock.evaluate.counts import RESAMPLES, CountTree, Estimate, ScoreCounts, Tally, add_into
 from oarlock.predict.confidence import DocScores
 
 _SUMS = {
@@ -91,7 +91,7 @@ class Scoring:
         examples: Sequence[Example],
         positions: Sequence[Any],
         seconds: float,
-        each: Callable[[int, Tree], None] | None = None,
+        each: Callable[[int, CountTree], None] | None = None,
         doc_scores: Sequence[DocScores] = (),
     ) -> Tally:
         """Return the tally of some examples, which took `seconds` to predict.
@@ -198,7 +198,7 @@ class _Counting(PRFScore):
         return ["fscore", self.tp, self.fp, self.fn]
 
 
-def counted(score: Callable[[Sequence[Example]], Any], examples: Sequence[Example]) -> Tree:
+def counted(score: Callable[[Sequence[Example]], Any], examples: Sequence[Example]) -> CountTree:
     """Run one of spaCy's scorers, and return its result with `ScoreCounts` for each score."""
     with _lock:
         spacy.scorer.PRFScore = _Counting  # type: ignore[misc]
@@ -208,16 +208,16 @@ def counted(score: Callable[[Sequence[Example]], Any], examples: Sequence[Exampl
             spacy.scorer.PRFScore = PRFScore  # type: ignore[misc]
 
 
-def resolve(tree: Tree) -> dict[str, Any]:
+def resolve(tree: CountTree) -> dict[str, Any]:
     """Turn counts into scores. As in spaCy, a score for which nothing was counted is None."""
     return {key: _value(node) if _is_filled(node) else None for key, node in tree.items()}
 
 
-def _is_filled(node: Tree | ScoreCounts) -> bool:
+def _is_filled(node: CountTree | ScoreCounts) -> bool:
     return any(map(_is_filled, node.values())) if isinstance(node, dict) else any(node[1:])
 
 
-def _value(node: Tree | ScoreCounts) -> Any:
+def _value(node: CountTree | ScoreCounts) -> Any:
     if isinstance(node, dict):
         return {key: _value(inner) for key, inner in node.items()}
     measure, tp, fp, fn = node
@@ -235,9 +235,11 @@ def opaque_estimates(
     """
     if not wanted:
         return {}
+    if not examples:
+        return {}
     estimates = {}
     size = min(len(examples), MOST_DOCS)
-    drawn = numpy.random.default_rng(0).integers(len(examples), size=(RUNS, size)) if size else ()
+    drawn = numpy.random.default_rng(0).integers(len(examples), size=(RUNS, size))
     for score in scorers:
         runs: list[dict[str, Any]] = []
         try:

@@ -11,7 +11,7 @@ import numpy
 
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.schema import DOC_COLUMNS, Row
-from oarlock.corpus.views import SOURCE_COLUMNS, in_real_text, in_runs
+from oarlock.corpus.views import SOURCE_COLUMNS, in_real_text, join_in_groups
 from oarlock.errors import OarlockError
 from oarlock.evaluate import calibration
 from oarlock.evaluate.counts import GROUPS, SEPARATOR, Estimate, GroupedCounts, Tally
@@ -37,7 +37,7 @@ _COLUMNS = [*DOC_COLUMNS, "file", "line", "text_hash", *SOURCE_COLUMNS]
 
 
 @dataclass
-class Findings:
+class Counted:
     """Everything that is learnt from predicting some documents. It adds up without spaCy."""
 
     tally: Tally = field(default_factory=Tally)
@@ -52,7 +52,7 @@ class Findings:
     recalled: Counter[tuple[bool, bool]] = field(default_factory=Counter)
 
 
-def add_up(total: Findings, *others: Findings) -> Findings:
+def add_up(total: Counted, *others: Counted) -> Counted:
     """Add the others to the first, and return it."""
     for other in others:
         total.tally.add(other.tally)
@@ -135,32 +135,32 @@ class PredictTask:
             predictor.nlp, fully_parsed, self.unscored, self.corpus.manifest["annotated"]
         )
 
-    def run(self, partition: Partition) -> Findings:
+    def run(self, partition: Partition) -> Counted:
         """Predict the partition's blocks, and return their counts and mistakes."""
         predictor = Predictor.of(self.model)
         scoring = self.scoring(predictor)
-        findings = Findings()
+        findings = Counted()
         for chunk in partition:
             start, stop = chunk.start * self.block_docs, chunk.stop * self.block_docs
             rows = enumerate(self.corpus.gold_rows(_COLUMNS, start, stop), start)
             while block := list(islice(rows, self.block_docs)):
                 kept = {at: in_real_text(row) for at, row in block if at not in self.skipped}
-                runs = in_runs(kept.values(), [self.sentences])
+                runs = join_in_groups(kept.values(), [self.sentences])
                 kept = dict(zip(list(kept)[:: self.sentences], runs, strict=True))
                 self._predict(kept, predictor, scoring, findings)
         findings.mistakes.trim()
         return findings
 
     def _predict(
-        self, rows: dict[int, Row], predictor: Predictor, scoring: "Scoring", findings: Findings
+        self, rows: dict[int, Row], predictor: Predictor, scoring: "Scoring", findings: Counted
     ) -> None:
-        from oarlock.corpus.docs import blank_of, to_doc
+        from oarlock.corpus.docs import to_doc, unannotated_doc
         from oarlock.evaluate.ceilings import reach
 
         nlp = scoring.nlp
         positions = list(rows)
         golds = [to_doc(nlp.vocab, row) for row in rows.values()]
-        blanks = [blank_of(nlp, row) for row in rows.values()]
+        blanks = [unannotated_doc(nlp, row) for row in rows.values()]
         findings.reach.update(reach(nlp, zip(blanks, golds, strict=True)))
         # Only a report shows how well the model's confidence fits.
         doc_scores = [DocScores() for _ in blanks] if self.mistakes == "sampled" else []
@@ -208,7 +208,7 @@ class PredictTask:
 
 
 def _categories(
-    examples: list["Example"], tally: Tally, scoring: "Scoring", findings: Findings
+    examples: list["Example"], tally: Tally, scoring: "Scoring", findings: Counted
 ) -> list[list[Outcome]]:
     """Return the outcomes of each example's categories, and count them for their intervals."""
     from oarlock.evaluate import categories
@@ -224,7 +224,7 @@ def _categories(
 
 
 def _inspect(
-    example: "Example", categories: list[Outcome], position: int, row: Row, findings: Findings
+    example: "Example", categories: list[Outcome], position: int, row: Row, findings: Counted
 ) -> list[Mistake]:
     """Note every outcome of an example among the findings, and return its mistakes."""
     mistakes = []
@@ -235,9 +235,11 @@ def _inspect(
         if kind := outcome.kind:
             text = text or example.x.text
             start, _ = outcome.gold_range or outcome.predicted_range or (0, 0)
-            lot = row["text_hash"], position, start
+            sample_key = row["text_hash"], position, start
             labels = outcome.gold, outcome.predicted
-            mistake = Mistake(lot, outcome.task, kind, *labels, place, highlighted(text, outcome))
+            mistake = Mistake(
+                sample_key, outcome.task, kind, *labels, place, highlighted(text, outcome)
+            )
             mistakes.append(mistake)
         findings.mistakes.note(outcome, mistake)
     return mistakes
@@ -258,7 +260,7 @@ class ScoreTask:
         """Load the model, whose scorers are needed."""
         self.predicted_by.prepare()
 
-    def run(self, _: Partition, total: Findings) -> Evaluation:
+    def run(self, _: Partition, total: Counted) -> Evaluation:
         """Return the evaluation that follows from the findings of all partitions."""
         task = self.predicted_by
         predictor = Predictor.of(task.model)
@@ -281,11 +283,11 @@ class ScoreTask:
         docs = task.corpus.docs - len(task.skipped)
         return Evaluation(docs, scores, weights, estimates, about, total.mistakes, mistake_counts)
 
-    def give_up(self, chunk: Chunk, cause: str, _: Findings) -> None:
+    def give_up(self, chunk: Chunk, cause: str, _: Counted) -> None:
         """Fail, because no one document is to blame."""
         raise OarlockError(f"The process that ran the scorers {cause}, twice. Check its memory.")
 
-    def _about(self, predictor: Predictor, total: Findings) -> dict[str, Any]:
+    def _about(self, predictor: Predictor, total: Counted) -> dict[str, Any]:
         from oarlock.evaluate.ceilings import ceilings, described
 
         nlp = predictor.nlp
@@ -309,7 +311,7 @@ class ScoreTask:
 
 def _estimates(
     scoring: "Scoring",
-    total: Findings,
+    total: Counted,
     examples: Any,
     scores: dict[str, Any],
     weights: dict[str, float],
@@ -344,7 +346,7 @@ def _estimates(
 
 
 def _without_near_duplicates(
-    scoring: "Scoring", total: Findings, weights: dict[str, float]
+    scoring: "Scoring", total: Counted, weights: dict[str, float]
 ) -> dict[str, Any]:
     if not total.without_near_duplicates.words:
         return {}

@@ -75,7 +75,9 @@ def parse(raw: tuple[str | None, list[str]], layout: Layout) -> Record:
         # A span over a line break is written as fragments with only the break between them.
         gaps = [(before[1], after[0]) for before, after in pairwise(fragments)]
         if any(text[left:right].strip() and right - left > 1 for left, right in gaps):
-            detail = f"line {number}: spaCy has no entities in separate pieces, so it is left out"
+            detail = (
+                f"line {number}: spaCy has no entities in separate fragments, so it is left out"
+            )
             record.problems.append(Problem("discontinuous-span", detail))
             record.unknown += [(left, right) for left, right in fragments]
         else:

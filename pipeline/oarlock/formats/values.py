@@ -59,6 +59,8 @@ def label_of(value: Any, names: Sequence[str] = ()) -> str | None:
     """
     if value is None:
         return None
+    if names and isinstance(value, str) and value.strip() in ("-1", "-1.0"):
+        return None
     if names and (number := whole(value)) is not None:
         if number >= len(names):
             raise Rejected("bad-label", f"label {number} has no name. Check --label-names")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from oarlock.accel import MOVE_CHANCES
+from oarlock.accel import MOVE_PROBABILITIES
 from oarlock.corpus.marks import CATS, ENTS, SPANS, Mark
 from oarlock.model.device import on_host
 
@@ -30,7 +30,7 @@ class DocScores:
     marks: list[Mark] = field(default_factory=list)
     doubt: float = 0.0
     """How near the model came to another decision anywhere in the document, from 0 to 1."""
-    chances: dict[tuple[int, int, str], float] = field(default_factory=dict)
+    probabilities: dict[tuple[int, int, str], float] = field(default_factory=dict)
     """The probability of each entity that an NER has found.
 
     Later components may merge or replace those entities.
@@ -70,7 +70,7 @@ class Confidence:
             self.kinds.append(CATS)
         for name in nlp.pipe_names:
             settings = nlp.get_pipe_config(name)
-            if "spancat" in settings["factory"]:
+            if "spancat" in settings["factory"] and "spans_key" in settings:
                 self.kinds.append(SPANS + settings["spans_key"])
         if not is_saved:
             self.fits = dict.fromkeys(self.kinds, (1 / SOFTENING, 0))
@@ -98,23 +98,29 @@ class Confidence:
         An entity's probability is that of the moves over it and beside it. `presets` holds the
         start and end of the entities that each document had before.
         """
-        kept = [doc.user_data.pop(MOVE_CHANCES, None) for doc in docs]
-        moves = _replayed(ner, docs) if any(chances is None for chances in kept) else kept
-        for doc, chances, preset, scored in zip(docs, moves, presets, doc_scores, strict=True):
+        kept = [doc.user_data.pop(MOVE_PROBABILITIES, None) for doc in docs]
+        moves = (
+            _replayed(ner, docs) if any(probabilities is None for probabilities in kept) else kept
+        )
+        for doc, probabilities, preset, scored in zip(
+            docs, moves, presets, doc_scores, strict=True
+        ):
             for start, end in preset:
-                chances[start:end] = [1.0] * (end - start)
-            scored.doubt = max(scored.doubt, 1 - min(chances, default=1))
+                probabilities[start:end] = [1.0] * (end - start)
+            scored.doubt = max(scored.doubt, 1 - min(probabilities, default=1))
             for ent in doc.ents:
                 if (ent.start, ent.end) not in preset:
-                    around = chances[max(ent.start - 1, 0) : ent.end + 1]
-                    scored.chances[ent.start_char, ent.end_char, ent.label_] = math.prod(around)
+                    around = probabilities[max(ent.start - 1, 0) : ent.end + 1]
+                    scored.probabilities[ent.start_char, ent.end_char, ent.label_] = math.prod(
+                        around
+                    )
 
     def finish(self, doc: "Doc", scored: DocScores) -> None:
         """Fill in a predicted document's marks and doubt. What a rule has found has the score 1."""
         marks = []
         for ent in doc.ents:
             place = ent.start_char, ent.end_char, ent.label_
-            marks.append(self._mark(ENTS, *place, scored.chances.get(place)))
+            marks.append(self._mark(ENTS, *place, scored.probabilities.get(place)))
         for name, group in doc.spans.items():
             scores = _scores_of(group)
             doubts = [1 - abs(2 * score - 1) for score in scores]
@@ -166,9 +172,9 @@ def _replayed(ner: Any, docs: list["Doc"]) -> list[Any]:
     """Return each token's move probability, by taking the NER again through its own moves."""
     from spacy.training.iob_utils import doc_to_biluo_tags
 
-    chances = [[1.0] * len(doc) for doc in docs]
-    if not any(chances):
-        return chances
+    probabilities = [[1.0] * len(doc) for doc in docs]
+    if not any(probabilities):
+        return probabilities
     names = list(map(ner.moves.get_class_name, range(ner.moves.n_moves)))
     number = {name: index for index, name in enumerate(names)}
     letters = numpy.array([name[0] for name in names])
@@ -193,7 +199,7 @@ def _replayed(ner: Any, docs: list["Doc"]) -> list[Any]:
             allowed[move] = True
             taken[row, move] = 1
             rivals = numpy.minimum(scores[row, allowed] - scores[row, move], 50)
-            chances[index][at] = 1 / float(numpy.exp(rivals, dtype="float64").sum())
+            probabilities[index][at] = 1 / float(numpy.exp(rivals, dtype="float64").sum())
         ner.transition_states([states[index] for index in live], taken)
     model.clear_memory()
-    return chances
+    return probabilities

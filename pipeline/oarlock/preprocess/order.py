@@ -14,7 +14,7 @@ import orjson
 
 from oarlock.errors import InputError, OarlockError
 from oarlock.formats.record import ReadOptions
-from oarlock.preprocess import findings, sense
+from oarlock.preprocess import findings, plausibility
 from oarlock.preprocess.sequence import Placed, Sequence, find_duplicates
 from oarlock.runtime.journal import Segment, Segments
 from oarlock.runtime.partitions import Chunk, Partition
@@ -78,7 +78,7 @@ class OrderTask:
         """Check what was read, write the table of problems, and return the order."""
         sequence = Sequence(self.files, Segments(chain(*read)), self.folder)
         _check_every_file_gave_records(sequence)
-        doubts = [] if self.predicts else sense.check(sequence, self.options)
+        doubts = [] if self.predicts else plausibility.check(sequence, self.options)
         duplicates = find_duplicates(sequence)
         removed = duplicates.surplus if self.dedupe else duplicates.surplus[:0]
         keep = numpy.ones(sequence.rows, dtype=bool)

@@ -115,7 +115,8 @@ def find_duplicates(sequence: Sequence) -> Duplicates:
         if len(differing):
             duplicates.conflicts += len(numpy.unique(keys["text"][differing]))
             first = int(rows[differing].min())
-            duplicates.first_conflict = min(first, duplicates.first_conflict or first)
+            if duplicates.first_conflict is None or first < duplicates.first_conflict:
+                duplicates.first_conflict = first
     duplicates.surplus = numpy.sort(numpy.concatenate(surplus))
     return duplicates
 

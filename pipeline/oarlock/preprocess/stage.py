@@ -39,7 +39,7 @@ from oarlock.storage.commits import CORPUS
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location, unique_name
 
-RULES = 3
+RULES = 4
 """Raise this when a file would be read differently, so that finished ranges are read again."""
 _PRETOKENIZED = ("columns", "conllu", "word-tag", "spacy", "webanno")
 MOST_FILES = 20

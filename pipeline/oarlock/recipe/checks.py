@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import islice
 
 from oarlock import log, spec
-from oarlock.corpus.docs import blank_of, to_doc
+from oarlock.corpus.docs import to_doc, unannotated_doc
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.schema import DOC_COLUMNS
 from oarlock.corpus.views import SOURCE_COLUMNS, in_real_text
@@ -94,7 +94,7 @@ def _check_ceilings(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
     rows = islice(train.rows(columns), SAMPLE)
     real = (row for row in map(in_real_text, rows) if len(row["text"]) < 20_000)
     try:
-        pairs = ((blank_of(nlp, row), to_doc(nlp.vocab, row)) for row in real)
+        pairs = ((unannotated_doc(nlp, row), to_doc(nlp.vocab, row)) for row in real)
         low = ceilings(reach(nlp, pairs))
     except Exception as error:  # A tokenizer or a suggester may work only once it is initialised.
         log.debug(log.traceback_of(error))

@@ -14,7 +14,7 @@ from oarlock.errors import InputError
 from oarlock.model.code import Code
 from oarlock.model.config import blamed_on, build, load_config, training_settings
 from oarlock.model.loading import TokenizerSpec
-from oarlock.recipe.own_reading import OwnReading
+from oarlock.recipe.custom_readers import CustomReaders
 
 ROLES = ("train", "dev")
 NEEDS = {
@@ -102,7 +102,7 @@ class Recipe:
     code: Code
     unscored: tuple[str, ...] = ()
     """The dev set's scores leave out these entity labels."""
-    own: OwnReading = field(default_factory=OwnReading)
+    own: CustomReaders = field(default_factory=CustomReaders)
 
     @property
     def tokenizer(self) -> TokenizerSpec:
@@ -236,7 +236,7 @@ def with_files(recipe: Recipe, data: spec.Data) -> Recipe:
             if role == "train" and streams:
                 raise InputError(f"{own} as a stream, which may never end. Give it one path.")
             files[role] = inputs[role]
-    return replace(recipe, own=OwnReading(files))
+    return replace(recipe, own=CustomReaders(files))
 
 
 def needs_only_lengths(batcher: Mapping[str, Any]) -> bool:

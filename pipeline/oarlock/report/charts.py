@@ -102,7 +102,8 @@ def _chart(
     scaled = []
     for name, line in lines:
         stride = math.ceil(len(line) / MOST_POINTS)
-        scaled.append((name, [(x_of(x), y_of(y)) for x, y in line[::stride]]))
+        thinned = [*line[:-1:stride], line[-1]]
+        scaled.append((name, [(x_of(x), y_of(y)) for x, y in thinned]))
     x_values = [n * x_step for n in range(int(last / x_step) + 1)]
     y_values = [n * y_step for n in range(round(floor / y_step), round(ceiling / y_step) + 1)]
     x_ticks = [(x_of(value), _brief(value)) for value in x_values]

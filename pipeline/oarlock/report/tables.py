@@ -88,14 +88,17 @@ def _matrix(task: str, counts: Counter[tuple[str, str]]) -> Matrix:
             trouble[label] += wrong
     ranked = sorted(trouble, key=lambda label: (-trouble[label], label))
     shown = sorted(ranked[:MOST_IN_MATRIX])
-    names = [*shown, "(other)", "(boundary)", "(none)"]
-    other, boundary, none = range(len(shown), len(names))
+    names = [*shown, "(other)", "(other, wrong)", "(boundary)", "(none)"]
+    other, other_wrong, boundary, none = range(len(shown), len(names))
     place = {label: index for index, label in enumerate(shown)}
     place[BOUNDARY] = boundary
     place[""] = none
     cells: Counter[tuple[int, int]] = Counter()
     for (gold, predicted), count in counts.items():
-        cells[place.get(gold, other), place.get(predicted, other)] += count
+        row, column = place.get(gold, other), place.get(predicted, other)
+        if row == column == other and gold != predicted:
+            column = other_wrong
+        cells[row, column] += count
     columns = sorted({*range(len(shown)), *(column for _, column in cells)})
     rows = []
     for row in sorted({row for row, _ in cells}):

@@ -23,7 +23,7 @@ from oarlock.runtime.workers import (
     slots_of,
 )
 from oarlock.storage.location import Location
-from oarlock.storage.outages import hope_again
+from oarlock.storage.outages import forget_outage
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -124,7 +124,7 @@ class Cluster:
         """Connect if need be, and try again after a fault of the cluster or the storage."""
         number = 0
         while True:
-            hope_again()
+            forget_outage()
             try:
                 if number or not self._is_connected:
                     self.connect(again=number > 0)

@@ -33,7 +33,7 @@ class Chunk:
 
 
 Partition = list[Chunk]
-Inputs = Sequence[Any]
+InputValues = Sequence[Any]
 """The values of the tasks that a partition depends on."""
 
 
@@ -103,7 +103,7 @@ class Measured:
     """Bytes by which the process grew."""
 
 
-def measured(task: Task, partition: Partition, inputs: Inputs = ()) -> Measured:
+def measured(task: Task, partition: Partition, inputs: InputValues = ()) -> Measured:
     """Run a partition in this process, and measure its time and memory."""
     began = time.perf_counter()
     task.prepare()

@@ -26,7 +26,15 @@ from oarlock.runtime.child import (
     for_the_client,
     without_collections,
 )
-from oarlock.runtime.partitions import Inputs, Measured, Partition, Task, divide, measured, units_of
+from oarlock.runtime.partitions import (
+    InputValues,
+    Measured,
+    Partition,
+    Task,
+    divide,
+    measured,
+    units_of,
+)
 
 IDLE_SECONDS = 15.0
 DEADLINE_SECONDS = 3600.0
@@ -59,7 +67,7 @@ class WorkerProcess:
         self._uses = 0
 
     def run(
-        self, task: bytes, partition: Partition, inputs: Inputs, cancelled: Callable[[], bool]
+        self, task: bytes, partition: Partition, inputs: InputValues, cancelled: Callable[[], bool]
     ) -> Results:
         """Run one partition of a pickled task. An error of Oarlock's is part of the results."""
         results = Results()
@@ -82,7 +90,7 @@ class WorkerProcess:
         self,
         task: bytes,
         partition: Partition,
-        inputs: Inputs,
+        inputs: InputValues,
         cancelled: Callable[[], bool],
         results: Results,
     ) -> None:

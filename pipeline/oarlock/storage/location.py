@@ -17,7 +17,7 @@ import fsspec
 import orjson
 
 from oarlock.errors import InputError, OarlockError
-from oarlock.storage.outages import PatientReader, patiently
+from oarlock.storage.outages import PatientReader, retry_during_outage
 
 T = TypeVar("T")
 
@@ -103,7 +103,7 @@ class Location:
         """Call `act` with the file system and the path, and retry if an object store is down."""
         system, path = self.resolve()
         if self.url.startswith(_OBJECT_STORES):
-            return patiently(self, lambda: act(system, path))
+            return retry_during_outage(self, lambda: act(system, path))
         return act(system, path)
 
     def exists(self) -> bool:

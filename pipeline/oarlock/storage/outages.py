@@ -26,7 +26,7 @@ CLEARING_UP_SECONDS = 30.0
 _given_up: list[float] = []
 
 
-class StorageOut(ClusterError):
+class StorageOutage(ClusterError):
     """An object store has not answered for too long. Starting new ranks would not help."""
 
 
@@ -36,12 +36,12 @@ def has_given_up() -> bool:
     return bool(latest) and time.monotonic() - latest[0] < CLEARING_UP_SECONDS
 
 
-def hope_again() -> None:
+def forget_outage() -> None:
     """Forget the last outage, so that a new attempt waits for the storage again."""
     _given_up.clear()
 
 
-def patiently(address: object, act: Callable[[], T]) -> T:
+def retry_during_outage(address: object, act: Callable[[], T]) -> T:
     """Return the result of `act`, and retry it for up to `PATIENCE_SECONDS` during an outage.
 
     Refused access and a replaced file are input errors, and are not retried. `address` names the
@@ -77,7 +77,7 @@ def patiently(address: object, act: Callable[[], T]) -> T:
         time.sleep(1)
     if first_failure is not None:
         _given_up.append(time.monotonic())
-    raise StorageOut(
+    raise StorageOutage(
         f"The storage of {address} has not answered for {PATIENCE_SECONDS:.0f} s. "
         "Check the server and its address, such as AWS_ENDPOINT_URL."
     )
@@ -88,7 +88,7 @@ class PatientReader(io.RawIOBase):
 
     def __init__(self, address: object, opener: Callable[[], IO[bytes]]) -> None:
         self._address = address
-        self._stream = patiently(address, opener)
+        self._stream = retry_during_outage(address, opener)
 
     def readable(self) -> bool:
         """Say that the file can be read."""
@@ -110,7 +110,7 @@ class PatientReader(io.RawIOBase):
             self._stream.seek(position)
             return self._stream.read(len(buffer))
 
-        data = patiently(self._address, read)
+        data = retry_during_outage(self._address, read)
         buffer[: len(data)] = data
         return len(data)
 

@@ -71,7 +71,7 @@ class Display(ExitStack):
         self._last[rank] = _ON_TIMELINE.get(kind, kind), now
 
 
-def say_pace(pace: dict[str, Any], ranks: int, gpu: bool, final: bool) -> None:
+def log_pace(pace: dict[str, Any], ranks: int, gpu: bool, final: bool) -> None:
     """Log where rank 0's time went, with advice if its steps are small or evaluation is slow."""
     if not pace.get("steps"):
         return

@@ -15,9 +15,9 @@ from oarlock.registry.state import Training
 from oarlock.runtime.cluster import Timeline
 from oarlock.runtime.group import Group, Program
 from oarlock.runtime.reservation import Reservation, ThisWorker
-from oarlock.storage.outages import StorageOut
+from oarlock.storage.outages import StorageOutage
 from oarlock.threads import Background
-from oarlock.train.display import Display, say_pace
+from oarlock.train.display import Display, log_pace
 from oarlock.train.rank.assignment import Assignment
 
 MOST_FAILURES = 5
@@ -61,7 +61,7 @@ class Driver:
             size, reached = len(self._workers.workers), training.state.step
             try:
                 self._generation(generation)
-            except StorageOut:
+            except StorageOutage:
                 raise
             except ClusterError as error:
                 self._check_not_stopped()
@@ -115,7 +115,7 @@ class Driver:
         finally:
             if not self._options.dry_run:
                 folder.catch_up(training)
-        say_pace(group.done[0], ranks, self._gpu, final=True)
+        log_pace(group.done[0], ranks, self._gpu, final=True)
 
     def _watch(self, work: Assignment, group: Group, display: Display) -> None:
         looked, has_begun = time.monotonic(), False
@@ -130,7 +130,7 @@ class Driver:
                     display.begin_training()
                     has_begun = True
                 elif kind == "pace" and leads and (self._gpu or work.ranks > 1):
-                    say_pace(event, work.ranks, self._gpu, final=False)
+                    log_pace(event, work.ranks, self._gpu, final=False)
                 elif kind == "saved":
                     committer.add(self._folder.catch_up, self._training)
                 committer.check()

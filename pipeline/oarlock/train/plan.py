@@ -6,7 +6,7 @@ from typing import Any
 from oarlock import spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.model.code import Code
-from oarlock.recipe.own_reading import OwnReading
+from oarlock.recipe.custom_readers import CustomReaders
 from oarlock.registry.state import Training, TrainingState, differences
 
 LIMITS = MAX_STEPS, MAX_EPOCHS, PATIENCE = (
@@ -32,7 +32,7 @@ class TrainingPlan:
     limits: dict[str, Any]
     seed: int | None
     unscored: tuple[str, ...]
-    own: OwnReading
+    own: CustomReaders
     solves: bool
     directory: str
     """The client's working directory, at which the config's relative paths start."""

@@ -24,7 +24,7 @@ from oarlock.runtime.graph import teller
 from oarlock.runtime.reservation import Reservation, ThisWorker
 from oarlock.runtime.workers import cancellation
 from oarlock.storage.commits import LeaseHeld
-from oarlock.storage.outages import StorageOut
+from oarlock.storage.outages import StorageOutage
 from oarlock.threads import every
 from oarlock.train.driver import Driver
 from oarlock.train.plan import MAX_STEPS, TrainingPlan
@@ -135,7 +135,7 @@ def take_trial(
             with suppress(Interrupted), _opened(trial, is_stopped) as folder:
                 carry_out(plan, select(plan, folder, lambda: 1), folder, launch)
     except Exception as error:
-        if isinstance(error, StorageOut) or machine_fault(error):
+        if isinstance(error, StorageOutage) or machine_fault(error):
             raise
         log.debug(log.traceback_of(error))
         trial.error = error if isinstance(error, OarlockError) else OarlockError(describe(error))

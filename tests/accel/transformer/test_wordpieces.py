@@ -21,7 +21,7 @@ from transformers import PreTrainedTokenizerFast
 
 from oarlock import log
 from oarlock.accel.transformer import wordpieces
-from oarlock.accel.transformer.wordpieces import Piecer
+from oarlock.accel.transformer.wordpieces import WordpieceTokenizer
 
 VOCAB = spacy.blank("xx").vocab
 WORDS = [
@@ -68,7 +68,7 @@ def test_each_token_has_the_wordpieces_that_spacy_gives_it(tokenizer, doc):
     align = get_alignment_via_offset_mapping(spans, encoded["offset_mapping"])
     padded, align = truncate_oversize_splits(WordpieceBatch.from_batch_encoding(encoded), align, 14)
     is_real = padded.attention_mask.ravel() == 1
-    (ours,) = Piecer(tokenizer, SPANS, remembers=False)([doc])
+    (ours,) = WordpieceTokenizer(tokenizer, SPANS, remembers=False)([doc])
     assert numpy.concatenate(ours.spans).tolist() == padded.input_ids.ravel()[is_real].tolist()
     assert ours.counts.tolist() == align.lengths.tolist()
     assert ours.places.tolist() == (is_real.cumsum() - 1)[align.data.ravel()].tolist()
@@ -76,7 +76,7 @@ def test_each_token_has_the_wordpieces_that_spacy_gives_it(tokenizer, doc):
 
 def test_a_text_is_tokenised_once_in_bounded_memory(tokenizer, monkeypatch):
     monkeypatch.setattr(wordpieces, "REMEMBERED", 40)
-    piecer = Piecer(tokenizer, SPANS, remembers=True)
+    piecer = WordpieceTokenizer(tokenizer, SPANS, remembers=True)
     first, spaced, other = (
         Doc(VOCAB, ["ab", "s"], [False, False]),
         Doc(VOCAB, ["ab", "s"]),
@@ -90,5 +90,9 @@ def test_a_text_is_tokenised_once_in_bounded_memory(tokenizer, monkeypatch):
 
 def test_a_span_that_is_cut_short_is_reported_once(tokenizer, capsys):
     with log.Reporter():
-        list(Piecer(tokenizer, SPANS, remembers=False)([Doc(VOCAB, ["Oslo,Oslo,ab,"] * 20)]))
+        list(
+            WordpieceTokenizer(tokenizer, SPANS, remembers=False)(
+                [Doc(VOCAB, ["Oslo,Oslo,ab,"] * 20)]
+            )
+        )
     assert capsys.readouterr().err.count("more than the transformer's 14 wordpieces") == 1

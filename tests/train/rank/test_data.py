@@ -11,7 +11,7 @@ from spacy.training.loop import create_train_batches, subdivide_batch
 
 from oarlock.corpus.docs import to_row
 from oarlock.corpus.schema import to_batch
-from oarlock.corpus.views import in_runs
+from oarlock.corpus.views import join_in_groups
 from oarlock.train.rank import examples as examples_module
 from oarlock.train.rank.data import (
     MicroBatcher,
@@ -125,7 +125,10 @@ def test_the_limit_grows_back_after_memory_has_run_out_and_tries_a_true_one_ever
 def test_staged_rows_are_joined_as_the_view_joins_them(count, sentences, batch):
     rows = [{"words": [str(number)]} for number in range(count)]
     table = pa.Table.from_batches(pa.Table.from_pylist(rows).to_batches(batch))
-    expected, staged = list(in_runs(rows, range(1, sentences + 1))), StagedRows(table, sentences)
+    expected, staged = (
+        list(join_in_groups(rows, range(1, sentences + 1))),
+        StagedRows(table, sentences),
+    )
     assert list(staged.read(0, 99)) == expected and staged.count == len(expected)
     for number in range(count):
         (run,) = staged.read(at := staged.number_of(number), at + 1)

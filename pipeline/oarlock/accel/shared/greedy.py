@@ -10,7 +10,7 @@ import numpy
 from spacy.pipeline import DependencyParser, EntityRecognizer
 from spacy.tokens import Doc
 
-from oarlock.accel import MOVE_CHANCES, Accelerator, Target
+from oarlock.accel import MOVE_PROBABILITIES, Accelerator, Target
 from oarlock.accel.shared import transitions
 from oarlock.accel.shared.kernels import Array, kernel, reads, tuple_of, writes
 from oarlock.patches import internals
@@ -43,7 +43,7 @@ def _parsers(target: Target) -> list[tuple[str, Any]]:
 def _take_over(target: Target, named: tuple[str, Any]) -> None:
     name, parser = named
     target.runners[name] = partial(parse, parser)
-    target.scratch.append(MOVE_CHANCES)
+    target.scratch.append(MOVE_PROBABILITIES)
 
 
 PREDICTIONS = Accelerator("parser and NER predictions", _parsers, _take_over, on_device=True)
@@ -84,12 +84,12 @@ def _recognise(ner: Any, docs: list[Doc]) -> bool:
         return False
     tags[:] = _OUTSIDE
     ends = _ends(docs)
-    chances = numpy.ones(len(tags))
-    _entity_moves(*_scoring(ner, docs), *moves, ends, starts, is_space, tags, types, chances)
+    probabilities = numpy.ones(len(tags))
+    _entity_moves(*_scoring(ner, docs), *moves, ends, starts, is_space, tags, types, probabilities)
     _annotate(ner, docs, ENT_IOB=tags, ENT_TYPE=types)
-    listed = chances.tolist()
+    listed = probabilities.tolist()
     for doc, end in zip(docs, ends.tolist(), strict=True):
-        doc.user_data[MOVE_CHANCES] = listed[end - len(doc) : end]
+        doc.user_data[MOVE_PROBABILITIES] = listed[end - len(doc) : end]
     return True
 
 
@@ -153,7 +153,7 @@ def _entity_moves(
     is_space: Array,
     tags: Array,
     types: Array,
-    chances: Array,
+    probabilities: Array,
 ) -> None:
     """Set spaCy's ENT_IOB and ENT_TYPE of the tokens in entities, and each move's probability."""
     allowed, first = numpy.empty(5, numpy.int64), 0
@@ -180,7 +180,7 @@ def _entity_moves(
             for move in range(len(kinds)):
                 if is_valid[move] and move != best:
                     total += numpy.exp(scores[move] - scores[best])
-            chances[token] = 1 / total
+            probabilities[token] = 1 / total
             if kinds[best] in (_BEGIN, _UNIT):
                 opened, label = token, labels[best]
             if kinds[best] in (_LAST, _UNIT):

@@ -18,7 +18,7 @@ from oarlock.accel import Target
 from oarlock.accel.shared.nodes import is_on_gpu, kind_of, nodes_of, split_rows
 from oarlock.accel.transformer.encoder import Encoder
 from oarlock.accel.transformer.products import Products
-from oarlock.accel.transformer.wordpieces import Piecer, Wordpieces
+from oarlock.accel.transformer.wordpieces import Wordpieces, WordpieceTokenizer
 from oarlock.patches import internals
 
 CPU_WORDPIECES = 1536
@@ -85,7 +85,9 @@ class _Transformer:
     def __init__(self, target: Target, node: Any) -> None:
         self._target = target
         self._shim = node.layers[0].shims[0]
-        self._piecer = Piecer(node.tokenizer, node.attrs["get_spans"], bool(target.training))
+        self._piecer = WordpieceTokenizer(
+            node.tokenizer, node.attrs["get_spans"], bool(target.training)
+        )
         self._products = Products(None if is_on_gpu(node) else node.ops.gemm)
         self._encoder = Encoder(node.transformer, self._products, is_on_gpu(node))
         self._at_once = CPU_WORDPIECES

@@ -35,7 +35,7 @@ class Wordpieces:
         return sum(map(len, self.spans))
 
 
-class Piecer:
+class WordpieceTokenizer:
     """A function from documents to their wordpieces, which can remember the latest documents."""
 
     def __init__(self, tokenizer: Any, get_spans: Callable, remembers: bool) -> None:

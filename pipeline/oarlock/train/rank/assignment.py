@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from oarlock import spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.model.code import Code
-from oarlock.recipe.own_reading import OwnReading
+from oarlock.recipe.custom_readers import CustomReaders
 from oarlock.registry.state import TrainingState
 from oarlock.storage.location import Location
 
@@ -27,7 +27,7 @@ class Assignment:
     blas: str | None = None
     state: TrainingState = field(default_factory=TrainingState)
     unscored: tuple[str, ...] = ()
-    own: OwnReading = field(default_factory=OwnReading)
+    own: CustomReaders = field(default_factory=CustomReaders)
     solves: bool = False
     """A solver fits the classifier, and no gradient step is taken."""
     directory: str = "."

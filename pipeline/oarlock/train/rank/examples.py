@@ -17,10 +17,10 @@ from spacy.language import Language
 from spacy.training import Example
 
 from oarlock.collective.interface import Collective
-from oarlock.corpus.docs import blank_of, to_doc
+from oarlock.corpus.docs import to_doc, unannotated_doc
 from oarlock.corpus.reader import examples_of
 from oarlock.corpus.schema import DOC_COLUMNS, SCHEMA, Row
-from oarlock.corpus.views import SOURCE_COLUMNS, CorpusView, in_a_row, in_real_text
+from oarlock.corpus.views import SOURCE_COLUMNS, CorpusView, in_real_text, join_rows
 from oarlock.model.loading import NEW_STRINGS
 from oarlock.train.rank.data import Stub
 
@@ -96,7 +96,7 @@ class StagedRows:
             batch = self._batches[number].slice(at - self._starts[number], edges[-1] - at)
             rows += (batch.select(columns) if columns else batch).to_pylist()
         real = map(in_real_text, rows)
-        return (in_a_row(list(islice(real, b - a))) for a, b in itertools.pairwise(edges))
+        return (join_rows(list(islice(real, b - a))) for a, b in itertools.pairwise(edges))
 
 
 class TableExamples:
@@ -183,7 +183,7 @@ class TableExamples:
         self._tick()
         columns = [name for name in _OF_TEXT if name in self.rows.table.column_names]
         (row,) = self.rows.read(number, number + 1, columns)
-        return len(blank_of(self._maker(nlp), row) if row.get("spaces") else row["words"])
+        return len(unannotated_doc(self._maker(nlp), row) if row.get("spaces") else row["words"])
 
     def example(self, nlp: Language, item: Any) -> Example:
         """Return a stub's example, which is built now unless it is one of those kept."""

@@ -22,7 +22,7 @@ from oarlock import log
 from oarlock.accel import Target
 from oarlock.accel.shared.bag_of_words import buckets_of
 from oarlock.collective.interface import Collective
-from oarlock.corpus.docs import blank_of
+from oarlock.corpus.docs import unannotated_doc
 from oarlock.errors import InputError
 from oarlock.evaluate import calibration, categories
 from oarlock.model.config import blamed_on, parse_config, training_settings
@@ -109,7 +109,7 @@ def _labelled(nlp: Language, work: Assignment, role: str, read: Any) -> Iterator
         yield from ((example.x, example.y.cats) for example in read(nlp))
         return
     for row in corpus.gold_rows(["words", "spaces", "cats"], 0, corpus.docs):
-        yield blank_of(nlp, row), row.get("cats", {})
+        yield unannotated_doc(nlp, row), row.get("cats", {})
 
 
 def _read(examples: Any, nlp: Language, make: Any, rank: Rank, collective: Collective) -> _Set:

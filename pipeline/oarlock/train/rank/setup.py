@@ -22,7 +22,7 @@ from oarlock.model.config import blamed_on, parse_config, training_settings
 from oarlock.model.device import Device
 from oarlock.model.loading import TokenizerSpec
 from oarlock.patches.tensors import scalers_of
-from oarlock.recipe.own_reading import OwnReading
+from oarlock.recipe.custom_readers import CustomReaders
 from oarlock.recipe.recipe import (
     corpus_block,
     has_custom_components,
@@ -139,7 +139,7 @@ def reader_of(
 
 
 def _own_reader(
-    config: Config, role: str, own: OwnReading
+    config: Config, role: str, own: CustomReaders
 ) -> Callable[[Language], Iterable[Example]]:
     configs = [with_path(config, role, file) for file in own.files.get(role, ())] or [config]
     readers = [

@@ -7,7 +7,7 @@ from oarlock.corpus.manifest import Corpus
 
 
 @dataclass(frozen=True)
-class OwnReading:
+class CustomReaders:
     """The files and the held-out documents for such readers. It is unpickled without spaCy."""
 
     files: Mapping[str, list[str]] = field(default_factory=dict)
