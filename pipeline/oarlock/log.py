@@ -328,7 +328,8 @@ class _Bar:
 
     def draw(self) -> None:
         """Show the phase as it is now."""
-        state, columns = self._state, get_terminal_size().columns - 1
+        state, size = self._state, get_terminal_size()
+        columns = size.columns - 1
         name, status = printable(state.name), state.status()
         room = columns - len(state.line())
         if room < 0 and state.detail:
@@ -339,7 +340,8 @@ class _Bar:
         layout = f"{{desc}}: |{{bar:{BAR_COLUMNS}}}| {{unit}}" if has_bar else "{desc}: {unit}"
         with suppress(OSError, ValueError):  # Work goes on when the terminal is gone.
             if self._bar is None:
-                self._bar = _tqdm()(desc=name, total=1, unit=status, bar_format=layout, leave=False)
+                shape = {"bar_format": layout, "ncols": columns, "nrows": size.lines}
+                self._bar = _tqdm()(desc=name, total=1, unit=status, leave=False, **shape)
             self._bar.n, self._bar.unit = state.share, status
             self._bar.bar_format, self._bar.ncols = layout, columns
             self._bar.refresh()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -18,6 +18,13 @@ from oarlock.runtime.workers import cancellation, claimed
 
 RECEIPT_SECONDS = 5.0
 """A task sends its measurements before it ends, so they are all but sure to be here by then."""
+
+
+class Receipt(NamedTuple):
+    """What a partition's task tells the client when it ends: its results without their values."""
+
+    key: str
+    results: Results
 
 
 class LocalExecutor:
@@ -80,11 +87,11 @@ class DaskExecutor:
 
     def finish(self, future: Any) -> tuple[Results, Node]:
         """For a partition that has ended, return what it cost and printed, and its node."""
-        has_failed = future.status in ("error", "cancelled")
+        patience = 0 if future.status in ("error", "cancelled") else RECEIPT_SECONDS
         try:
             while future.key not in self._receipts:
-                key, receipt = self._graph.told.get(timeout=0 if has_failed else RECEIPT_SECONDS)
-                self._receipts[key] = receipt
+                receipt = self._graph.told(Receipt).get(timeout=patience)
+                self._receipts[receipt.key] = receipt.results
         except queue.Empty:
             self._graph.values(future)  # This raises why there is no receipt.
         results = self._receipts.pop(future.key, Results())
@@ -104,8 +111,8 @@ def _on_worker(
         results = process.run(task, pickle.loads(partition), inputs, cancellation())
     worker = get_worker()
     costs = [replace(outcome, value=None) for outcome in results.outcomes]
-    receipt = replace(results, outcomes=costs, worker=worker.address)
-    teller(topic)((worker.get_current_task(), receipt))
+    told = replace(results, outcomes=costs, worker=worker.address)
+    teller(topic)(Receipt(str(worker.get_current_task()), told))
     if results.error:
         raise results.error
     return results.values

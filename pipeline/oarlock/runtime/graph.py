@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 from oarlock import log
 from oarlock.errors import ClusterError, OarlockError, describe, machine_fault
@@ -23,6 +23,8 @@ from oarlock.storage.location import unique_name
 
 if TYPE_CHECKING:
     from distributed import Client, Future, Variable
+
+T = TypeVar("T")
 
 ARGUMENT_BYTES = 64 << 10
 """Dask's graphs are for small values. A larger one waits at the scheduler to be fetched."""
@@ -50,7 +52,7 @@ class Graph:
         self.cluster = cluster
         self.topic = f"oarlock-{unique_name()}"
         """The name under which a task can `tell` the client something while it runs."""
-        self.told: queue.Queue[Any] = queue.Queue()
+        self._told: dict[type, queue.Queue[Any]] = {}
         self._stage = stage
         self._subject = subject
         self._client: Client | None = None
@@ -66,8 +68,12 @@ class Graph:
         client = self.cluster.client(gpu)
         if self._client is None:
             self._client, self._had_workers = client, time.monotonic()
-            client.subscribe_topic(self.topic, lambda event: self.told.put(pickle.loads(event[1])))
+            client.subscribe_topic(self.topic, self._hear)
         return client
+
+    def told(self, kind: type[T]) -> "queue.Queue[T]":
+        """Return the queue of the messages of one type that tasks have sent."""
+        return self._told.setdefault(kind, queue.Queue())
 
     def slots(self, gpu: bool) -> int:
         """Return how many tasks of a role can run at once. Raise if there has long been no room."""
@@ -174,6 +180,10 @@ class Graph:
                 self._unpark(key)
             with suppress(Exception):
                 self._client.unsubscribe_topic(self.topic)
+
+    def _hear(self, event: tuple[float, bytes]) -> None:
+        message = pickle.loads(event[1])
+        self.told(type(message)).put(message)
 
     def _key(self, name: str) -> str:
         """Dask's dashboard groups keys by their words up to the first that has a digit."""

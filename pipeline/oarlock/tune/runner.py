@@ -155,10 +155,11 @@ class Runner:
 
     def _hear(self, wait: bool = True) -> None:
         """Take all the news that has come, after a short wait for the first."""
+        told = self._graph.told(News)
         with suppress(queue.Empty):
-            self._note(self._graph.told.get(timeout=0.2 if wait else 0))
+            self._note(told.get(timeout=0.2 if wait else 0))
             while True:
-                self._note(self._graph.told.get_nowait())
+                self._note(told.get_nowait())
 
     def _note(self, news: News) -> None:
         # A finished trial is repeated too when its worker is lost, and then has nothing to do.
