@@ -124,7 +124,9 @@ class PrefectServer(ExitStack):
 
 def quieten() -> None:
     """Keep Prefect's own log off the console, here and in the runs that start from here."""
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    # In an outage, the handler "debug" would print every event that could not be sent.
+    for handler in ("CONSOLE", "DEBUG"):
+        os.environ.setdefault(f"PREFECT_LOGGING_HANDLERS_{handler}_LEVEL", "CRITICAL")
 
 
 @contextmanager

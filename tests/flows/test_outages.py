@@ -79,6 +79,7 @@ def test_a_run_finishes_its_model_without_its_server_and_ends_with_its_own_code(
     assert outcome(tmp_path / "out") == undisturbed
     assert "has not heard how this run ended" in running.output
     assert "Traceback" not in running.output and '"model_best"' in running.output
+    assert "prefect._internal" not in running.output
 
 
 @pytest.mark.slow
