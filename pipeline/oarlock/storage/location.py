@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -23,6 +24,8 @@ T = TypeVar("T")
 
 _OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://")
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "updated", "created")
+SLOWEST_UPLOAD = 100_000
+"""Bytes a second. A server that takes an upload more slowly counts as not answering."""
 KEYSTONES = ("config.cfg", "meta.json")
 """spaCy loads no model without these. They are copied last and deleted first."""
 
@@ -252,7 +255,15 @@ def _s3(url: str) -> tuple[Any, str]:
     config = {"retries": {"total_max_attempts": 1}, **user_config}
     system, path = fsspec.url_to_fs(url, use_listings_cache=False, config_kwargs=config)
     system.retries = 2
+    system.call_s3 = partial(_call_in_time, system, config.get("read_timeout", system.read_timeout))
     return system, path
+
+
+def _call_in_time(system: Any, read_timeout: float | None, *args: Any, **kwargs: Any) -> Any:
+    """Give an upload a deadline. aiohttp's own starts only once the server has taken the body."""
+    if read_timeout and "Body" in kwargs:
+        kwargs["timeout"] = 2 * read_timeout + len(kwargs["Body"]) / SLOWEST_UPLOAD
+    return type(system).call_s3(system, *args, **kwargs)
 
 
 def _remove_remote(system: Any, path: str) -> None:
