@@ -4,13 +4,22 @@ Folders of the first release have no history, and keep their reports only at the
 """
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from oarlock.errors import InputError
 from oarlock.evaluate.evaluation import headlines
 from oarlock.registry.layout import CONFIG, METRICS, FolderLayout
-from oarlock.registry.state import FolderState, HistoryEntry, Training, differences
+from oarlock.registry.state import (
+    Assessment,
+    FolderState,
+    HistoryEntry,
+    SavedModel,
+    Training,
+    differences,
+)
 from oarlock.storage import commits
+from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
 
 
@@ -31,11 +40,36 @@ def require_state(layout: FolderLayout) -> FolderState:
 
 def state_of(layout: FolderLayout, stored: dict[str, Any]) -> FolderState:
     """Return the state that a commit of any release stands for."""
-    if not is_outdated(stored):
-        return FolderState.of(stored)
-    state = FolderState.of({**stored, "history": []})
-    _recover_history(layout, state)
+    state = FolderState.of({"history": [], **stored})
+    if is_outdated(stored):
+        _recover_history(layout, state)
+    last = state.assessment
+    if last and last.report_inputs and not (last.gate_inputs or last.read_from):
+        state.assessment = replace(last, read_from=_inputs_of_corpora(layout))
     return state
+
+
+def was_assessed_by_first_release(
+    last: Assessment, best: SavedModel, corpora: list[dict[str, Any]], *settings: Any
+) -> bool:
+    """Say whether the first release has assessed this model, on these documents and settings.
+
+    Its one fingerprint covers how the files were read too, which has changed since. `corpora` are
+    manifests.
+    """
+    if last.gate_inputs:
+        return False
+    files = [
+        (one["fingerprint"], last.read_from.get(one["fingerprint"], one["inputs"]))
+        for one in corpora
+    ]
+    return last.report_inputs == fingerprint(best, files, *settings, "0.1.0")
+
+
+def _inputs_of_corpora(layout: FolderLayout) -> dict[str, str]:
+    places = map(layout.corpus, ("all", "train", "dev", "test"))
+    manifests = filter(None, (commits.latest(place, commits.CORPUS) for place in places))
+    return {manifest["fingerprint"]: manifest["inputs"] for manifest in manifests}
 
 
 def is_outdated(stored: dict[str, Any] | None) -> bool:

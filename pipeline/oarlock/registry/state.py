@@ -151,6 +151,8 @@ class Assessment:
     """A fingerprint of the part that the gate's verdict depends on."""
     gate: dict[str, Any] | None = None
     """The verdict, as `RunResult.gate` has it."""
+    read_from: dict[str, str] = field(default_factory=dict, kw_only=True)
+    """Only where the first release has left no `gate_inputs`: each corpus's inputs at the time."""
     before_rollback: Promotions | None = None
     """The models that were promoted at the time, if a rollback has changed them since."""
 
@@ -158,7 +160,8 @@ class Assessment:
     def of(cls, stored: dict[str, Any]) -> "Assessment":
         """Make it from its stored form."""
         before = Promotions.of(stored["before_rollback"]) if "before_rollback" in stored else None
-        return cls(stored.get("key"), stored.get("content"), stored.get("gate"), before)
+        inputs, read_from = (stored.get("key"), stored.get("content")), stored.get("read_from", {})
+        return cls(*inputs, stored.get("gate"), before, read_from=read_from)
 
     def stored(self) -> dict[str, Any]:
         """Return the stored form."""
@@ -167,6 +170,8 @@ class Assessment:
             "content": self.gate_inputs,
             "gate": self.gate,
         }
+        if self.read_from:
+            found["read_from"] = self.read_from
         if self.before_rollback:
             found["before_rollback"] = self.before_rollback.stored()
         return found

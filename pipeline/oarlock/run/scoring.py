@@ -12,6 +12,7 @@ from oarlock.recipe.pseudo_labels import only_pseudo_labels
 from oarlock.registry import outcome
 from oarlock.registry.changes import read_inputs, write_inputs
 from oarlock.registry.history import curve_of
+from oarlock.registry.migration import was_assessed_by_first_release
 from oarlock.registry.promotion import apply_gate
 from oarlock.registry.provenance import stamp_best
 from oarlock.registry.state import Assessment, Promotions
@@ -54,7 +55,12 @@ def _assess(run: Run, data: Corpora, trained: Trained, flow_run: str | None) -> 
     """Do what has not been done for this model, data and gate. Return the result's fields."""
     folder, state, layout = run.folder, run.folder.state, run.folder.layout
     last = state.assessment or Assessment()
-    inputs = _fingerprints(run, data, trained, last.before_rollback or state.promotions)
+    promotions = last.before_rollback or state.promotions
+    inputs = _fingerprints(run, data, trained, promotions)
+    manifests = [corpus.manifest for corpus in data.as_read.values()]
+    settings = trained.unscored, _rules(run, promotions)
+    if was_assessed_by_first_release(last, folder.training.best, manifests, *settings):
+        last = replace(last, gate_inputs=inputs.gate_inputs)
     has_same_inputs = last.report_inputs == inputs.report_inputs
     is_unchanged = has_same_inputs and layout.metrics.exists() and layout.report.exists()
     word = outcome.UNCHANGED
@@ -92,15 +98,18 @@ def _assess(run: Run, data: Corpora, trained: Trained, flow_run: str | None) -> 
 
 def _fingerprints(run: Run, data: Corpora, trained: Trained, promotions: Promotions) -> Assessment:
     """Return two fingerprints: one of the report's inputs, and one of the gate's."""
-    best, gate, unscored = run.folder.training.best, run.job.gate, trained.unscored
+    best, unscored, rules = run.folder.training.best, trained.unscored, _rules(run, promotions)
     contents = [corpus.fingerprint for corpus in data.as_read.values()]
     files = [(one.fingerprint, one.manifest["inputs"]) for one in data.as_read.values()]
-    rules = (asdict(gate), promotions.stored()) if gate else None
     search = [trained.search.shown()] if trained.search else []
     return Assessment(
         report_inputs=fingerprint(best, files, unscored, rules, RULES, *search),
         gate_inputs=fingerprint(best, contents, unscored, rules),
     )
+
+
+def _rules(run: Run, promotions: Promotions) -> tuple[dict[str, Any], ...] | None:
+    return (asdict(run.job.gate), promotions.stored()) if run.job.gate else None
 
 
 def _scored_on(data: Corpora) -> str:
