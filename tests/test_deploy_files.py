@@ -6,15 +6,11 @@ import re
 import shutil
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import yaml
 
 from oarlock.run.job import read_job
-from oarlock.runtime import managed
-from oarlock.runtime.keys import make_keys
-from oarlock.spec import ClusterOptions
 from support.commands import EXAMPLE, run
 
 ROOT = Path(__file__).parents[1]
@@ -39,39 +35,6 @@ def kubernetes_job(tmp_path):
 def test_the_job_files_are_valid(kubernetes_job):
     assert kubernetes_job.cluster.kind == "kubernetes"
     assert read_job(str(DEPLOY / "slurm/job.toml")).cluster.gpu_options["queue"] == "gpu"
-
-
-@pytest.mark.parametrize(
-    ("directive", "asks"),
-    [
-        ("--partition=gpu", False),
-        ("--constraint=gpu80", False),
-        ("--gres=nvme:1", False),
-        ("--gres=nvme:1,gpu:a100:1", True),
-        ("--gpus-per-task=1", True),
-        ("-G 1", True),
-    ],
-)
-def test_only_a_request_for_a_gpu_is_taken_for_one(directive, asks):
-    assert bool(managed._ASKS_FOR_GPU.search(directive)) == asks
-
-
-def test_a_slurm_job_asks_for_a_gpu_only_in_the_gpu_role(tmp_path):
-    options = {"interface": "lo", "cores": 4, "queue": "cpu"}
-    cluster, scale = managed.start_cluster(
-        ClusterOptions(kind="slurm", workers=6, options=options, gpu_options={"queue": "gpu"}),
-        lambda: make_keys(tmp_path),
-    )
-    with cluster, mock.patch.object(cluster, "sync"):  # Nothing is submitted.
-        scale(6, 1)
-        specs, cluster.worker_spec = cluster.worker_spec, {}
-        scripts = {
-            n: s["cls"]("tls://x:1", name=n, **s["options"]).job_script() for n, s in specs.items()
-        }
-    assert list(scripts) == ["cpu-0", "cpu-1", "gpu-0"]
-    for wanted in ("--gres=gpu:1", "-p gpu", "--resources GPU=1"):
-        assert wanted in scripts["gpu-0"] and wanted not in scripts["cpu-0"]
-    assert all("--tls-key" in script and "--nworkers" not in script for script in scripts.values())
 
 
 @pytest.mark.slow

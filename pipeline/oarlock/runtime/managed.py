@@ -4,41 +4,35 @@ import asyncio
 import importlib
 import inspect
 import math
-import re
+import os
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import yaml
 from distributed import Client, LocalCluster, Security
 
 from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError, OarlockError, describe
 from oarlock.runtime import dashboard
+from oarlock.runtime.job_queue import JobSettings
 from oarlock.runtime.keys import make_keys
 from oarlock.runtime.local import HTTP_ADDRESS
-from oarlock.runtime.workers import RESOURCE, Gpus, slots_of
-from oarlock.storage.location import unique_name
+from oarlock.runtime.workers import Gpus, slots_of
 from oarlock.threads import every
 
 Scale = Callable[[int | None, int], None]
 """Takes the number of CPU and of GPU workers. May be called again, to replace lost ones."""
+Keys = Callable[[str | None], Security]
+"""Makes the cluster's key, in the given folder or else in the usual one."""
 
 _NAMED = {
     "slurm": "dask_jobqueue.SLURMCluster",
     "kubernetes": "dask_kubernetes.operator.KubeCluster",
 }
-_QUIET_WORKER = ["--no-dashboard", "--dashboard-address", HTTP_ADDRESS]
-_WITH_GPU = ["--resources", f"{RESOURCE}=1"]
-_ASKS_FOR_GPU = re.compile(r"(?:^|\s)(?:--gpus|-G|--(?:gres|tres-per-task)[=\s]+\S*gpu)")
-_GRES = re.compile(r"\s*--gres[=\s]+(\S+)\s*")
-_FORMER_COMMANDS = {"dask-scheduler": ["dask", "scheduler"], "dask-worker": ["dask", "worker"]}
-"""dask-kubernetes and its examples still name these, which Dask no longer installs."""
 START_SECONDS = 600.0
 STRAGGLER_SECONDS = 30.0
 """After the first worker, the rest are awaited this long. They can still join later."""
@@ -63,7 +57,7 @@ def cluster_class(kind: str) -> type:
 
 
 def start_cluster(
-    settings: spec.ClusterOptions, keys: Callable[[], Security], has_dashboard: bool = False
+    settings: spec.ClusterOptions, keys: Keys, has_dashboard: bool = False
 ) -> tuple[Any, Scale]:
     """Start a cluster, without workers if its class allows that. Return it, and how to scale it."""
     made = cluster_class(settings.kind)
@@ -82,27 +76,18 @@ def start_cluster(
 
 
 def _job_queue(
-    made: Any, settings: spec.ClusterOptions, keys: Callable[[], Security], pages: dict[str, Any]
+    made: Any, settings: spec.ClusterOptions, keys: Keys, pages: dict[str, Any]
 ) -> tuple[Any, Scale]:
-    """Start a job queue's cluster. A job is one worker, whose threads each supervise a process."""
-    options = {"cores": 1, **settings.options, "processes": 1}
-    options.setdefault("memory", f"{4 * options['cores']}GB")
-    options["security"] = options.get("security") or keys()
-    options["worker_extra_args"] = [*_QUIET_WORKER, *options.get("worker_extra_args", [])]
-    options["scheduler_options"] = {**pages, **options.get("scheduler_options", {})}
+    """Start a job queue's cluster, in which each role has a job of its own kind."""
+    for_cpus = JobSettings(made.job_cls, settings.options)
+    for_gpus = JobSettings(made.job_cls, {**settings.options, **settings.gpu_options})
+    options = for_cpus.for_cluster(pages)
+    options["security"] = options.get("security") or keys(for_cpus.get("shared_temp_directory"))
+    is_slurm = made.job_cls.submit_command == "sbatch"
+    differences = {**settings.gpu_options, **for_gpus.for_gpu(is_slurm)}
     cluster = made(**options)
     cpu_job = cluster.new_spec
-    changed = {**cpu_job["options"], **settings.gpu_options}
-    changed["worker_extra_args"] = [*changed["worker_extra_args"], *_WITH_GPU]
-    if made.__name__ == "SLURMCluster":
-        directives = changed.get("job_extra_directives", [])
-        if not any(map(_ASKS_FOR_GPU.search, directives)):
-            # Of two directives for --gres, only the last would count.
-            others = [found[1] for found in map(_GRES.fullmatch, directives) if found]
-            changed["job_extra_directives"] = [
-                *directives,
-                f"--gres={','.join([*others, 'gpu:1'])}",
-            ]
+    changed = {**cpu_job["options"], **differences}
 
     def scale(cpus: int | None, gpus: int) -> None:
         jobs = math.ceil((cpus or 0) / options["cores"])
@@ -117,47 +102,24 @@ def _job_queue(
 
 
 def _kubernetes(made: Any, settings: spec.ClusterOptions) -> tuple[Any, Scale]:
-    if not settings.options.keys() & {"image", "custom_cluster_spec"}:
-        raise InputError("cluster.options.image is missing. Build one from deploy/Dockerfile.")
-    command = ["dask", "worker", "--nthreads", "1", "--memory-limit", "0"]
-    defaults = {"name": f"oarlock-{unique_name()[:8]}", "worker_command": command, "quiet": True}
-    options = {**defaults, **settings.options, "n_workers": 0}
-    seconds = min(settings.wait, START_SECONDS)
-    cluster = _with_deadline(made, seconds)(**{**options, "custom_cluster_spec": _pods(options)})
-    gpu_group = {
-        "resources": {"limits": {"nvidia.com/gpu": "1"}},
-        "worker_command": [*command, *_WITH_GPU],
-        **settings.gpu_options,
-    }
+    from oarlock.runtime import pods
+
+    resource = pods.cluster_resource(settings.options)
+    gpu_group = pods.gpu_group(resource, settings.gpu_options)
+    options = {"quiet": True, **settings.options, "n_workers": 0, "custom_cluster_spec": resource}
+    cluster = _with_deadline(made, min(settings.wait, START_SECONDS))(**options)
     has_group = False
 
     def scale(cpus: int | None, gpus: int) -> None:
         nonlocal has_group
         cluster.scale(cpus or 0)
         if gpus and not has_group:
-            cluster.add_worker_group("gpu", n_workers=gpus, **gpu_group)
+            cluster.add_worker_group("gpu", custom_spec={**gpu_group, "replicas": gpus})
             has_group = True
         elif has_group:
             cluster.scale(gpus, worker_group="gpu")
 
     return cluster, scale
-
-
-def _pods(options: dict[str, Any]) -> dict[str, Any]:
-    """Return the DaskCluster resource that dask-kubernetes would send, with commands that exist."""
-    from dask_kubernetes.operator import make_cluster_spec
-
-    if (resource := deepcopy(options.get("custom_cluster_spec"))) is None:
-        taken = inspect.signature(make_cluster_spec).parameters
-        resource = make_cluster_spec(**{name: options[name] for name in options.keys() & taken})
-    elif isinstance(resource, str):
-        resource = yaml.safe_load(Path(resource).read_bytes())
-    for role in ("scheduler", "worker"):
-        for container in resource["spec"][role]["spec"]["containers"]:
-            for words in (container.get("command"), container.get("args")):
-                if words and words[0] in _FORMER_COMMANDS:
-                    words[:1] = _FORMER_COMMANDS[words[0]]
-    return resource
 
 
 def _with_deadline(made: Any, seconds: float) -> Any:
@@ -181,9 +143,7 @@ def _with_deadline(made: Any, seconds: float) -> Any:
     return KubeCluster
 
 
-def _other(
-    made: type, settings: spec.ClusterOptions, keys: Callable[[], Security]
-) -> tuple[Any, Scale]:
+def _other(made: type, settings: spec.ClusterOptions, keys: Keys) -> tuple[Any, Scale]:
     """Start a cluster whose workers are of one kind. For GPUs, its options give the resource."""
     if settings.gpu_options:
         raise InputError(f"{settings.kind} has one kind of worker. Leave out cluster.gpu_options.")
@@ -191,10 +151,9 @@ def _other(
     if issubclass(made, LocalCluster):
         quiet = {"dashboard_address": HTTP_ADDRESS, "worker_dashboard_address": HTTP_ADDRESS}
         options = {"n_workers": 0, "threads_per_worker": 1, **quiet, **options}
-        keys = make_keys
     is_decided = options.keys() & {"security", "protocol"}
     if "security" in inspect.signature(made).parameters and not is_decided:
-        options["security"] = keys()
+        options["security"] = make_keys() if issubclass(made, LocalCluster) else keys(None)
     cluster = made(**options)
 
     def scale(cpus: int | None, gpus: int) -> None:
@@ -214,9 +173,10 @@ def managed_cluster(
     """
     with ExitStack() as stack:
 
-        def keys() -> Security:
-            shared.mkdir(parents=True, exist_ok=True)
-            folder = tempfile.TemporaryDirectory(prefix=".oarlock-tls-", dir=shared)
+        def keys(chosen: str | None) -> Security:
+            parent = Path(os.path.expandvars(chosen)).expanduser().absolute() if chosen else shared
+            parent.mkdir(parents=True, exist_ok=True)
+            folder = tempfile.TemporaryDirectory(prefix=".oarlock-tls-", dir=parent)
             return make_keys(Path(stack.enter_context(folder)))
 
         with log.phase(f"Starting a {settings.kind} cluster"), _blamed_on(settings):

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from distributed import Client
 
 RESOURCE = "GPU"
+_RESOURCES = re.compile(r"""--resources[=\s\0]+['"]?""")
+_WORKER_IN_SCRIPT = re.compile(r"\bdask +worker\b")
 ANSWER_SECONDS = 60
 _HAS_DEVICE = "OARLOCK_HAS_DEVICE"
 CONNECT_SECONDS = 4
@@ -60,6 +63,18 @@ class Gpus:
                 f"{asked} needs more than this machine's {log.plural(len(devices), 'GPU')}."
             )
         return devices[self.first : self.first + self.count]
+
+
+def offering_a_gpu(words: list[str]) -> list[str]:
+    """Return the words of a worker's command, with a GPU added to the resources that it offers.
+
+    A word may be a piece of shell script. Of two `--resources`, only the last would count.
+    """
+    line, offer = "\0".join(words), f"{RESOURCE}=1"
+    line, found = _RESOURCES.subn(rf"\g<0>{offer},", line)
+    if not found:
+        line, found = _WORKER_IN_SCRIPT.subn(rf"\g<0> --resources {offer}", line)
+    return line.split("\0") if found else [*words, "--resources", offer]
 
 
 def slots_of(client: "Client", gpu: bool) -> dict[str, int]:
