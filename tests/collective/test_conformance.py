@@ -11,8 +11,9 @@ from oarlock.collective.connections import CollectiveError
 from oarlock.collective.shared import SharedCollective
 from oarlock.collective.tcp import TcpCollective
 from oarlock.model.device import beside, on_host
+from support.commands import wait_until
 from support.devices import stand_in
-from support.groups import on_ranks
+from support.groups import new_tls, on_ranks
 
 
 @pytest.fixture(params=["tcp", "shared", "staged", "nccl"], scope="module")
@@ -22,6 +23,11 @@ def kind(request, tmp_path_factory):
             f"oarlock.collective.{request.param.replace('staged', 'nccl')}"
         )
         yield getattr(module, f"{request.param.title()}Collective")
+
+
+@pytest.fixture(params=["plain", "tls"], scope="module")
+def tls(request):
+    return new_tls() if request.param == "tls" else None
 
 
 def contribution(share, length, turn=0):
@@ -65,44 +71,78 @@ def test_every_rank_gets_the_sum_in_share_order(kind, size, shares, length):
         )
 
 
-def test_messages_of_any_size_arrive(kind):
+def test_tls_changes_no_sum(kind):
+    work = summing(1_000_003, 4)
+    assert on_ranks(kind, 3, work, tls=new_tls()) == on_ranks(kind, 3, work)
+
+
+def test_messages_of_any_size_arrive(kind, tls):
     sent = [b"", b"x" * 5_000_000, b"third"]
 
     def work(group):
         mine = sent[group.rank]
         return group.allgather(mine), group.gather(mine), group.broadcast(mine + b"!")
 
-    assert on_ranks(kind, 3, work) == [(sent, sent, b"!"), (sent, [], b"!"), (sent, [], b"!")]
+    assert on_ranks(kind, 3, work, tls=tls) == [
+        (sent, sent, b"!"),
+        (sent, [], b"!"),
+        (sent, [], b"!"),
+    ]
 
 
 @pytest.mark.parametrize(
     ("fate", "message"), [("dead", "lost its connection"), ("silent", "heard nothing")]
 )
-def test_a_dead_or_silent_peer_fails_the_others(kind, fate, message):
+def test_a_dead_or_silent_peer_fails_the_others(kind, tls, fate, message):
     def work(group):
         reducer = group.reducer(1000, 3)
         if group.rank < 2:
             return reducer.allreduce()
         return group.abort() if fate == "dead" else None
 
-    *others, _ = on_ranks(kind, 3, work, deadline=1)
+    *others, _ = on_ranks(kind, 3, work, deadline=1, tls=tls)
     assert all(isinstance(error, CollectiveError) for error in others)
     assert any(message in str(error) for error in others)
 
 
 @pytest.mark.parametrize("odd_one", [{"secret": b"guess"}, {"generation": 6}])
-def test_a_peer_with_the_wrong_secret_or_generation_is_not_let_in(kind, odd_one):
-    first, second = on_ranks(kind, 2, lambda group: "joined", deadline=0.4, odd_one=odd_one)
+def test_a_peer_with_the_wrong_secret_or_generation_is_not_let_in(kind, tls, odd_one):
+    first, second = on_ranks(
+        kind, 2, lambda group: "joined", deadline=0.4, odd_one=odd_one, tls=tls
+    )
     assert "Rank 1 did not join" in str(first) and "could not join" in str(second)
 
 
-def test_a_stray_connection_does_not_keep_the_group_from_forming():
+def test_a_peer_with_another_clusters_certificate_is_not_let_in():
+    odd_one = {"tls": new_tls()}
+    first, second = on_ranks(TcpCollective, 2, id, deadline=1, odd_one=odd_one, tls=new_tls())
+    assert "Rank 1 did not join" in str(first)
+    assert "must accept each other's TLS certificates" in str(second)
+
+
+def test_a_look_at_the_peers_takes_no_data_and_finds_one_that_has_gone(tls):
+    def work(connections):
+        if connections.rank == 0:
+            connections.exchange({1: [b"ab"]}, {1: [bytearray(1)]})
+            return connections.close()
+        first, second = bytearray(1), bytearray(1)
+        connections.exchange({}, {0: [first]})
+        connections.check_peers()
+        connections.exchange({0: [b"."]}, {0: [second]})
+        with pytest.raises(CollectiveError, match="lost its connection to rank 0"):
+            wait_until(connections.check_peers, 30)
+        return first + second
+
+    assert on_ranks(TcpCollective, 2, lambda g: work(g._connections), tls=tls) == [None, b"ab"]
+
+
+def test_a_stray_connection_does_not_keep_the_group_from_forming(tls):
     def stray(addresses):
         with socket.create_connection(addresses[0]) as link:
             link.sendall(b"GET / HTTP/1.1\r\n\r\n" * 9)
 
     assert (
-        on_ranks(TcpCollective, 2, lambda group: group.broadcast(b"hi"), before=stray)
+        on_ranks(TcpCollective, 2, lambda group: group.broadcast(b"hi"), before=stray, tls=tls)
         == [b"hi"] * 2
     )
 

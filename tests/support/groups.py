@@ -3,10 +3,17 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from oarlock.collective.connections import CollectiveError, Connections, Membership, listen
+from oarlock.collective.connections import CollectiveError, Connections, Membership, Tls, listen
+from oarlock.runtime.keys import make_keys
 
 
-def on_ranks(kind, size, work, deadline=30, odd_one=None, before=None):
+def new_tls():
+    keys = make_keys()
+    calling, admitting = keys.get_connection_args("worker"), keys.get_listen_args("worker")
+    return Tls(calling["ssl_context"], admitting["ssl_context"])
+
+
+def on_ranks(kind, size, work, deadline=30, odd_one=None, before=None, tls=None):
     """Each rank's result, or its CollectiveError. `odd_one` changes the last rank's membership."""
     servers = [listen("127.0.0.1") for _ in range(size)]
     addresses = [server.getsockname() for server in servers]
@@ -15,7 +22,7 @@ def on_ranks(kind, size, work, deadline=30, odd_one=None, before=None):
         before(addresses)
 
     def rank(number):
-        member = Membership(number, addresses, 7, b"secret")
+        member = Membership(number, addresses, 7, b"secret", tls)
         if odd_one and number == size - 1:
             member = replace(member, **odd_one)
         try:

@@ -1,9 +1,10 @@
-"""A TCP connection between every two ranks, whose ends have proved the run's secret."""
+"""A connection between every two ranks, over TCP or TLS, whose ends have proved a secret."""
 
 import hmac
 import os
 import selectors
 import socket
+import ssl
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -20,10 +21,19 @@ GREETING_SECONDS = 3.0
 _NONCE_BYTES = 16
 _PROOF_BYTES = 32
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class CollectiveError(ClusterError):
     """A peer has died, gone silent or aborted. The group cannot be used again."""
+
+
+@dataclass(frozen=True)
+class Tls:
+    """The contexts with which a rank calls its peers and admits them."""
+
+    calling: ssl.SSLContext
+    admitting: ssl.SSLContext
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,8 @@ class Membership:
     addresses: Sequence[Address]
     generation: int
     secret: bytes = field(repr=False)
+    tls: Tls | None = None
+    """Encrypts all that is sent. Either every rank of a group has it, or none."""
 
     def proof(self, prover: int, verifier: int, nonce: bytes) -> bytes:
         """Return the HMAC by which rank `prover` shows rank `verifier` that it knows the secret."""
@@ -59,6 +71,7 @@ class Connections:
         self.size = len(member.addresses)
         self.host = member.addresses[self.rank][0]
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
+        self.has_tls = member.tls is not None
         self.waiting_for: list[int] = []
         """Other threads read this, to tell a rank that waits from one that is stuck."""
         self.deadline_seconds = deadline_seconds
@@ -74,7 +87,6 @@ class Connections:
             self.close()
             raise
         for link in self._links.values():
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             link.setblocking(False)
 
     @classmethod
@@ -96,6 +108,9 @@ class Connections:
             return
         with suppress(OSError):
             link.settimeout(GREETING_SECONDS)
+            _send_at_once(link)
+            if member.tls:
+                link = member.tls.admitting.wrap_socket(link, server_side=True)
             nonce = os.urandom(_NONCE_BYTES)
             link.sendall(nonce)
             peer = int.from_bytes(_read(link, 4), "big")
@@ -139,9 +154,9 @@ class Connections:
             link = self._links[peer]
             try:
                 count = link.send(views[0]) if sending else link.recv_into(views[0])
-            except BlockingIOError:
+            except _WOULD_BLOCK:
                 continue
-            except OSError:
+            except (OSError, ValueError):  # With TLS, a link that has been closed gives the latter.
                 count = 0
             if not count:
                 raise CollectiveError(f"Rank {self.rank} lost its connection to rank {peer}.")
@@ -170,7 +185,8 @@ class Connections:
         """Raise an error if a connection has closed. No data is taken from the open ones."""
         for peer, link in self._links.items():
             try:
-                if link.recv(1, socket.MSG_PEEK):
+                # This looks beneath TLS, which cannot peek.
+                if socket.socket.recv(link, 1, socket.MSG_PEEK):
                     continue
             except BlockingIOError:
                 continue
@@ -182,7 +198,8 @@ class Connections:
         """Close every connection, which makes the calls that wait on one fail."""
         for link in self._links.values():
             with suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)
+                # A TLS socket's own method first drops TLS, and another thread may be sending.
+                socket.socket.shutdown(link, socket.SHUT_RDWR)
             link.close()
 
 
@@ -197,6 +214,9 @@ def _call(member: Membership, peer: int, deadline: float) -> socket.socket:
     link = None
     try:
         link = socket.create_connection((host, port), max(deadline - time.monotonic(), 0.1))
+        _send_at_once(link)
+        if member.tls:
+            link = member.tls.calling.wrap_socket(link)
         peer_nonce = _read(link, _NONCE_BYTES)
         nonce = os.urandom(_NONCE_BYTES)
         link.sendall(
@@ -209,11 +229,17 @@ def _call(member: Membership, peer: int, deadline: float) -> socket.socket:
     except OSError as error:
         if link is not None:
             link.close()
+        remedy = "Workers must be able to reach each other's ports."
+        if isinstance(error, ssl.SSLError):
+            remedy = "Workers must accept each other's TLS certificates."
         raise CollectiveError(
-            f"Rank {member.rank} could not join rank {peer} at {host}:{port}: {error}. "
-            "Workers must be able to reach each other's ports."
+            f"Rank {member.rank} could not join rank {peer} at {host}:{port}: {error}. {remedy}"
         ) from None
     return link
+
+
+def _send_at_once(link: socket.socket) -> None:
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 def _read(link: socket.socket, size: int) -> bytes:

@@ -27,7 +27,6 @@ class SharedCollective(TcpCollective):
         """Return a reducer in shared memory or, if the ranks cannot share any, over TCP."""
         stride = (length // _CACHE_LINE + 1) * _CACHE_LINE
         if (table := self._common(stride * (shares + 1))) is None:
-            self.name = TcpCollective.name
             return super().reducer(length, shares)
         return _SharedReducer(self, table.reshape(shares + 1, stride), length)
 

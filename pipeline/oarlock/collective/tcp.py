@@ -34,6 +34,7 @@ class TcpCollective(Collective):
 
     def reducer(self, length: int, shares: int) -> Reducer:
         """Return a reducer in which each rank sums one slice and sends it to the others."""
+        self.name = "TCP with TLS" if self._connections.has_tls else "TCP"
         return _TcpReducer(self._connections, length, shares)
 
 

@@ -34,6 +34,7 @@ CAUSE_SECONDS = 1.5
 POLL_SECONDS = 0.5
 HEARTBEAT_SECONDS = 60.0
 """A rank is ended when its client has been silent for this long."""
+_ENCRYPTED = ("tls://", "wss://")
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,7 @@ class ClusterGroup(Group):
         self._control.set(self._orders)
         client.subscribe_topic(self._channel, lambda event: self._events.put(event[1]))
         mark = self._channel[-8:]
+        has_tls = len(workers) > 1 and any(one.startswith(_ENCRYPTED) for one in workers)
         work = client.submit(
             bytes, program.work, key=f"{program.stage}-assignment-0-{mark}", workers=workers
         )
@@ -180,6 +182,7 @@ class ClusterGroup(Group):
                 work,
                 rank,
                 self._channel,
+                has_tls,
                 key=f"{program.stage}-rank-{rank}-{mark}",
                 # A rank must not move to an idle worker. `_check_supervisors` notices a lost one.
                 **{**placement(program.gpu, []), "workers": [worker]},
@@ -245,7 +248,7 @@ class ChildGroup(Group):
         self._thread.shutdown()
 
 
-def _supervise(program: Program, work: bytes, rank: int, channel: str) -> None:
+def _supervise(program: Program, work: bytes, rank: int, channel: str, has_tls: bool) -> None:
     """Be the Dask task of one rank. The rank is ended when its client has gone or is silent."""
     worker, cancelled = get_worker(), cancellation()
     control = Variable(channel, client=get_client())
@@ -263,7 +266,9 @@ def _supervise(program: Program, work: bytes, rank: int, channel: str) -> None:
         return {"over": True} if is_abandoned else orders
 
     tell = partial(worker.log_event, channel)
-    _relay(replace(program, work=work), rank, worker.ip, tell, latest_orders)
+    # The key goes only down the pipe to the worker's own child.
+    security = pickle.dumps(worker.security) if has_tls else None
+    _relay(replace(program, work=work), rank, worker.ip, tell, latest_orders, security)
 
 
 def _relay(
@@ -272,8 +277,12 @@ def _relay(
     host: str,
     send: Callable[[dict[str, Any]], None],
     latest_orders: Callable[[], dict[str, Any]],
+    security: bytes | None = None,
 ) -> None:
-    """Run one rank as a child process. Send on what it reports, and pass it its orders."""
+    """Run one rank as a child process. Send on what it reports, and pass it its orders.
+
+    With `security`, which is the worker's and pickled, the rank's connections use TLS.
+    """
 
     def tell(event: dict[str, Any]) -> None:
         send({**event, "rank": rank})
@@ -282,7 +291,7 @@ def _relay(
     with claimed(program.gpu) as device:
         environment = {"OARLOCK_RANK": str(rank), **environment_for(program.isolation, device)}
         with Child(program.module, environment) as child:
-            child.send((program.work, rank, host))
+            child.send((program.work, rank, host, security))
             while not (orders := latest_orders()).get("over"):
                 if "addresses" in orders and "addresses" not in passed:
                     child.send(orders["addresses"])

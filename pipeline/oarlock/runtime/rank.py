@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from oarlock.collective.connections import Connections, Membership, listen
-from oarlock.errors import describe
+from oarlock.collective.connections import Connections, Membership, Tls, listen
+from oarlock.errors import InputError, describe
 from oarlock.runtime.child import Parent, for_the_client
 from oarlock.runtime.signals import on_stop_signals
 
@@ -104,7 +104,8 @@ class SupervisedRank(Rank):
     """A rank in a child process of a worker."""
 
     def __init__(self, parent: Parent) -> None:
-        self._work, self.number, host = parent.receive()
+        self._work, self.number, host, self._security = parent.receive()
+        self._tls: Tls | None = None
         self.activity = Activity(self._send_status)
         self._parent = parent
         self._servers: list[socket.socket] = [listen(host), listen(host)]
@@ -124,9 +125,13 @@ class SupervisedRank(Rank):
         self.send({"kind": "listening", "address": [s.getsockname()[:2] for s in self._servers]})
         work = pickle.loads(self._work)
         try:
+            # Before the task, which may leave the folder that the keys' paths are relative to.
+            self._tls = _tls_of(self._security) if self._security else None
             self.send({"kind": "done", **task(work)})
         except Exception as error:
             sent = for_the_client(error, explain(work, error))
+            # Once Dask is imported, a pickle holds these too, whose classes the client may lack.
+            sent.__cause__ = sent.__context__ = None
             self.send({"kind": "failed", "error": pickle.dumps(sent)})
 
     def send(self, event: dict[str, Any]) -> None:
@@ -144,7 +149,8 @@ class SupervisedRank(Rank):
                 self._addresses = message
         addresses = [self._addresses[rank][which] for rank in ranks]
         own_secret = secret + f" {which} {ranks[0]}".encode()
-        membership = Membership(ranks.index(self.number), addresses, generation, own_secret)
+        place = ranks.index(self.number)
+        membership = Membership(place, addresses, generation, own_secret, self._tls)
         connections = Connections(self._servers[which], membership, deadline)
         if which == PEERS:
             self._peers = connections
@@ -175,3 +181,19 @@ class SupervisedRank(Rank):
             waiting_for = self._peers.waiting_for if self._peers else []
             status = {**self.activity.status(), "waiting_for": waiting_for, "stack": stack[:12]}
             self.send({"kind": "status", **status})
+
+
+def _tls_of(pickled: bytes) -> Tls:
+    """Return the contexts that Dask makes from a worker's `Security`, for two of its workers."""
+    security = pickle.loads(pickled)
+    remedy = "Give every worker the cluster's certificates, and keep the files while it runs."
+    try:
+        calling = security.get_connection_args("worker")["ssl_context"]
+        admitting = security.get_listen_args("worker")["ssl_context"]
+    except OSError as error:
+        raise InputError(
+            f"A rank cannot load its worker's TLS certificates ({describe(error)}). {remedy}"
+        ) from None
+    if calling is None:
+        raise InputError(f"Some workers use TLS, and others have no certificate. {remedy}")
+    return Tls(calling, admitting)
