@@ -1,5 +1,6 @@
 """`oarlock serve`: a job and each of its stages as deployments, run by this process."""
 
+import os
 import shlex
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from oarlock.registry.layout import FolderLayout
 from oarlock.run.job import read_job
 from oarlock.storage.location import Location
 from oarlock.threads import every
+from oarlock_flows.password import CLIENT_VARIABLE, SERVER_VARIABLE
 from oarlock_flows.server import PrefectServer, check_answers, quieten, why_unusable
 
 WATCH_SECONDS = 5.0
@@ -46,21 +48,21 @@ def serve_job(options: spec.Serve) -> None:
 
 
 def _announce(job: spec.Job, server: PrefectServer) -> None:
-    prefix = ""
+    """Say how to reach the server. The lines name where its password is, and never hold it."""
+    commands = [f"prefect deployment run {shlex.quote(f'oarlock/{job.name}')} --watch"]
     if server.url:
-        prefix = f"PREFECT_API_URL={server.url} "
-        log.info(f"Prefect's UI is at {server.url.removesuffix('/api')}")
-        if server.password:
-            prefix += 'PREFECT_API_AUTH_STRING="$PREFECT_SERVER_API_AUTH_STRING" '
+        exports = [f"export PREFECT_API_URL={server.url}"]
+        if server.password_file:
+            reading = f"cat {shlex.quote(str(server.password_file))}"
+            exports.append(f'export {CLIENT_VARIABLE}="$({reading})"')
+            where = f"Log in with the text of {server.password_file}"
         else:
-            log.warning(
-                "the Prefect server has no password, so any user of this machine can run code "
-                "as you. Set PREFECT_SERVER_API_AUTH_STRING to NAME:PASSWORD."
-            )
-    log.info(
-        f"Serving until Ctrl-C. Start a run with:\n"
-        f"  {prefix}prefect deployment run {shlex.quote(f'oarlock/{job.name}')} --watch"
-    )
+            if os.environ.get(SERVER_VARIABLE):
+                exports.append(f'export {CLIENT_VARIABLE}="${SERVER_VARIABLE}"')
+            where = f"Log in with your {SERVER_VARIABLE}, which clients need in {CLIENT_VARIABLE}."
+        log.info(f"Prefect's UI is at {server.url.removesuffix('/api')}\n{where}")
+        commands = [*exports, *commands]
+    log.info("\n  ".join(["Serving until Ctrl-C. Start a run with:", *commands]))
 
 
 class _Outages:

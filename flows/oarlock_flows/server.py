@@ -1,12 +1,12 @@
 """The Prefect server of a run: the configured one, or else an embedded one on loopback."""
 
 import os
-import secrets
 import signal
 import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,6 +20,7 @@ from oarlock.runtime.child import Child, Exited, Parent, without_collections
 from oarlock.runtime.signals import on_stop_signals
 from oarlock.storage.location import Location
 from oarlock.threads import every
+from oarlock_flows import password
 
 START_SECONDS = 300.0
 MOST_RESTARTS = 2
@@ -37,6 +38,15 @@ _FOR_ONE_RUN = {
 }
 
 
+@dataclass(frozen=True)
+class _Access:
+    """What the embedded server tells its parent: where it is, and what lets a client in."""
+
+    url: str
+    password: str = field(repr=False)
+    password_file: Path | None
+
+
 class PrefectServer(ExitStack):
     """The server that a command reports to. It must be made before Prefect is imported.
 
@@ -48,12 +58,13 @@ class PrefectServer(ExitStack):
         super().__init__()
         self.url: str | None = None
         """Of the embedded server, once `configure` has found that there is one."""
-        self.password: str | None = None
+        self.password_file: Path | None = None
+        """Has the password of a standing embedded server, unless the user has configured one."""
         self._standing = standing
         self._settings = {"PREFECT_SERVER_API_HOST": "127.0.0.1", "PREFECT_UI_API_URL": "/api"}
         if not standing:
-            password = f"oarlock:{secrets.token_hex(16)}"
-            self._settings.update(_FOR_ONE_RUN, PREFECT_SERVER_API_AUTH_STRING=password)
+            self._settings.update(_FOR_ONE_RUN)
+            self._settings[password.SERVER_VARIABLE] = password.new_password()
         self._is_ready = False
         self._fault: str | None = None
         self._restarts = 0
@@ -68,15 +79,19 @@ class PrefectServer(ExitStack):
         if self._child is None:
             return
         answer = self._child.answer(START_SECONDS)
-        if not isinstance(answer, tuple):
+        if answer == "configured":
+            return
+        if isinstance(answer, InputError):
+            raise answer
+        if not isinstance(answer, _Access):
             raise OarlockError(f"The embedded Prefect server {answer or 'did not start in time.'}")
-        self.url, self.password = answer
-        if self.url:
-            self._child.send("go")
-            os.environ["PREFECT_API_URL"] = self.url
-            if self.password:
-                os.environ["PREFECT_API_AUTH_STRING"] = self.password
-            self.enter_context(every(0.05, self._watch))
+        self.url, self.password_file = answer.url, answer.password_file
+        # A server that replaces this one must let in the same clients.
+        self._settings[password.SERVER_VARIABLE] = answer.password
+        self._child.send("go")
+        os.environ["PREFECT_API_URL"] = self.url
+        os.environ[password.CLIENT_VARIABLE] = answer.password
+        self.enter_context(every(0.05, self._watch))
 
     def wait(self) -> None:
         """Wait until an embedded server answers, or raise if it cannot be started."""
@@ -172,7 +187,7 @@ def bypass_proxies() -> None:
 
 
 def main(parent: Parent) -> None:
-    """Be the embedded server, and send its address and password, unless a profile names another."""
+    """Be the embedded server, and send how to reach it, unless a profile names another."""
     # SLURM and systemd signal every process of a job, and the run has yet to record its end.
     on_stop_signals(signal.SIG_IGN)
     standing, port = parent.receive()
@@ -183,11 +198,15 @@ def main(parent: Parent) -> None:
 
     settings = get_current_settings()
     if settings.api.url:
-        parent.send((None, None))
+        parent.send("configured")
         return
-    listener, secret = _listen(port), settings.server.api.auth_string
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-    parent.send((url, secret.get_secret_value() if secret else None))
+    try:
+        secret, file = _require_password(settings)
+    except InputError as error:
+        parent.send(error)
+        return
+    listener = _listen(port)
+    parent.send(_Access(f"http://127.0.0.1:{listener.getsockname()[1]}/api", secret, file))
 
     with without_collections():
         import locket
@@ -211,6 +230,20 @@ def main(parent: Parent) -> None:
                 parent.send("ready")
 
     Server(uvicorn.Config(app, log_level="error", lifespan="on")).run([listener])
+
+
+def _require_password(settings: Any) -> tuple[str, Path | None]:
+    """Have this process's server ask for a password. Return it, and its file if it has one."""
+    from prefect.context import refresh_global_settings_context
+
+    if configured := settings.server.api.auth_string:
+        return configured.get_secret_value(), None
+    file = Path(settings.home).absolute() / password.FILE_NAME
+    secret = password.kept_password(file)
+    # Temporary settings would not reach every thread and request, and websockets read them anew.
+    os.environ[password.SERVER_VARIABLE] = secret
+    refresh_global_settings_context()
+    return secret, file
 
 
 def _listen(port: int) -> socket.socket:

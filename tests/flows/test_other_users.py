@@ -1,20 +1,25 @@
 """Whoever else uses the machine can reach its ports, and must not be able to submit work."""
 
+import json
 import os
 import re
 import socket
 import ssl
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 from distributed import Client
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
 
 from oarlock.runtime.keys import make_keys
-from support.commands import OARLOCK, background, run, wait_until
-from support.jobs import PREFECT, write_job
+from support.browser import chromium
+from support.commands import OARLOCK, background, oarlock, wait_until
+from support.jobs import SERVE, as_printed, write_job
 from support.training import FAULTS, fault
 
 NOBODY = 65534
@@ -79,20 +84,108 @@ def test_another_user_finds_no_secret_and_no_way_into_a_run(ner_config, annotate
             assert secret not in seen.stdout and "PRIVATE KEY" not in seen.stdout
 
 
-@pytest.mark.slow
-def test_a_served_server_takes_prefects_password(ner_config, annotated, tmp_path):
-    job = write_job(tmp_path / "job.toml", ner_config, annotated)
-    env = {"PREFECT_HOME": str(tmp_path / "home"), "PREFECT_SERVER_API_AUTH_STRING": "me:hunter2"}
-    env.update(HTTP_PROXY="http://127.0.0.1:9", NO_PROXY="", no_proxy="")
-    with background(*OARLOCK, "serve", job, log=tmp_path / "log", env=env) as serving:
+@contextmanager
+def standing(job, log, env):
+    """`oarlock serve` with its own server, once that has been announced."""
+    with background(*SERVE, job, log=log, env=env) as serving:
         serving.wait_for("deployment run")
-        api = re.search(r"PREFECT_API_URL=(\S+)", serving.output)[1]
-        last = f"{api}/deployments/name/oarlock-annotate/tiny"
-        wait_until(lambda: httpx.get(last, auth=("me", "hunter2")).is_success)
-        deployment = httpx.get(last, auth=("me", "hunter2")).json()["id"]
-        assert " 401 " in post(
-            httpx.URL(api).port, f"/api/deployments/{deployment}/create_flow_run"
-        )
-        own = {"PREFECT_API_URL": api, "PREFECT_API_AUTH_STRING": "me:hunter2"}
-        run(*PREFECT, "deployment", "run", "oarlock/tiny", "--watch", env=own)
-    assert not re.search("hunter2|no password|Traceback", serving.output)
+        serving.api = re.search(r"PREFECT_API_URL=(\S+)", serving.output)[1]
+        yield serving
+
+
+def deployment(api, password):
+    """The id of the one that is made last, once the server gives it for this password."""
+
+    def read():
+        with suppress(httpx.TransportError):
+            url = f"{api}/deployments/name/oarlock-audit/tiny"
+            return httpx.get(url, auth=tuple(password.split(":"))).json().get("id")
+
+    return wait_until(read)
+
+
+def takes_events(api, password):
+    """An event can start a run, through an automation."""
+    url = f"{api.replace('http', 'ws')}/events/in"
+    with connect(url, subprotocols=["prefect"], proxy=None) as link, suppress(ConnectionClosed):
+        link.send(json.dumps({"type": "auth", "token": password}))
+        return json.loads(link.recv(30))["type"] == "auth_success"
+    return False
+
+
+@pytest.mark.slow
+def test_a_served_server_gets_a_password_that_lasts_and_is_never_shown(
+    ner_config, annotated, tmp_path
+):
+    job, home = write_job(tmp_path / "job.toml", ner_config, annotated), tmp_path / "Ann's home"
+    env, file = {"PREFECT_HOME": str(home)}, home / "oarlock-password"
+    with standing(job, tmp_path / "log", env) as serving:
+        assert " 401 " in post(httpx.URL(serving.api).port, "/api/deployments/filter")
+        password = file.read_text()
+        secret = password.partition(":")[2]
+        assert file.stat().st_mode & 0o077 == 0
+        assert takes_events(serving.api, password)
+        assert not takes_events(serving.api, None)
+        deployment(serving.api, password)
+        as_printed(serving.output)
+        assert not any(secret in " ".join(process.cmdline()) for process in serving.family())
+        # A server that replaces a lost one has the same password, whatever became of the file.
+        moved = file.rename(home / "moved")
+        (server,) = serving.family("oarlock_flows.server")
+        server.kill()
+        serving.wait_for("Starting it again")
+        deployment(serving.api, password)
+        moved.rename(file)
+    assert secret not in serving.output
+    written = [one for one in tmp_path.rglob("*") if one.is_file()]
+    assert [one for one in written if secret.encode() in one.read_bytes()] == [file]
+
+    with standing(job, tmp_path / "log", env) as serving:
+        deployment(serving.api, password)
+
+
+@pytest.mark.slow
+def test_the_ui_opens_with_the_text_of_the_file(ner_config, annotated, tmp_path):
+    job = write_job(tmp_path / "job.toml", ner_config, annotated)
+    env = {"PREFECT_HOME": str(tmp_path / "home")}
+    with chromium() as browser, standing(job, tmp_path / "log", env) as serving:
+        password = Path(re.search("Log in with the text of (.*)", serving.output)[1]).read_text()
+        deployment(serving.api, password)
+        ui, page = re.search(r"UI is at (\S+)", serving.output)[1], browser.new_page()
+        page.set_default_timeout(90_000)
+        page.route(lambda url: not url.startswith(ui), lambda route: route.abort())
+        page.goto(ui)
+        page.locator("input[type=password]").fill(password)
+        page.keyboard.press("Enter")
+        page.get_by_role("link", name="Deployments").first.dispatch_event("click")
+        page.get_by_text("oarlock-audit").first.wait_for()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["variable", "profile"])
+def test_a_served_server_takes_prefects_password(ner_config, annotated, tmp_path, where):
+    job, home = write_job(tmp_path / "job.toml", ner_config, annotated), tmp_path / "home"
+    own = {"PREFECT_HOME": str(home)}
+    if where == "variable":
+        own["PREFECT_SERVER_API_AUTH_STRING"] = "me:hunter2"
+    else:
+        home.mkdir()
+        names = ("PREFECT_SERVER_API_AUTH_STRING", "PREFECT_API_AUTH_STRING")
+        lines = ['active = "own"', "[profiles.own]", *(f'{name} = "me:hunter2"' for name in names)]
+        (home / "profiles.toml").write_text("\n".join(lines))
+    env = {**own, "HTTP_PROXY": "http://127.0.0.1:9", "NO_PROXY": "", "no_proxy": ""}
+    with standing(job, tmp_path / "log", env) as serving:
+        path = f"/api/deployments/{deployment(serving.api, 'me:hunter2')}/create_flow_run"
+        assert " 401 " in post(httpx.URL(serving.api).port, path)
+        as_printed(serving.output, env=own)
+    assert not re.search("hunter2|Traceback", serving.output)
+    assert not (home / "oarlock-password").exists()
+
+
+@pytest.mark.slow
+def test_serve_refuses_a_password_that_others_can_read(ner_config, annotated, tmp_path):
+    job = write_job(tmp_path / "job.toml", ner_config, annotated)
+    (tmp_path / "oarlock-password").write_text("me:hunter2")
+    (tmp_path / "oarlock-password").chmod(0o644)
+    said = oarlock("serve", job, env={"PREFECT_HOME": str(tmp_path)}, code=2).stderr
+    assert "Other users have access" in said

@@ -12,7 +12,7 @@ import pytest
 
 from support import clusters, configs, documents
 from support.commands import OARLOCK, background, run, wait_until
-from support.jobs import PREFECT, STAGES, answers, prefect_server, write_job
+from support.jobs import PREFECT, SERVE, STAGES, answers, as_printed, prefect_server, write_job
 from support.training import FAULTS
 
 ROOT = Path(__file__).parents[2]
@@ -257,26 +257,19 @@ def test_the_standard_way_deploys_the_pipeline_and_each_stage(
 @pytest.mark.slow
 def test_with_no_server_configured_serve_starts_one_with_a_ui(ner_config, annotated, tmp_path):
     job = write_job(tmp_path / "job.toml", ner_config, annotated)
-    home = {"PREFECT_HOME": str(tmp_path / "prefect")}
-    with background(
-        *OARLOCK, "serve", job, "--cron", "0 3 * * *", log=tmp_path / "log", env=home
-    ) as serving:
+    home = {"HOME": str(tmp_path / "me"), "PREFECT_HOME": str(tmp_path / "me/.prefect")}
+    with background(*SERVE, job, "--cron", "0 3 * * *", log=tmp_path / "log", env=home) as serving:
         serving.wait_for("deployment run")
-        assert "has no password" in serving.output
         api = re.search(r"PREFECT_API_URL=(\S+)", serving.output)[1]
-        wait_until(lambda: answers(f"{api}/deployments/name/oarlock-evaluate/tiny"))
-        deployment = httpx.get(f"{api}/deployments/name/oarlock/tiny").json()
+        auth = tuple((tmp_path / "me/.prefect/oarlock-password").read_text().split(":"))
+        named = f"{api}/deployments/name"
+        wait_until(lambda: httpx.get(f"{named}/oarlock-audit/tiny", auth=auth).is_success)
+        deployment = httpx.get(f"{named}/oarlock/tiny", auth=auth).json()
         assert deployment["schedules"][0]["schedule"]["cron"] == "0 3 * * *"
         assert "<html" in httpx.get(api.removesuffix("api"), follow_redirects=True).text
+        tutorial = (ROOT / "docs/tutorial.md").read_text().replace("http://127.0.0.1:4200/api", api)
         for flow in ("oarlock", "oarlock-train", "oarlock-evaluate"):
-            run(
-                *PREFECT,
-                "deployment",
-                "run",
-                f"{flow}/tiny",
-                "--watch",
-                env={"PREFECT_API_URL": api},
-            )
+            as_printed(tutorial.replace("oarlock/harbour", f"{flow}/tiny"), env=home)
         serving.process.terminate()
         serving.process.wait(60)
         wait_until(lambda: not serving.family(), 10)

@@ -1,16 +1,26 @@
 """Job files, and a Prefect server to run them on."""
 
 import json
+import os
+import re
 import sqlite3
 import sys
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import httpx
 
 import oarlock_flows  # noqa: F401  (turns the server's telemetry off)
-from support.commands import background, free_port, wait_until
+from support.commands import background, free_port, run, wait_until
 
 PREFECT = [sys.executable, "-m", "prefect"]
+SERVE = [
+    sys.executable,
+    "-c",
+    "from oarlock_flows import cli, server; server.USUAL_PORT = 0; raise SystemExit(cli.main())",
+    "serve",
+]
+"""`oarlock serve`, whose own server leaves port 4200 to the developer's."""
 STAGES = [(name, "COMPLETED") for name in ("preprocess", "train", "evaluate")]
 
 
@@ -30,6 +40,13 @@ def write_job(file, config, annotated, **keys):
 def answers(url):
     with suppress(httpx.HTTPError):
         return httpx.get(url).is_success
+
+
+def as_printed(text, env=None):
+    """Start a run with the lines that `oarlock serve` has printed, pasted into another shell."""
+    lines = re.search(r"(?s)export PREFECT_API_URL.*?--watch", text)[0]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    run("sh", "-ec", lines, env={**(env or {}), "PATH": path})
 
 
 def recorded_in(home):
