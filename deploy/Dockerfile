@@ -14,7 +14,7 @@ COPY pipeline /src/pipeline
 COPY flows /src/flows
 RUN python -m venv /opt/oarlock && /opt/oarlock/bin/pip install --no-cache-dir "/src[$EXTRAS]"
 
-RUN useradd --create-home --uid 1000 oarlock && install -d -o oarlock -g oarlock /data
+RUN useradd --create-home --uid 1000 oarlock && install -d -o oarlock -g oarlock /data /keys
 USER 1000
 WORKDIR /data
 CMD ["oarlock", "--help"]
