@@ -164,7 +164,7 @@ def _scores_of(group: Any) -> Any:
     """Return the scores that a component has left with a group of spans, if there are any."""
     scores = group.attrs.get("scores")
     if hasattr(scores, "shape"):
-        return on_host(scores).tolist()
+        return on_host(scores).ravel().tolist()  # A single-label spancat leaves a column.
     return scores or []
 
 
