@@ -10,8 +10,11 @@ from spacy.language import Language
 from spacy.schemas import ConfigSchemaTraining
 from thinc.api import Config
 
+from oarlock import log
 from oarlock.errors import InputError, OarlockError, machine_fault
 from oarlock.storage.location import Location
+
+_SPAN_SCORERS = ("spacy.spancat_scorer.v1", "spacy.span_finder_scorer.v1")
 
 
 @contextmanager
@@ -59,6 +62,37 @@ def parse_config(text: str, overrides: Mapping[str, Any] | None = None) -> Confi
 def build(config: Config) -> Language:
     """Return the pipeline that a config describes, with defaults filled in and no weights yet."""
     return util.load_model_from_config(config, auto_fill=True)
+
+
+def weigh_span_keys(nlp: Language) -> None:
+    """Move the weights of the scores `spans_sc_*` to the keys that the components really have.
+
+    spaCy weights those scores whatever the key is, and the dev score is then always 0. Weights
+    that name a real key are the user's own, and stay.
+    """
+    blocks = nlp.config.interpolate()["components"]
+    keys = set[str]()
+    for name in nlp.pipe_names:
+        if blocks[name].get("scorer") in [{"@scorers": scorer} for scorer in _SPAN_SCORERS]:
+            keys.add(blocks[name].get("spans_key", "sc"))
+        elif "spans_sc_f" in (nlp.get_pipe_meta(name).default_score_weights or ()):
+            keys.add("sc")
+    weights = nlp.config["training"]["score_weights"]
+
+    def is_weighted(key: str) -> bool:
+        return any(weights.get(f"spans_{key}_{measure}") for measure in "fpr")
+
+    if not keys or not is_weighted("sc") or any(map(is_weighted, keys)):
+        return
+    for measure in "fpr":
+        weight = weights.get(f"spans_sc_{measure}")
+        weights[f"spans_sc_{measure}"] = None
+        for key in sorted(keys):
+            weights[f"spans_{key}_{measure}"] = weight and weight / len(keys)
+    log.info(
+        f"The dev score counts the spans under {', '.join(map(repr, sorted(keys)))}, because no "
+        "component has the key 'sc' that training.score_weights names."
+    )
 
 
 def training_settings(nlp: Language) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from oarlock import spec
 from oarlock.errors import InputError, OarlockError, describe, machine_fault
 from oarlock.model.code import Code
 from oarlock.model.device import Device
+from oarlock.model.encoders import mend_encoders
+from oarlock.model.packages import tokenizer_packages
 from oarlock.storage.fingerprint import fingerprint, folder_fingerprint
 from oarlock.storage.location import Location, is_url, on_local_disk
 
@@ -22,6 +24,10 @@ if TYPE_CHECKING:
     from thinc.api import Config
 
 DEFAULT_LANGUAGE = "en"
+BY_CHARACTER = "zh"
+"""The language whose tokenizer makes each character a token, in any script."""
+UNSPACED_LANGUAGES = ("ja", "th", "zh")
+"""These are written without spaces, and spaCy has a tokenizer for them."""
 NEW_STRINGS = 100_000
 """A pipeline remembers every word it meets. It is loaded afresh after this many new ones."""
 
@@ -113,10 +119,11 @@ class ModelSpec:
         self.code.load()
         Device.current().activate()
         try:
-            if not is_url(self.name):
-                return spacy.load(self.name)
-            with on_local_disk(Location(self.name)) as folder:
-                return spacy.load(folder)
+            if is_url(self.name):
+                with on_local_disk(Location(self.name)) as folder:
+                    nlp = spacy.load(folder)
+            else:
+                nlp = spacy.load(self.name)
         except OarlockError:
             raise
         except Exception as error:
@@ -124,6 +131,8 @@ class ModelSpec:
             raise machine_fault(error) or InputError(
                 f"{self} does not load: {cause}\nIf it has custom components, give --code."
             ) from None
+        mend_encoders(nlp)
+        return nlp
 
 
 @dataclass(frozen=True)
@@ -197,10 +206,27 @@ class TokenizerSpec:
             return spacy.blank(self.lang)
         except ImportError as error:
             raise InputError(
-                f"spaCy cannot tokenize {self.lang!r}: {error}\n"
-                "Install what it needs, or give --lang a code that spaCy has, or xx for its "
-                "multilingual rules."
+                f"spaCy cannot tokenize {self.lang!r}: {error}\n{_remedy(self.lang)}"
             ) from None
+
+
+def _remedy(lang: str) -> str:
+    """Return what to do about a language that spaCy lacks, or whose tokenizer is not installed."""
+    from spacy.util import get_lang_class
+
+    by_character = f"--lang {BY_CHARACTER}, which makes each character a token"
+    try:
+        language = get_lang_class(lang)
+    except ImportError:
+        return (
+            "Give --lang a code that spaCy has, or xx for its multilingual rules. For text "
+            f"without spaces, give {by_character}."
+        )
+    packages = tokenizer_packages(language.default_config["nlp"]["tokenizer"])
+    install = f"Run `pip install {' '.join(packages)}`" if packages else "Install what it needs"
+    if language.lang in UNSPACED_LANGUAGES:
+        return f"{install}, or give {by_character}."
+    return f"{install}, or give --lang xx for spaCy's multilingual rules."
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """The language of some files' texts, as spaCy names it."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import islice
@@ -11,7 +12,7 @@ from oarlock.formats.detect import READERS, detect
 from oarlock.formats.record import NotAnnotations, ReadOptions, Rejected
 from oarlock.formats.sources import find_sources
 from oarlock.formats.view import View
-from oarlock.model.loading import DEFAULT_LANGUAGE
+from oarlock.model.loading import BY_CHARACTER, DEFAULT_LANGUAGE, UNSPACED_LANGUAGES
 from oarlock.preprocess.convert import text_of
 
 MOST_FILES = 30
@@ -20,6 +21,28 @@ PASSAGE_BYTES = 500
 MOST_PASSAGES = 200
 AGREEMENT = 0.7
 _SPACY_CODES = {"no": "nb", "wuu": "zh", "yue": "zh", "bs": "hr"}
+_UNSPACED_SCRIPTS = {
+    # Kana, Han and Yi.
+    re.compile("[\u3040-\u30ff\u3400-\u9fff\ua000-\ua48f\uff66-\uff9f\U00020000-\U000323af]"): 4,
+    # Thai, Lao, Tibetan, Myanmar, Khmer, the Tai scripts, Balinese and Javanese.
+    re.compile(
+        "[\u0e00-\u109f\u1780-\u17ff\u1950-\u19df\u1a20-\u1aaf\u1b00-\u1b7f\ua980-\ua9ff]"
+    ): 9,
+}
+"""The scripts that are written without spaces, each with twice the letters of a usual word."""
+
+
+def has_uncut_words(tokens: Iterable[str]) -> bool:
+    """Say whether a text is mostly in a script without spaces, in tokens too long to be words."""
+    letters = ["".join(filter(str.isalpha, token)) for token in tokens]
+    whole = "".join(letters)
+    if whole.isascii():
+        return False
+    for script, longest in _UNSPACED_SCRIPTS.items():
+        count = len(script.findall(whole))
+        if 2 * count > len(whole):
+            return count > longest * len(list(filter(script.search, letters)))
+    return False
 
 
 def language_of(inputs: list[str], options: ReadOptions) -> str:
@@ -28,8 +51,9 @@ def language_of(inputs: list[str], options: ReadOptions) -> str:
 
     passages = []
     passage = ""
-    for text in _texts(inputs, options):
-        passage = f"{passage} {text[:PASSAGE_BYTES]}"
+    texts = [text[:PASSAGE_BYTES] for text in _texts(inputs, options)]
+    for text in texts:
+        passage = f"{passage} {text}"
         if len(passage.encode()) > PASSAGE_BYTES:
             passages.append(passage)
             passage = ""
@@ -52,6 +76,10 @@ def language_of(inputs: list[str], options: ReadOptions) -> str:
         elif not find_spec(f"spacy.lang.{code}"):
             reason = f"spaCy has no rules of its own for {code!r}"
             code = "xx"
+    uncut = [text for text in texts if has_uncut_words(text.split())]
+    if code not in UNSPACED_LANGUAGES and 2 * len(uncut) > len(texts):
+        reason = "the texts are written without spaces, and its tokenizer cuts them into characters"
+        code = BY_CHARACTER
     log.info(f"Language {code!r}, because {reason}. --lang sets another.")
     return code
 

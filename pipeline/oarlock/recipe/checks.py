@@ -2,25 +2,97 @@
 
 from collections.abc import Mapping
 from itertools import islice
+from typing import Any
+
+from spacy.language import Language
+from spacy.tokens import Doc
 
 from oarlock import log, spec
 from oarlock.corpus.docs import to_doc, unannotated_doc
 from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.schema import DOC_COLUMNS
+from oarlock.corpus.schema import DOC_COLUMNS, Row
 from oarlock.corpus.views import SOURCE_COLUMNS, in_real_text
 from oarlock.errors import InputError
 from oarlock.evaluate.ceilings import ceilings, described, reach
-from oarlock.recipe.recipe import NEEDS, Recipe, is_annotated, label_kind
+from oarlock.model.code import LOADING
+from oarlock.model.loading import BY_CHARACTER
+from oarlock.preprocess.language import has_uncut_words
+from oarlock.recipe.recipe import (
+    NEEDS,
+    ROLES,
+    Recipe,
+    has_custom_components,
+    is_annotated,
+    label_kind,
+    leaves,
+)
+from oarlock.recipe.vectors import readers_of_vectors, require_vectors
 
 HOPELESS = 0.5
 """A generated config is refused if its ceiling on recall is below this."""
+FEW_UNCUT = 0.1
+"""Under this share of documents, text that is not cut into words gets no warning."""
 SAMPLE = 300
+_CALLBACKS = ("before_init", "after_init")
+_DTYPES = (".transformer_config.dtype", ".transformer_config.torch_dtype")
 
 
 def check_training(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
     """Raise if the recipe cannot be trained on these corpora. Otherwise return the warnings."""
     used = {role: corpora[role] for role in recipe.roles_read_by_oarlock}
-    return _check_labels(recipe, used) + overlaps(corpora) + _check_ceilings(recipe, used)
+    _check_layers(recipe)
+    return _check_labels(recipe, used) + overlaps(corpora) + _check_tokens(recipe, used)
+
+
+def check_overrides(recipe: Recipe, overrides: Mapping[str, Any]) -> None:
+    """Refuse an override that gives a path which the training would not use."""
+    for name, value in overrides.items():
+        if value and (cause := _why_unused(recipe, name)):
+            raise InputError(f"--{name} has no effect, because {cause}, or leave it out.")
+
+
+def _why_unused(recipe: Recipe, name: str) -> str | None:
+    """Return why a setting that names a path is not used, with the remedy, or None if it may be."""
+    config = recipe.config
+    is_path = name.startswith("paths.") and name.removeprefix("paths.") not in ROLES
+    if not (is_path or name in ("initialize.vectors", "initialize.init_tok2vec")):
+        return None
+    users = {name}
+    if is_path:
+        variables = (f"${{{name}}}", f"${{{name.replace('.', ':', 1)}}}", "${paths}")
+        users = {
+            setting
+            for setting, value in leaves(dict(config))
+            if any(variable in str(value) for variable in variables)
+        }
+    # Custom code can read any setting, and the vectors.
+    has_callbacks = any(name.endswith(".@callbacks") for name, _ in leaves(dict(config)))
+    if has_custom_components(recipe.nlp.config) or (has_callbacks and recipe.code.source):
+        return None
+    if not users:
+        return f"the config does not refer to ${{{name}}}. Refer to it"
+    if users == {"initialize.vectors"} and not readers_of_vectors(recipe.nlp):
+        return (
+            "no layer reads static vectors. Turn on include_static_vectors (in a HashEmbedCNN, "
+            "pretrained_vectors)"
+        )
+    if users == {"initialize.init_tok2vec"} and not config.get("pretraining"):
+        return "the config has no [pretraining] to say which layer takes the weights. Add it"
+    return None
+
+
+def _check_layers(recipe: Recipe) -> None:
+    """Raise if a layer could not run as the config describes it."""
+    whole = recipe.config.interpolate()
+    for name, value in leaves(dict(whole)):
+        if name.endswith(_DTYPES) and value not in (None, "auto", "float32"):
+            raise InputError(
+                f"{name} is {value}, and spaCy trains only float32 weights. Leave it out. "
+                "--precision bf16 computes in bfloat16."
+            )
+    # Vectors that arrive while the pipeline is initialised are checked there.
+    if not any(whole["initialize"][name] for name in ("vectors", *_CALLBACKS)):
+        require_vectors(recipe.nlp)
 
 
 def overlaps(corpora: Mapping[str, Corpus]) -> list[str]:
@@ -83,20 +155,74 @@ def _check_labels(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
     return warnings
 
 
-def _check_ceilings(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
-    """Warn of a low ceiling on recall, as the first training documents show it."""
+def _check_tokens(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
+    """Warn of tokens that keep the model from learning, as the first training documents show."""
     train = corpora.get("train")
-    if train is None or set(train.manifest["annotated"]) <= {"cats"}:
+    if train is None:
         return []
     section = recipe.config.get("oarlock", {})
-    nlp = recipe.nlp
     columns = [*DOC_COLUMNS, *SOURCE_COLUMNS] if section.get("real_text") else DOC_COLUMNS
-    rows = islice(train.rows(columns), SAMPLE)
-    real = (row for row in map(in_real_text, rows) if len(row["text"]) < 20_000)
+    first = map(in_real_text, islice(train.rows(columns), SAMPLE))
+    rows = [row for row in first if len(row["text"]) < 20_000]
+    only_classifies = set(train.manifest["annotated"]) <= {"cats"}
+    # A transformer cuts a classifier's texts itself.
+    has_encoder = any("transformer" in name for name in recipe.nlp.pipe_factories.values())
+    if only_classifies and (has_encoder or all(row["text"].isascii() for row in rows)):
+        return []
     try:
-        pairs = ((unannotated_doc(nlp, row), to_doc(nlp.vocab, row)) for row in real)
-        low = ceilings(reach(nlp, pairs))
-    except Exception as error:  # A tokenizer or a suggester may work only once it is initialised.
+        if (tokenizing := _tokenizing(recipe)) is None:
+            return []
+        docs = [unannotated_doc(tokenizing, row) for row in rows]
+    except Exception as error:  # A tokenizer may work only once it has seen the examples.
+        log.debug(log.traceback_of(error))
+        return []
+    warnings = [] if only_classifies else _check_ceilings(recipe, docs, rows)
+    return warnings + _check_words(recipe, docs)
+
+
+def _tokenizing(recipe: Recipe) -> Language | None:
+    """Return a pipeline that has the trained model's tokenizer, or None if that cannot be known."""
+    start = recipe.config["initialize"]
+    if start["after_init"]:
+        return None
+    if not (start["before_init"] or any(start["tokenizer"].values())):
+        return recipe.nlp
+    if recipe.config["nlp"].get("after_pipeline_creation"):
+        return None
+    with LOADING:
+        return recipe.tokenizer.build()
+
+
+def _check_words(recipe: Recipe, docs: list[Doc]) -> list[str]:
+    """Warn of text without spaces that the tokenizer leaves whole, or refuse a generated config."""
+    uncut = [doc for doc in docs if has_uncut_words(token.text for token in doc)]
+    share = len(uncut) / max(len(docs), 1)
+    if share < FEW_UNCUT:
+        return []
+    example = max((token.text for token in uncut[0]), key=len)[:30]
+    cause = (
+        f"{share:.0%} of the first training texts are written without spaces, and the tokenizer "
+        f"of {recipe.nlp.lang!r} does not cut them into words: {example} is one token."
+    )
+    remedy = (
+        f"--lang ja for Japanese, --lang th for Thai, or --lang {BY_CHARACTER}, which makes each "
+        "character of any script a token"
+    )
+    if not recipe.config.get("oarlock"):
+        return [f"{cause} Give the config a tokenizer for their language."]
+    if share > HOPELESS:
+        raise InputError(f"{cause} Give {remedy}.")
+    return [f"{cause} Train those texts apart, with {remedy}."]
+
+
+def _check_ceilings(recipe: Recipe, docs: list[Doc], rows: list[Row]) -> list[str]:
+    """Warn of a low ceiling on recall for these tokenized rows, or refuse a generated config."""
+    section = recipe.config.get("oarlock", {})
+    nlp = recipe.nlp
+    try:
+        golds = (to_doc(nlp.vocab, row) for row in rows)
+        low = ceilings(reach(nlp, zip(docs, golds, strict=True)))
+    except Exception as error:  # A suggester may work only once it is initialised.
         log.debug(log.traceback_of(error))
         return []
     for kind, share in low.items():

@@ -12,7 +12,7 @@ from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.model.code import Code
-from oarlock.model.config import blamed_on, build, load_config, training_settings
+from oarlock.model.config import blamed_on, build, load_config, training_settings, weigh_span_keys
 from oarlock.model.loading import TokenizerSpec
 from oarlock.recipe.custom_readers import CustomReaders
 
@@ -166,6 +166,7 @@ def load_recipe(
             config["paths"][name] = path
     with log.phase("Checking the config"), blamed_on(file):
         nlp = build(config.copy())
+        weigh_span_keys(nlp)
         settings = training_settings(nlp)
         # Defaults are written out, but not for components: that would undo their `source`.
         filled = config.copy()

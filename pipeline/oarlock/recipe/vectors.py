@@ -1,14 +1,40 @@
-"""Static vectors that a user names: a spaCy package, a model's folder, or a file."""
+"""Static vectors: the package, folder or file that a user names, and the layers that read them."""
 
 from pathlib import Path
 
 import spacy
+from spacy.language import Language
 from spacy.training.initialize import convert_vectors
+from spacy.vectors import Vectors
+from thinc.api import Model
 
 from oarlock import log
 from oarlock.errors import InputError, describe, machine_fault
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location, version_of
+
+
+def readers_of_vectors(nlp: Language) -> list[str]:
+    """Return the enabled components that have a layer which reads static vectors."""
+    names = []
+    for name, pipe in nlp.pipeline:
+        model = getattr(pipe, "model", None)
+        if isinstance(model, Model) and any(n.name == "static_vectors" for n in model.walk()):
+            names.append(name)
+    return names
+
+
+def require_vectors(nlp: Language) -> None:
+    """Raise if a layer reads static vectors, and the pipeline's vocabulary has none."""
+    vectors = nlp.vocab.vectors
+    if isinstance(vectors, Vectors) and not vectors.size and (readers := readers_of_vectors(nlp)):
+        named = nlp.config.interpolate()["initialize"]["vectors"]
+        cause = f"{named} has none" if named else "the config names none"
+        raise InputError(
+            f"{readers[0]} reads static vectors, and {cause}. Give a model that has some, such as "
+            "en_core_web_md, with --paths.vectors or --vectors, or train without them "
+            "(include_static_vectors = false)."
+        )
 
 
 def language_of_vectors(name: str | None) -> str | None:

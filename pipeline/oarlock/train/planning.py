@@ -11,6 +11,7 @@ from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.formats.sources import find_sources
 from oarlock.model.config import training_settings
+from oarlock.recipe.checks import check_overrides
 from oarlock.recipe.recipe import Recipe, leaves, needs_only_lengths
 from oarlock.registry.state import TrainingState
 from oarlock.storage.fingerprint import digest, fingerprint
@@ -29,6 +30,7 @@ def plan_of(
     recipe: Recipe, corpora: Mapping[str, Corpus], options: spec.TrainingOptions
 ) -> TrainingPlan:
     """Return the plan for training a recipe. A test set among the corpora plays no part in it."""
+    check_overrides(recipe, options.overrides or {})
     read = {role: corpora[role] for role in recipe.roles_read_by_oarlock}
     settings = recipe.config.interpolate()
     return TrainingPlan(

@@ -14,7 +14,7 @@ from oarlock.errors import InputError
 from oarlock.model.code import LOADING
 from oarlock.model.config import blamed_on, load_config, parse_config
 from oarlock.preprocess.derived import Fold, derive
-from oarlock.recipe.checks import check_gate, check_training
+from oarlock.recipe.checks import check_gate, check_overrides, check_training
 from oarlock.recipe.pseudo_labels import with_pseudo_labels
 from oarlock.recipe.recipe import Recipe, leaves
 from oarlock.recipe.source import RecipeSource
@@ -180,6 +180,7 @@ class Planner:
         try:
             with LOADING:
                 recipe = self._recipe_of(self.config_of(trial.settings, trial.seed))
+            check_overrides(recipe, trial.settings)
             if trial.fold is not None and len(recipe.roles_read_by_oarlock) < 2:
                 raise InputError("--folds cannot split what the config's own reader reads.")
             if self._gate:

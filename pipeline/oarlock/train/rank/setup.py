@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from spacy import util
 from spacy.language import Language
@@ -20,6 +21,7 @@ from oarlock.corpus.views import CorpusView
 from oarlock.errors import InputError
 from oarlock.model.config import blamed_on, parse_config, training_settings
 from oarlock.model.device import Device
+from oarlock.model.encoders import mend_encoders
 from oarlock.model.loading import TokenizerSpec
 from oarlock.patches.tensors import scalers_of
 from oarlock.recipe.custom_readers import CustomReaders
@@ -29,6 +31,7 @@ from oarlock.recipe.recipe import (
     needs_only_lengths,
     with_path,
 )
+from oarlock.recipe.vectors import require_vectors
 from oarlock.runtime.rank import Activity
 from oarlock.train.rank import labels
 from oarlock.train.rank.assignment import Assignment
@@ -38,6 +41,8 @@ from oarlock.train.rank.examples import Examples, ReaderExamples, StagedRows, Ta
 from oarlock.train.rank.step import Replica
 
 _READER = "oarlock.ThisRank.v1"
+_BEFORE_INIT = "oarlock.BeforeInit.v1"
+_LISTED = "oarlock.Listed.v1"
 
 
 def set_up(
@@ -191,14 +196,56 @@ def initialised(
 ) -> Language:
     """Return the pipeline as spaCy initialises it, but on the examples that `scan` gives.
 
-    The model's config keeps no trace of that reader.
+    Its encoders are mended, and its rulers get their patterns as lists. The model's config keeps
+    no trace of all that.
     """
-    util.registry.readers.register(_READER, func=lambda: scan)
+
+    def examples(nlp: Language) -> Iterable[Example]:
+        # A component asks for examples when the vectors are loaded, and before its layers run.
+        require_vectors(nlp)
+        return scan(nlp)
+
+    util.registry.readers.register(_READER, func=lambda: examples)
+    util.registry.callbacks.register(_BEFORE_INIT, func=_before_init)
+    util.registry.misc.register(_LISTED, func=_listed)
     ours = config.copy()
     ours["corpora"]["oarlock"] = {"@readers": _READER}
     ours["training"].update(train_corpus="corpora.oarlock", dev_corpus="corpora.oarlock")
+    given = config.get("initialize", {})
+    ours["initialize"] = _start_of(config)
     nlp = init_nlp(ours, use_gpu=device.gpu_id)
+    require_vectors(nlp)
     nlp.config["corpora"] = config["corpora"]
+    nlp.config["initialize"].update(
+        before_init=given.get("before_init"), components=given.get("components", {})
+    )
     for key in ("train_corpus", "dev_corpus"):
         nlp.config["training"][key] = config["training"][key]
     return nlp
+
+
+def _start_of(config: Config) -> dict[str, Any]:
+    """Return the config's `[initialize]`, with Oarlock's functions around some of its own."""
+    start = config.copy().get("initialize", {})
+    start["before_init"] = {"@callbacks": _BEFORE_INIT, "own": start.get("before_init")}
+    start["components"] = config.interpolate().get("initialize", {}).get("components", {})
+    for settings in start["components"].values():
+        for name, block in settings.items():
+            is_read = isinstance(block, dict) and block.get("@readers") == "srsly.read_jsonl.v1"
+            if is_read or name == "patterns":
+                settings[name] = {"@misc": _LISTED, "value": block}
+    return start
+
+
+def _before_init(own: Any) -> Callable[[Language], None]:
+    def prepare(nlp: Language) -> None:
+        if own:
+            own(nlp)
+        mend_encoders(nlp)
+
+    return prepare
+
+
+def _listed(value: Any) -> Any:
+    """Return a generator's items as a list, because spaCy's rulers accept only a sequence."""
+    return list(value) if isinstance(value, Iterator) else value
