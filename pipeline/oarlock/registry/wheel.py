@@ -1,11 +1,12 @@
 """`oarlock package`: a folder's model as a wheel, which needs spaCy and not Oarlock."""
 
-import ast
 import json
+import os
 import re
 import subprocess
 import sys
-from importlib import metadata
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,12 +15,15 @@ from oarlock import log, spec
 from oarlock.errors import InputError, OarlockError
 from oarlock.evaluate.evaluation import headlines, markdown_table
 from oarlock.model.code import Code
-from oarlock.registry.layout import CODE, FolderLayout
+from oarlock.model.config import load_config
+from oarlock.registry.layout import CODE, CONFIG, FolderLayout
+from oarlock.registry.local_paths import remove_local_paths
 from oarlock.registry.migration import metrics_beside, require_state
 from oarlock.registry.provenance import package_name
+from oarlock.registry.requirements import requirements
 from oarlock.registry.state import HistoryEntry
 from oarlock.results import PackageResult
-from oarlock.storage import owned
+from oarlock.storage import commits, owned
 from oarlock.storage.fingerprint import META
 from oarlock.storage.location import Location, copy_folder
 
@@ -31,6 +35,26 @@ _BUILD = "import setuptools.build_meta as backend; backend.build_wheel('dist')"
 def package(options: spec.Package) -> PackageResult:
     """Make a wheel of the folder's current model, or else of its best one."""
     layout = FolderLayout(Location.of(options.folder))
+    require_state(layout)
+    with _lease_on(layout.root):
+        return _package(layout, options)
+
+
+@contextmanager
+def _lease_on(root: Location) -> Iterator[None]:
+    """Keep runs from replacing or deleting the model. A read-only folder has no lease to take."""
+    with ExitStack() as stack:
+        if not root.is_local or os.access((root / commits.STATE).path, os.W_OK):
+            try:
+                stack.enter_context(commits.writing(root, commits.RUN))
+            except commits.LeaseHeld:
+                raise commits.LeaseHeld(
+                    f"Another command is writing {root}. Package its model when that has ended."
+                ) from None
+        yield
+
+
+def _package(layout: FolderLayout, options: spec.Package) -> PackageResult:
     source, entry = _chosen(layout)
     kept_code = source.parent / CODE
     code = Code.read(options.code or (kept_code.url if kept_code.exists() else None))
@@ -38,7 +62,10 @@ def package(options: spec.Package) -> PackageResult:
     with TemporaryDirectory(prefix="oarlock-") as name, log.phase("Packaging the model"):
         scratch = Path(name)
         copy_folder(source, Location.of(model := scratch / "model"))
-        meta = _meta(json.loads((model / META).read_bytes()), layout.root, entry, code)
+        remove_local_paths(model)
+        meta = _meta(json.loads((model / META).read_bytes()), layout.root, entry)
+        needed = requirements(load_config(model / CONFIG), code)
+        meta["requirements"] = sorted({*meta.get("requirements", ()), *needed})
         (model / META).write_text(json.dumps(meta, indent=2))
         (model / "README.md").write_text(_card(meta, entry, metrics), "utf-8")
         (scratch / CODE).write_text(code.source, "utf-8")
@@ -62,17 +89,24 @@ def _chosen(layout: FolderLayout) -> tuple[Location, HistoryEntry]:
     training = state.training
     if not (training and training.state.finished):
         raise InputError(f"The training in {layout.root} is not finished. Its command resumes it.")
-    log.info(f"No model has been promoted in {layout.root}, so the best one is packaged.")
     entry = state.entries_with(training.best["digest"])[-1]
     if entry.verdict == "rejected":
-        log.warning(f"this model did not pass its gate. {entry.message}")
+        raise InputError(
+            f"{layout.root} has no current model, and its best one did not pass its gate. "
+            f"{entry.message}\nRun the job again with better data, or with a gate that it can pass."
+        )
+    log.info(f"No model has been promoted in {layout.root}, so the best one is packaged.")
     return layout.training(training.name) / training.best["name"], entry
 
 
-def _meta(meta: dict[str, Any], root: Location, entry: HistoryEntry, code: Code) -> dict[str, Any]:
+def _meta(meta: dict[str, Any], root: Location, entry: HistoryEntry) -> dict[str, Any]:
     own = meta.setdefault("oarlock", {})
     if "job" not in own and meta["name"] == "pipeline":
         meta["name"] = package_name(root.name)
+    if not re.fullmatch(r"\w*[^\W_]", meta["name"], re.ASCII):
+        meta["name"] = package_name(meta["name"])
+    # spaCy puts the language in front, and cannot package a name that has it already.
+    meta["name"] = re.sub(f"^({re.escape(meta['lang'])}_)+", "", meta["name"])
     if meta["version"] == "0.0.0":
         meta["version"] = entry.version
     for private in ("output", "seal"):
@@ -80,29 +114,7 @@ def _meta(meta: dict[str, Any], root: Location, entry: HistoryEntry, code: Code)
     meta["description"] = (
         meta.get("description") or f"A spaCy pipeline: {', '.join(meta['pipeline'])}."
     )
-    meta["requirements"] = sorted({*meta.get("requirements", ()), *_requirements(code)})
     return meta
-
-
-def _requirements(code: Code) -> set[str]:
-    """Return the packages that the code imports. spaCy adds those of the components."""
-    modules = set[str]()
-    for node in ast.walk(ast.parse(code.source)):
-        if isinstance(node, ast.Import):
-            modules.update(alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            modules.add(node.module or "")
-    wanted = {name.partition(".")[0] for name in modules} - {*sys.stdlib_module_names, "spacy"}
-    providers, found = metadata.packages_distributions() if wanted else {}, set()
-    for module in sorted(wanted):
-        if module in providers:
-            name = providers[module][0]
-            found.add(f"{name}>={metadata.version(name).partition('+')[0]}")
-        else:
-            log.warning(
-                f"{code.path} imports {module}, which is in no package. The wheel lacks it."
-            )
-    return found
 
 
 def _card(meta: dict[str, Any], entry: HistoryEntry, metrics: dict[str, Any]) -> str:
