@@ -5,7 +5,7 @@ from pathlib import Path
 import spacy
 from spacy.language import Language
 from spacy.training.initialize import convert_vectors
-from spacy.vectors import Vectors
+from spacy.vectors import Vectors  # type: ignore[import-not-found]
 from thinc.api import Model
 
 from oarlock import log

@@ -46,8 +46,11 @@ def _needed(nodes: Iterable[ast.AST]) -> Iterator[str]:
             if node.module and not node.level:
                 yield node.module.partition(".")[0]
         elif isinstance(node, ast.Try):
-            fallbacks = list(filter(_is_fallback, node.handlers))
-            yield from _needed([*(fallbacks or [*node.body, *node.orelse]), *node.finalbody])
+            if fallbacks := list(filter(_is_fallback, node.handlers)):
+                yield from _needed(fallbacks)
+            else:
+                yield from _needed([*node.body, *node.orelse])
+            yield from _needed(node.finalbody)
         elif isinstance(node, ast.If) and _is_dispensable(node):
             yield from _needed(node.orelse)
         elif not (isinstance(node, ast.With) and any(map(_suppresses, node.items))):
