@@ -64,8 +64,8 @@ def test_each_task_runs_in_its_role(mixed, ner_config, annotated, tmp_path, caps
     found = defaultdict(set)
     for task in stream.data:
         found[task["key"].split("-")[1]].add("GPU" if task["worker"] in gpus else "CPU")
-    assert [found[kind] for kind in ("reading", "writing", "scoring")] == [{"CPU"}] * 3
-    assert [found[kind] for kind in ("ranks", "predicting")] == [{"GPU"}] * 2
+    assert [found[kind] for kind in ("read", "assemble", "scores")] == [{"CPU"}] * 3
+    assert [found[kind] for kind in ("rank", "predict")] == [{"GPU"}] * 2
     said = capsys.readouterr().err
     assert "summed over NCCL. GPUs: 2 x Stand-in" in said
     assert "tokens per rank" in said and "communicating" in said
@@ -78,7 +78,7 @@ def test_a_dask_frames_texts_go_to_the_gpu_workers(mixed, model):
     lazy = oarlock.annotate(model, dd.from_pandas(texts, 4), gpus=1, client=mixed)
     with get_task_stream(mixed) as stream:
         found = mixed.compute(lazy).result()
-    used = {task["worker"] for task in stream.data if "predicting" in str(task["key"])}
+    used = {task["worker"] for task in stream.data if "annotate-predict" in str(task["key"])}
     assert used and used <= set(slots_of(mixed, gpu=True))
     expected = [[ent.text for ent in doc.ents] for doc in spacy.load(model).pipe(texts["text"])]
     assert [[ent["text"] for ent in ents] for ents in found["ents"]] == expected
@@ -143,13 +143,14 @@ def test_a_base_model_predicts_on_the_gpus(mixed, model, tmp_path):
     docs = documents.make(30, seed=7)
     for doc in docs:
         doc.ents = [ent for ent in doc.ents if ent.label_ == "PER"]
-    data = dict.fromkeys(("train", "dev"), documents.save(docs, tmp_path / "people.spacy"))
+    (tmp_path / "dev.conll").write_text("Eir B-PER\nwaits O\n")
+    data = {"train": documents.save(docs, tmp_path / "people.spacy"), "dev": tmp_path / "dev.conll"}
     with get_task_stream(mixed) as stream:
         few = {"training.max_steps": 2}
         oarlock.run(
             **data, output=tmp_path / "out", base=model, overrides=few, gpus=1, client=mixed
         )
-    finding = {task["worker"] for task in stream.data if task["key"].split("-")[1] == "finding"}
+    finding = {task["worker"] for task in stream.data if task["key"].split("-")[1] == "derive"}
     assert finding and finding <= set(slots_of(mixed, gpu=True))
 
 
