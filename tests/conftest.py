@@ -87,8 +87,11 @@ def shared():
 def annotated(tmp_path_factory):
     """Train and dev files with every kind of annotation."""
     folder = tmp_path_factory.mktemp("annotated")
-    documents.save(documents.make(120, seed=1), folder / "train.spacy")
-    documents.save(documents.make(40, seed=2), folder / "dev.spacy")
+    documents.save(train := documents.make(120, seed=1), folder / "train.spacy")
+    # `run` would leave copies out, and then not train as `train` does.
+    taken = {doc.text for doc in train}
+    dev = [doc for doc in documents.make(80, seed=2) if doc.text not in taken]
+    documents.save(dev[:40], folder / "dev.spacy")
     return {"paths.train": str(folder / "train.spacy"), "paths.dev": str(folder / "dev.spacy")}
 
 

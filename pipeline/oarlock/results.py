@@ -65,7 +65,8 @@ class RunResult(TrainResult):
             if isinstance(ends, list) and name not in ("token_acc", "token_p", "token_r"):
                 low, high = ends
                 interval = f"{100 * low:.2f} to {100 * high:.2f}"
-                rows.append((name, f"{100 * scores[name]:.2f}", interval))
+                named = name_of_score(name, scores.get("cats_score_desc"))
+                rows.append((named, f"{100 * scores[name]:.2f}", interval))
         return rows
 
     def __repr__(self) -> str:
@@ -92,7 +93,7 @@ class TuneResult(RunResult):
     settings: dict[str, Any] | None = None
     """What the winner changes in the default recipe."""
     verdict: str = ""
-    """Whether its lead is beyond seed noise, in words."""
+    """Whether its lead is beyond the luck of the seed and of the dev set, in words."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,8 @@ class CompareResult:
     better_docs: int
     worse_docs: int
     worst: list[WorseDocument]
+    cats_measure: str | None = None
+    """What `cats_score` is for both models, such as "macro F"."""
 
 
 @dataclass(frozen=True)
@@ -187,7 +190,10 @@ class HistoryResult:
             scores = entry["scores"] or {}
             if not scores and entry["dev_score"] is not None:
                 scores = {"dev": entry["dev_score"]}
-            listed = ", ".join(f"{name} {100 * value:.2f}" for name, value in scores.items())
+            listed = ", ".join(
+                f"{name_of_score(name, entry['cats_measure'])} {100 * value:.2f}"
+                for name, value in scores.items()
+            )
             place = f"trainings/{entry['training']}" if entry["kept"] else "files deleted"
             verdict = entry["verdict"]
             if entry["current"]:
@@ -221,3 +227,8 @@ class MapResult:
     """Input rows that crashed a worker's process twice, and were left out."""
     reason: str
     """Why workers were, or were not, used."""
+
+
+def name_of_score(name: str, cats_measure: str | None) -> str:
+    """Return a score's key, and with `cats_score` the measure that it stands for."""
+    return f"{name} ({cats_measure})" if name == "cats_score" and cats_measure else name

@@ -119,7 +119,7 @@ def test_a_run_tells_seen_mentions_from_new_ones_and_scores_without_twins(
 ):
     copied = max(documents.load(annotated["paths.train"]), key=len)
     twin = {
-        "text": copied.text,
+        "text": f"{copied.text} ok",
         "spans": [[e.start_char, e.end_char, e.label_] for e in copied.ents],
     }
     new = [

@@ -4,7 +4,8 @@ import spacy
 from spacy.scorer import Scorer
 from spacy.training import Example
 
-from oarlock.evaluate import categories, scoring
+from oarlock.evaluate import scoring
+from oarlock.evaluate.categories import CategoryScoring, GoldCategories
 from oarlock.evaluate.counts import GROUPS, GroupedCounts
 from support.simulation import Sample
 
@@ -58,8 +59,9 @@ def test_auc_and_custom_scores_get_the_spread_that_fresh_samples_have():
     numpy.add.at(grouped.docs, groups, 1)
     scores = score(examples)
     (pipe := nlp.add_pipe("textcat_multilabel")).add_label("A")
+    categories = CategoryScoring(nlp, pipe, GoldCategories())
     for found in (
-        categories.means(scores, grouped, pipe, [categories.block_of(pipe, examples)], groups),
+        categories.means(scores, grouped, [categories.block_of(examples)], groups),
         scoring.opaque_estimates([score], examples, {"cats_score": scores["cats_score"]}),
     ):
         assert found["cats_score"].value == scores["cats_score"]

@@ -15,6 +15,7 @@ import pytest
 from oarlock import OarlockError
 from oarlock.model.config import blamed_on
 from support.commands import OARLOCK, background, free_port, run, wait_until
+from support.documents import unseen_file
 from support.jobs import PREFECT, STAGES, answers, prefect_server, recorded_in, write_job
 from support.marks import slow
 from support.training import FAULTS, fault, outcome
@@ -65,6 +66,8 @@ def test_a_run_finishes_its_model_without_its_server_and_ends_with_its_own_code(
     marker = tmp_path / "marker"
     keys = {"code": FAULTS, "ranks": 2, "overrides": fault("wait", 0, 5, marker)}
     gate = {"min_documents": 10_000 if code else 5}
+    keys["data"] = {role: annotated[f"paths.{role}"] for role in ("train", "dev")}
+    keys["data"]["test"] = unseen_file(tmp_path)
     job = write_job(tmp_path / "job.toml", ner_config, annotated, gate=gate, **keys)
     with (
         prefect_server(tmp_path / "server") as server,

@@ -14,6 +14,7 @@ from oarlock import InputError
 from oarlock.storage.location import Location
 from support import clusters, commands
 from support.commands import OARLOCK, background, wait_until
+from support.documents import unseen_file
 from support.jobs import write_job
 from support.store import KEY, SECRET, Store
 from support.training import FAULTS, outcome
@@ -35,6 +36,7 @@ def store(tmp_path):
 def test_a_job_runs_on_s3_alone_and_survives_a_restart_of_the_server(
     store, paced, annotated, undisturbed, tmp_path
 ):
+    store.system.put_file(str(unseen_file(tmp_path)), test := "s3://bucket/data/test.jsonl")
     data = {role: f"s3://bucket/data/{role}.spacy" for role in ("train", "dev")}
     for role, url in data.items():
         store.system.put_file(annotated[f"paths.{role}"], url)
@@ -42,7 +44,7 @@ def test_a_job_runs_on_s3_alone_and_survives_a_restart_of_the_server(
     hide = f'mount -t tmpfs tmpfs {tmp_path.parent} && exec "$@"'
     keys = {
         "output": "s3://bucket/out",
-        "data": data,
+        "data": {**data, "test": test},
         "code": FAULTS,
         "ranks": 2,
         "gate": {"min_documents": 5},

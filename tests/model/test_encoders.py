@@ -104,7 +104,7 @@ def test_a_saved_model_without_a_limit_is_scored_and_fine_tuned(encoder, long_te
     assert oarlock.evaluate(tmp_path / "base", file).scores["token_acc"] == 1
     result = oarlock.run(
         train=file,
-        dev=file,
+        dev=documents.save(documents.make(3, 5), tmp_path / "dev.spacy"),
         base=tmp_path / "base",
         output=tmp_path / "out",
         overrides={"training.max_steps": 1},

@@ -59,12 +59,14 @@ def test_docs_and_a_config_train_as_their_files_do_and_are_reused(in_process, tm
     config, file = configs.tiny(["ner"], {"training.max_steps": 5}), tmp_path / "docs.spacy"
     config.to_disk(tmp_path / "config.cfg")
     documents.save(DOCS, file)
-    oarlock.run(train=file, dev=file, config=tmp_path / "config.cfg", output=tmp_path / "a")
+    dev = documents.make(20, seed=5)
+    dev_file = documents.save(dev, tmp_path / "dev.spacy")
+    oarlock.run(train=file, dev=dev_file, config=tmp_path / "config.cfg", output=tmp_path / "a")
     for reused in (False, True):
-        result = oarlock.run(train=iter(DOCS), dev=DOCS, config=config, output=tmp_path / "b")
+        result = oarlock.run(train=iter(DOCS), dev=dev, config=config, output=tmp_path / "b")
         assert result.reused == reused
     assert outcome(tmp_path / "a") == outcome(tmp_path / "b")
-    scores = oarlock.evaluate(spacy.load(result.model_best), DOCS).scores
+    scores = oarlock.evaluate(spacy.load(result.model_best), dev).scores
     assert scores["ents_f"] == result.scores["ents_f"] > 0
 
 

@@ -7,8 +7,9 @@ import pytest
 import oarlock
 from oarlock import spec
 from oarlock.corpus.manifest import Corpus
+from oarlock.corpus.schema import hash_of
 from oarlock.preprocess import sequence
-from oarlock.preprocess.derived import hold_out
+from oarlock.preprocess.splits import Side, Splitter
 from oarlock.recipe.checks import overlaps
 from oarlock.runtime.cluster import Cluster
 from oarlock.storage.location import Location
@@ -79,11 +80,13 @@ def test_categories_can_be_merged_and_dropped(tmp_path):
 
 def test_the_split_keeps_duplicates_together_and_moves_nothing_as_data_grows(tmp_path):
     def split(count):
-        lines = "".join(f"text {n % (count // 2)}\n" for n in range(count))
+        lines = "".join(f"{hash_of(b'%d' % (n % (count // 2)))}\n" for n in range(count))
         whole = Corpus.open(Location.of(read(tmp_path, "a.txt", lines).folder))
-        sides = {role: Location.of(tmp_path / role) for role in ("train", "dev")}
-        hold_out(whole, sides["train"], sides["dev"], Cluster(spec.ClusterOptions()))
-        corpora = {role: Corpus.open(side) for role, side in sides.items()}
+        splitter = Splitter(whole, Cluster(spec.ClusterOptions()))
+        corpora = {
+            role: splitter.part(side, Location.of(tmp_path / role), "Splitting")
+            for role, side in (("train", Side(None)), ("dev", Side(0)))
+        }
         assert sum(corpus.docs for corpus in corpora.values()) == count and not overlaps(corpora)
         assert f"{corpora['dev'].docs} of" in overlaps({**corpora, "train": whole})[0]
         return [{row["text"] for row in corpus.rows()} for corpus in corpora.values()]

@@ -57,8 +57,10 @@ def test_these_tests_know_every_option():
 
 @pytest.mark.parametrize("kind", ["corpus", "jsonl", "spacy", "conllu"])
 def test_a_run_edits_every_kind_of_input(kinds, kind, tmp_path):
+    (other := tmp_path / "dev.conll").write_text("Another O\nBergen B-LOC\n")
+
     def fingerprint(name, **options):
-        given = {"train": kinds[kind], "dev": kinds[kind], "output": tmp_path / name, **options}
+        given = {"train": kinds[kind], "dev": other, "output": tmp_path / name, **options}
         with open_run(make_job(None, given)) as run:
             return preprocess(run).by_role["train"].fingerprint
 

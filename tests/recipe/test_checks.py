@@ -102,13 +102,15 @@ UNSPACED = {
 @pytest.fixture
 def classify(tmp_path):
     def call(texts, **options):
-        records = [
-            {"text": f"{text} {number}", "label": "ab"[at % 2]}
-            for number in range(20)
-            for at, text in enumerate(texts)
-        ]
-        (file := tmp_path / "a.jsonl").write_text(jsonl(*records), "utf-8")
-        return oarlock.run(train=file, dev=file, output=tmp_path / "out", **options)
+        sets = {role: tmp_path / f"{role}.jsonl" for role in ("train", "dev")}
+        for file, numbers in zip(sets.values(), (range(20), range(20, 25)), strict=True):
+            records = [
+                {"text": f"{text} {number}", "label": "ab"[at % 2]}
+                for number in numbers
+                for at, text in enumerate(texts)
+            ]
+            file.write_text(jsonl(*records), "utf-8")
+        return oarlock.run(**sets, output=tmp_path / "out", **options)
 
     return call
 

@@ -15,7 +15,8 @@ from oarlock.corpus.docs import to_doc, to_row
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.views import in_real_text, join_rows
 from oarlock.storage.location import Location
-from support import configs, documents
+from support import configs, documents, topics
+from support.commands import OARLOCK, background
 from support.corpora import jsonl, read
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -86,6 +87,52 @@ def test_a_network_is_kept_where_it_does_better(run, monkeypatch):
     result, config = run(content := jsonl(*records), lang="en")
     assert config["nlp"]["pipeline"] == ["tok2vec", "textcat"] and result.best_score > 0.9
     assert run(content, lang="en")[0].reused
+
+
+def test_a_stop_during_the_networks_turn_does_not_make_it_final(run, monkeypatch):
+    from oarlock.recipe import choices
+    from oarlock.train.rank.loop import Trainer
+
+    def hopeless(config, *others):
+        theirs(config, *others)
+        config["training"].update(max_steps=1)
+
+    def stopped(_):
+        raise oarlock.Interrupted("Stopped by SIGTERM.")
+
+    theirs, draw = choices._use_network, random.Random(0)
+    monkeypatch.setattr(choices, "_use_network", hopeless)
+    records = topics.records("class", 600, 1)
+    for record in draw.sample(records, 300):
+        record["label"] = draw.choice(topics.LABELS)
+    content = jsonl(*records)
+    with monkeypatch.context() as patch, pytest.raises(oarlock.Interrupted):
+        patch.setattr(Trainer, "run", stopped)
+        run(content, lang="en")
+    result, config = run(content, lang="en")
+    assert config["oarlock"]["solver"] == "svm" and result.last_step == 0
+    assert run(content, lang="en")[0].reused
+
+
+@pytest.mark.slow
+def test_a_solver_shows_its_fits_and_stops_within_one(tmp_path):
+    (tmp_path / "code.py").write_text(
+        "import time\n"
+        "from sklearn.svm import LinearSVC\n"
+        "fit, fits = LinearSVC.fit, []\n"
+        "def endless(*arguments):\n"
+        "    time.sleep(3600 if fits else 0)\n"
+        "    fits.append(1)\n"
+        "    return fit(*arguments)\n"
+        "LinearSVC.fit = endless\n"
+    )
+    train = topics.save(topics.records("class", 200, 1), tmp_path / "train.jsonl")
+    command = ["run", "--train", train, "--code", tmp_path / "code.py", "-o", tmp_path / "out"]
+    with background(*OARLOCK, *command, "--lang", "en", log=tmp_path / "log") as running:
+        running.wait_for("1/5 fits")
+        running.process.terminate()
+        assert running.process.wait(60) == 75
+    assert "A solver saves no checkpoint" in running.output
 
 
 def test_a_frozen_encoder_gets_a_head_on_its_own_output(run, encoder):

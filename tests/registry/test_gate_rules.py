@@ -2,6 +2,7 @@ import numpy
 import pytest
 
 from oarlock.evaluate.counts import RESAMPLES, Estimate
+from oarlock.evaluate.evaluation import Evaluation
 from oarlock.registry import gate
 from oarlock.spec import Gate
 from support.simulation import Sample
@@ -10,8 +11,23 @@ RULES = Gate(margin=0.02, min_documents=100)
 
 
 def decide(rules, docs, new, current, reference):
-    rivals = {role: one for role, one in (("current", current), ("reference", reference)) if one}
-    return gate.decide(rules, docs, {"ents_f": 1.0}, new, **rivals)
+    given = {"current": current, "reference": reference}
+    rivals = {role: evaluation(one, docs) for role, one in given.items() if one}
+    return gate.decide(rules, evaluation(new, docs), **rivals)
+
+
+def evaluation(estimates, docs=500, weights=None, measure=None, macro_f=None):
+    weights = weights or {"ents_f": 1.0}
+    scores = {**dict.fromkeys(weights), "cats_score_desc": measure}
+    return Evaluation(docs, scores, weights, estimates, {}, None, None, macro_f)
+
+
+def exactly(value):
+    return Estimate(value, numpy.full(RESAMPLES, value))
+
+
+def failures(rules, new, current):
+    return [one.text for one in gate.decide(rules, new, current=current).checks if not one.passed]
 
 
 def scored(value, error=0.0, **labels):
@@ -52,6 +68,36 @@ def test_floors_hold_overall_and_for_each_label_even_with_no_current_model():
 def test_only_a_clearly_better_model_becomes_the_reference():
     found = [decide(RULES, 500, scored(v, 0.004), scored(0.8), None) for v in (0.81, 0.82)]
     assert [(one.passed, one.is_new_reference) for one in found] == [(True, False), (True, True)]
+
+
+def test_a_model_that_has_lost_a_task_fails_unless_the_gate_names_its_score():
+    both = {"ents_f": 0.5, "tag_acc": 0.5}
+    current = evaluation(dict.fromkeys(both, exactly(0.8)), weights=both)
+    new = evaluation({"ents_f": exactly(0.9)})
+    (failure,) = failures(RULES, new, current)
+    assert "The task has changed: the current model has tag_acc" in failure
+    assert not failures(Gate(score="ents_f"), new, current)
+
+
+def test_a_new_task_does_not_make_up_for_a_worse_old_one():
+    estimates = {"ents_f": exactly(0.7), "tag_acc": exactly(0.99)}
+    new = evaluation(estimates, weights=dict.fromkeys(estimates, 0.5))
+    (failure,) = failures(RULES, new, evaluation({"ents_f": exactly(0.8)}))
+    assert "-0.1000 against the current model in ents_f" in failure
+
+
+def classifier(measure, score, macro_f):
+    estimates = {"cats_score": exactly(score), "cats_macro_f": exactly(macro_f)}
+    return evaluation(estimates, 500, {"cats_score": 1.0}, measure, exactly(macro_f))
+
+
+def test_a_high_auc_passes_neither_the_margin_nor_a_floor_that_was_set_for_macro_f():
+    new, rules = classifier("macro AUC", 0.99, 0.3), Gate(floors={"cats_score": 0.9})
+    assert failures(rules, new, classifier("macro F", 0.95, 0.95))[0] == (
+        "cats_score (macro F) 0.3000 is below its floor of 0.9."
+    )
+    (failure,) = failures(rules, new, classifier("macro AUC", 0.99, 0.95))
+    assert "-0.6500 against the current model in cats_macro_f" in failure
 
 
 def year(seed, keeps_reference, step, measure):

@@ -7,6 +7,7 @@ import pytest
 import oarlock
 from oarlock import InputError
 from support import commands, documents
+from support.corpora import jsonl
 from support.jobs import write_job
 from support.training import weights
 
@@ -15,9 +16,12 @@ from support.training import weights
 def unseen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unseen")
     docs = [doc for doc in documents.make(500, seed=9) if len(list(doc.sents)) > 1]
-    return documents.save(docs, folder / "test.spacy"), documents.save(
-        docs[:60], folder / "part.spacy"
+    near_copies = (
+        {"text": f"{doc.text}!", "spans": [[e.start_char, e.end_char, e.label_] for e in doc.ents]}
+        for doc in docs[:60]
     )
+    (folder / "part.jsonl").write_text(jsonl(*near_copies))
+    return documents.save(docs, folder / "test.spacy"), folder / "part.jsonl"
 
 
 @pytest.fixture

@@ -86,7 +86,8 @@ def test_a_job_file_finds_its_gated_run_unchanged(in_process, made):
     after = asdict(oarlock.run(made / "job.toml"))
     assert after["reused"]
     # The folder has moved, so its report may be written anew, to name the files where they are.
-    assert after["scores"] | {"speed": 0} == before["scores"] | {"speed": 0}
+    same = before["scores"].keys() - {"speed", "intervals"}
+    assert [after["scores"][key] for key in same] == [before["scores"][key] for key in same]
     assert after["gate"] == before["gate"]
     assert outcome(made / "gated") == models
     assert weights(made / "gated/model-current") == models["model-best"]

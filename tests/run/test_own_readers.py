@@ -19,12 +19,12 @@ import json, fsspec, spacy
 from spacy.training import Example
 
 @spacy.registry.readers("lines")
-def lines(path: str, lower: bool = False):
+def lines(path: str, shout: bool = False):
     def read(nlp):
         for file in fsspec.open_files(path):
             with file as stream:
                 for record in map(json.loads, stream):
-                    text = record["text"].lower() if lower else record["text"]
+                    text = record["text"] + " !" if shout else record["text"]
                     yield Example.from_dict(nlp.make_doc(text), {"entities": record["spans"]})
     return read
 
@@ -85,7 +85,7 @@ def test_an_edit_to_any_of_its_files_starts_a_new_training(run, tmp_path, given)
 @pytest.mark.parametrize(
     ("more", "options", "message"),
     [
-        ({"corpora.train.lower": True}, {}, "cannot be kept from the training. Give --dev"),
+        ({"corpora.train.shout": True}, {}, "cannot be kept apart. Give --dev"),
         ({"training.max_epochs": -1}, {}, "none can be held out. Give --dev"),
         ({}, {"rename": {"PER": "P"}}, "--rename has no effect"),
         ({}, {"overrides": {"paths.train": "other"}}, "takes its data from --train"),
@@ -132,7 +132,8 @@ def test_no_score_is_given_for_what_the_data_does_not_annotate(corpora, tmp_path
     configs.tiny(["parser", "ner"], corpora, {"training.max_steps": 5}).to_disk(tmp_path / "b.cfg")
     base = oarlock.train(tmp_path / "b.cfg", tmp_path / "base", workers=1).model_best
     (tmp_path / "a.conll").write_text("Oslo B-LOC\n\nAda B-PER\nsails O\n\n")
-    data = {"train": tmp_path / "a.conll", "dev": tmp_path / "a.conll"}
+    (tmp_path / "b.conll").write_text("Riga B-LOC\n\nEir B-PER\nsails O\n\n")
+    data = {"train": tmp_path / "a.conll", "dev": tmp_path / "b.conll"}
     steps = {"training.max_steps": 1}
     result = oarlock.run(**data, base=base, output=tmp_path / "out", overrides=steps, workers=1)
     for scores in (result.scores, spacy.load(result.model_best).meta["performance"]):

@@ -136,7 +136,7 @@ def test_for_gpus_a_transformer_is_generated_and_a_folder_keeps_its_recipe(
 
     def generated(more=None, **options):
         overrides = {"training.max_steps": 1, **(more or {})}
-        data = {"train": tmp_path / "train.jsonl", "dev": tmp_path / "train.jsonl"}
+        data = {"train": tmp_path / "train.jsonl", "dev": tmp_path / "dev.jsonl"}
         oarlock.run(**data, output=tmp_path / "out", overrides=overrides, **options)
         config = spacy.util.load_config(tmp_path / "out/config.cfg")
         assert config["training"]["batcher"]["discard_oversize"] is False
@@ -144,6 +144,7 @@ def test_for_gpus_a_transformer_is_generated_and_a_folder_keeps_its_recipe(
 
     record = {"text": "Ada sails", "spans": [{"start": 0, "end": 3, "label": "PER"}]}
     (tmp_path / "train.jsonl").write_text(json.dumps(record))
+    (tmp_path / "dev.jsonl").write_text(json.dumps({**record, "text": "Eir rows"}))
     assert generated() == generated(gpus=1) == ["tok2vec", "ner"]
     assert "Use --restart to train a transformer" in capsys.readouterr().err
     narrow = {"components.tok2vec.model.encode.width": 16}

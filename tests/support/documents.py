@@ -72,3 +72,11 @@ def save(docs, file):
 
 def load(file):
     return list(DocBin(store_user_data=True).from_disk(file).get_docs(spacy.blank("en").vocab))
+
+
+def unseen_file(folder):
+    """A test set for a gate, which then holds nothing out of dev."""
+    draw, file = random.Random(0), folder / "unseen.jsonl"
+    texts = (f"Ada sails {draw.getrandbits(80):x}" for _ in range(10))
+    file.write_text("".join(f'{{"text": "{text}", "spans": [[0, 3, "PER"]]}}\n' for text in texts))
+    return file

@@ -1,5 +1,6 @@
 """Searches: their trials, their choice, and what they leave."""
 
+import html
 import json
 import re
 import signal
@@ -12,7 +13,7 @@ import spacy
 import oarlock
 from oarlock import InputError, spec
 from oarlock.tune import choice
-from support import clusters, commands
+from support import clusters, commands, topics
 from support.commands import OARLOCK, background, run, wait_until
 from support.jobs import PREFECT, answers, prefect_server, write_job
 from support.training import FAULTS, outcome, weights
@@ -43,7 +44,7 @@ def test_the_best_mean_wins_a_failure_is_reported_and_a_wider_search_reuses(tune
     assert weights(result.model_best) == weights(f"{best['folder']}/model-best")
     assert spacy.load(result.model_best).config["system"]["seed"] == best["seed"]
     page = (tmp_path / "out/report.html").read_text()
-    assert result.verdict in page and "<b>fast" not in page
+    assert result.verdict in html.unescape(page) and "<b>fast" not in page
     assert re.search(
         r"scores [\d.]+ on \d+ documents, [\d.]+ on \d+ documents, .* on 120 doc", page
     )
@@ -99,13 +100,25 @@ def test_a_search_that_cannot_work_is_refused(tune, tries, message):
         ([0.8], [0.7], "One seed cannot tell"),
         ([0.80, 0.73, 0.76], [0.72, 0.79, 0.74], "within seed noise"),
         ([0.80, 0.81, 0.80], [0.72, 0.73, 0.74], "is beyond seed noise"),
+        ([0.802, 0.802], [0.8, 0.8], "within seed noise and the dev set's luck"),
     ],
 )
 def test_a_lead_is_weighed_against_the_seeds(first, second, words):
     groups = [
         [SimpleNamespace(score=s, settings={}, fold=None) for s in one] for one in (first, second)
     ]
-    assert words in choice.verdict(groups)
+    assert words in choice.verdict(groups, "ents_f", dev_error=0.002)
+
+
+def test_a_lead_of_a_few_documents_is_luck_though_every_seed_agrees(in_process, tmp_path):
+    sets = {
+        role: topics.save(topics.records("class", docs, seed), tmp_path / f"{role}.jsonl")
+        for role, docs, seed in (("train", 200, 1), ("dev", 100, 2))
+    }
+    tries = {"components.textcat.model.length": [1 << 13, 1 << 14]}
+    result = oarlock.tune(output=tmp_path / "out", lang="xx", tries=tries, seeds=2, **sets)
+    lead, margin = map(float, re.findall(r"([\d.]+) points", result.verdict))
+    assert 0 < lead < margin and "(macro F)" in result.verdict and "is within" in result.verdict
 
 
 def test_values_to_try_are_json_or_text():

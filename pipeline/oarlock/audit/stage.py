@@ -153,7 +153,7 @@ def _source_of(options: spec.Audit, layout: FolderLayout) -> RecipeSource:
 def _cross_validate(
     source: RecipeSource, corpus: Corpus, folds: int, phrases: Phrases, cluster: Cluster
 ) -> Disagreements:
-    planner = Planner(source, {"train": corpus, "dev": corpus}, cluster)
+    planner = Planner(source, {"train": corpus, "dev": corpus}, cluster, is_audit=True)
     planner.delete_old_trials(restart=False)
     (trials,) = planner.trials([_settings(source, planner.default)], seeds=1, folds=folds)
     with Graph(cluster, "audit") as graph:

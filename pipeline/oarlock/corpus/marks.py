@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import numpy
+
+from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.schema import Row, entities, hash_of, offsets
 
 ENTS, CATS, SPANS = "ents", "cats", "spans."
@@ -62,3 +65,9 @@ def phrase_of(text: str) -> str:
 def phrase_hash(text: str) -> int:
     """Return a hash of a text that ignores its case and spacing, which a file of tokens changes."""
     return hash_of(phrase_of(text).encode())
+
+
+def phrase_hashes(corpus: Corpus) -> numpy.ndarray:
+    """Return the `phrase_hash` of each document's text, in order."""
+    texts = (text for table in corpus.tables(["text"]) for text in table["text"].to_pylist())
+    return numpy.fromiter(map(phrase_hash, texts), "uint64", corpus.docs)

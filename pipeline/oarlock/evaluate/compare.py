@@ -6,12 +6,13 @@ from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.evaluate.counts import NOTHING, Estimate
+from oarlock.evaluate.evaluation import MACRO_AUC, on_equal_terms
 from oarlock.evaluate.mistakes import Mistake, shortened
 from oarlock.evaluate.stage import explain, score
 from oarlock.model.loading import ModelSpec
 from oarlock.preprocess.convert import Converter
 from oarlock.preprocess.stage import temporary_corpus
-from oarlock.results import CompareResult, Difference, WorseDocument
+from oarlock.results import CompareResult, Difference, WorseDocument, name_of_score
 from oarlock.runtime.cluster import Cluster
 
 
@@ -20,10 +21,15 @@ def compare(options: spec.Compare, cluster: Cluster) -> CompareResult:
     a, b = (ModelSpec.of(model, options) for model in (options.model_a, options.model_b))
     converter = Converter(a, no_accel=options.no_accel)
     with temporary_corpus(options.data, converter, cluster, a.shared_place) as corpus:
-        first, second = (score(model, corpus, cluster, mistakes="by document") for model in (a, b))
+        first, second = on_equal_terms(
+            *(score(model, corpus, cluster, mistakes="by document") for model in (a, b))
+        )
+        names = [*first.headlines, *second.headlines]
+        if first.cats_measure == MACRO_AUC:  # It ranks the documents, and ignores the threshold.
+            names.append("cats_macro_f")
         scores = {
             name: _difference(first.estimates[name], second.estimates[name])
-            for name in {**first.headlines, **second.headlines}
+            for name in names
             if name in first.estimates and name in second.estimates
         }
         if not scores:
@@ -42,7 +48,8 @@ def compare(options: spec.Compare, cluster: Cluster) -> CompareResult:
                 for label in sorted({*labels_a, *labels_b})
             }
     better, worse = int((added < 0).sum()), int((added > 0).sum())
-    result = CompareResult(corpus.docs, scores, labels, better, worse, documents)
+    measure = first.cats_measure if "cats_score" in scores else None
+    result = CompareResult(corpus.docs, scores, labels, better, worse, documents, measure)
     for line in _lines(result):
         log.info(line)
     return result
@@ -68,7 +75,7 @@ def _described(mistake: Mistake) -> str:
 
 
 def _lines(result: CompareResult) -> list[str]:
-    rows = dict(result.scores)
+    rows = {name_of_score(name, result.cats_measure): row for name, row in result.scores.items()}
     for table, labels in result.labels.items():
         ranked = sorted(labels.items(), key=lambda item: item[1].difference)
         rows.update({f"  {table.split('_')[0]}: {label}": row for label, row in ranked})

@@ -1,6 +1,7 @@
 """A model's scores on a corpus, with their uncertainty."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy
@@ -9,11 +10,13 @@ import orjson
 from oarlock import log
 from oarlock.evaluate.counts import SEPARATOR, Estimate
 from oarlock.evaluate.mistakes import Mistakes
+from oarlock.results import name_of_score
 
 HEADLINES = (
     *("ents_f", "cats_score", "tag_acc", "pos_acc", "morph_acc", "lemma_acc", "dep_uas", "dep_las"),
     *("sents_f", "spans_sc_f", "nel_score"),
 )
+MACRO_F, MACRO_AUC = "macro F", "macro AUC"
 MOST_ROWS = 300
 """The most scores that a Markdown table lists."""
 
@@ -30,6 +33,13 @@ class Evaluation:
     about: dict[str, Any]
     mistakes: Mistakes
     mistake_counts: numpy.ndarray | None
+    gold_macro_f: Estimate | None = None
+    """A classifier's macro F over the labels of the gold, by which any two can be compared."""
+
+    @property
+    def cats_measure(self) -> str | None:
+        """What `cats_score` is for this model, such as "macro F"."""
+        return self.scores.get("cats_score_desc")
 
     @property
     def headlines(self) -> dict[str, Estimate]:
@@ -75,6 +85,35 @@ class Evaluation:
         return {name: value for name, value in facts.items() if value}
 
 
+def on_equal_terms(*evaluations: Evaluation) -> list[Evaluation]:
+    """Return evaluations of the same documents, with each score measured alike for all the models.
+
+    Macro F is taken over the gold's labels. Where the models' `cats_score` is not one measure, as
+    for a single-label and a multi-label classifier, it becomes that macro F.
+    """
+    measures = {one.cats_measure for one in evaluations if one.gold_macro_f}
+    names = ["cats_macro_f"]
+    if len(measures) > 1 or measures == {MACRO_F}:
+        names.append("cats_score")
+    alike = []
+    for one in evaluations:
+        if macro_f := one.gold_macro_f:
+            scores = one.scores | dict.fromkeys(names, macro_f.value)
+            if "cats_score" in names:
+                scores["cats_score_desc"] = MACRO_F
+            estimates = one.estimates | dict.fromkeys(names, macro_f)
+            one = replace(one, scores=scores, estimates=estimates)
+        alike.append(one)
+    return alike
+
+
+def measure_of(weights: Mapping[str, float], scores: Mapping[str, Any]) -> str:
+    """Say what a weighted score is made of. `scores` may have spaCy's `cats_score_desc`."""
+    described = scores.get("cats_score_desc")
+    names = [described if name == "cats_score" and described else name for name in weights]
+    return names[0] if len(names) == 1 else f"weighted {', '.join(names)}"
+
+
 def _named_counts(estimate: Estimate) -> dict[str, int] | None:
     if estimate.counts is None:
         return None
@@ -94,7 +133,8 @@ def markdown_table(scores: dict[str, Any], intervals: dict[str, Any]) -> str:
             for label, ends in interval.items():
                 labels.append((f"{name}: {label}", scores[name][label]["f"], ends))
         elif name == "token_f" or not name.startswith("token_"):
-            overall.append((name, scores[name], interval))
+            named = name_of_score(name, scores.get("cats_score_desc"))
+            overall.append((named, scores[name], interval))
     rows = [
         f"| {log.markdown(name)} | {100 * value:.2f} | {100 * low:.2f} to {100 * high:.2f} |"
         for name, value, (low, high) in [*overall, *labels][:MOST_ROWS]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import spacy.scorer
 from spacy.language import Language
-from spacy.pipeline import EntityLinker
+from spacy.pipeline import EntityLinker, TextCategorizer
 from spacy.scorer import PRFScore
 from spacy.tokens import Doc
 from spacy.training import Example
@@ -17,7 +17,8 @@ from oarlock import log
 from oarlock.corpus.docs import to_doc, to_row
 from oarlock.corpus.schema import ANNOTATIONS
 from oarlock.errors import describe
-from oarlock.evaluate import calibration, categories
+from oarlock.evaluate import calibration
+from oarlock.evaluate.categories import CategoryScoring, GoldCategories
 from oarlock.evaluate.counts import RESAMPLES, CountTree, Estimate, ScoreCounts, Tally, add_into
 from oarlock.predict.confidence import DocScores
 
@@ -54,6 +55,7 @@ class Scoring:
         fully_parsed: bool,
         unscored: Iterable[str] = (),
         annotated: Collection[str] = ANNOTATIONS,
+        gold: GoldCategories | None = None,
     ) -> None:
         """Sort the pipeline's scorers by whether their scores are made of sums of counts.
 
@@ -78,9 +80,15 @@ class Scoring:
         countable = {*sums, "parser_score"}
         self._countable = [name for name, kind in kinds.items() if kind in countable]
         self._central = [name for name, kind in kinds.items() if kind not in sums | _CATEGORIES]
-        self._categorizing = [name for name, kind in kinds.items() if kind in _CATEGORIES][-1:]
-        self.categorizer: Any = next(map(nlp.get_pipe, self._categorizing), None)
-        """The last text categorizer, if any, because spaCy reports only that one's scores."""
+        # spaCy reports only the last text categorizer's scores.
+        last = [name for name, pipe in nlp.pipeline if isinstance(pipe, TextCategorizer)]
+        last = [name for name in last if name in kinds][-1:]
+        self._categorizing = [name for name in last if kinds[name] in _CATEGORIES]
+        self.categories: CategoryScoring | None = None
+        if last:
+            self.categories = CategoryScoring(nlp, nlp.get_pipe(last[0]), gold or GoldCategories())
+        self.scores_categories = bool(self._categorizing)
+        """Whether the scores of categories are made here, and not by a custom scorer."""
         self.opaque = [self._scorers[name] for name in self._central if name not in self._countable]
         """The scorers of which nothing is known but their result."""
         # The entity linker predicts again while it scores.
@@ -117,10 +125,8 @@ class Scoring:
                     add_into(tally.counts.setdefault(name, {}), counts if is_sum else {})
             elif is_sum:
                 tally.counts[name] = counted(score, examples)
-        if self.categorizer and examples:
-            tally.categories = [
-                (numpy.array(positions), categories.block_of(self.categorizer, examples))
-            ]
+        if self.categories and examples:
+            tally.categories = [(numpy.array(positions), self.categories.block_of(examples))]
         if self._central:
             placed = zip(positions, examples, strict=True)
             tally.pairs = [
@@ -139,9 +145,8 @@ class Scoring:
             examples = self.examples(total)
         scores: dict[str, Any] = {}
         for name, score in self._scorers.items():
-            if name in self._categorizing:
-                blocks = [block for _, block in total.categories]
-                own_scores = categories.scores(self.categorizer, blocks)
+            if self.categories and name in self._categorizing:
+                own_scores = self.categories.scores([block for _, block in total.categories])
             elif name in self._central:
                 own_scores = _plain(score(examples))
             else:

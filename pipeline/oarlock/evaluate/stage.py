@@ -20,6 +20,7 @@ from oarlock.evaluate.tasks import Detail, LoadTask, PredictTask, ScoreTask, add
 from oarlock.model.device import Cpu, Device, Gpu
 from oarlock.model.loading import ModelSpec
 from oarlock.predict.annotate import needs_all_workers
+from oarlock.results import name_of_score
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.dispatch import Pass, preparing_workers, run_once, run_partitions
 from oarlock.runtime.graph import Graph, Node, Tree
@@ -97,7 +98,8 @@ def _counted(task: PredictTask, work: list[Chunk], graph: Graph) -> Node:
 def announce(evaluation: Evaluation) -> None:
     """Write the headline scores to the log, with whatever limits or flatters them."""
     listed = ", ".join(
-        f"{name} {100 * one.value:.2f} ({100 * one.interval[0]:.2f} to {100 * one.interval[1]:.2f})"
+        f"{name_of_score(name, evaluation.cats_measure)} {100 * one.value:.2f} "
+        f"({100 * one.interval[0]:.2f} to {100 * one.interval[1]:.2f})"
         for name, one in evaluation.headlines.items()
     )
     nothing = "the data annotates nothing that this model predicts"
@@ -116,7 +118,10 @@ def announce(evaluation: Evaluation) -> None:
     if rest := novelty.get("without_twins"):
         log.info(
             f"  Without {log.plural(novelty['twins'], 'text')} with a near duplicate in training: "
-            + ", ".join(f"{name} {100 * value:.2f}" for name, value in rest.items())
+            + ", ".join(
+                f"{name_of_score(name, evaluation.cats_measure)} {100 * value:.2f}"
+                for name, value in rest.items()
+            )
         )
     for ceiling in evaluation.about["ceilings"]:
         log.warning(ceiling)

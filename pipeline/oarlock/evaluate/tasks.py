@@ -128,12 +128,13 @@ class PredictTask:
 
     def scoring(self, predictor: Predictor) -> "Scoring":
         """Return the scorers that apply to this model on this corpus."""
+        from oarlock.evaluate.categories import GoldCategories
         from oarlock.evaluate.scoring import Scoring
 
-        fully_parsed = self.corpus.manifest["parsed_tokens"] in (0, self.corpus.tokens)
-        return Scoring(
-            predictor.nlp, fully_parsed, self.unscored, self.corpus.manifest["annotated"]
-        )
+        manifest = self.corpus.manifest
+        fully_parsed = manifest["parsed_tokens"] in (0, self.corpus.tokens)
+        gold = GoldCategories.of(manifest)
+        return Scoring(predictor.nlp, fully_parsed, self.unscored, manifest["annotated"], gold)
 
     def run(self, partition: Partition) -> Counted:
         """Predict the partition's blocks, and return their counts and mistakes."""
@@ -215,9 +216,11 @@ def _categories(
 
     by_example: list[list[Outcome]] = [[] for _ in examples]
     for positions, block in tally.categories:
-        for at, pairs in enumerate(categories.outcomes(scoring.categorizer, block)):
-            for pair in pairs:
-                categories.count(findings.grouped, int(positions[at, 1]), *pair)
+        assert scoring.categories
+        for at, pairs in enumerate(scoring.categories.outcomes(block)):
+            if scoring.scores_categories:
+                for pair in pairs:
+                    categories.count(findings.grouped, int(positions[at, 1]), *pair)
             if pairs and examples[at].y.cats:
                 by_example[at] += [Outcome("Categories", *pair) for pair in pairs]
     return by_example
@@ -281,7 +284,12 @@ class ScoreTask:
                 mistake_counts[positions] = counts
         estimates = _estimates(scoring, total, examples, scores, weights)
         docs = task.corpus.docs - len(task.skipped)
-        return Evaluation(docs, scores, weights, estimates, about, total.mistakes, mistake_counts)
+        gold_macro_f = None
+        if scoring.categories and "cats" in task.corpus.manifest["annotated"]:
+            gold_macro_f = scoring.categories.gold_macro_f(total.grouped, *_category_blocks(total))
+        return Evaluation(
+            docs, scores, weights, estimates, about, total.mistakes, mistake_counts, gold_macro_f
+        )
 
     def give_up(self, chunk: Chunk, cause: str, _: Counted) -> None:
         """Fail, because no one document is to blame."""
@@ -317,16 +325,11 @@ def _estimates(
     weights: dict[str, float],
 ) -> dict[str, Estimate]:
     """Return each score with its resampled values, from which its interval follows."""
-    from oarlock.evaluate import categories
     from oarlock.evaluate.scoring import opaque_estimates
 
     resampled = total.grouped.estimates()
-    if scoring.categorizer and scores.get("cats_score") is not None:
-        # In the corpus's order, so that sums are rounded alike for any workers.
-        batches = sorted(total.tally.categories, key=lambda batch: batch[0][0, 0])
-        groups = numpy.concatenate([positions[:, 1] for positions, _ in batches])
-        blocks = [block for _, block in batches]
-        resampled |= categories.means(scores, total.grouped, scoring.categorizer, blocks, groups)
+    if scoring.categories and scoring.scores_categories and scores.get("cats_score") is not None:
+        resampled |= scoring.categories.means(scores, total.grouped, *_category_blocks(total))
     numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
     wanted = {name: numbers[name] for name in {*weights, "nel_score"} & numbers.keys()}
     resampled |= opaque_estimates(scoring.opaque, examples, wanted)
@@ -343,6 +346,14 @@ def _estimates(
         if value is not None:
             estimates[name] = estimate.at(value)
     return estimates
+
+
+def _category_blocks(total: Counted) -> tuple[list[Any], numpy.ndarray]:
+    """Return the blocks of categories, and the group of each document in them."""
+    # In the corpus's order, so that sums are rounded alike for any workers.
+    batches = sorted(total.tally.categories, key=lambda batch: batch[0][0, 0])
+    groups = numpy.concatenate([positions[:, 1] for positions, _ in batches])
+    return [block for _, block in batches], groups
 
 
 def _without_near_duplicates(

@@ -11,7 +11,7 @@ from oarlock.corpus.marks import phrase_hash
 from oarlock.corpus.schema import SCHEMA
 from oarlock.errors import InputError
 from oarlock.model.loading import ModelSpec
-from oarlock.registry.texts import all_trained_on, corpora_in
+from oarlock.registry.texts import all_labelled
 from oarlock.storage.location import Location
 
 POOL = 5
@@ -20,29 +20,15 @@ SMALLEST_POOL = 1000
 READ_CHARACTERS = 2000
 
 
-def labelled_texts(model: ModelSpec) -> list[numpy.ndarray]:
-    """Return the sorted hashes of the texts in a model's folder, with and without its test set."""
-    used: list[numpy.ndarray] = []
-    tested: list[numpy.ndarray] = []
-    for root in _run_folders(model):
-        used += all_trained_on(root)
-        for role, corpus in corpora_in(root).items():
-            for table in corpus.tables(["text"]):
-                hashes = numpy.array(list(map(phrase_hash, table["text"].to_pylist())), "uint64")
-                if role == "test":
-                    tested.append(hashes)
-                else:
-                    used.append(hashes)
-    if not used:
+def labelled_texts(model: ModelSpec) -> numpy.ndarray:
+    """Return the sorted hashes of the train, dev and test texts in a model's folder."""
+    found = [hashes for root in _run_folders(model) for hashes in all_labelled(root)]
+    if not found:
         log.warning(
             f"{model} is not in the folder of its training, so the texts that it was trained on "
             "are unknown, and may be picked."
         )
-    return [_sorted_union(used + tested), _sorted_union(used)]
-
-
-def _sorted_union(hashes: list[numpy.ndarray]) -> numpy.ndarray:
-    return numpy.unique(numpy.concatenate([numpy.empty(0, "uint64"), *hashes]))
+    return numpy.unique(numpy.concatenate([numpy.empty(0, "uint64"), *found]))
 
 
 def _run_folders(model: ModelSpec) -> set[Location]:
@@ -56,21 +42,12 @@ def _run_folders(model: ModelSpec) -> set[Location]:
     return {place for place in folders if place.is_local or place.url in model.name}
 
 
-def pick(corpus: Corpus, count: int, labelled: list[numpy.ndarray]) -> pa.Table:
+def pick(corpus: Corpus, count: int, labelled: numpy.ndarray) -> pa.Table:
     """Return up to `count` rows that are most worth labelling, the best first.
 
-    `labelled` is what `labelled_texts` returns. Test texts are picked only if too few are new.
+    `labelled` is what `labelled_texts` returns.
     """
-    size = max(POOL * count, SMALLEST_POOL)
-    with_test, without_test = labelled
-    pool = _most_doubtful(corpus, size, with_test)
-    if len(pool) < count:
-        before = len(pool)
-        pool = _most_doubtful(corpus, size, without_test)
-        if len(pool) > before:
-            log.warning(
-                "too few texts are new, so the model's test texts count too. Do not train on those."
-            )
+    pool = _most_doubtful(corpus, max(POOL * count, SMALLEST_POOL), labelled)
     if not pool:
         raise InputError("Every one of these texts is labelled already. Give new texts.")
     if len(pool) < count:

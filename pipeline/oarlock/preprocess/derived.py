@@ -1,18 +1,17 @@
 """A corpus that is made from another, such as its training part, its dev part or a fold."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.schema import DOC_COLUMNS, SCHEMA
-from oarlock.errors import InputError, OarlockError
+from oarlock.errors import OarlockError
 from oarlock.model.code import Code
 from oarlock.preprocess import assembly
 from oarlock.preprocess.assembly import Part, write_part
@@ -26,7 +25,8 @@ from oarlock.storage.commits import CORPUS
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
 
-DEV_PERCENT = 10
+_INHERITED = ("complete_cats", "without_copies")
+"""These entries of a manifest hold for whatever is made from its corpus."""
 
 
 class Derivation(Protocol):
@@ -49,6 +49,29 @@ class Derivation(Protocol):
 
     def apply(self, table: pa.Table) -> pa.Table:
         """Return the rows that the new corpus has for these."""
+
+
+class Filter(ABC):
+    """A derivation that keeps some rows as they are, and needs no model for that."""
+
+    predicts = False
+    isolation = Code().isolation()
+
+    @property
+    @abstractmethod
+    def digest(self) -> str:
+        """A fingerprint that changes whenever the result would."""
+
+    @abstractmethod
+    def keeps(self, table: pa.Table) -> numpy.ndarray:
+        """Say for each row whether the new corpus has it."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Do nothing, because there is no model to load."""
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        """Return the rows that are kept."""
+        return table.filter(self.keeps(table))
 
 
 @dataclass(frozen=True)
@@ -84,14 +107,39 @@ def derive(
     output: Location,
     cluster: Cluster,
     name: str,
+    noted: dict[str, Any] | None = None,
 ) -> Corpus:
-    """Make the derived corpus, unless `output` has it already. `name` is that of the phase."""
-    named = fingerprint(source.fingerprint, derivation.digest)
-    source_texts = source.manifest.get("source_texts")
-    wanted = fingerprint(named, source_texts) if source_texts else named
+    """Make the derived corpus, unless `output` has it already.
+
+    `name` is that of the phase, and `noted` goes into the manifest.
+    """
+    digest = derivation.digest
+    return derive_if_needed(source, digest, lambda: derivation, output, cluster, name, noted)
+
+
+def fingerprint_of(source: Corpus, derivation: Derivation) -> str:
+    """Return the fingerprint that a derived corpus has."""
+    return fingerprint(source.fingerprint, derivation.digest)
+
+
+def derive_if_needed(
+    source: Corpus,
+    described: str,
+    make: Callable[[], Derivation],
+    output: Location,
+    cluster: Cluster,
+    name: str,
+    noted: dict[str, Any] | None = None,
+) -> Corpus:
+    """Do as `derive`, with a derivation that is costly to make, and that `described` determines."""
+    inherited = {key: source.manifest[key] for key in _INHERITED if key in source.manifest}
+    wanted = fingerprint(source.fingerprint, described)
+    if source_texts := source.manifest.get("source_texts"):
+        wanted = fingerprint(wanted, source_texts)
     parts.check_usable(output)
     with commits.writing(output, CORPUS) as writer:
         if not assembly.is_current(writer, wanted):
+            derivation = make()
             task = _DeriveTask(source, derivation, parts.staging(writer))
             how = Pass("derive", name, "documents", first=500, predicts=derivation.predicts)
             with graph_for(output, "preprocess", cluster) as graph:
@@ -102,7 +150,8 @@ def derive(
                 manifest = graph.result(
                     graph.call("manifest", assembly.manifest_of, *written), name
                 )
-            assembly.commit_corpus(writer, {**manifest, "inputs": wanted, "fingerprint": named})
+            named = {"inputs": wanted, "fingerprint": fingerprint_of(source, derivation)}
+            assembly.commit_corpus(writer, manifest | inherited | (noted or {}) | named)
         assembly.show_corpus(writer)
     return Corpus.open(output)
 
@@ -116,68 +165,3 @@ def write_corpus(table: pa.Table, output: Location) -> None:
         assembly.commit_corpus(writer, {**manifest, "inputs": named, "fingerprint": named})
         assembly.show_corpus(writer)
     log.info(f"Wrote {log.plural(len(table), 'document')} to {output}")
-
-
-@dataclass(frozen=True)
-class Side:
-    """The training or the dev side of a held-out split.
-
-    Duplicates stay together, as do the excerpts of one document. None changes side as more come.
-    """
-
-    dev: bool
-    has_excerpts: bool = False
-    isolation: str = Code().isolation()
-    predicts: bool = False
-
-    @property
-    def digest(self) -> str:
-        """A description of the split, which goes into the new corpus's fingerprint."""
-        split = f"dev={self.dev} of {DEV_PERCENT}"
-        return f"{split} by document" if self.has_excerpts else split
-
-    def prepare(self) -> None:
-        """Do nothing, because a split loads no model."""
-
-    def apply(self, table: pa.Table) -> pa.Table:
-        """Return the rows whose hashes put them on this side."""
-        return table.filter((_hashes(table) % 100 < DEV_PERCENT) == self.dev)
-
-
-@dataclass(frozen=True)
-class Fold:
-    """Some of `count` equal parts, which are drawn independently of the dev set."""
-
-    count: int
-    kept: tuple[int, ...]
-    isolation: str = Code().isolation()
-    predicts: bool = False
-
-    @property
-    def digest(self) -> str:
-        """A description of the kept parts, which goes into the new corpus's fingerprint."""
-        return f"parts {self.kept} of {self.count}"
-
-    def prepare(self) -> None:
-        """Do nothing, because a split loads no model."""
-
-    def apply(self, table: pa.Table) -> pa.Table:
-        """Return the rows whose hashes put them in one of the kept parts."""
-        return table.filter(numpy.isin(_hashes(table) // 100 % self.count, self.kept))
-
-
-def _hashes(table: pa.Table) -> numpy.ndarray:
-    return pc.coalesce(table["document_hash"], table["text_hash"]).to_numpy()
-
-
-def hold_out(whole: Corpus, train: Location, dev: Location, cluster: Cluster) -> None:
-    """Split a corpus into one to train on and one for dev scores."""
-    side = partial(Side, has_excerpts=bool(whole.manifest.get("pieces")))
-    kept = derive(whole, side(dev=False), train, cluster, "Splitting off the training set")
-    held = derive(whole, side(dev=True), dev, cluster, "Splitting off the dev set")
-    if not kept.docs or not held.docs:
-        raise InputError(
-            f"The data has {log.plural(whole.docs, 'document')}, too few to hold {DEV_PERCENT}% "
-            "out. Give a dev set."
-        )
-    log.info(f"No dev set was given. Holding out {held.docs:,} of {whole.docs:,} documents.")

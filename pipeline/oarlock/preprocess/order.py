@@ -97,6 +97,8 @@ class OrderTask:
         categories: set[str] = set()
         for placed in sequence.placed:
             categories.update(placed.segment.facts.get("categories", ()))
+        if categories and not sequence.total("partial_cats"):
+            entries["complete_cats"] = True
         return Order(
             _ranges_of(sequence, keep),
             tuple(sorted(categories)),

@@ -217,6 +217,8 @@ class _Tally:
                 row["file"] = self.file
                 for category in row.get("cats") or ():
                     self.categories.add(category["label"])
+                if row.get("cats") and not row.get("only_positive"):
+                    self.counts["partial_cats"] += 1
                 self.piece.add(row, key, line)
             self.counts["records"] += 1
             self.counts["repaired"] += 1 if problems else 0

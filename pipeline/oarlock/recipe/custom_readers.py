@@ -12,5 +12,7 @@ class CustomReaders:
 
     files: Mapping[str, list[str]] = field(default_factory=dict)
     """The files of each role that has several. The reader is called with each as `paths.ROLE`."""
-    held_out: Corpus | None = None
-    """The training reader yields these documents too, and they must not be trained on."""
+    held_out: Mapping[str, list[Corpus]] = field(default_factory=dict)
+    """For each role, documents that its reader yields too, and that have been given another."""
+    not_to_copy: list[Corpus] = field(default_factory=list)
+    """The training reader's examples are left out if they have one of these texts."""

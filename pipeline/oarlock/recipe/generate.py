@@ -10,6 +10,7 @@ from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.model.loading import ModelSpec
 from oarlock.patches.internals import init_config
+from oarlock.recipe.classes import is_single_label
 from oarlock.recipe.recipe import NEEDS, is_annotated, label_kind
 
 _COMPONENTS = {
@@ -33,9 +34,8 @@ def components_for(corpus: Corpus) -> list[str]:
         components.append("ner")
     elif span_keys(corpus):
         components.append("spancat")
-    if cats := labels.get("cats"):
-        exclusive = corpus.manifest["exclusive_cats"] and len(cats) > 1
-        components.append("textcat" if exclusive else "textcat_multilabel")
+    if labels.get("cats"):
+        components.append("textcat" if is_single_label(corpus) else "textcat_multilabel")
     if not components and "sent_starts" in annotated:
         components.append("senter")
     if not components:

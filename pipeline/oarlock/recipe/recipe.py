@@ -126,6 +126,12 @@ class Recipe:
         }
 
     @property
+    def weights(self) -> dict[str, float]:
+        """The `score_weights` that make up the dev score, without those that are zero."""
+        stated = self.nlp.config.interpolate()["training"]["score_weights"]
+        return {name: weight for name, weight in stated.items() if weight}
+
+    @property
     def solver(self) -> str | None:
         """The solver that fits a linear model, or None if training takes gradient steps."""
         return self.config.get("oarlock", {}).get("solver")

@@ -1,5 +1,6 @@
 """Where a job's recipe comes from: the user's config, a base model, or the data itself."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
@@ -18,7 +19,7 @@ from oarlock.recipe.choices import RecipeOptions, choose
 from oarlock.recipe.generate import FineTuning, fine_tuning
 from oarlock.recipe.recipe import ROLES, Recipe, leaves, load_recipe, with_files
 from oarlock.recipe.vectors import language_of_vectors, loadable
-from oarlock.registry.layout import FolderLayout
+from oarlock.registry.layout import GATE_SET, FolderLayout
 from oarlock.storage.location import Location
 
 
@@ -125,11 +126,19 @@ class RecipeSource:
         log.info(f"Wrote {self.layout.config}, which trains {trained}{fresh} and freezes the rest.")
         return plan
 
-    def holding_out(self, recipe: Recipe, dev: Corpus) -> Recipe:
-        """Keep a held-out dev set from a reader of the user's own, which reads the whole files."""
-        if self.data.dev is None and "train" not in recipe.roles_read_by_oarlock:
-            return replace(recipe, own=replace(recipe.own, held_out=dev))
-        return recipe
+    def holding_out(self, recipe: Recipe, corpora: Mapping[str, Corpus]) -> Recipe:
+        """Keep the other sets' texts from the user's own readers, which read the whole files."""
+        split = "train" if self.data.dev is None else "dev"
+        held = [corpora["dev"]] if self.data.dev is None else []
+        if "test" in corpora and corpora["test"].root == self.layout.corpus(GATE_SET):
+            held.append(corpora["test"])
+        own = recipe.own
+        if held and split not in recipe.roles_read_by_oarlock:
+            own = replace(own, held_out={split: held})
+        has_copies = "without_copies" in corpora["train"].manifest
+        if has_copies and "train" not in recipe.roles_read_by_oarlock:
+            own = replace(own, not_to_copy=[corpora[role] for role in corpora if role != "train"])
+        return replace(recipe, own=own)
 
     @property
     def _overridden_vectors(self) -> str | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from oarlock import log
@@ -80,6 +80,9 @@ class OutputFolder:
         self._writer = writer
         self._shown = check_output(self.layout)
         self._training_at_opening = self.state.training
+        self._staged: dict[str, str] = {}
+        self.has_finished_promotion = False
+        """Whether opening it has finished a change of the current model that was cut off."""
 
     @classmethod
     @contextmanager
@@ -94,10 +97,16 @@ class OutputFolder:
             if migration.is_outdated(writer.state):
                 folder._file_the_reports_at_the_top()
             folder.commit()
+            folder.has_finished_promotion = folder._is_behind()
             if folder.state.training:
                 folder.catch_up(folder.state.training)
             folder.promote(folder.state.promotions)
-            yield folder
+            folder._show_reports(CURRENT)
+            try:
+                yield folder
+            finally:
+                if folder._staged:
+                    folder._swap_folder.remove()
 
     @property
     def training(self) -> Training:
@@ -178,6 +187,16 @@ class OutputFolder:
                 self._prune(training)
         self._show()
 
+    def stage(self, promotions: Promotions) -> None:
+        """Copy these models to where a rename shows them, so that a full disk stops nothing later.
+
+        Call this before anything that records the promotions. An object store cannot rename.
+        """
+        for name, (source, digest) in self._promoted_to_show(promotions).items():
+            if self.layout.root.is_local and self._shown.get(name) != digest:
+                with _copying(name, source) as shown:
+                    self._stage(source, name, digest, shown)
+
     def promote(self, promotions: Promotions) -> None:
         """Commit and show these models, whose folders are written, and delete the others."""
         if promotions != self.state.promotions:
@@ -235,28 +254,36 @@ class OutputFolder:
 
     def _to_show(self) -> dict[str, tuple[Location, str]]:
         """Return the source and the digest of each model that belongs at the top."""
-        wanted, promotions = {}, self.state.promotions
+        wanted = {}
         if training := self.state.training:
             for name, saved in ((BEST, training.state.best), (LAST, training.state.last)):
                 if saved:
                     wanted[name] = self.place_of(training) / saved["name"], saved["digest"]
-        for name, model in ((PREVIOUS, promotions.previous), (CURRENT, promotions.current)):
-            if model:
-                wanted[name] = self.layout.promoted_model(model.name), model.digest
-        return wanted
+        return wanted | self._promoted_to_show(self.state.promotions)
+
+    def _promoted_to_show(self, promotions: Promotions) -> dict[str, tuple[Location, str]]:
+        models = {CURRENT: promotions.current, PREVIOUS: promotions.previous}
+        return {
+            name: (self.layout.promoted_model(model.name), model.digest)
+            for name, model in models.items()
+            if model
+        }
+
+    def _is_behind(self) -> bool:
+        """Say whether the top does not show the promoted models that the state names."""
+        wanted = self._promoted_to_show(self.state.promotions)
+        return any(self._shown.get(name) != digest for name, (_, digest) in wanted.items())
 
     def _show(self) -> None:
         for name, (source, digest) in self._to_show().items():
             if self._shown.get(name) == digest:
                 continue
-            if not source.exists():
-                raise InputError(f"{source} has been deleted. Delete {source.parent} too.")
-            self._writer.check()
-            # A model's reports go before it does, and come after it.
-            self._show_reports(name, is_there=False)
-            with log.phase(f"Copying {name}", sum(source.files().values()), "bytes") as shown:
+            with _copying(name, source) as shown:
+                self._writer.check()
+                # A model's reports go before it does, and come after it.
+                self._show_reports(name, is_there=False)
                 if self.layout.root.is_local:
-                    self._swap(source, name, shown)
+                    self._swap(source, name, digest, shown)
                 else:
                     self._overwrite(source, name, shown)
             self._shown[name] = digest
@@ -277,16 +304,28 @@ class OutputFolder:
         for name, target in targets.items():
             owned.mirror(place / name if place and is_there else None, target)
 
-    def _swap(self, source: Location, name: str, shown: log.Phase) -> None:
-        root = self.layout.root
-        swap = root / commits.STATE / "swap"
-        swap.remove()
-        copy_folder(source, swap / "new", shown.reach)
+    @property
+    def _swap_folder(self) -> Location:
+        return self.layout.root / commits.STATE / "swap"
+
+    def _stage(self, source: Location, name: str, digest: str, shown: log.Phase) -> None:
+        if not self._staged:
+            self._swap_folder.remove()
+        self._staged[name] = ""  # Half a copy is removed too when the folder is closed.
+        (self._swap_folder / name).remove()
+        copy_folder(source, self._swap_folder / name, shown.reach)
+        self._staged[name] = digest
+
+    def _swap(self, source: Location, name: str, digest: str, shown: log.Phase) -> None:
+        target, swap = self.layout.root / name, self._swap_folder
+        if self._staged.get(name) != digest:
+            self._stage(source, name, digest, shown)
         self._writer.check()
-        if (root / name).exists():
-            (root / name).move(swap / "old")
-        (swap / "new").move(root / name)
-        swap.remove()
+        if target.exists():
+            target.move(swap / "old")
+        (swap / name).move(target)
+        del self._staged[name]
+        (swap / "old" if self._staged else swap).remove()
 
     def _overwrite(self, source: Location, name: str, shown: log.Phase) -> None:
         """Replace a model on an object store, where it does not load until it is whole again."""
@@ -309,3 +348,9 @@ class OutputFolder:
                 newer = match[1] is None or (match[2] == training.tag and int(match[1]) >= oldest)
                 if not (writing and newer) or state.finished:
                     (place / name).remove()
+
+
+def _copying(name: str, source: Location) -> AbstractContextManager[log.Phase]:
+    if not source.exists():
+        raise InputError(f"{source} has been deleted. Delete {source.parent} too.")
+    return log.phase(f"Copying {name}", sum(source.files().values()), "bytes")

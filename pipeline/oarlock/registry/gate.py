@@ -1,16 +1,17 @@
 """The gate's decision on whether a new model may replace the current one. It does no I/O."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from oarlock import log, spec
 from oarlock.evaluate.counts import NOTHING, SEPARATOR, Estimate, weighted
-
-Estimates = Mapping[str, Estimate]
+from oarlock.evaluate.evaluation import MACRO_AUC, Evaluation, measure_of, on_equal_terms
+from oarlock.results import name_of_score
 
 STRICT_ERRORS = 3.29
 """Half of a 99.9% interval. A test that is tried every night is passed by luck at 95%."""
+MOST_LEAKED = 0.75
 
 
 @dataclass(frozen=True)
@@ -51,33 +52,124 @@ def enough_documents(gate: spec.Gate, docs: int) -> Check:
     return Check(False, f"Too little evidence: {found}, and the gate needs {gate.min_documents:,}.")
 
 
+def mostly_leaked(leaked: int, docs: int) -> Check | None:
+    """Fail a model whose training data nearly has most of the documents that were new before.
+
+    The rest are then likely to be copies too, changed a little more.
+    """
+    if leaked <= MOST_LEAKED * docs:
+        return None
+    return Check(
+        False,
+        f"Too little evidence: {leaked:,} of the {docs:,} documents that are new to the current "
+        "model have a near duplicate in the training data. Take them out of it, or renew the test "
+        "set.",
+    )
+
+
 def decide(
-    gate: spec.Gate, docs: int, weights: dict[str, float], new: Estimates, **rivals: Estimates
+    gate: spec.Gate, new: Evaluation, further: Sequence[Check] = (), **rivals: Evaluation
 ) -> Verdict:
-    """Judge a new model beside the `current` one and, if that is another, the `reference` one."""
-    checks = [enough_documents(gate, docs)]
-    checks += [_floor(name, new.get(name), floor) for name, floor in gate.floors.items()]
+    """Judge a new model beside the `current` one and, if that is another, the `reference` one.
+
+    `further` are checks against the current model that were made on other documents.
+    """
+    alike, *others = on_equal_terms(new, *rivals.values())
+    rivals = dict(zip(rivals, others, strict=True))
+    # A floor was set for the measure of the model in use, and a new one must not slip past it.
+    floored = new if alike.cats_measure == new.cats_measure else alike
+    checks = [enough_documents(gate, new.docs), *_floors(gate, floored)]
+    weights = _weights(gate, alike, alike)
+    if (own := weighted(alike.estimates, weights)) is None:
+        checks += _lost(gate, alike, rivals["current"]) if rivals else []
+        named = " or ".join([gate.score] if gate.score else new.weights)
+        return Verdict(
+            [*checks, Check(False, f"Too little evidence: the documents give no {named}.")]
+        )
+    if not rivals:
+        if own.value:
+            checks.append(Check(True, "There is no current model to compare with."))
+        else:
+            checks.append(Check(False, "The model scores 0, so it has learnt nothing usable."))
+        return Verdict(checks, True, summary(gate, new))
+    current = rivals["current"]
+    checks += [*_lost(gate, alike, current), *further]
+    measure, gain = min(_gains(gate, alike, current), key=lambda one: one[1].interval[0])
+    checks.append(_within_margin("current", measure, gain, gain.interval[0], "95%", gate))
+    gains = _gains(gate, alike, rivals.get("reference", current))
+    measure, lead = min(gains, key=lambda one: _strict_low(one[1]))
+    if "reference" in rivals:
+        checks.append(_within_margin("reference", measure, lead, _strict_low(lead), "99.9%", gate))
+    verdict = Verdict(checks, _strict_low(lead) > 0, labels=_label_gains(alike, current))
+    return replace(
+        verdict, summary=f"{summary(gate, alike)[:-1]}, {_finding(gain, verdict.passed)}"
+    )
+
+
+def holds_on_earlier_set(gate: spec.Gate, new: Evaluation, current: Evaluation) -> Check:
+    """Check a model on the held-out documents, with the labels that the current one has met.
+
+    A set that is held out of spoilt files is spoilt alike, and would favour the new model.
+    """
+    gains = _gains(gate, *on_equal_terms(new, current))
+    where = f"the {log.plural(new.docs, 'document')} on which it was promoted"
+    measure, gain = min(gains, key=lambda one: one[1].value)
+    facts = f"{gain.value:+.4f} in {measure} against the current model on {where}"
+    if gain.value > -gate.margin:
+        return Check(True, f"{facts}.")
+    return Check(
+        False,
+        f"{facts}: worse by more than the margin of {gate.margin:g}. If their labels have changed "
+        "on purpose, give a test set.",
+    )
+
+
+def _floors(gate: spec.Gate, new: Evaluation) -> list[Check]:
+    checks = [
+        _floor(name_of_score(name, new.cats_measure), new.estimates.get(name), floor)
+        for name, floor in gate.floors.items()
+    ]
     for label, floor in gate.label_floors.items():
-        found = [one for name, one in new.items() if name.partition(SEPARATOR)[2] == label]
+        found = [labels[label] for labels in new.tables.values() if label in labels]
         with_gold = [one for one in found if one.counts and one.counts[0] + one.counts[2]]
         lowest = min(with_gold, key=lambda one: one.value, default=None)
         checks.append(_floor(f"F of {label}", lowest, floor))
-    if (own := weighted(dict(new), weights)) is None:
-        nothing = f"Too little evidence: the documents give no {' or '.join(weights)}."
-        return Verdict([*checks, Check(False, nothing)])
-    if not rivals:
-        return Verdict([*checks, Check(True, "There is no current model to compare with.")], True)
-    gain = _gain(own, rivals["current"], weights)
-    checks.append(_within_margin("the current model", gain, gain.interval[0], "95%", gate))
-    if "reference" in rivals:
-        gain = _gain(own, rivals["reference"], weights)
-        checks.append(_within_margin("the reference model", gain, _strict_low(gain), "99.9%", gate))
-    return Verdict(checks, is_new_reference=_strict_low(gain) > 0)
+    return checks
 
 
-def _gain(own: Estimate, other: Estimates, weights: dict[str, float]) -> Estimate:
-    theirs = weighted(dict(other), weights)
-    return own - theirs if theirs else own
+def _weights(gate: spec.Gate, model: Evaluation, new: Evaluation) -> dict[str, float]:
+    """Return a model's weights for the scores that the new one gets here. They add up to 1."""
+    weights = {gate.score: 1.0} if gate.score else dict(model.weights)
+    # AUC stays high while the predictions at the threshold, which users get, fall apart.
+    if model.cats_measure == MACRO_AUC and "cats_score" in weights and model.gold_macro_f:
+        weights["cats_macro_f"] = weights.get("cats_macro_f", 0) + weights.pop("cats_score")
+    given = {name: weight for name, weight in weights.items() if name in new.estimates}
+    total = sum(map(abs, given.values()))
+    return {name: weight / total for name, weight in given.items()}
+
+
+def _gains(gate: spec.Gate, new: Evaluation, rival: Evaluation) -> list[tuple[str, Estimate]]:
+    """Return the new model's gain by its own weights and by the rival's, each with its measure.
+
+    A score that the rival lacks counts as 0 for it.
+    """
+    gains = []
+    for weights in filter(None, (_weights(gate, model, new) for model in (new, rival))):
+        own, theirs = (weighted(model.estimates, weights) or NOTHING for model in (new, rival))
+        gains.append((measure_of(weights, new.scores), own - theirs))
+    return gains or [("any score", NOTHING)]
+
+
+def _lost(gate: spec.Gate, new: Evaluation, current: Evaluation) -> list[Check]:
+    """Fail a model that no longer does a task of the current one, unless the gate names a score."""
+    lost = [name for name in current.weights if name not in new.scores]
+    if gate.score or not lost:
+        return []
+    text = (
+        f"The task has changed: the current model has {', '.join(lost)}, and this one does not. "
+        "If that is meant, name the score that counts in gate.score."
+    )
+    return [Check(False, text)]
 
 
 def _strict_low(gain: Estimate) -> float:
@@ -92,8 +184,12 @@ def _floor(name: str, estimate: Estimate | None, floor: float) -> Check:
     return Check(passed, f"{name} {estimate.value:.4f} {side} its floor of {floor:g}.")
 
 
-def _within_margin(other: str, gain: Estimate, low: float, level: str, gate: spec.Gate) -> Check:
-    facts = f"{gain.value:+.4f} against {other}, at worst {low:+.4f} ({level})"
+def _within_margin(
+    role: str, measure: str, gain: Estimate, low: float, level: str, gate: spec.Gate
+) -> Check:
+    facts = (
+        f"{gain.value:+.4f} against the {role} model in {measure}, at worst {low:+.4f} ({level})"
+    )
     if low > -gate.margin:
         return Check(True, f"{facts}: within the margin of {gate.margin:g}.")
     if gain.value <= -gate.margin:
@@ -105,37 +201,39 @@ def _within_margin(other: str, gain: Estimate, low: float, level: str, gate: spe
     )
 
 
-def summary(
-    weights: dict[str, float], new: Estimates, current: Estimates | None, passed: bool
-) -> str:
-    """Return a sentence on the new model's score, and what it shows beside the current one's."""
-    if (own := weighted(dict(new), weights)) is None:
+def summary(gate: spec.Gate, new: Evaluation) -> str:
+    """Return a sentence on the score by which the gate judges the new model."""
+    weights = _weights(gate, new, new)
+    if (own := weighted(new.estimates, weights)) is None:
         return ""
-    name = (
-        next(iter(weights)) if len(weights) == 1 else f"The weighted score of {', '.join(weights)}"
-    )
-    said = f"{name} is {own.value:.4f}"
-    if current is None:
-        return f"{said}."
-    low, high = (gain := _gain(own, current, weights)).interval
+    if len(weights) == 1:
+        return f"{name_of_score(next(iter(weights)), new.cats_measure)} is {own.value:.4f}."
+    return f"The {measure_of(weights, new.scores)} is {own.value:.4f}."
+
+
+def _finding(gain: Estimate, passed: bool) -> str:
+    """Say what the gain over the current model shows."""
+    low, high = gain.interval
     if high < 0:
         finding = (
             "is shown to be worse, though within the margin" if passed else "is shown to be worse"
         )
     elif low > 0:
-        finding = "is shown to be better"
+        finding = "is shown to be better" if passed else "scores higher here, but fails a check"
     else:
         finding = "is as good, within the margin" if passed else "is only not shown to be as good"
     beside = f"{gain.value:+.4f} against the current model (95%: {low:+.4f} to {high:+.4f})"
-    return f"{said}, {beside}. The model {finding}."
+    return f"{beside}. The model {finding}."
 
 
-def label_gains(new: Estimates, current: Estimates) -> list[tuple[str, float, float, float]]:
+def _label_gains(new: Evaluation, current: Evaluation) -> list[tuple[str, float, float, float]]:
     """Return each label's gain in F with its interval, the worst first.
 
     A label that a model never predicts, and that the data lacks, has F 0.
     """
-    names = [name for name in {**new, **current} if SEPARATOR in name]
-    gains = {name: new.get(name, NOTHING) - current.get(name, NOTHING) for name in names}
-    rows = [(name.partition(SEPARATOR)[2], one.value, *one.interval) for name, one in gains.items()]
+    rows = []
+    for name in {**new.estimates, **current.estimates}:
+        if label := name.partition(SEPARATOR)[2]:
+            gain = new.estimates.get(name, NOTHING) - current.estimates.get(name, NOTHING)
+            rows.append((label, gain.value, *gain.interval))
     return sorted(rows, key=lambda row: row[1])

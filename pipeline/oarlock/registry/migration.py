@@ -1,15 +1,16 @@
 """Reading a folder's state, and the one migration that brings an older folder up to date.
 
-Folders of the first release have no history, and keep their reports only at the top.
+Folders of the first release have no history, and keep their reports only at the top. Trainings
+of 0.1.0 were on splits that left copies and near duplicates where they fell.
 """
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from oarlock.errors import InputError
 from oarlock.evaluate.evaluation import headlines
-from oarlock.registry.layout import CONFIG, METRICS, FolderLayout
+from oarlock.registry.layout import CONFIG, GATE_SET, METRICS, FolderLayout
 from oarlock.registry.state import (
     Assessment,
     FolderState,
@@ -21,6 +22,10 @@ from oarlock.registry.state import (
 from oarlock.storage import commits
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
+
+if TYPE_CHECKING:
+    from oarlock.corpus.manifest import Corpus
+    from oarlock.runtime.cluster import Cluster
 
 
 def read_state(layout: FolderLayout) -> FolderState | None:
@@ -80,6 +85,41 @@ def is_outdated(stored: dict[str, Any] | None) -> bool:
 def metrics_beside(layout: FolderLayout, place: Location) -> Location:
     """Return the scores of the scored model in `place`, even in a folder that is outdated."""
     return place / METRICS if (place / METRICS).exists() else layout.metrics
+
+
+def earlier_split(
+    layout: FolderLayout,
+    state: FolderState,
+    read: dict[str, "Corpus"],
+    now: dict[str, "Corpus"],
+    cluster: "Cluster",
+) -> dict[str, "Corpus"] | None:
+    """Return the data as 0.1.0 has split it, if the current training may be on that split.
+
+    It serves only to go on with that training, which unchanged files must not repeat.
+    """
+    from oarlock.preprocess.derived import derive, fingerprint_of
+    from oarlock.preprocess.splits import Part, Side
+
+    training = state.training
+    if training is None or training.keeps_sets_apart:
+        return None
+    has_passed = training.state.best and state.was("promoted", training.best["digest"])
+    if "test" in now and now["test"].root == layout.corpus(GATE_SET) and not has_passed:
+        return None  # The gate would score it on the dev set that has chosen it.
+    whole, parts = read["train"], {}
+    if "dev" not in read:
+        has_excerpts = bool(whole.manifest.get("pieces"))
+        parts = {"train": Part(Side(None, 1, has_excerpts)), "dev": Part(Side(0, 1, has_excerpts))}
+    before = {role: corpus.fingerprint for role, corpus in read.items()}
+    before |= {role: fingerprint_of(whole, part) for role, part in parts.items()}
+    if before == {role: corpus.fingerprint for role, corpus in now.items()}:
+        return None
+    name = "Splitting the data as before"
+    return read | {
+        role: derive(whole, part, layout.corpus(f"{role}-before"), cluster, name)
+        for role, part in parts.items()
+    }
 
 
 def _recover_history(layout: FolderLayout, state: FolderState) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from oarlock.registry.state import FolderState, HistoryEntry
+from oarlock.results import name_of_score
 
 PROMOTED, UNCHANGED, REJECTED, TRAINED = "Promoted", "Unchanged", "Rejected", "Completed"
 
@@ -12,8 +13,7 @@ def settle(
 ) -> str:
     """Note a new verdict in the history, and return the run's outcome.
 
-    `has_moved` says that the gate has just promoted the model. Without it, the model may still be
-    one that an earlier run has promoted just before it died, and has not noted.
+    `has_moved` says that the gate promotes the model now.
     """
     if verdict is None:
         entry.message = entry.message or _scores_in_words(entry)
@@ -52,8 +52,16 @@ def message_of(outcome: str, state: FolderState, entry: HistoryEntry) -> str:
 
 
 def _scores_in_words(entry: HistoryEntry) -> str:
-    listed = ", ".join(f"{name} {value:.4f}" for name, value in entry.scores.items())
-    return f"It scores {listed} on the {entry.scored_on} data." if listed else ""
+    if not entry.scores:
+        return ""
+    listed = ", ".join(
+        f"{name_of_score(name, entry.cats_measure)} {value:.4f}"
+        for name, value in entry.scores.items()
+    )
+    said = f"It scores {listed} on the {entry.scored_on} data."
+    if any(entry.scores.values()):
+        return said
+    return f"{said} It has learnt nothing usable: check the labels, and train for more steps."
 
 
 def _reason(verdict: dict[str, Any]) -> str:

@@ -79,6 +79,8 @@ class Training:
     tag: str = ""
     """The tag of the only group of ranks whose checkpoints may be committed."""
     state: TrainingState = field(default_factory=TrainingState)
+    keeps_sets_apart: bool = True
+    """False for one of 0.1.0, whose data may have had copies of dev and test texts."""
 
     @property
     def best(self) -> SavedModel:
@@ -103,6 +105,8 @@ class HistoryEntry:
     dev_score: float | None = None
     digest: str | None = None
     """The digest of its best model, once it is finished."""
+    cats_measure: str | None = None
+    """What its `cats_score` is, such as "macro F"."""
     flow_run: str | None = None
 
 
@@ -155,13 +159,16 @@ class Assessment:
     """Only where the first release has left no `gate_inputs`: each corpus's inputs at the time."""
     before_rollback: Promotions | None = None
     """The models that were promoted at the time, if a rollback has changed them since."""
+    unreported: str | None = None
+    """The outcome of a run that has decided, and has yet to write its report."""
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Assessment":
         """Make it from its stored form."""
         before = Promotions.of(stored["before_rollback"]) if "before_rollback" in stored else None
         inputs, read_from = (stored.get("key"), stored.get("content")), stored.get("read_from", {})
-        return cls(*inputs, stored.get("gate"), before, read_from=read_from)
+        unreported = stored.get("unreported")
+        return cls(*inputs, stored.get("gate"), before, unreported, read_from=read_from)
 
     def stored(self) -> dict[str, Any]:
         """Return the stored form."""
@@ -174,6 +181,8 @@ class Assessment:
             found["read_from"] = self.read_from
         if self.before_rollback:
             found["before_rollback"] = self.before_rollback.stored()
+        if self.unreported:
+            found["unreported"] = self.unreported
         return found
 
 
@@ -191,12 +200,14 @@ class FolderState:
     """The digests that the models at the top may have. Any other is not Oarlock's to replace."""
     replacing: str | None = None
     """The model at the top that may be half written, on an object store."""
+    is_choosing: bool = False
+    """Whether a run has begun to choose among recipes, so that `config.cfg` is only a candidate."""
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "FolderState":
         """Make it from a commit of today's layout."""
         trainings = [
-            Training(**{**one, "state": TrainingState(**one["state"])})
+            Training(**{"keeps_sets_apart": False, **one, "state": TrainingState(**one["state"])})
             for one in stored["trainings"]
         ]
         return cls(
@@ -206,6 +217,7 @@ class FolderState:
             [HistoryEntry(**entry) for entry in stored["history"]],
             stored.get("ours", []),
             stored.get("replacing"),
+            stored.get("is_choosing", False),
         )
 
     def stored(self) -> dict[str, Any]:
@@ -217,6 +229,7 @@ class FolderState:
             "history": list(map(asdict, self.history)),
             "ours": self.ours,
             "replacing": self.replacing,
+            "is_choosing": self.is_choosing,
         }
 
     @property

@@ -1,12 +1,25 @@
 """The texts that a folder's models were trained and scored on, which must not pass as new."""
 
-from contextlib import suppress
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 import numpy
 
-from oarlock.corpus.manifest import Corpus, is_corpus
+from oarlock.corpus.manifest import MANIFEST_FILE, Corpus, is_corpus
+from oarlock.corpus.marks import phrase_hashes
+from oarlock.corpus.near_duplicates import find_in_signatures, save_signatures
 from oarlock.errors import InputError
-from oarlock.registry.layout import PROMOTED, TRAINED_ON, TRAININGS, FolderLayout
+from oarlock.registry.layout import (
+    GATE_SET,
+    GIVEN_TEXTS,
+    PROMOTED,
+    SIGNATURES,
+    TRAINED_ON,
+    TRAININGS,
+    FolderLayout,
+)
+from oarlock.storage.commits import CORPUS
 from oarlock.storage.location import Location
 
 
@@ -17,33 +30,88 @@ def store_trained_on(place: Location, train: Corpus) -> None:
             numpy.save(stream, train.text_hashes())
 
 
-def trained_on(place: Location) -> numpy.ndarray:
-    """Return the hashes that are kept beside a promoted model."""
+def store_for_the_gate(place: Location, train: Corpus, gate_set: Corpus | None) -> None:
+    """Keep what later gates need beside a promoted model.
+
+    That is what shows near duplicates of its training texts, and any set that was held out for it.
+    """
+    store_trained_on(place, train)
+    with (place / SIGNATURES).writing() as stream:
+        save_signatures(train, stream)
+    if gate_set:
+        for part in gate_set.parts:
+            with part.open() as source, (place / GATE_SET / part.name).writing() as target:
+                shutil.copyfileobj(source, target)
+        manifest = {"format_version": CORPUS.version, **gate_set.manifest}
+        (place / GATE_SET / MANIFEST_FILE).write_json(manifest)
+
+
+def gate_set_of(place: Location) -> Corpus | None:
+    """Return the held-out set on which a promoted model has passed the gate, if it had one."""
+    if not (place / GATE_SET).exists():
+        return None
+    with _needed(place / GATE_SET / MANIFEST_FILE) as file:
+        return Corpus(file.parent, file.read_json())
+
+
+def seen_by(place: Location, test: Corpus) -> set[int]:
+    """Return the positions of the documents that a promoted model's training data nearly had.
+
+    Of a model that has no signatures, only the exact texts are known.
+    """
+    with _needed(place / TRAINED_ON) as file:
+        hashes = _load(file)
+    seen = set(numpy.flatnonzero(numpy.isin(test.text_hashes(), hashes)).tolist())
+    if (place / SIGNATURES).exists():
+        with _needed(place / SIGNATURES) as file, file.open() as stream:
+            seen.update(find_in_signatures(test, stream, len(hashes)).positions.tolist())
+    return seen
+
+
+def remember_given(layout: FolderLayout, corpora: Mapping[str, Corpus]) -> None:
+    """Keep the hashes of the texts of each corpus that was given, and so lies elsewhere."""
+    folder = layout.corpus(GIVEN_TEXTS)
+    for role, corpus in corpora.items():
+        file = folder / f"{role}-{corpus.fingerprint}.npy"
+        if corpus.root.parent != folder.parent and not file.exists():
+            with file.writing() as stream:
+                numpy.save(stream, phrase_hashes(corpus))
+        for name in folder.names():
+            if name.startswith(f"{role}-") and name != file.name:
+                (folder / name).remove()
+
+
+def all_labelled(root: Location) -> list[numpy.ndarray]:
+    """Return hashes of all the texts that an output folder's models were trained or scored on.
+
+    Some are of the exact texts, and some ignore case and spacing.
+    """
+    layout = FolderLayout(root)
+    given = layout.corpus(GIVEN_TEXTS)
+    files = [given / name for name in given.names() if name.endswith(".npy")]
+    for kind in (TRAININGS, PROMOTED):
+        files += [root / kind / name / TRAINED_ON for name in (root / kind).names()]
+    found = []
+    for file in files:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            found.append(_load(file))
+    for place in map(layout.corpus, ("train", "dev", "test", GATE_SET)):
+        if is_corpus(place):
+            found.append(phrase_hashes(Corpus.open(place)))
+    return found
+
+
+@contextmanager
+def _needed(file: Location) -> Iterator[Location]:
     try:
-        return _load(place)
+        yield file
     except (FileNotFoundError, ValueError, EOFError):
         raise InputError(
-            f"{place / TRAINED_ON} is missing or damaged, so the gate cannot compare fairly. "
+            f"{file} is missing or damaged, so the gate cannot compare fairly. "
             "Restore it, or choose another output."
         ) from None
 
 
-def all_trained_on(root: Location) -> list[numpy.ndarray]:
-    """Return the hashes of every training and promoted model that an output folder keeps."""
-    found = []
-    for kind in (TRAININGS, PROMOTED):
-        for name in (root / kind).names():
-            with suppress(FileNotFoundError, NotADirectoryError):
-                found.append(_load(root / kind / name))
-    return found
-
-
-def corpora_in(root: Location) -> dict[str, Corpus]:
-    """Return the corpus that an output folder keeps for each of train, dev and test."""
-    places = {role: FolderLayout(root).corpus(role) for role in ("train", "dev", "test")}
-    return {role: Corpus.open(place) for role, place in places.items() if is_corpus(place)}
-
-
-def _load(place: Location) -> numpy.ndarray:
-    with (place / TRAINED_ON).open() as stream:
+def _load(file: Location) -> numpy.ndarray:
+    with file.open() as stream:
         return numpy.load(stream, allow_pickle=False)

@@ -1,11 +1,16 @@
-"""A run's first stage: its files as corpora, and how they differ from the last training's."""
+"""A run's first stage: its files as corpora that are kept apart, and what has changed in them."""
 
 from dataclasses import dataclass
 
+from oarlock import log
 from oarlock.corpus.manifest import Corpus
-from oarlock.preprocess.derived import hold_out
+from oarlock.errors import InputError
+from oarlock.preprocess.splits import PERCENT, Fold, Side, Splitter, find_copies, without_copies
 from oarlock.preprocess.stage import as_corpus
-from oarlock.registry.changes import Inputs, inputs_of
+from oarlock.registry.changes import Inputs, Sets, inputs_of
+from oarlock.registry.layout import GATE_SET
+from oarlock.registry.migration import earlier_split
+from oarlock.registry.texts import remember_given
 from oarlock.run.opening import Run
 
 
@@ -14,22 +19,25 @@ class Corpora:
     """A run's data, ready to train on and to score."""
 
     by_role: dict[str, Corpus]
-    """Train and dev, and test if the job has one."""
+    """Train and dev, and test if the job has one or has a gate."""
     as_read: dict[str, Corpus]
     """The corpora as they came from the files, with their problems, under their titles."""
     inputs: Inputs
+    earlier_split: dict[str, Corpus] | None = None
+    """The same files as a release has split them, if the folder has a training on that split."""
 
     def sizes(self) -> dict[str, dict[str, int]]:
         """Return what `RunResult.data` holds."""
-        facts = ("docs", "tokens", "repaired", "rejected")
-        return {
-            role: {fact: corpus.manifest.get(fact, 0) for fact in facts}
-            for role, corpus in self.by_role.items()
-        }
+        sizes = {}
+        for role, corpus in self.by_role.items():
+            problems = self.as_read[role].manifest if role in self.as_read else {}
+            sizes[role] = {"docs": corpus.docs, "tokens": corpus.tokens}
+            sizes[role].update({fact: problems.get(fact, 0) for fact in ("repaired", "rejected")})
+        return sizes
 
 
 def preprocess(run: Run) -> Corpora:
-    """Turn the annotation files into Parquet corpora, and hold out a dev set if none is given."""
+    """Turn the annotation files into Parquet corpora, and hold out the sets that are not given."""
     return run.retrying(lambda: _preprocess(run))
 
 
@@ -39,11 +47,102 @@ def _preprocess(run: Run) -> Corpora:
     for role, given in paths.items():
         name = "all" if role == "train" and "dev" not in paths else role
         read[role] = as_corpus(given, layout.corpus(name), run.reading, run.cluster)
+    remember_given(layout, read)
     inputs = inputs_of(paths, read, run.last_sets)
     inputs.changes.announce()
-    if "dev" in paths:
-        return Corpora(read, read, inputs)
-    hold_out(read["train"], layout.corpus("train"), layout.corpus("dev"), run.cluster)
-    parts = {role: Corpus.open(layout.corpus(role)) for role in ("train", "dev")}
-    others = {role: corpus for role, corpus in read.items() if role != "train"}
-    return Corpora(read | parts, {**others, "train and dev": read["train"]}, inputs)
+
+    by_role, as_read = _kept_apart(run, read), read
+    if "dev" not in read:
+        as_read = {role: corpus for role, corpus in read.items() if role != "train"}
+        as_read["train and dev"] = read["train"]
+    earlier = None
+    if not run.job.restart and _has_same_test_set(run.last_sets, inputs.sets):
+        earlier = earlier_split(layout, run.folder.state, read, by_role, run.cluster)
+    return Corpora(by_role, as_read, inputs, earlier)
+
+
+def _has_same_test_set(before: Sets, now: Sets) -> bool:
+    """Say whether the test files have the content that they had, wherever they lie now."""
+    if "files" not in before.get("train", {}):
+        return True  # The first release has kept no record of them.
+    files = (sets.get("test", {}).get("files", {}).values() for sets in (before, now))
+    earlier, present = (sorted(digest for _, digest in some) for some in files)
+    return earlier == present
+
+
+def _kept_apart(run: Run, read: dict[str, Corpus]) -> dict[str, Corpus]:
+    """Return the sets to train on, to choose the model by and to score, which share no text."""
+    named = {role: corpus.fingerprint for role, corpus in read.items()}
+    sets, given = dict(read), run.source.given
+    has_own_reader = given is not None and len(given.roles_read_by_oarlock) < 2
+    if named.get("dev") == named["train"] and not has_own_reader:
+        log.warning("the dev set is the training data itself, so a part is held out in its place.")
+        del sets["dev"]
+    sets["train"] = _without_copies(run, sets)
+    # The gate must not score the documents that have chosen the model.
+    needs_gate_set = bool(run.job.gate) and named.get("test") in (None, named.get("dev"))
+    if "dev" not in sets:
+        return sets | _held_out(run, sets["train"], needs_gate_set)
+    return sets | _halved(run, sets["dev"]) if needs_gate_set else sets
+
+
+def _without_copies(run: Run, read: dict[str, Corpus]) -> Corpus:
+    """Return the training data without the documents that copy a dev or test text."""
+    train, roles = read["train"], [role for role in read if role != "train"]
+    copies = find_copies(train, [read[role] for role in roles])
+    sets = " or ".join(roles)
+    if not len(copies):
+        return train
+    if len(copies) == train.docs:
+        raise InputError(
+            f"Every training document is also a {sets} document, so the scores would say nothing "
+            "of new text. Give other files for those sets, or leave them out to have some held out."
+        )
+    (first,) = train.take(copies[:1], ["file", "line"]).to_pylist()
+    log.info(
+        f"{len(copies):,} of {train.docs:,} training documents copy a {sets} text, and are left "
+        f"out. The first is {first['file']}, line {first['line']}."
+    )
+    return without_copies(train, copies, run.folder.layout.corpus("without-copies"), run.cluster)
+
+
+def _held_out(run: Run, whole: Corpus, for_gate: bool) -> dict[str, Corpus]:
+    """Split the training data into train and dev, and for a gate also test."""
+    held = ["test", "dev"] if for_gate else ["dev"]
+    splitter, parts = Splitter(whole, run.cluster), {}
+    for tenth, role in [(None, "train"), *enumerate(held)]:
+        side = Side(tenth, len(held), has_excerpts=bool(whole.manifest.get("pieces")))
+        name = f"{role}-part" if run.job.data.dev else role
+        output = run.folder.layout.corpus(GATE_SET if role == "test" else name)
+        parts[role] = splitter.part(side, output, f"Splitting off the {role} set")
+    if not all(part.docs for part in parts.values()):
+        raise InputError(
+            f"The data has {log.plural(whole.docs, 'document')}, too few to hold {PERCENT}% "
+            f"out. Give a {' set and a '.join(reversed(held))} set."
+        )
+    log.info(
+        f"No dev set was given. Holding out {parts['dev'].docs:,} of {whole.docs:,} documents."
+    )
+    if for_gate:
+        log.info(f"No test set was given. Holding out {parts['test'].docs:,} more for the gate.")
+    return parts
+
+
+def _halved(run: Run, dev: Corpus) -> dict[str, Corpus]:
+    """Split the dev set into a half that chooses the model, and one that the gate scores."""
+    splitter, layout = Splitter(dev, run.cluster), run.folder.layout
+    places = {"dev": layout.corpus("dev-half"), "test": layout.corpus(GATE_SET)}
+    halves = {
+        role: splitter.part(Fold(2, (number,)), place, "Splitting the dev set")
+        for number, (role, place) in enumerate(places.items())
+    }
+    if not all(half.docs for half in halves.values()):
+        raise InputError(
+            f"The dev set has {log.plural(dev.docs, 'document')}, too few to hold half out for "
+            "the gate. Give a test set."
+        )
+    log.info(
+        f"The gate has no test set of its own. Holding out {halves['test'].docs:,} of the "
+        f"{dev.docs:,} dev documents for it."
+    )
+    return halves

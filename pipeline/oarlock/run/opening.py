@@ -94,6 +94,7 @@ def checked_reading(source: RecipeSource) -> Reading:
 
 
 def _kept_config(layout: FolderLayout) -> Config | None:
-    if layout.config.exists() and (state := read_state(layout)) and state.trainings:
+    state = read_state(layout)
+    if layout.config.exists() and state and state.trainings and not state.is_choosing:
         return parse_config(layout.config.read().decode())
     return None

@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from oarlock import log, spec
+from oarlock.corpus.manifest import Corpus
 from oarlock.errors import GateFailed
 from oarlock.evaluate.evaluation import Evaluation, headlines
 from oarlock.evaluate.stage import announce, score, write_metrics
@@ -24,7 +25,7 @@ from oarlock.run.training import Trained
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
 
-RULES = "0.1.0"
+RULES = "0.2.0"
 """The release whose scores are still right. Change it to have every folder's model scored again."""
 
 
@@ -33,6 +34,8 @@ def evaluate(run: Run, data: Corpora, trained: Trained, flow_run: str | None = N
 
     `flow_run` is the id of the Prefect flow run, for the model's `meta.json`.
     """
+    if trained.is_on_earlier_split and data.earlier_split:
+        data = replace(data, by_role=data.earlier_split)
     fields = {**asdict(trained.result), "output": str(run.folder.layout.root), "data": data.sizes()}
     if not run.job.dry_run:
         fields |= run.retrying(lambda: _assess(run, data, trained, flow_run))
@@ -63,27 +66,20 @@ def _assess(run: Run, data: Corpora, trained: Trained, flow_run: str | None) -> 
         last = replace(last, gate_inputs=inputs.gate_inputs)
     has_same_inputs = last.report_inputs == inputs.report_inputs
     is_unchanged = has_same_inputs and layout.metrics.exists() and layout.report.exists()
-    word = outcome.UNCHANGED
-    if has_same_inputs or last.gate_inputs == inputs.gate_inputs:
-        if is_unchanged:
-            log.info(f"Nothing has changed since the last run. Its scores are in {layout.metrics}.")
-        else:
-            found = _score(run, data, trained, flow_run)
-            _report(run, data, trained, found, last.gate)
-        state.assessment = replace(inputs, gate=last.gate, before_rollback=last.before_rollback)
+    if is_unchanged:
+        log.info(f"Nothing has changed since the last run. Its scores are in {layout.metrics}.")
+    elif has_same_inputs or last.gate_inputs == inputs.gate_inputs:
+        _report(run, data, trained, _score(run, data, trained, flow_run), last.gate)
     else:
         state.assessment = Assessment()  # From now on, the reports at the top are a run's.
         folder.commit()
-        before = state.promotions
         found = _score(run, data, trained, flow_run)
-        verdict = _gate(run, data, trained, found)
-        _report(run, data, trained, found, verdict)
-        word = outcome.settle(state, folder.entry, verdict, state.promotions != before)
-        state.assessment = replace(
-            _fingerprints(run, data, trained, state.promotions), gate=verdict
-        )
+        last = _decide(run, data, trained, found)
+        _report(run, data, trained, found, last.gate)
+        inputs = _fingerprints(run, data, trained, state.promotions)
+    word, verdict = last.unreported or outcome.UNCHANGED, last.gate
+    state.assessment = replace(inputs, gate=verdict, before_rollback=last.before_rollback)
     folder.commit()
-    verdict = state.assessment.gate
     if verdict and not outcome.rollback_stands(state, folder.entry):
         _announce_gate(verdict, layout.current)
     return {
@@ -94,6 +90,19 @@ def _assess(run: Run, data: Corpora, trained: Trained, flow_run: str | None) -> 
         "message": outcome.message_of(word, state, folder.entry),
         "version": folder.entry.version,
     }
+
+
+def _decide(run: Run, data: Corpora, trained: Trained, found: Evaluation) -> Assessment:
+    """Apply any gate. Its verdict, the history and the promotion are stored in one commit."""
+    folder, state = run.folder, run.folder.state
+    verdict, promotions = _gate(run, data, trained, found)
+    folder.stage(promotions)
+    word = outcome.settle(state, folder.entry, verdict, promotions != state.promotions)
+    gate_inputs = _fingerprints(run, data, trained, promotions).gate_inputs
+    state.assessment = Assessment(gate_inputs=gate_inputs, gate=verdict, unreported=word)
+    folder.promote(promotions)
+    folder.commit()
+    return state.assessment
 
 
 def _fingerprints(run: Run, data: Corpora, trained: Trained, promotions: Promotions) -> Assessment:
@@ -124,7 +133,8 @@ def _score(run: Run, data: Corpora, trained: Trained, flow_run: str | None) -> E
     """Score the best model, and write its scores to the folder, the history and the model."""
     folder, role, train = run.folder, _scored_on(data), data.by_role["train"]
     model, test = _model(run, folder.layout.best), data.by_role[role]
-    found = score(model, test, run.cluster, trained.unscored, mistakes="sampled", trained_on=train)
+    unscored = _unscored(trained, test)
+    found = score(model, test, run.cluster, unscored, mistakes="sampled", trained_on=train)
     announce(found)
     metrics = found.metrics() | {name: found.about[name] for name in ("confidence", "novelty")}
     if trained.unscored:
@@ -132,6 +142,7 @@ def _score(run: Run, data: Corpora, trained: Trained, flow_run: str | None) -> E
     write_metrics(metrics, folder.layout.metrics)
     entry = folder.entry
     entry.scores, entry.scored_on = headlines(metrics), role
+    entry.cats_measure = found.cats_measure
     entry.flow_run = entry.flow_run or flow_run
     stamp_best(folder, name_of(run.job), metrics)
     return found
@@ -148,19 +159,27 @@ def _retained(run: Run, data: Corpora, model: ModelSpec, labels: tuple[str, ...]
     return {key: value for key, value in kept.items() if key.startswith("ents_")}
 
 
-def _gate(run: Run, data: Corpora, trained: Trained, found: Evaluation) -> dict[str, Any] | None:
+def _gate(
+    run: Run, data: Corpora, trained: Trained, found: Evaluation
+) -> tuple[dict[str, Any] | None, Promotions]:
     if not run.job.gate:
-        return None
-    train, test = data.by_role["train"], data.by_role[_scored_on(data)]
+        return None, run.folder.state.promotions
 
-    def score_without(place: Location, skipped: frozenset[int]) -> Evaluation:
+    def score_without(place: Location, test: Corpus, skipped: frozenset[int]) -> Evaluation:
         model = _model(run, place)
         # An earlier model may have no transformer for --precision to apply to.
         if not model.has_transformer:
             model = replace(model, options=replace(model.options, precision="fp32"))
-        return score(model, test, run.cluster, trained.unscored, skipped)
+        return score(model, test, run.cluster, _unscored(trained, test), skipped)
 
-    return apply_gate(run.job.gate, run.folder, train, test, found, score_without).as_dict()
+    verdict, promotions = apply_gate(run.job.gate, run.folder, data.by_role, found, score_without)
+    return verdict.as_dict(), promotions
+
+
+def _unscored(trained: Trained, test: Corpus) -> tuple[str, ...]:
+    """Return the base model's labels that neither the training data nor these documents have."""
+    annotated = test.manifest["labels"].get("ents", ())
+    return tuple(label for label in trained.unscored if label not in annotated)
 
 
 def _report(

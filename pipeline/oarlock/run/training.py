@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from thinc.api import Config
 
 from oarlock import log
+from oarlock.corpus.manifest import Corpus
 from oarlock.model.code import LOADING
 from oarlock.recipe.checks import check_gate
 from oarlock.recipe.choices import still_fits
+from oarlock.recipe.classes import without_odd_rows
 from oarlock.recipe.pseudo_labels import with_pseudo_labels
 from oarlock.recipe.recipe import Recipe
 from oarlock.report.search import SearchSummary
@@ -16,6 +18,7 @@ from oarlock.results import TrainResult
 from oarlock.run.data import Corpora
 from oarlock.run.opening import Run
 from oarlock.storage import owned
+from oarlock.train.planning import plan_of
 from oarlock.train.stage import run_training
 
 WEAK = 0.7
@@ -32,6 +35,7 @@ class Trained:
     unscored: tuple[str, ...] = ()
     """Entity labels that a base model knows and the data lacks."""
     search: SearchSummary | None = None
+    is_on_earlier_split: bool = False
 
 
 def train(run: Run, data: Corpora) -> Trained:
@@ -48,38 +52,48 @@ def write_config(run: Run, config: Config) -> None:
 def _train(run: Run, data: Corpora) -> Trained:
     source, corpus, kept = run.source, data.by_role["train"], run.kept_config
     if source.given:
-        return Trained(_trained(run, data, source.given))
+        return _trained(run, data, source.given)
     if source.base:
         with LOADING:
             plan = source.fine_tuning(corpus)
         recipe = replace(_recipe_of(run, plan.config), unscored=plan.absent_labels)
-        return Trained(_trained(run, data, recipe), plan.absent_labels)
+        return _trained(run, data, recipe)
     if kept and still_fits(kept, corpus, source.recipe_options()):
         remedy = "--restart chooses anew"
         if run.job.asks_for_gpus and "transformer" not in kept["components"]:
             remedy = "Use --restart to train a transformer"
         log.info(f"This folder keeps its recipe, {run.folder.layout.config}. {remedy}.")
-        return Trained(_trained(run, data, _recipe_of(run, kept)))
-    return Trained(_trained_afresh(run, data))
+        return _trained(run, data, _recipe_of(run, kept))
+    return _trained_afresh(run, data)
 
 
-def _trained_afresh(run: Run, data: Corpora) -> TrainResult:
-    """Train the recipe that fits the data. If that is a weak linear model, try a network too."""
+def _trained_afresh(run: Run, data: Corpora) -> Trained:
+    """Train the recipe that fits the data. A linear model has to compete with a network."""
     config = _generated(run, data, network=False)
-    recipe = _recipe_of(run, config)
-    result = _trained(run, data, recipe)
-    is_weak = result.best_score is not None and result.best_score < WEAK
     is_free = not run.job.encoder and not any(map(_OF_MODEL.match, run.job.overrides or ()))
-    if not (recipe.solver and is_weak and is_free):
-        return result
-    log.info(f"The linear model's dev score is under {WEAK}, so a network is tried too.")
-    other = _trained(run, data, _recipe_of(run, _generated(run, data, network=True)))
-    if (other.best_score or 0) > (result.best_score or 0):
-        log.info("The network does better on the dev set, and is kept.")
-        return other
-    log.info("The network does no better on the dev set, so the linear model is kept.")
-    write_config(run, config)
-    return replace(_trained(run, data, recipe), reused=False)
+    # Until the choice is made, the next run must not take `config.cfg` for its result.
+    _note_choosing(run, is_free and "solver" in config["oarlock"])
+    recipe = _recipe_of(run, config)
+    trained = _trained(run, data, recipe)
+    score = trained.result.best_score
+    if recipe.solver and is_free and score is not None and score < WEAK:
+        log.info(f"The linear model's dev score is under {WEAK}, so a network is tried too.")
+        trained = _trained(run, data, _recipe_of(run, _generated(run, data, network=True)))
+        if (trained.result.best_score or 0) > score:
+            log.info("The network does better on the dev set, and is kept.")
+        else:
+            log.info("The network does no better on the dev set, so the linear model is kept.")
+            write_config(run, config)
+            trained = _trained(run, data, recipe)
+            trained = replace(trained, result=replace(trained.result, reused=False))
+    _note_choosing(run, False)
+    return trained
+
+
+def _note_choosing(run: Run, is_choosing: bool) -> None:
+    if run.folder.state.is_choosing != is_choosing and not run.job.dry_run:
+        run.folder.state.is_choosing = is_choosing
+        run.folder.commit()
 
 
 def _generated(run: Run, data: Corpora, network: bool) -> Config:
@@ -99,12 +113,28 @@ def _recipe_of(run: Run, config: Config) -> Recipe:
         return run.source.load(run.folder.layout.config.url)
 
 
-def _trained(run: Run, data: Corpora, recipe: Recipe) -> TrainResult:
-    source, folder, corpora = run.source, run.folder, dict(data.by_role)
+def _trained(run: Run, data: Corpora, recipe: Recipe) -> Trained:
+    folder = run.folder
     if run.job.gate:
-        check_gate(run.job.gate, recipe, corpora)
-    corpora["train"] = with_pseudo_labels(corpora["train"], recipe.unscored, source, run.cluster)
+        check_gate(run.job.gate, recipe, data.by_role)
     # A retry resumes the training that --restart has begun.
-    options = replace(source.options, restart=run.job.restart and not folder.has_changed_training)
-    recipe = source.holding_out(recipe, corpora["dev"])
-    return run_training(recipe, corpora, folder, options, run.cluster, data.inputs)
+    restart = run.job.restart and not folder.has_changed_training
+    options = replace(run.source.options, restart=restart)
+    is_on_earlier_split = False
+    if data.earlier_split:
+        tied, corpora = _tied(run, recipe, data.earlier_split)
+        is_on_earlier_split = not plan_of(tied, corpora, options).differences_from(folder.training)
+    if is_on_earlier_split:
+        log.info("This training keeps the data that it began with. --restart splits it anew.")
+    else:
+        tied, corpora = _tied(run, recipe, data.by_role)
+    result = run_training(tied, corpora, folder, options, run.cluster, data.inputs)
+    return Trained(result, recipe.unscored, is_on_earlier_split=is_on_earlier_split)
+
+
+def _tied(run: Run, recipe: Recipe, by_role: dict[str, Corpus]) -> tuple[Recipe, dict[str, Corpus]]:
+    """Return the recipe and the corpora, each made to fit the other."""
+    single = run.folder.layout.corpus("train-single")
+    train = without_odd_rows(by_role["train"], recipe, single, run.cluster)
+    train = with_pseudo_labels(train, recipe.unscored, run.source, run.cluster)
+    return run.source.holding_out(recipe, by_role), {**by_role, "train": train}

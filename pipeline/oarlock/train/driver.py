@@ -81,6 +81,10 @@ class Driver:
 
     def _check_not_stopped(self, rank_asked: bool = False) -> None:
         cause = self._stop_cause() or ("a signal to a rank" if rank_asked else None)
+        if cause and self._work.solves:
+            raise Interrupted(
+                f"Stopped by {cause}. A solver saves no checkpoint, so the same command fits anew."
+            )
         if cause:
             raise Interrupted(
                 f"Stopped by {cause}, with step {self._training.state.step} saved. "
@@ -135,7 +139,8 @@ class Driver:
                     committer.add(self._folder.catch_up, self._training)
                 committer.check()
                 if self._stop_cause():
-                    if not has_begun:
+                    # A solver has no step to finish, and nothing to save before its end.
+                    if not has_begun or work.solves:
                         self._check_not_stopped()
                     group.stop()
                 if has_begun and time.monotonic() - looked > REGROUP_SECONDS:

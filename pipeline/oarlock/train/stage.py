@@ -5,6 +5,7 @@ from functools import partial
 
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
+from oarlock.evaluate.evaluation import measure_of
 from oarlock.formats.sources import find_sources
 from oarlock.model.code import LOADING, Code
 from oarlock.preprocess.convert import Converter
@@ -15,6 +16,7 @@ from oarlock.registry.changes import Inputs
 from oarlock.registry.folder import OutputFolder
 from oarlock.registry.layout import FolderLayout
 from oarlock.registry.state import Training
+from oarlock.registry.texts import remember_given
 from oarlock.results import TrainResult
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.reservation import Reservation
@@ -25,9 +27,6 @@ from oarlock.train.driver import Driver
 from oarlock.train.planning import check_can_continue, default_shares, plan_of
 from oarlock.train.rank.assignment import Assignment
 from oarlock.train.resume import carry_out, launch_in_this_process, select
-
-LEARNING_STEPS = 200
-"""A model whose dev score is still 0 after this many steps gets a warning."""
 
 
 def train(options: spec.Train, cluster: Cluster) -> TrainResult:
@@ -43,6 +42,7 @@ def train(options: spec.Train, cluster: Cluster) -> TrainResult:
             role: as_corpus(files, folder.layout.corpus(role), reading, cluster)
             for role, files in inputs.items()
         }
+        remember_given(folder.layout, corpora)
         return run_training(recipe, corpora, folder, options.part(spec.TrainingOptions), cluster)
 
 
@@ -71,9 +71,13 @@ def run_training(
         log.info("Dry run: the config, the data and the workers are in order.")
         return TrainResult(None, None, None, None, None, training.shares, False)
     best = training.best
-    if not best["score"] and training.state.step > LEARNING_STEPS:
+    if not best["score"]:
         log.warning("the model has learnt nothing that the dev set's score can show.")
-    log.info(f"Best dev score {best['score']:.4f}, at step {best['step']}: {folder.layout.best}")
+    measure = measure_of(recipe.weights, training.state.performance)
+    log.info(
+        f"Best dev score {best['score']:.4f} ({measure}), at step {best['step']}: "
+        f"{folder.layout.best}"
+    )
     return result_of(training, folder.layout, is_reused)
 
 

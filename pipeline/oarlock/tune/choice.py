@@ -46,13 +46,16 @@ def best_first(*recipes: RecipeScores) -> list[int]:
     return [recipe.recipe_number for recipe in scored]
 
 
-def verdict(order: Sequence[Sequence[Trial]]) -> str:
-    """Say which recipe has won, and whether its lead is beyond seed noise. The best is first."""
+def verdict(order: Sequence[Sequence[Trial]], measure: str, dev_error: float) -> str:
+    """Say which recipe has won, and whether its lead is beyond luck. The best is first.
+
+    `dev_error` is the standard error of the lead that comes from which documents were scored.
+    """
     from scipy import stats
 
     best = scores_of(order[0])
     name = name_of(order[0][0].settings)
-    said = f"The winner is {name}, with a mean dev score of {100 * mean(best):.2f}."
+    said = f"The winner is {name}, with a mean dev score of {100 * mean(best):.2f} ({measure})."
     if len(order) < 2:
         return f"{said} There is no other recipe to compare it with."
     other = scores_of(order[1])
@@ -65,10 +68,9 @@ def verdict(order: Sequence[Sequence[Trial]]) -> str:
     else:
         error = float(numpy.hypot(stats.sem(best), stats.sem(other)))
         freedom = len(best) + len(other) - 2
-    noise = error * stats.t.ppf(0.975, freedom)
-    side = (
-        "is beyond seed noise" if lead > noise else "is within seed noise, so either may be better"
-    )
+    noise = numpy.hypot(error * stats.t.ppf(0.975, freedom), dev_error * stats.norm.ppf(0.975))
+    luck = "seed noise and the dev set's luck"
+    side = f"is beyond {luck}" if lead > noise else f"is within {luck}, so either may be better"
     return f"{said} That {side} (95% margin: {100 * noise:.2f} points)."
 
 

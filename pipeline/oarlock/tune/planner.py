@@ -13,8 +13,10 @@ from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.model.code import LOADING
 from oarlock.model.config import blamed_on, load_config, parse_config
-from oarlock.preprocess.derived import Fold, derive
+from oarlock.preprocess.derived import derive
+from oarlock.preprocess.splits import Fold, Part, Splitter
 from oarlock.recipe.checks import check_gate, check_overrides, check_training
+from oarlock.recipe.classes import without_odd_rows
 from oarlock.recipe.pseudo_labels import with_pseudo_labels
 from oarlock.recipe.recipe import Recipe, leaves
 from oarlock.recipe.source import RecipeSource
@@ -46,8 +48,12 @@ class Planner:
         cluster: Cluster,
         tried: tuple[str, ...] = (),
         gate: spec.Gate | None = None,
+        is_audit: bool = False,
     ) -> None:
-        """`tried` names the settings that will vary. Making one writes no trial yet."""
+        """`tried` names the settings that will vary. Making one writes no trial yet.
+
+        An audit gives no scores, and learns most when near duplicates are in different folds.
+        """
         self.unscored: tuple[str, ...] = ()
         """Entity labels that a base model knows and the data lacks."""
         self.source = source
@@ -60,8 +66,12 @@ class Planner:
         self._materials: dict[FolderLayout, Material] = {}
         with LOADING:
             self.default = self.config_of({}, None)
-            self._check_known(self._recipe_of(self.default))
-        train = with_pseudo_labels(corpora["train"], self.unscored, source, cluster)
+            recipe = self._recipe_of(self.default)
+            self._check_known(recipe)
+        single = source.layout.corpus("train-single")
+        train = without_odd_rows(corpora["train"], recipe, single, cluster)
+        train = with_pseudo_labels(train, self.unscored, source, cluster)
+        self._splitter = None if is_audit else Splitter(train, cluster)
         self._corpora["train"] = train
         name = fingerprint([train.fingerprint, corpora["dev"].fingerprint])[:8]
         self._parent = source.layout.trials / name
@@ -97,8 +107,10 @@ class Planner:
     def part(self, count: int, kept: tuple[int, ...]) -> Corpus:
         """Return some of `count` equal parts of the training data."""
         output = self._parent / f"corpus-{fingerprint(count, kept)[:8]}"
-        whole = self._corpora["train"]
-        return derive(whole, Fold(count, kept), output, self._cluster, "Splitting the data")
+        fold, name = Fold(count, kept), "Splitting the data"
+        if self._splitter:
+            return self._splitter.part(fold, output, name)
+        return derive(self._corpora["train"], Part(fold), output, self._cluster, name)
 
     def material_of(self, trial: Trial) -> Material:
         """Return the recipe and the corpora of a trial that has a folder."""
@@ -185,7 +197,7 @@ class Planner:
                 raise InputError("--folds cannot split what the config's own reader reads.")
             if self._gate:
                 check_gate(self._gate, recipe, self._corpora)
-            recipe = self.source.holding_out(recipe, corpora["dev"])
+            recipe = self.source.holding_out(recipe, corpora)
             plan = plan_of(recipe, corpora, self._options)
             name = fingerprint((plan.identity, plan.limits), self._options.ranks)[:12]
             trial.layout, trial.most_steps = (

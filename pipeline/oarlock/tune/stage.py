@@ -5,8 +5,12 @@ from itertools import chain, count
 
 from oarlock import log, spec
 from oarlock.errors import InputError
+from oarlock.evaluate.counts import NOTHING, weighted
+from oarlock.evaluate.evaluation import measure_of
+from oarlock.evaluate.stage import score
 from oarlock.formats.sheets import write_csv
 from oarlock.model.code import LOADING
+from oarlock.model.loading import ModelSpec
 from oarlock.recipe.checks import overlaps
 from oarlock.report.search import SearchSummary
 from oarlock.results import TrainResult
@@ -66,7 +70,7 @@ def _search(run: Run, data: Corpora, restart: bool) -> Trained:
     sizes, more_data = _learning_curve(run, planner, winner)
     summary = SearchSummary(
         settings=winner.settings,
-        verdict=choice.verdict([recipes[number] for number in order]),
+        verdict=_verdict(run, planner, [recipes[number] for number in order], winner),
         recipes=choice.recipe_rows(recipes, order),
         curves=[(name_of(trial.settings), trial.curve) for trial in trials],
         sizes=sizes,
@@ -128,6 +132,35 @@ def _winner(run: Run, planner: Planner, trials: list[Trial]) -> Trial:
     if whole.score is None:
         raise whole.error or InputError("The winner had no score in time. Raise --budget.")
     return whole
+
+
+def _verdict(run: Run, planner: Planner, order: list[list[Trial]], winner: Trial) -> str:
+    assert winner.training
+    weights = planner.material_of(winner).recipe.weights
+    measure = measure_of(weights, winner.training.state.performance)
+    return choice.verdict(order, measure, _dev_error(run, planner, order[:2]))
+
+
+def _dev_error(run: Run, planner: Planner, recipes: list[list[Trial]]) -> float:
+    """Return the standard error that the dev documents give the difference of two recipes.
+
+    It is that of a paired bootstrap of one model of each. More seeds do not shrink it, as they
+    score the same documents, and more folds do.
+    """
+    if len(recipes) < 2 or min(len(choice.scores_of(trials)) for trials in recipes) < 2:
+        return 0.0  # The verdict then claims nothing.
+    pairs = [pair for pair in zip(*recipes, strict=True) if len(choice.scores_of(pair)) == 2]
+    if not pairs:
+        return math.inf
+    scores = []
+    for trial in pairs[0]:
+        assert trial.layout
+        model = ModelSpec.of(trial.layout.best.url, run.job, run.source.code)
+        dev = planner.material_of(trial).corpora["dev"]
+        found = score(model, dev, run.cluster, planner.unscored)
+        scores.append(weighted(found.estimates, found.weights) or NOTHING)
+    folds = {first.fold for first, _ in pairs}
+    return (scores[0] - scores[1]).error / math.sqrt(len(folds))
 
 
 def _learning_curve(

@@ -20,6 +20,7 @@ from oarlock.collective.interface import Collective
 from oarlock.corpus.schema import ANNOTATIONS
 from oarlock.errors import InputError
 from oarlock.evaluate import calibration
+from oarlock.evaluate.categories import GoldCategories
 from oarlock.evaluate.counts import Tally
 from oarlock.evaluate.scoring import Scoring
 from oarlock.model.config import blamed_on, parse_config
@@ -54,6 +55,7 @@ class DevSet:
         self._collective = collective
         self._batches: list[list[tuple[int, Example]]] = []
         self._loads = [0] * collective.size
+        self._categories = set[str]()
         with activity.doing("preparing the dev set"), blamed_on("The config"):
             seed_python(work.seed, "dev")
             replica.device.seed(work.seed, 0, 0)
@@ -61,7 +63,9 @@ class DevSet:
             fully_parsed = self._read(ReaderExamples(reader, activity.tick).scan(replica.nlp))
             dev = work.corpora.get("dev")
             annotated = dev.manifest["annotated"] if dev else ANNOTATIONS
-            self._scoring = Scoring(replica.nlp, fully_parsed, work.unscored, annotated)
+            are_complete = bool(dev and GoldCategories.of(dev.manifest).are_complete)
+            gold = GoldCategories(tuple(self._categories), are_complete)
+            self._scoring = Scoring(replica.nlp, fully_parsed, work.unscored, annotated, gold)
 
     def _read(self, examples: Iterable[Example]) -> bool:
         """Keep this rank's batches, and say whether all gold tokens have heads, or none has."""
@@ -74,6 +78,7 @@ class DevSet:
             tokens += len(example)
             all_parsed &= example.y.has_annotation("DEP", require_complete=True)
             any_parsed |= example.y.has_annotation("DEP")
+            self._categories.update(label for label, value in example.y.cats.items() if value)
             if tokens > BLOCK_TOKENS:
                 self._deal(block)
                 block = []

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
-from itertools import islice
+from itertools import chain, islice
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
 import orjson
@@ -23,21 +24,26 @@ from oarlock.accel import Target
 from oarlock.accel.shared.bag_of_words import buckets_of
 from oarlock.collective.interface import Collective
 from oarlock.corpus.docs import unannotated_doc
+from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
-from oarlock.evaluate import calibration, categories
+from oarlock.evaluate import calibration
+from oarlock.evaluate.categories import CategoryScoring, GoldCategories
 from oarlock.model.config import blamed_on, parse_config, training_settings
 from oarlock.model.device import Device
 from oarlock.predict.confidence import Confidence, DocScores
 from oarlock.predict.predictor import Predictor
 from oarlock.recipe.recipe import corpus_block
 from oarlock.registry.layout import checkpoint_name, model_name
-from oarlock.runtime.rank import Rank
+from oarlock.runtime.rank import Activity, Rank
 from oarlock.storage.fingerprint import folder_fingerprint
 from oarlock.storage.location import Location, copy_folder
 from oarlock.threads import every
 from oarlock.train.rank.assignment import Assignment
 from oarlock.train.rank.evaluator import weighted_score
 from oarlock.train.rank.setup import initialised, reader_of
+
+if TYPE_CHECKING:
+    from oarlock.train.rank.solvers import Fit
 
 BLOCK_DOCS = 2000
 MOST_NGRAMS = 2
@@ -52,6 +58,8 @@ class _Set:
     labels: numpy.ndarray
     """A row for each document: 1, 0, or NaN where a category is not annotated."""
     features: Any
+    unknown: list[list[str]]
+    """For each document, the labels that apply to it and that the model does not have."""
 
 
 def train(work: Assignment, collective: Collective, rank: Rank, device: str) -> dict[str, Any]:
@@ -90,14 +98,29 @@ def train(work: Assignment, collective: Collective, rank: Rank, device: str) -> 
     except _Stopped:
         return {}
     if collective.rank == 0:
-        # A solver says nothing as it goes, so the time that it computes stands for its progress.
-        ticking = every(1, lambda: activity.reach(int(time.process_time())))
-        with activity.doing("fitting the classifier"), ticking:
-            scores = _fit(nlp, make, sets["train"], sets["dev"], work.seed)
+        with (
+            activity.doing("fitting the classifier", unit="fits"),
+            _alive_while_computing(activity),
+        ):
+            fit = _fit(nlp, make, sets["train"], sets["dev"], work.seed, activity)
+            scores = _dev_scores(nlp, fit.dev_probabilities, sets["dev"], work.corpora.get("dev"))
         with activity.doing("saving the model"):
             _save(nlp, scores, work)
         rank.send({"kind": "saved"})
     return {}
+
+
+def _alive_while_computing(activity: Activity) -> AbstractContextManager[object]:
+    """A solver says nothing within a fit, so the time that it computes shows that it is alive."""
+    seconds = int(time.process_time())
+
+    def look() -> None:
+        nonlocal seconds
+        if int(time.process_time()) > seconds:
+            seconds = int(time.process_time())
+            activity.ticks += 1
+
+    return every(1, look)
 
 
 def _labelled(nlp: Language, work: Assignment, role: str, read: Any) -> Iterator[tuple[Doc, Any]]:
@@ -115,16 +138,17 @@ def _labelled(nlp: Language, work: Assignment, role: str, read: Any) -> Iterator
 def _read(examples: Any, nlp: Language, make: Any, rank: Rank, collective: Collective) -> _Set:
     names = nlp.pipeline[-1][1].labels  # type: ignore[attr-defined]
     stream = iter(examples)
-    labels, blocks = [], []
+    labels, blocks, unknown = [], [], []
     while block := list(islice(stream, BLOCK_DOCS)):
         if any(collective.allgather(b"stop" if rank.is_asked_to_stop() else b"")):
             raise _Stopped
         values = [[cats.get(name, numpy.nan) for name in names] for _, cats in block]
         labels.append(numpy.array(values, "float32"))
+        unknown += [[name for name in cats.keys() - names if cats[name]] for _, cats in block]
         blocks.append(make([doc for doc, _ in block], rank))
     if not labels:
         raise InputError("The training or the dev data gives no examples. Check its max_length.")
-    return _Set(numpy.concatenate(labels), blocks)
+    return _Set(numpy.concatenate(labels), blocks, unknown)
 
 
 class _Bags:
@@ -182,15 +206,16 @@ class _Embeddings:
         return sum(others, vectors)
 
 
-def _fit(nlp: Language, make: Any, train: _Set, dev: _Set, seed: int) -> dict[str, Any]:
-    """Put in the weights that do best on the dev set, and return spaCy's scores for them."""
+def _fit(nlp: Language, make: Any, train: _Set, dev: _Set, seed: int, activity: Activity) -> "Fit":
+    """Put in the weights that do best on the dev set, and return their fit."""
     from oarlock.train.rank import solvers
 
     name, pipe = nlp.pipeline[-1]
     exclusive = not pipe.model.attrs["multi_label"]  # type: ignore[attr-defined]
     solver = solvers.Solver(
-        nlp.config["oarlock"]["solver"], exclusive, train.labels, dev.labels, seed
+        nlp.config["oarlock"]["solver"], exclusive, train.labels, dev.labels, seed, activity.reach
     )
+    activity.total = solver.most_fits(len(make.sizes) if isinstance(make, _Bags) else 1)
     if isinstance(make, _Bags):
         fits: dict[int, solvers.Fit] = {}
         for size in make.sizes:
@@ -213,7 +238,17 @@ def _fit(nlp: Language, make: Any, train: _Set, dev: _Set, seed: int) -> dict[st
         make.layer.set_param(
             key, make.layer.ops.asarray(numpy.ascontiguousarray(values, "float32"))
         )
-    examples = list(_examples(nlp, fit.dev_probabilities, dev.labels))
+    return fit
+
+
+def _dev_scores(
+    nlp: Language, predicted: numpy.ndarray, dev: _Set, corpus: Corpus | None
+) -> dict[str, Any]:
+    """Note the calibration in the model's meta, and return the scores of these predictions."""
+    _, pipe = nlp.pipeline[-1]
+    examples = list(_examples(nlp, predicted, dev.labels))
+    for example, labels in zip(examples, dev.unknown, strict=True):
+        example.y.cats.update(dict.fromkeys(labels, 1.0))
     confidence = Confidence(nlp, False)
     doc_scores = [DocScores() for _ in examples]
     for example, scored in zip(examples, doc_scores, strict=True):
@@ -222,7 +257,14 @@ def _fit(nlp: Language, make: Any, train: _Set, dev: _Set, seed: int) -> dict[st
     nlp.meta["oarlock"] = {"calibration": calibration.fit(counted, confidence.kinds)}
     if getattr(pipe, "scorer", None) not in (textcat_score, textcat_multilabel_score):
         return pipe.score(examples)  # type: ignore[attr-defined]
-    return categories.scores(pipe, [categories.block_of(pipe, examples)])
+    unknown = set(chain.from_iterable(dev.unknown))
+    gold = GoldCategories.of(corpus.manifest) if corpus else GoldCategories(tuple(unknown))
+    scoring = CategoryScoring(nlp, pipe, gold)
+    # A label that the model lacks is known not to apply wherever the others are annotated.
+    for example in examples:
+        if example.y.cats:
+            example.y.cats = dict.fromkeys(unknown, 0.0) | example.y.cats
+    return scoring.scores([scoring.block_of(examples)])
 
 
 def _examples(nlp: Language, predicted: numpy.ndarray, gold: numpy.ndarray) -> Iterator[Example]:

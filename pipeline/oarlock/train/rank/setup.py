@@ -16,6 +16,8 @@ from thinc.api import Config
 from oarlock import log
 from oarlock.accel.shared.alignment import ALIGNMENT, AlignedExample
 from oarlock.collective.interface import Collective
+from oarlock.corpus.manifest import Corpus
+from oarlock.corpus.marks import phrase_hash, phrase_hashes
 from oarlock.corpus.reader import reader_of_rows
 from oarlock.corpus.views import CorpusView
 from oarlock.errors import InputError
@@ -151,23 +153,28 @@ def _own_reader(
         util.resolve_dot_names(whole, [whole["training"][f"{role}_corpus"]])[0]
         for whole in map(Config.interpolate, configs)
     ]
-    held_out = own.held_out.rows(["text"]) if role == "train" and own.held_out else ()
-    held = {"".join(row["text"].split()) for row in held_out}
+    held = _phrases_of(own.held_out.get(role, []))
+    left_out = held | _phrases_of(own.not_to_copy if role == "train" else [])
 
     def read(nlp: Language) -> Iterator[Example]:
         unmet = set(held)
         for example in chain.from_iterable(reader(nlp) for reader in readers):
-            if held and (text := "".join(example.reference.text.split())) in held:
+            if left_out and (text := phrase_hash(example.reference.text)) in left_out:
                 unmet.discard(text)
             else:
                 yield example
         if unmet:
             raise InputError(
                 f"The config's own reader changes or leaves out {len(unmet):,} of the documents "
-                "that were held out, so they cannot be kept from the training. Give --dev."
+                "that were held out, so they cannot be kept apart. Give --dev, and for a gate "
+                "--test."
             )
 
     return read
+
+
+def _phrases_of(corpora: list[Corpus]) -> set[int]:
+    return {phrase for corpus in corpora for phrase in phrase_hashes(corpus).tolist()}
 
 
 def _train_examples(

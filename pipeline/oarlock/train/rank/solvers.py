@@ -1,6 +1,7 @@
 """scikit-learn's solvers, with the strength of regularisation chosen on the dev set."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,9 +49,21 @@ class Solver:
     """An SVM or a logistic regression for given training and dev labels."""
 
     def __init__(
-        self, name: str, exclusive: bool, train: numpy.ndarray, dev: numpy.ndarray, seed: int
+        self,
+        name: str,
+        exclusive: bool,
+        train: numpy.ndarray,
+        dev: numpy.ndarray,
+        seed: int,
+        progress: Callable[[int], None],
     ) -> None:
-        """The labels have a row for each document: 1, 0, or NaN where one is not annotated."""
+        """The labels have a row for each document: 1, 0, or NaN where one is not annotated.
+
+        `progress` is told how many of `most_fits` are done, or have turned out not to be needed.
+        """
+        self._progress = progress
+        self._done = 0
+        self._fits_per_strength = 1 if exclusive else train.shape[1]
         self._name = name
         self._exclusive = exclusive
         self._seed = seed % 2**32
@@ -59,6 +72,10 @@ class Solver:
         self._learnable = (dev >= 0.5) & (train >= 0.5).any(axis=0)
         if exclusive and (train >= 0.5).any(axis=0).sum() < 2:
             raise InputError("The training data has examples of only one class. Add another's.")
+
+    def most_fits(self, feature_sets: int) -> int:
+        """Return the number of fits: every C on the first set of features, and one on others."""
+        return (len(STRENGTHS[self._name]) + feature_sets - 1) * self._fits_per_strength
 
     def on_bags(self, sets: list[Any], only: list[float]) -> Fit:
         """Return the best fit to counts of n-grams. `only` replaces the usual values of C.
@@ -104,12 +121,14 @@ class Solver:
         """
         row_weights = 1 / numpy.bincount(rows)[rows]
         fits: list[Fit] = []
-        for strength in only or STRENGTHS[self._name]:
+        strengths = only or STRENGTHS[self._name]
+        for strength in strengths:
             weights, offsets = self._solve(features, self._train[rows], row_weights, strength, bias)
             margins = dev @ weights.T + offsets
             fits.append(Fit(strength, self._score(margins), weights, offsets, margins))
             if len(fits) > 1 and fits[-1].score < fits[-2].score:
                 break
+        self._advance((len(strengths) - len(fits)) * self._fits_per_strength)
         best = max(fits, key=lambda fit: fit.score)
         temperature = self._temperature(best.dev_probabilities)
         margins = best.dev_probabilities / temperature
@@ -117,6 +136,10 @@ class Solver:
         weights = best.weights / temperature
         offsets = best.bias / temperature
         return Fit(best.strength, best.score, weights, offsets, probabilities)
+
+    def _advance(self, fits: int) -> None:
+        self._done += fits
+        self._progress(self._done)
 
     def _solve(
         self,
@@ -148,6 +171,7 @@ class Solver:
             offsets[classes] = 0
             weights[classes[-len(model.coef_) :]] = model.coef_
             offsets[classes[-len(model.coef_) :]] = model.intercept_
+            self._advance(1)
             return weights, offsets
         for label in range(labels.shape[1]):
             known = ~numpy.isnan(labels[:, label])
@@ -157,6 +181,7 @@ class Solver:
                 model = fitted(known, applies[:, label])
                 weights[label] = model.coef_[0]
                 offsets[label] = numpy.ravel(model.intercept_)[0]
+            self._advance(1)
         return weights, offsets
 
     def _score(self, margins: numpy.ndarray) -> float:
