@@ -115,6 +115,7 @@ def test_after_a_kill_of_the_flow_and_of_the_scheduler_the_result_is_the_same(
     assert outcome(tmp_path / "out") == undisturbed
 
 
+@pytest.mark.slow
 def test_an_adaptive_cluster_without_workers_is_made_to_grow(ner_config, annotated, tmp_path):
     quiet = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=0, threads_per_worker=1, **quiet) as cluster:

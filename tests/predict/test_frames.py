@@ -107,6 +107,7 @@ def test_what_cannot_be_annotated_is_refused(in_process, model, inputs, options,
         oarlock.annotate(model, inputs, **options)
 
 
+@pytest.mark.slow
 def test_a_dask_frame_is_lazy_and_each_worker_loads_the_model_once(client, model, tmp_path):
     (code := tmp_path / "code.py").write_text(LOADS.format(str(loads := tmp_path / "loads")))
     exec(code.read_text(), {})

@@ -58,6 +58,7 @@ def test_a_second_call_reuses_everything_and_adds_all_it_says_to_the_log(generat
     assert re.search("Accelerated in prediction: .*maxout", before) and "(s)" not in log
 
 
+@pytest.mark.slow
 def test_two_runs_train_at_once_in_threads_on_one_client(client, annotated, corpora, tmp_path):
     """The first is held in mid-training for as long as the whole of the second takes."""
     held = {"code": FAULTS, "overrides": fault("wait", 0, 5, tmp_path / "marker")}
@@ -129,6 +130,7 @@ def test_fine_tuning_learns_a_new_label_and_keeps_the_old_ones(in_process, corpo
     assert [name for name in before if before[name] != after[name]] == ["ner"]
 
 
+@pytest.mark.slow
 def test_for_gpus_a_transformer_is_generated_and_a_folder_keeps_its_recipe(
     in_process, encoder, tmp_path, monkeypatch, capsys
 ):

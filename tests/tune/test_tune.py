@@ -65,6 +65,7 @@ def test_folds_part_the_training_data_and_the_winner_learns_all_of_it(tune, tmp_
     assert result.best_score == pytest.approx(result.scores["ents_f"])
 
 
+@pytest.mark.slow
 def test_a_budget_stops_weak_recipes_at_fixed_steps(tune):
     overrides = {"training.max_steps": 12, "training.eval_frequency": 1}
     for _ in range(2):
