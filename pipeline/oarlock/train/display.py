@@ -61,6 +61,7 @@ class Display(ExitStack):
             shown = f"evaluator {name}" if rank else name
             if rank not in self._asides or self._asides[rank].name != shown:
                 self._asides[rank] = log.Phase(shown, status["total"], status["unit"], 0)
+            self._asides[rank].total = status["total"]
             self._asides[rank].done = status["done"] if status["unit"] else 0
         self._phase.detail = "; ".join(self._asides[rank].line() for rank in sorted(self._asides))
 
