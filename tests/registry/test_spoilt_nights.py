@@ -47,7 +47,7 @@ def leaked(night):
 def nearly_copied(night):
     edits = [lambda text: f"{text} ", str.upper, lambda text: f"{text}!", lambda text: f"{text} ok"]
     copies = [{**one, "text": night.draw.choice(edits)(one["text"])} for one in night.test]
-    return truncated(night) + copies
+    return swapped(night)[:150] + copies
 
 
 SPOILERS = [lost, renamed, swapped, truncated, changed_task, leaked, nearly_copied]
