@@ -12,7 +12,7 @@ from oarlock.corpus import near_duplicates as twins
 from oarlock.corpus.manifest import Corpus
 from oarlock.preprocess import assembly
 from oarlock.storage.location import Location
-from support import commands, documents
+from support import commands, documents, topics
 from support.browser import HOSTILE, chromium
 from support.corpora import jsonl, read, read_path
 
@@ -158,3 +158,11 @@ def test_the_commands_page_keeps_text_as_text_and_fits_a_phone(ner_config, tmp_p
             assert "<script>window.hacked" in page.inner_text("#suspects")
             shown = page.evaluate("[window.hacked, document.documentElement.scrollWidth]")
             assert (shown, heard) == ([None, width], [address])
+
+
+def test_the_few_rows_with_no_class_or_two_are_audited_too(audit, tmp_path):
+    records = topics.records("class", 300, 1)
+    records[4]["label"] = []
+    records[8]["label"] = sorted(set(topics.LABELS) - set(records[8]["label"]))[:2]
+    audit(topics.save(records, tmp_path / "data.jsonl"), tmp_path / "out", lang="xx")
+    assert {5, 9} <= set(pandas.read_csv(tmp_path / "out/suspects.csv")["line"])

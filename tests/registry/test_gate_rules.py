@@ -86,6 +86,11 @@ def test_a_new_task_does_not_make_up_for_a_worse_old_one():
     assert "-0.1000 against the current model in ents_f" in failure
 
 
+def test_an_earlier_set_that_gives_no_score_is_no_evidence():
+    check = gate.holds_on_earlier_set(RULES, evaluation({}), evaluation({}))
+    assert not check.passed and check.text.startswith("Too little evidence")
+
+
 def classifier(measure, score, macro_f):
     estimates = {"cats_score": exactly(score), "cats_macro_f": exactly(macro_f)}
     return evaluation(estimates, 500, {"cats_score": 1.0}, measure, exactly(macro_f))

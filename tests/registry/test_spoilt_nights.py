@@ -50,7 +50,14 @@ def nearly_copied(night):
     return swapped(night)[:150] + copies
 
 
-SPOILERS = [lost, renamed, swapped, truncated, changed_task, leaked, nearly_copied]
+def joined(night):
+    """The test texts are in the training data, four to a document."""
+    alike = sorted(night.test, key=lambda record: record.get("label", 0))
+    long = [topics.joined(alike[at : at + 4]) for at in range(0, 200, 4)]
+    return swapped(night)[:250] + long
+
+
+SPOILERS = [lost, renamed, swapped, truncated, changed_task, leaked, nearly_copied, joined]
 
 
 class Night:
@@ -142,6 +149,8 @@ def test_no_worse_model_is_promoted(in_process, good_folders, tmp_path, task, ha
     print(f"{current:.3f} -> {new:.3f}: {result.message}")
     assert new < current - MARGIN, "this night's model was meant to be worse"
     assert result.outcome == "Rejected" and weights(tmp_path / "out/model-current") == before
+    if spoil is joined:
+        assert "0 documents that none of the models trained on" in result.message
 
 
 @pytest.mark.parametrize("has_test", [True, False])

@@ -88,6 +88,7 @@ def test_a_job_file_finds_its_gated_run_unchanged(in_process, made):
     # The folder has moved, so its report may be written anew, to name the files where they are.
     same = before["scores"].keys() - {"speed", "intervals"}
     assert [after["scores"][key] for key in same] == [before["scores"][key] for key in same]
+    assert after["scores"]["intervals"]["ents_f"] == before["scores"]["intervals"]["ents_f"]
     assert after["gate"] == before["gate"]
     assert outcome(made / "gated") == models
     assert weights(made / "gated/model-current") == models["model-best"]

@@ -69,6 +69,19 @@ def test_it_gets_every_file_and_nothing_that_is_held_out(run, tmp_path):
     assert held and not seen & held and len(seen | held) == 60
 
 
+def test_one_that_reads_other_files_gets_no_dev_text_and_no_gate(run, tmp_path):
+    (tmp_path / "other.jsonl").write_text(records(range(80, 99)))
+    data = {"train": tmp_path / "a.jsonl", "dev": tmp_path / "dev.jsonl"}
+    elsewhere = {"corpora.train.path": str(tmp_path / "other.jsonl")}
+    run(elsewhere, **data)
+    seen = set((tmp_path / "seen").read_text().splitlines())
+    assert seen == {f"Ada sails {n} miles" for n in range(80, 90)}
+    with pytest.raises(InputError, match=r"the gate cannot tell.*paths\.train"):
+        run(elsewhere, **data, gate={}, dry_run=True)
+    named = {"corpora.train.path": str(data["train"])}
+    assert run(named, **data, gate={}, dry_run=True).data["test"]["docs"]
+
+
 @pytest.mark.parametrize("given", ["list", "glob", "url"])
 def test_an_edit_to_any_of_its_files_starts_a_new_training(run, tmp_path, given):
     last = "memory://data/b.jsonl" if given == "url" else str(tmp_path / "b.jsonl")

@@ -93,6 +93,31 @@ def custom_tagger(nlp, name, model, mean: bool):
     return (MeanTagger if mean else SumTagger)(nlp.vocab, model, name)
 
 
+class CountingTagger(Tagger):
+    """Counts its training documents in a file and in its model, and ignores `exclude`."""
+
+    docs = 0
+
+    def update(self, examples, **options):
+        self.docs += len(examples)
+        self.model.attrs["docs"] += len(examples)
+        return super().update(examples, **options)
+
+    def to_disk(self, path, exclude=()):
+        super().to_disk(path)
+        (path / "docs").write_text(str(self.docs))
+
+    def from_disk(self, path, exclude=()):
+        self.docs = int((path / "docs").read_text())
+        return super().from_disk(path)
+
+
+@Language.factory("counting_tagger")
+def counting_tagger(nlp, name, model):
+    model.attrs["docs"] = 0
+    return CountingTagger(nlp.vocab, model, name)
+
+
 @spacy.registry.tokenizers("fragile")
 def fragile(log: str = ""):
     """Splits at spaces. Dies on the word POISON, and notes each text that it is given."""

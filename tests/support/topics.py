@@ -43,6 +43,17 @@ def relabelled(given, names):
     return changed
 
 
+def joined(given):
+    """One record of all these. It has the classes of the first."""
+    whole = {**given[0], "text": " ".join(record["text"] for record in given)}
+    if "spans" in whole:
+        whole["spans"], shift = [], 0
+        for record in given:
+            whole["spans"] += [[a + shift, b + shift, label] for a, b, label in record["spans"]]
+            shift += len(record["text"]) + 1
+    return whole
+
+
 def save(given, file):
     file.write_text(jsonl(*given))
     return file

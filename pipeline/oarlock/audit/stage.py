@@ -156,6 +156,7 @@ def _cross_validate(
     planner = Planner(source, {"train": corpus, "dev": corpus}, cluster, is_audit=True)
     planner.delete_old_trials(restart=False)
     (trials,) = planner.trials([_settings(source, planner.default)], seeds=1, folds=folds)
+    parts = [planner.part_as_given(folds, number) for number in range(folds)]
     with Graph(cluster, "audit") as graph:
         trained = Runner(planner, graph).run(trials, "Training the folds")
         for trial in trials:
@@ -168,11 +169,8 @@ def _cross_validate(
             graph.call(f"model-fold{trial.fold}", best_model, node)
             for trial, node in zip(trials, trained, strict=True)
         ]
-        materials = map(planner.material_of, trials)
-        work = [
-            HeldOut(number, material.corpora["dev"], material.recipe.trains_only_bags).blocks
-            for number, material in enumerate(materials)
-        ]
+        are_bags = planner.material_of(trials[0]).recipe.trains_only_bags
+        work = [HeldOut(number, part, are_bags).blocks for number, part in enumerate(parts)]
         known_phrases = graph.put("phrases", phrases)
         tree = Tree(graph, "merge", merged)
 

@@ -226,9 +226,10 @@ def _compare(
         suspects = [
             Suspect(row, outcome, score) for outcome, score in _spans(example, scored.marks)
         ]
-        if not predictor.confidence.is_exclusive:
+        has_one_class = sum(value > 0 for value in example.y.cats.values()) == 1
+        if not (predictor.confidence.is_exclusive and has_one_class):
             suspects += (Suspect(row, outcome, score) for outcome, score in _labels(example))
-        elif any(example.y.cats.values()):
+        else:
             # A bag of words grows surer with the length of a text, whatever it says.
             temperature = (len(doc) / typical_length) ** 0.5 if held_out.is_bag else 1
             suspects += _class(row, example, temperature, confusions)

@@ -118,11 +118,11 @@ def _similar(
 
 def _joined(leaders: numpy.ndarray, ones: numpy.ndarray, others: numpy.ndarray) -> numpy.ndarray:
     """Return the first position of each document's group, once these pairs' groups are joined."""
+    if not len(ones):
+        return leaders
     from scipy.sparse import coo_matrix
     from scipy.sparse.csgraph import connected_components
 
-    if not len(ones):
-        return leaders
     edges = numpy.ones(len(ones), bool), (leaders[ones], leaders[others])
     _, components = connected_components(coo_matrix(edges, (len(leaders),) * 2), directed=False)
     _, first = numpy.unique(components, return_index=True)

@@ -16,6 +16,7 @@ from spacy.scorer import PRFScore, ROCAUCScore
 from spacy.training import Example
 
 from oarlock.evaluate.counts import GROUPS, RESAMPLES, SEPARATOR, Estimate, GroupedCounts
+from oarlock.evaluate.evaluation import MACRO_AUC, MACRO_F
 
 TABLE = "cats_f_per_type"
 Block = Sequence[numpy.ndarray]
@@ -119,11 +120,11 @@ class CategoryScoring:
             result[f"macro_{measure}"] = _mean([table[name][measure] for name in occurring])
         result["macro_auc"] = _mean([areas[name] or 0.0 for name in in_gold])
         if not self._is_exclusive:
-            result.update(score=result["macro_auc"], score_desc="macro AUC")
+            result.update(score=result["macro_auc"], score_desc=MACRO_AUC)
         elif len(self._pipe.labels) == 2 and (positive := self._pipe.cfg.get("positive_label")):
             result.update(score=table[positive]["f"], score_desc=f"F ({positive})")
         else:
-            result.update(score=result["macro_f"], score_desc="macro F")
+            result.update(score=result["macro_f"], score_desc=MACRO_F)
         result.update(f_per_type=table, auc_per_type=areas)
         return {f"cats_{name}": value for name, value in result.items()}
 

@@ -10,7 +10,7 @@ import numpy
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.marks import marks_of, phrase_hash, span_marks
-from oarlock.corpus.near_duplicates import find_near_duplicates
+from oarlock.corpus.passages import find_seen
 from oarlock.corpus.schema import SPANS_KEY
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class TrainOverlap:
                     shown.done += 1
         copies = test.copies_in(train)
         ordered = numpy.array(sorted(mentions), "uint64")
-        return cls(ordered, find_near_duplicates(test, train).positions, copies)
+        return cls(ordered, find_seen(test, train), copies)
 
     def recalled(self, examples: Iterable["Example"]) -> Counter[tuple[bool, bool]]:
         """Count gold mentions by whether they were seen in training, and whether found."""

@@ -104,13 +104,18 @@ def overlaps(corpora: Mapping[str, Corpus]) -> list[str]:
         if role != "train" and (count := corpus.copies_in(corpora["train"])):
             warnings.append(
                 f"{count:,} of {corpus.docs:,} {role} documents are also in the training data, "
-                "which flatters the scores."
+                "which flatters the scores. Take them out of it, as `oarlock run` does."
             )
     return warnings
 
 
 def check_gate(gate: spec.Gate, recipe: Recipe, corpora: Mapping[str, Corpus]) -> None:
-    """Refuse a misspelt score or label, which would otherwise show only after the training."""
+    """Refuse a gate that could not judge this recipe, which would show only after the training."""
+    if recipe.own.reads_elsewhere:
+        raise InputError(
+            "The config's own reader does not read --train, so the gate cannot tell which test "
+            "texts are new to the model. Have the reader's settings refer to ${paths.train}."
+        )
     weights = recipe.nlp.config["training"]["score_weights"]
     scores = [name for name in weights if "_per_" not in name]
     for name in filter(None, [gate.score, *gate.floors]):

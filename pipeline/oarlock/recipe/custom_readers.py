@@ -16,3 +16,7 @@ class CustomReaders:
     """For each role, documents that its reader yields too, and that have been given another."""
     not_to_copy: list[Corpus] = field(default_factory=list)
     """The training reader's examples are left out if they have one of these texts."""
+    has_copies: bool = False
+    """Whether the training files are known to have such texts, which then shape the training."""
+    reads_elsewhere: bool = False
+    """Whether nothing shows that the training reader reads the run's training files."""

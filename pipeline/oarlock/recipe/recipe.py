@@ -1,6 +1,7 @@
 """The user's config, checked and tied to its data before any rank starts."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from oarlock.model.code import Code
 from oarlock.model.config import blamed_on, build, load_config, training_settings, weigh_span_keys
 from oarlock.model.loading import TokenizerSpec
 from oarlock.recipe.custom_readers import CustomReaders
+from oarlock.storage.location import Location
 
 ROLES = ("train", "dev")
 NEEDS = {
@@ -72,7 +74,7 @@ def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from leaves(value, f"{prefix}{key}.")
 
 
-def has_custom_components(config: Config) -> bool:
+def has_custom_components(config: Mapping[str, Any]) -> bool:
     """Say whether a config names a factory or a layer that is not known to be spaCy's own."""
     for name, value in leaves(config["components"]):
         if name.endswith(".factory") and value not in _FACTORIES:
@@ -227,7 +229,7 @@ def with_files(recipe: Recipe, data: spec.Data) -> Recipe:
     """Tie a run's files to the config's custom readers, and refuse what could not reach them."""
     config = recipe.config
     inputs = data.inputs()
-    files = {}
+    files, unread = {}, set()
     streams = config.interpolate()["training"]["max_epochs"] < 0
     read_by_user = set(ROLES) - set(recipe.roles_read_by_oarlock)
     for role in sorted(read_by_user & set(inputs)):
@@ -237,13 +239,28 @@ def with_files(recipe: Recipe, data: spec.Data) -> Recipe:
                 raise InputError(f"{own}, so {spec.flag_of(option)} has no effect. Leave it out.")
         if role == "train" and streams and "dev" not in inputs:
             raise InputError(f"{own} as a stream, so none can be held out. Give --dev.")
-        if corpus_block(with_path(config, role, "other"), role) == corpus_block(config, role):
+        block = corpus_block(config, role)
+        if corpus_block(with_path(config, role, "other"), role) == block:
+            if _places_in(block) >= set(map(Location.of, inputs[role])):
+                continue
+            unread.add(role)
             log.warning(f"{own}, and not from --{role}: it does not refer to ${{paths.{role}}}.")
         elif len(inputs[role]) > 1:
             if role == "train" and streams:
                 raise InputError(f"{own} as a stream, which may never end. Give it one path.")
             files[role] = inputs[role]
-    return replace(recipe, own=CustomReaders(files))
+    return replace(recipe, own=CustomReaders(files, reads_elsewhere="train" in unread))
+
+
+def _places_in(block: dict[str, Any]) -> set[Location]:
+    """Return the files and folders that a reader's settings may name."""
+    places = set()
+    for _, value in leaves(block):
+        for one in value if isinstance(value, list) else [value]:
+            if isinstance(one, str) and one:
+                with suppress(InputError):
+                    places.add(Location.of(one))
+    return places
 
 
 def needs_only_lengths(batcher: Mapping[str, Any]) -> bool:

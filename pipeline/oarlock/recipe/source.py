@@ -19,7 +19,7 @@ from oarlock.recipe.choices import RecipeOptions, choose
 from oarlock.recipe.generate import FineTuning, fine_tuning
 from oarlock.recipe.recipe import ROLES, Recipe, leaves, load_recipe, with_files
 from oarlock.recipe.vectors import language_of_vectors, loadable
-from oarlock.registry.layout import GATE_SET, FolderLayout
+from oarlock.registry.layout import FolderLayout
 from oarlock.storage.location import Location
 
 
@@ -130,14 +130,15 @@ class RecipeSource:
         """Keep the other sets' texts from the user's own readers, which read the whole files."""
         split = "train" if self.data.dev is None else "dev"
         held = [corpora["dev"]] if self.data.dev is None else []
-        if "test" in corpora and corpora["test"].root == self.layout.corpus(GATE_SET):
+        if "test" in corpora and self.layout.is_held_out_for_gate(corpora["test"].root):
             held.append(corpora["test"])
         own = recipe.own
         if held and split not in recipe.roles_read_by_oarlock:
             own = replace(own, held_out={split: held})
-        has_copies = "without_copies" in corpora["train"].manifest
-        if has_copies and "train" not in recipe.roles_read_by_oarlock:
-            own = replace(own, not_to_copy=[corpora[role] for role in corpora if role != "train"])
+        if "train" not in recipe.roles_read_by_oarlock:
+            others = [corpora[role] for role in corpora if role != "train"]
+            has_copies = "without_copies" in corpora["train"].manifest
+            own = replace(own, not_to_copy=others, has_copies=has_copies)
         return replace(recipe, own=own)
 
     @property

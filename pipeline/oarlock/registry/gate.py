@@ -113,6 +113,8 @@ def holds_on_earlier_set(gate: spec.Gate, new: Evaluation, current: Evaluation) 
     """
     gains = _gains(gate, *on_equal_terms(new, current))
     where = f"the {log.plural(new.docs, 'document')} on which it was promoted"
+    if not gains:
+        return Check(False, f"Too little evidence: {where} give no score. Give a test set.")
     measure, gain = min(gains, key=lambda one: one[1].value)
     facts = f"{gain.value:+.4f} in {measure} against the current model on {where}"
     if gain.value > -gate.margin:
@@ -157,7 +159,7 @@ def _gains(gate: spec.Gate, new: Evaluation, rival: Evaluation) -> list[tuple[st
     for weights in filter(None, (_weights(gate, model, new) for model in (new, rival))):
         own, theirs = (weighted(model.estimates, weights) or NOTHING for model in (new, rival))
         gains.append((measure_of(weights, new.scores), own - theirs))
-    return gains or [("any score", NOTHING)]
+    return gains
 
 
 def _lost(gate: spec.Gate, new: Evaluation, current: Evaluation) -> list[Check]:

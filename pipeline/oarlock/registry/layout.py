@@ -18,6 +18,8 @@ TRAINED_ON = "trained-on.npy"
 """The hashes of a model's training texts, beside the model."""
 SIGNATURES = "trained-on-minhash-1.npy"
 """What shows the near duplicates of a promoted model's training texts. The number is its format."""
+SEEN = "seen-1.npy"
+"""The hashes of the gate's texts that a promoted model's training data had. The 1 is its format."""
 GATE_SET = "gate"
 """The documents that are held out for the gate, among the corpora and beside a promoted model."""
 GIVEN_TEXTS = "given-texts-1"
@@ -93,6 +95,10 @@ class FolderLayout:
     def corpus(self, name: str) -> Location:
         """Return the place of a corpus: a role's, `all` before a split, or one made from those."""
         return self.root / "corpus" / name
+
+    def is_held_out_for_gate(self, corpus: Location) -> bool:
+        """Say whether a test set was split off for the gate, and not given."""
+        return corpus == self.corpus(GATE_SET)
 
     def training(self, name: str) -> Location:
         """Return the folder that holds a training's config, checkpoints and models."""

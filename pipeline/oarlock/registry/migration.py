@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from oarlock.errors import InputError
 from oarlock.evaluate.evaluation import headlines
-from oarlock.registry.layout import CONFIG, GATE_SET, METRICS, FolderLayout
+from oarlock.registry.layout import CONFIG, METRICS, FolderLayout
 from oarlock.registry.state import (
     Assessment,
     FolderState,
@@ -105,7 +105,7 @@ def earlier_split(
     if training is None or training.keeps_sets_apart:
         return None
     has_passed = training.state.best and state.was("promoted", training.best["digest"])
-    if "test" in now and now["test"].root == layout.corpus(GATE_SET) and not has_passed:
+    if "test" in now and layout.is_held_out_for_gate(now["test"].root) and not has_passed:
         return None  # The gate would score it on the dev set that has chosen it.
     whole, parts = read["train"], {}
     if "dev" not in read:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.near_duplicates import find_near_duplicates
+from oarlock.corpus.passages import find_repeated, find_seen
 from oarlock.errors import InputError
 from oarlock.evaluate.evaluation import Evaluation
 from oarlock.preprocess.splits import find_copies
@@ -20,7 +20,7 @@ from oarlock.registry.gate import (
     summary,
 )
 from oarlock.registry.history import history
-from oarlock.registry.layout import CODE, GATE_SET, FolderLayout
+from oarlock.registry.layout import CODE, FolderLayout
 from oarlock.registry.migration import require_state
 from oarlock.registry.state import PromotedModel, Promotions
 from oarlock.registry.texts import gate_set_of, seen_by, store_for_the_gate
@@ -93,9 +93,10 @@ def _judged(
 
 def _seen_by_new(test: Corpus, corpora: Mapping[str, Corpus]) -> set[int]:
     """Return the positions of the documents that have nearly taught, or chosen, the new model."""
-    near = find_near_duplicates(test, corpora["train"]).positions
+    near = find_seen(test, corpora["train"])
     copies = find_copies(test, [corpora[role] for role in ("train", "dev")])
-    return {*near.tolist(), *copies.tolist()}
+    in_dev = find_repeated(test, corpora["dev"])
+    return {*near.tolist(), *copies.tolist(), *in_dev.tolist()}
 
 
 def _on_earlier_set(
@@ -107,7 +108,7 @@ def _on_earlier_set(
 ) -> list[Check]:
     """Compare the models on the set that was held out for the current one, if that has changed."""
     place, test = layout.promotion(current.name), corpora["test"]
-    earlier = gate_set_of(place) if test.root == layout.corpus(GATE_SET) else None
+    earlier = gate_set_of(place) if layout.is_held_out_for_gate(test.root) else None
     if earlier is None or earlier.fingerprint == test.fingerprint:
         return []
     skipped = frozenset(seen_by(place, earlier) | _seen_by_new(earlier, corpora))
@@ -127,8 +128,7 @@ def _promoted(
     place = layout.promotion(model.name)
     with log.phase("Promoting the model", sum(layout.best.files().values()), "bytes") as shown:
         copy_folder(layout.best, layout.promoted_model(model.name), shown.reach, durable=True)
-    is_held_out = test.root == layout.corpus(GATE_SET)
-    store_for_the_gate(place, corpora["train"], test if is_held_out else None)
+    store_for_the_gate(place, corpora["train"], test, layout.is_held_out_for_gate(test.root))
     if (code := folder.place_of(folder.training) / CODE).exists():
         (place / CODE).write(code.read())
     reference = model if is_reference else before.reference

@@ -9,11 +9,13 @@ import numpy
 from oarlock.corpus.manifest import MANIFEST_FILE, Corpus, is_corpus
 from oarlock.corpus.marks import phrase_hashes
 from oarlock.corpus.near_duplicates import find_in_signatures, save_signatures
+from oarlock.corpus.passages import find_repeated
 from oarlock.errors import InputError
 from oarlock.registry.layout import (
     GATE_SET,
     GIVEN_TEXTS,
     PROMOTED,
+    SEEN,
     SIGNATURES,
     TRAINED_ON,
     TRAININGS,
@@ -30,19 +32,22 @@ def store_trained_on(place: Location, train: Corpus) -> None:
             numpy.save(stream, train.text_hashes())
 
 
-def store_for_the_gate(place: Location, train: Corpus, gate_set: Corpus | None) -> None:
+def store_for_the_gate(place: Location, train: Corpus, test: Corpus, is_held_out: bool) -> None:
     """Keep what later gates need beside a promoted model.
 
-    That is what shows near duplicates of its training texts, and any set that was held out for it.
+    That is what shows near duplicates of its training texts, which test texts stand in them, and
+    the test set itself if it was held out.
     """
     store_trained_on(place, train)
     with (place / SIGNATURES).writing() as stream:
         save_signatures(train, stream)
-    if gate_set:
-        for part in gate_set.parts:
+    with (place / SEEN).writing() as stream:
+        numpy.save(stream, test.text_hashes()[find_repeated(test, train)])
+    if is_held_out:
+        for part in test.parts:
             with part.open() as source, (place / GATE_SET / part.name).writing() as target:
                 shutil.copyfileobj(source, target)
-        manifest = {"format_version": CORPUS.version, **gate_set.manifest}
+        manifest = {"format_version": CORPUS.version, **test.manifest}
         (place / GATE_SET / MANIFEST_FILE).write_json(manifest)
 
 
@@ -62,6 +67,9 @@ def seen_by(place: Location, test: Corpus) -> set[int]:
     with _needed(place / TRAINED_ON) as file:
         hashes = _load(file)
     seen = set(numpy.flatnonzero(numpy.isin(test.text_hashes(), hashes)).tolist())
+    if (place / SEEN).exists():
+        with _needed(place / SEEN) as file:
+            seen.update(numpy.flatnonzero(numpy.isin(test.text_hashes(), _load(file))).tolist())
     if (place / SIGNATURES).exists():
         with _needed(place / SIGNATURES) as file, file.open() as stream:
             seen.update(find_in_signatures(test, stream, len(hashes)).positions.tolist())

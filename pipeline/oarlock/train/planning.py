@@ -97,7 +97,8 @@ def _identity(
         identity[f"the {role} files"] = _stamp(files, is_read=True, is_path=True)
     for held_out in recipe.own.held_out.values():
         identity["the held-out documents"] = " ".join(corpus.fingerprint for corpus in held_out)
-    if texts := recipe.own.not_to_copy:
+    if recipe.own.has_copies:
+        texts = recipe.own.not_to_copy
         identity["the texts to leave out"] = " ".join(corpus.fingerprint for corpus in texts)
     identity["training.max_epochs = -1"] = whole["training"]["max_epochs"] < 0
     return {**identity, **options.changes()}

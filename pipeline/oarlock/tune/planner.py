@@ -59,6 +59,7 @@ class Planner:
         self.source = source
         self._options = replace(source.options, keep=1, restart=False, max_time=None)
         self._corpora = dict(corpora)
+        self._given = corpora["train"]
         self._cluster = cluster
         self._tried = tried
         self._gate = gate
@@ -111,6 +112,14 @@ class Planner:
         if self._splitter:
             return self._splitter.part(fold, output, name)
         return derive(self._corpora["train"], Part(fold), output, self._cluster, name)
+
+    def part_as_given(self, count: int, number: int) -> Corpus:
+        """Return an audit's fold with all its documents, also those that no trial trains on."""
+        if self._given.fingerprint == self._corpora["train"].fingerprint:
+            return self.part(count, (number,))
+        output = self._parent / f"corpus-{fingerprint(count, number, 'as given')[:8]}"
+        fold = Part(Fold(count, (number,)))
+        return derive(self._given, fold, output, self._cluster, "Splitting the data")
 
     def material_of(self, trial: Trial) -> Material:
         """Return the recipe and the corpora of a trial that has a folder."""

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy
+import srsly
 
 from oarlock.errors import InputError, OarlockError
 from oarlock.model.device import beside, host_copy
@@ -40,6 +41,8 @@ def capture(replica: Replica) -> dict[str, numpy.ndarray]:
         arrays[f"unseen/{name}"] = numpy.array(sorted(unseen_classes(parser)), "int64")
     for number, scaler in enumerate(scalers_of(replica.tensors)):
         arrays[f"scaler/{number}"] = numpy.array(internals.scaler_state(scaler))
+    for name, state in replica.custom_states.items():
+        arrays[f"custom-1/{name}"] = numpy.frombuffer(srsly.msgpack_dumps(state.read()), "uint8")
     return arrays
 
 
@@ -47,6 +50,7 @@ def restore(replica: Replica, file: Location, to_train: bool = True) -> None:
     """Load a checkpoint. Unless it is `to_train`, load only what prediction depends on."""
     try:
         with file.open() as stream, numpy.load(stream, allow_pickle=False) as saved:
+            _restore_custom_states(replica, saved)
             _restore_model(replica, saved, _MOMENTS if to_train else ("averages",))
             if to_train:
                 _restore_counts(replica, saved)
@@ -56,6 +60,17 @@ def restore(replica: Replica, file: Location, to_train: bool = True) -> None:
         raise InputError(
             f"{file} is damaged, or was made for another model ({error!r}). Use --restart."
         ) from None
+
+
+def _restore_custom_states(replica: Replica, saved: Any) -> None:
+    # The optimizer and other ranks may share these arrays, so they have to stay the live ones.
+    live = [(tensor, tensor.weights) for tensor in replica.tensors.values()]
+    for name, state in replica.custom_states.items():
+        if f"custom-1/{name}" in saved:
+            state.write(srsly.msgpack_loads(saved[f"custom-1/{name}"].tobytes()))
+    for tensor, weights in live:
+        if tensor.weights is not weights:
+            tensor.keep_in(weights)
 
 
 def _restore_model(replica: Replica, saved: Any, moments: tuple[str, ...]) -> None:

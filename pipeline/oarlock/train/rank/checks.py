@@ -5,10 +5,12 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
 import orjson
+from thinc.api import set_dropout_rate
 
 from oarlock.collective.interface import Collective
 from oarlock.errors import NotAdditive, OarlockError
@@ -109,7 +111,8 @@ def check_additive(replica: Replica, is_in_bf16: bool) -> None:
     examples = replica.sample
     halves = [examples[: len(examples) // 2], examples[len(examples) // 2 :]]
     with shaken(replica.tensors):
-        whole = _host_gradients(replica, [examples])
+        with _keeping_no_state(replica):
+            whole = _host_gradients(replica, [examples])
         again = _host_gradients(replica, [examples])
         split = _host_gradients(replica, halves)
     scalers = scalers_of(replica.tensors)
@@ -128,6 +131,29 @@ def check_additive(replica: Replica, is_in_bf16: bool) -> None:
                 "a mean loss or batch normalisation. Several ranks would change the recipe. "
                 "Sum its loss over the examples, or use --ranks 1."
             )
+
+
+@contextmanager
+def _keeping_no_state(replica: Replica) -> Iterator[None]:
+    """Raise if the block's update changes what a custom component keeps outside its weights."""
+    for pipe in replica.pipes.values():
+        set_dropout_rate(pipe.model, 0.0)  # The update does that too.
+    states = replica.custom_states
+    before = {name: state.read() for name, state in states.items()}
+    # What differs each time that it is saved, such as a date, says nothing.
+    unsteady = {name: _differing(before[name], state.read()) for name, state in states.items()}
+    yield
+    for name, state in states.items():
+        if _differing(before[name], state.read()) - unsteady[name]:
+            raise NotAdditive(
+                f"An update changes what {name} keeps outside its weights, such as counts or the "
+                "running means of batch normalisation. Each of several ranks would see only its "
+                "share. Use --ranks 1."
+            )
+
+
+def _differing(one: dict[str, bytes], other: dict[str, bytes]) -> set[str]:
+    return {key for key in one | other if one.get(key) != other.get(key)}
 
 
 def _host_gradients(replica: Replica, parts: list[Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from oarlock.recipe.recipe import has_custom_components
 from oarlock.runtime.rank import Activity
 from oarlock.train.rank import probes
 from oarlock.train.rank.assignment import Assignment
+from oarlock.train.rank.custom_state import custom_states
 from oarlock.train.rank.data import (
     LeftOut,
     MicroBatch,
@@ -65,6 +66,7 @@ class Replica:
         )
         self.pipes = trained_pipes(nlp, frozen)
         self.tensors = named_tensors(self.pipes)
+        self.custom_states = custom_states(nlp, frozen)
 
         is_custom = has_custom_components(nlp.config)
         scan = partial(examples.scan, nlp) if isinstance(examples, TableExamples) else None
