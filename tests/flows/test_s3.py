@@ -7,6 +7,7 @@ import signal
 import sqlite3
 from contextlib import ExitStack
 
+import fsspec
 import pytest
 import spacy
 
@@ -31,6 +32,14 @@ def store(tmp_path):
         started = Store(tmp_path / "store", stack)
         started.start()
         yield started
+
+
+def test_a_lease_that_exists_is_ours_only_if_an_earlier_try_has_written_it(store, monkeypatch):
+    settings = {"key": KEY, "secret": SECRET, "endpoint_url": store.env["AWS_ENDPOINT_URL"]}
+    monkeypatch.setitem(fsspec.config.conf, "s3", settings)
+    lease = Location("s3://bucket/lease")
+    assert [lease.create(data) for data in (b"ours", b"ours", b"theirs")] == [True, True, False]
+    assert lease.read() == b"ours"
 
 
 def test_a_job_runs_on_s3_alone_and_survives_a_restart_of_the_server(

@@ -197,10 +197,18 @@ class Location:
         self.write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
 
     def create(self, data: bytes) -> bool:
-        """Write a file unless it exists, and say whether this call made it."""
+        """Write a file unless it exists, and say whether it has this data, which must be unique.
+
+        An upload that has timed out may have arrived after all. Its retry then finds the file.
+        """
         try:
             self._upload(io.BytesIO(data), "xb")
-        except FileExistsError:
+        except OSError as error:
+            # s3fs knows the refusal of a conditional write only in the form that AWS gives it.
+            if not (isinstance(error, FileExistsError) or self.exists()):
+                raise
+            with suppress(FileNotFoundError):
+                return self.read() == data
             return False
         return True
 
