@@ -1,12 +1,14 @@
 import socket
+import threading
 
 import fsspec
 import pytest
 from s3fs.utils import FileExpired
 
-from oarlock import InputError
+from oarlock import InputError, log
 from oarlock.storage import outages
 from oarlock.storage.location import Location
+from oarlock.storage.logfile import logging_to
 from oarlock.storage.outages import retry_during_outage
 
 
@@ -28,12 +30,30 @@ def test_a_file_that_is_replaced_while_it_is_read_is_no_outage():
         retry_during_outage("s3://bucket/a", read)
 
 
-def test_an_upload_to_a_frozen_server_ends_as_an_outage(monkeypatch):
+@pytest.fixture
+def frozen(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as frozen:
         settings = {"key": "key", "secret": "secret", "config_kwargs": {"read_timeout": 0.2}}
         settings["endpoint_url"] = f"http://127.0.0.1:{frozen.getsockname()[1]}"
         monkeypatch.setitem(fsspec.config.conf, "s3", settings)
         monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0)
         monkeypatch.setattr(outages, "_given_up", [])
-        with pytest.raises(outages.StorageOutage, match="has not answered"):
-            Location("s3://bucket/file").write(b"data")
+        yield
+
+
+def test_an_upload_to_a_frozen_server_ends_as_an_outage(frozen):
+    with pytest.raises(outages.StorageOutage, match="has not answered"):
+        Location("s3://bucket/file").write(b"data")
+
+
+def test_the_last_upload_of_the_log_does_not_wait_for_a_frozen_server(frozen, monkeypatch, capsys):
+    monkeypatch.setattr(Location, "exists", lambda _: False)  # It has frozen after that question.
+
+    def run():
+        with logging_to(Location("s3://bucket/oarlock.log")):
+            log.info("A line.")
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(60)
+    assert not thread.is_alive() and "lacks lines" in capsys.readouterr().err

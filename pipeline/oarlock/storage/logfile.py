@@ -66,5 +66,7 @@ class _LogFile(logging.Handler):
                 return
             with suppress(Exception):
                 system, path = self._file.resolve()
-                system.pipe_file(path, b"".join(self._lines))
+                # Unlike this, s3fs's `pipe_file` has no deadline.
+                with system.open(path, "wb") as stream:
+                    stream.write(b"".join(self._lines))
                 self.is_whole = True
