@@ -40,6 +40,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_collection_finish():
     """Garbage collections need not search the libraries that have been loaded."""
     gc.freeze()
+    gc.unfreeze = lambda: None  # Oarlock calls it for each model that it loads in this process.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,7 +7,7 @@ import pytest
 
 from oarlock import log
 from oarlock.storage.fingerprint import fingerprint
-from support.commands import free_port
+from support.commands import free_port, wait_until
 from support.jobs import prefect_server
 
 
@@ -40,9 +40,10 @@ def send(home, url):
 def test_a_report_is_sent_once_and_one_for_another_server_is_named(tmp_path):
     with prefect_server(tmp_path / "server") as server:
         own, other = (leave_report(tmp_path, one) for one in (fingerprint(server.api), "embedded"))
-        for _ in range(2):
-            said = send(tmp_path, server.api)
-            assert str(other) in said and str(own) not in said
+        # A server that has just started may find its SQLite locked, and the report then stays.
+        wait_until(lambda: str(own) not in send(tmp_path, server.api))
+        said = send(tmp_path, server.api)
+        assert str(other) in said and str(own) not in said
         (run,) = server.find("flow_runs")
         assert (run["name"], run["state_type"]) == ("last night", "FAILED")
         assert server.log(run) == "20 Best dev score"

@@ -138,7 +138,7 @@ def test_the_wheel_needs_no_oarlock_and_gives_the_score_on_its_card(night, ner_c
     scoring = ["benchmark", "accuracy", made.name, "test.spacy", "-o", "m.json"]
     run(python, "-m", "spacy", *scoring, env=clean, cwd=tmp_path)
     score = json.loads((tmp_path / "m.json").read_text())["ents_f"]
-    assert f"| ents_f | {100 * score:.2f} |" in card
+    assert rf"| ents\_f | {100 * score:.2f} |" in card
 
 
 STORED = {

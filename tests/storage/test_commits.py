@@ -6,7 +6,8 @@ import pytest
 
 from oarlock.errors import ClusterError, InputError
 from oarlock.storage import commits, owned
-from oarlock.storage.location import Location
+from oarlock.storage.fingerprint import folder_fingerprint, stamp
+from oarlock.storage.location import Location, unique_name
 from support.commands import run
 
 FORMAT = commits.Format("thing", 1)
@@ -104,3 +105,13 @@ def test_a_listing_that_is_empty_for_a_while_is_worth_a_retry(tmp_path, monkeypa
             writer.commit({"step": 1})
         writer.commit({"step": 2})
     assert commits.latest(root, commits.RUN) == {"step": 2}
+
+
+def test_a_draft_that_a_kill_has_left_in_a_model_is_no_change_of_it(tmp_path):
+    model = Location.of(tmp_path)
+    (model / "meta.json").write(b"{}")
+    before = folder_fingerprint(model)
+    (model / f".{unique_name()}.draft").write(b"half")
+    assert folder_fingerprint(model) == before
+    stamp(model, {"oarlock": {}})
+    assert (folder_fingerprint(model), model.names()) == (before, ["meta.json"])

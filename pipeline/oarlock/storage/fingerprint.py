@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from oarlock.storage.location import Location
+from oarlock.storage.location import DRAFT, Location
 
 META = "meta.json"
 
@@ -51,6 +51,8 @@ def stamp(model: Location, meta: dict[str, Any]) -> None:
     own = {name: value for name, value in meta["oarlock"].items() if name != "seal"}
     own["seal"] = [before, fingerprint({**meta, "oarlock": own})]
     (model / META).write(json.dumps({**meta, "oarlock": own}, indent=2).encode())
+    for name in filter(DRAFT.fullmatch, model.names()):
+        (model / name).remove()
 
 
 def _digest_before_stamp(model: Location) -> str | None:

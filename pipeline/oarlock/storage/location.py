@@ -4,6 +4,7 @@ import glob
 import io
 import os
 import posixpath
+import re
 import shutil
 import tempfile
 import uuid
@@ -26,6 +27,8 @@ _OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://")
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "updated", "created")
 SLOWEST_UPLOAD = 100_000
 """Bytes a second. A server that takes an upload more slowly counts as not answering."""
+DRAFT = re.compile(r"\.[0-9a-f]{16}\.draft")
+"""The name under which a local file is written, before it is renamed."""
 KEYSTONES = ("config.cfg", "meta.json")
 """spaCy loads no model without these. They are copied last and deleted first."""
 
@@ -128,12 +131,16 @@ class Location:
         return sorted(posixpath.basename(entry.rstrip("/")) for entry in entries if entry != path)
 
     def files(self) -> dict[str, int]:
-        """Return the size of each file at any depth in a folder, by relative name and sorted."""
+        """Return the size of each file at any depth in a folder, by relative name and sorted.
+
+        A draft that a kill has left behind does not count.
+        """
         path, entries = self.ask(lambda system, path: (path, system.find(path, detail=True)))
         return {
             posixpath.relpath(name, path): entries[name]["size"]
             for name in sorted(entries, key=lambda name: name.split("/"))
             if entries[name]["type"] != "directory" and not name.endswith("/")
+            if not DRAFT.fullmatch(posixpath.basename(name))
         }
 
     @contextmanager
