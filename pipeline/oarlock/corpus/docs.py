@@ -11,7 +11,7 @@ from spacy.vocab import Vocab
 from oarlock.corpus.schema import Row, joined
 from oarlock.patches.imports import remember_msgpack_hooks
 
-_STRING_ATTRIBUTES = {
+STRING_ATTRIBUTES = {
     "tags": "TAG",
     "pos": "POS",
     "lemmas": "LEMMA",
@@ -31,7 +31,7 @@ def to_doc(vocab: Vocab, row: Row) -> Doc:
     doc = Doc(vocab, words=row["words"], spaces=row.get("spaces"))
     add = vocab.strings.add
     columns: dict[str, numpy.ndarray] = {}
-    for column, attribute in _STRING_ATTRIBUTES.items():
+    for column, attribute in STRING_ATTRIBUTES.items():
         if (values := row.get(column)) is not None:
             columns[attribute] = _keys([add(value) if value else 0 for value in values])
     if (morphs := row.get("morphs")) is not None:
@@ -83,7 +83,7 @@ def _signed(values: Sequence[int]) -> numpy.ndarray:
 def to_row(doc: Doc) -> Row:
     """Return a Doc as a row, without the columns that it has no annotation for."""
     names = ["ORTH", "SPACY", "ENT_IOB", "ENT_TYPE", "MORPH", "HEAD", "SENT_START"]
-    names += _STRING_ATTRIBUTES.values()
+    names += STRING_ATTRIBUTES.values()
     array = doc.to_array(names)  # type: ignore[arg-type]
     keys = dict(zip(names, array.T.tolist(), strict=True))
     signed = dict(zip(names, array.T.astype("int64"), strict=True))
@@ -95,7 +95,7 @@ def to_row(doc: Doc) -> Row:
     else:
         row["spaces"] = list(map(bool, keys["SPACY"]))
         row["text"] = joined(words, row["spaces"])
-    for column, attribute in {**_STRING_ATTRIBUTES, "morphs": "MORPH"}.items():
+    for column, attribute in {**STRING_ATTRIBUTES, "morphs": "MORPH"}.items():
         if attribute == "NORM":  # Early spaCy 3 saved norms without their strings.
             row[column] = [
                 (strings[key] if key in strings else word.lower()) or None

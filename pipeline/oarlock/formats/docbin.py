@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 ENTRY = Entry.ROW
 OPTIONS = ()
 MAGIC = b"\x78\x9c"
+BLOCK_DOCS = 500
 
 
 @lru_cache(maxsize=1)
@@ -36,6 +37,15 @@ def _load(source: Source) -> tuple["DocBin", "Vocab"]:
     return docs, vocab
 
 
+def _some(whole: "DocBin", start: int, stop: int) -> "DocBin":
+    # `copy` is avoided, because spaCy has made it serialise all documents.
+    part = object.__new__(type(whole))
+    vars(part).update(vars(whole))
+    for name in ("tokens", "spaces", "cats", "span_groups", "user_data", "flags"):
+        setattr(part, name, getattr(whole, name)[start:stop])
+    return part
+
+
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
     """Return the layout as it is, since a `.spacy` file leaves nothing to decide."""
     return layout
@@ -44,16 +54,15 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
 def scan(view: View) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield each document in the view as a row. A document's number stands in for its line."""
     from oarlock.corpus.docs import to_row
+    from oarlock.formats.docbin_arrays import plain_rows
 
     try:
         whole, vocab = _load(view.source)
         wanted = view.rows(len(whole))
-        # `copy` is avoided, because spaCy has made it serialise all documents.
-        part = type(whole)()
-        vars(part).update(vars(whole))
-        for name in ("tokens", "spaces", "cats", "span_groups", "user_data", "flags"):
-            setattr(part, name, getattr(whole, name)[wanted.start : wanted.stop])
-        yield from enumerate(map(to_row, part.get_docs(vocab)), wanted.start + 1)
+        for start in range(wanted.start, wanted.stop, BLOCK_DOCS):
+            block = _some(whole, start, min(start + BLOCK_DOCS, wanted.stop))
+            for number, row in enumerate(plain_rows(block, vocab.strings), start):
+                yield number + 1, row or to_row(*_some(whole, number, number + 1).get_docs(vocab))
     except InputError:
         raise
     except Exception as error:
