@@ -20,6 +20,14 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 SPACY = [sys.executable, "-m", "spacy"]
 OARLOCK = [sys.executable, "-m", "oarlock_flows"]
+PROGRAMS = {"": OARLOCK}
+"""The versions of Oarlock that a row runs, each under what it adds to the name of a side."""
+
+
+def of_checkout(folder: Path) -> list[str]:
+    """The `oarlock` command of another checkout, with this environment's libraries."""
+    roots = ":".join(str(folder.resolve() / root) for root in ("pipeline", "flows"))
+    return ["env", f"PYTHONPATH={roots}", *OARLOCK]
 
 
 @dataclass

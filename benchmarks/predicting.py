@@ -7,7 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from measuring import OARLOCK, SPACY, Measurement, Row, measure, prepared
+from measuring import OARLOCK, PROGRAMS, SPACY, Measurement, Row, measure, prepared
 from tasks import TASKS
 
 COPIES = {"bc5cdr": 3, "danish": 10}
@@ -63,9 +63,9 @@ def pipe(texts: Path, processes: int, folder: Path) -> Measurement:
     return run
 
 
-def annotate(texts: Path, workers: int, folder: Path) -> Measurement:
-    options = "-o", folder / "out", "--workers", workers, "--json"
-    run = measure(*OARLOCK, "annotate", MODEL, texts, *options, memory=True)
+def annotate(program: list, texts: Path, folder: Path) -> Measurement:
+    options = "-o", folder / "out", "--workers", 2, "--json"
+    run = measure(*program, "annotate", MODEL, texts, *options, memory=True)
     run.remark = f"{json.loads(run.output.splitlines()[-1])['tokens']:,} tokens"
     return run
 
@@ -86,10 +86,9 @@ def evaluate_rows(name: str, data: Path, work: Path) -> Iterator[Row]:
     config = TASKS[name].prepare(data, work) / "config.cfg"
     ready = prepared(work / f"million-{name}", partial(prepare_million, name, data, config))
     model, docs = ready / "model-last", ready / "million.spacy"
-    commands = {
-        "spacy benchmark accuracy": [*SPACY, "benchmark", "accuracy", model, docs],
-        "2 workers": [*OARLOCK, "evaluate", model, docs, "--workers", 2],
-    }
+    commands = {"spacy benchmark accuracy": [*SPACY, "benchmark", "accuracy", model, docs]}
+    for version, program in PROGRAMS.items():
+        commands[f"2 workers{version}"] = [*program, "evaluate", model, docs, "--workers", 2]
     sides = {name: partial(evaluate, command) for name, command in commands.items()}
     yield Row(f"Evaluate NER on a million words of {name}", sides)
 
@@ -99,13 +98,10 @@ def annotate_rows(data: Path, work: Path) -> Iterator[Row]:
         print(f"\nAnnotating is left out, because {MODEL} is not installed.")
         return
     texts = data / "sotu"
-    yield Row(
-        f"Annotate sotu with {MODEL}",
-        {
-            "nlp.pipe, 2 processes": partial(pipe, texts, 2),
-            "2 workers": partial(annotate, texts, 2),
-        },
-    )
+    sides = {"nlp.pipe, 2 processes": partial(pipe, texts, 2)}
+    for version, program in PROGRAMS.items():
+        sides[f"2 workers{version}"] = partial(annotate, program, texts)
+    yield Row(f"Annotate sotu with {MODEL}", sides)
 
 
 def frame_rows(data: Path, work: Path) -> Iterator[Row]:

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from measuring import OARLOCK, SPACY, machine, measure
+from measuring import OARLOCK, SPACY, machine, measure, of_checkout
 from tasks import TASKS, Task
 
 SCORES = ("cats_score", "ents_f", "tag_acc", "dep_las", "sents_f")
@@ -82,8 +82,7 @@ def compare(task: Task, options: argparse.Namespace, work: Path) -> None:
         overrides += ["--training.max_steps", options.steps]
     sides = {"Oarlock": OARLOCK}
     if options.release:
-        roots = ":".join(str(options.release / root) for root in ("pipeline", "flows"))
-        sides["The release"] = ["env", f"PYTHONPATH={roots}", *OARLOCK]
+        sides["The release"] = of_checkout(options.release)
     corpora = work / "Oarlock" / "corpus"
     test = corpora / ("test" if task.files[2] else "dev")
 

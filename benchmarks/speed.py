@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -16,7 +17,7 @@ import predicting
 import preprocessing
 import scaling
 import training
-from measuring import Measurement, Row, machine, matrix_rate
+from measuring import PROGRAMS, Measurement, Row, machine, matrix_rate, of_checkout
 
 ROWS = {
     **{name: partial(training.rows, name) for name in training.STEPS},
@@ -68,7 +69,11 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--work", help="a folder that keeps the prepared inputs for the next time")
+    parser.add_argument("--release", type=Path, help="a checkout of a release, to run in turn too")
+    parser.add_argument("--sides", default="", help="run only the sides whose names have this text")
     options = parser.parse_args()
+    if options.release:
+        PROGRAMS[", the release"] = of_checkout(options.release)
     print(machine())
     with nullcontext(options.work) if options.work else tempfile.TemporaryDirectory() as folder:
         work = Path(folder).resolve()
@@ -77,7 +82,8 @@ def main() -> None:
         os.environ["PREFECT_HOME"] = str(work / "prefect")
         for name in options.only:
             for row in ROWS[name](options.data.resolve(), work):
-                compare(row, options.rounds, work)
+                sides = {side: run for side, run in row.sides.items() if options.sides in side}
+                compare(replace(row, sides=sides), options.rounds, work)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
 
-from measuring import OARLOCK, SPACY, Measurement, Row, measure
+from measuring import PROGRAMS, SPACY, Measurement, Row, measure
 from tasks import TASKS, Task
 
 STEPS = {"bc5cdr": 2000, "danish": 2000, "accuracy": 400, "afrikaans": 1000, "banking77": 1000}
@@ -29,11 +29,9 @@ def side(name: str, ready: Path, program: list[str], *own: object) -> Callable:
 
 def rows(name: str, data: Path, work: Path) -> Iterator[Row]:
     ready = TASKS[name].prepare(data, work)
-    sides = {
-        "spacy train": side(name, ready, SPACY),
-        "1 worker": side(name, ready, OARLOCK, "--workers", 1),
-        "2 workers": side(name, ready, OARLOCK, "--workers", 2),
-    }
-    if name == "accuracy":  # It needs en_core_web_md.
-        del sides["1 worker"]
+    sides = {"spacy train": side(name, ready, SPACY)}
+    for version, program in PROGRAMS.items():
+        if name != "accuracy":  # That needs en_core_web_md.
+            sides[f"1 worker{version}"] = side(name, ready, program, "--workers", 1)
+        sides[f"2 workers{version}"] = side(name, ready, program, "--workers", 2)
     yield Row(f"Train {TASKS[name].pipeline} on {name}, {STEPS[name]:,} steps", sides)
