@@ -10,6 +10,7 @@ from spacy.lookups import Lookups
 
 import oarlock
 from oarlock.accel import Target, accelerate, transformer
+from oarlock.accel.arrays.pipeline import ARRAYS
 from oarlock.accel.cpu.accelerators import ACCELERATORS
 from oarlock.accel.shared.rules import ATTRIBUTE_RULER, LEMMATIZER
 from oarlock.collective.connections import Connections
@@ -27,7 +28,7 @@ from support.training import state, weights
 
 RULES = [ATTRIBUTE_RULER, LEMMATIZER]
 TRANSFORMERS = [transformer.TRANSFORMER, transformer.SAVING]
-IN_TRAINING = [one for one in ACCELERATORS if one not in RULES + TRANSFORMERS]
+IN_TRAINING = [one for one in ACCELERATORS if one not in [*RULES, *TRANSFORMERS, ARRAYS]]
 TEXTS = [doc.text for doc in documents.make(30, seed=5)]
 
 
@@ -39,7 +40,9 @@ def annotations(predictor):
 
 @pytest.fixture(scope="module")
 def steps(corpora):
-    config = configs.tiny(["tagger", "ner", "textcat"], corpora, {"training.optimizer.eps": 1e-3})
+    config = configs.tiny(
+        ["tagger", "parser", "ner", "textcat"], corpora, {"training.optimizer.eps": 1e-3}
+    )
     config = config.to_str()
     train = Corpus.open(Location.of(corpora["paths.train"]))
 
@@ -49,7 +52,8 @@ def steps(corpora):
             Cpu().activate()
             alone = SharedCollective(Connections.alone())
             replica = set_up(Assignment(config, train.root, {"train": train}), alone, Activity())
-        without_hidden_dropout(replica.parsers["ner"])
+        for parser in replica.parsers.values():
+            without_hidden_dropout(parser)
         for step, (_, batch) in enumerate(islice(replica.batches, 6)):
             replica.backprop(batch, step, 0.0, lambda: None)
             replica.gradients.allreduce(set())

@@ -7,7 +7,7 @@ from support.commands import run
 SCRIPT = """
 import numba
 from oarlock.accel.shared import masks
-(kernel,) = [one for one in vars(masks).values() if getattr(one, "signatures", None)]
+kernel = masks.fill_mask.compiled
 print(kernel.stats.cache_path, sum(kernel.stats.cache_hits.values()), repr(numba.config.CACHE_DIR))
 """
 
@@ -16,5 +16,7 @@ print(kernel.stats.cache_path, sum(kernel.stats.cache_hits.values()), repr(numba
 def test_kernels_are_kept_in_the_users_cache_folder_for_the_next_process(tmp_path):
     env = {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path), "NUMBA_CACHE_DIR": ""}
     for hits in "01":
-        folder, *rest = run(sys.executable, "-c", SCRIPT, env=env).stdout.split()
+        ended = run(sys.executable, "-c", SCRIPT, env=env)
+        assert ("Compiling the faster code" in ended.stderr) == (hits == "0")
+        folder, *rest = ended.stdout.split()
         assert folder.startswith(str(tmp_path)) and rest == [hits, "''"]

@@ -27,10 +27,10 @@ def test_draining_sums_its_columns_in_order(seed):
 def test_equal_rows_get_one_number(rows):
     draw = numpy.random.default_rng(rows)
     table = draw.choice(numpy.array([0, 1, 1_000_003, 2**64 - 1], "uint64"), (rows, 3))
-    firsts, numbers = numpy.empty((2, rows), "int32")
-    count = embedding.number_rows(table, firsts, numbers)
-    assert count == len(numpy.unique(table, axis=0))
-    numpy.testing.assert_array_equal(table[firsts[numbers]], table)
+    words = embedding.Words(*table.shape)
+    numbers = numpy.concatenate([words.numbers_of(some) for some in (table[:9], table[9:])])
+    assert words.count == len(numpy.unique(table, axis=0))
+    numpy.testing.assert_array_equal(words.features[numbers], table)
 
 
 @pytest.mark.slow
@@ -40,6 +40,6 @@ def test_kernels_work_where_no_folder_takes_their_cache(tmp_path):
         "NUMBA_CACHE_DIR": str(tmp_path / "file/cache"),
         "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
     }
-    script = "from oarlock.accel.shared.masks import fill_mask as k; print(k.stats.cache_path)"
+    script = "from oarlock.accel.shared.masks import *; print(fill_mask.compiled.stats.cache_path)"
     said = subprocess.check_output([sys.executable, "-c", script], env={**os.environ, **nowhere})
     assert said.strip() == b"None"

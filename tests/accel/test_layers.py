@@ -5,37 +5,111 @@ import pytest
 import spacy
 from spacy.ml.models import MaxoutWindowEncoder, MultiHashEmbed, build_Tok2Vec_model
 from spacy.tokens import Doc
+from spacy.vectors import Vectors
 from thinc.api import NumpyOps, fix_random_seed, set_dropout_rate
 
 from oarlock.accel import Target, accelerate
-from oarlock.accel.cpu import dropout, embedding, maxout, windows
+from oarlock.accel.cpu import dropout, embedding, encoder, maxout, tables, windows
 from oarlock.accel.cpu.accelerators import ACCELERATORS
 from oarlock.accel.shared.masks import draw_mask
-from oarlock.accel.shared.nodes import is_normed_maxout, is_word_embedding
+from oarlock.accel.shared.nodes import is_normed_maxout, on_arrays
 from oarlock.patches import internals
 from support import documents
 
 
-def tok2vec(width, pieces, window, fast):
+def tok2vec(width, pieces, window, fast, depth=2, vocab=None, noise=0.1, remembered=None):
     fix_random_seed(0)
-    embed = MultiHashEmbed(width, ["NORM", "SHAPE"], [50, 7], include_static_vectors=False)
-    model = build_Tok2Vec_model(embed, MaxoutWindowEncoder(width, window, pieces, depth=2))
-    model.initialize([Doc(spacy.vocab.Vocab(), ["a"])])
+    nlp = spacy.blank("en", vocab=vocab or True)
+    embed = MultiHashEmbed(width, ["NORM", "SHAPE"], [50, 7], bool(nlp.vocab.vectors_length))
+    model = build_Tok2Vec_model(embed, MaxoutWindowEncoder(width, window, pieces, depth))
+    model.initialize([Doc(nlp.vocab, ["a"])])
     for node in model.walk():
         for name in node.param_names:
-            node.get_param(name)[...] += numpy.random.normal(0, 0.1, node.get_param(name).shape)
+            node.get_param(name)[...] += numpy.random.normal(0, noise, node.get_param(name).shape)
     if fast:
-        nlp = spacy.blank("en")
         nlp.add_pipe("tok2vec").model = model
-        accelerate(Target(nlp), ACCELERATORS)
+        accelerate(Target(nlp, remembered=remembered), ACCELERATORS)
     return model
 
 
-@pytest.mark.parametrize("rate", [0.0, 0.3])
+def some_docs(seed, vectors=None):
+    vocab = spacy.blank("en").vocab
+    rows = numpy.random.default_rng(0).normal(size=(4, 20)).astype("float32")
+    if vectors == "floret":
+        vocab.vectors = Vectors(data=rows, mode="floret", minn=2, maxn=3, strings=vocab.strings)
+    elif vectors:
+        for word, row in zip(documents.VERBS, rows, strict=True):
+            vocab.set_vector(word, row)
+    short = [Doc(vocab, ["Ada", "sails", "to"][:length]) for length in range(4)]
+    return [*documents.make(30, seed, vocab), *short]
+
+
+def results(model, docs):
+    vectors, backprop = model.begin_update(docs)
+    draw = numpy.random.default_rng(1)
+    backprop([draw.normal(size=one.shape).astype("float32") for one in vectors])
+    gradients = [node.get_grad(name) for node in model.walk() for name in node.param_names]
+    return [*vectors, *model.predict(docs), *gradients]
+
+
+def assert_alike(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.shape == theirs.shape
+        assert numpy.linalg.norm(ours - theirs) <= 1e-5 * numpy.linalg.norm(theirs)
+
+
 @pytest.mark.parametrize(
-    ("width", "pieces", "window"), [(96, 3, 1), (40, 3, 1), (13, 2, 2), (33, 5, 1)]
+    ("width", "depth", "vectors", "noise"),
+    [(96, 4, None, 0), (96, 4, None, 0.1), (16, 1, "default", 0.1), (64, 8, "floret", 0.1)],
 )
-def test_tok2vec_gives_thincs_vectors_and_gradients(width, pieces, window, rate, monkeypatch):
+def test_the_usual_tok2vec_gives_thincs_vectors_and_gradients(width, depth, vectors, noise):
+    docs = some_docs(width, vectors)
+    plain, fast = (tok2vec(width, 3, 1, one, depth, docs[0].vocab, noise) for one in (False, True))
+    assert all(map(on_arrays, fast.layers))
+    assert_alike(results(fast, docs), results(plain, docs))
+
+
+def test_with_dropout_its_gradient_is_that_of_its_own_masks():
+    docs = some_docs(0, "default")
+    model = tok2vec(32, 3, 1, True, 3, docs[0].vocab)
+    set_dropout_rate(model, 0.3)
+    draw = numpy.random.default_rng(0)
+    slopes = [draw.normal(size=(len(doc), 32)).astype("float32") for doc in docs]
+
+    def forward():
+        numpy.random.seed(0)
+        vectors, backprop = model.begin_update(docs)
+        return numpy.concatenate(vectors).astype("float64"), backprop
+
+    dropped, backprop = forward()
+    assert abs(dropped - numpy.concatenate(model.predict(docs))).mean() > 0.5
+    backprop(slopes)
+    for node in model.walk():
+        for name in node.param_names:
+            weights, gradient = node.get_param(name), node.get_grad(name)
+            step, before = 1e-3 * gradient / numpy.linalg.norm(gradient), weights.copy()
+            sides = []
+            for sign in (1, -1):
+                weights[...] = before + sign * step
+                sides.append((forward()[0] * numpy.concatenate(slopes)).sum())
+            weights[...] = before
+            assert (sides[0] - sides[1]) / 2 == pytest.approx((step * gradient).sum(), rel=0.03)
+
+
+@pytest.mark.parametrize("vectors", [None, "default"])
+def test_a_document_gets_the_same_bytes_in_any_batch_whatever_is_remembered(vectors, monkeypatch):
+    monkeypatch.setattr(embedding, "REMEMBERED", 30)
+    docs = list(filter(len, some_docs(1, vectors)))
+    together = tok2vec(32, 3, 1, True, 4, docs[0].vocab).predict(docs)
+    model = tok2vec(32, 3, 1, True, 4, docs[0].vocab, remembered={})
+    assert [model.predict([doc])[0].tobytes() for doc in docs] == [v.tobytes() for v in together]
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+@pytest.mark.parametrize(("width", "pieces", "window"), [(40, 3, 1), (13, 2, 2), (33, 5, 1)])
+def test_a_tok2vec_of_another_shape_gives_thincs_vectors_and_gradients(
+    width, pieces, window, rate, monkeypatch
+):
     def same_mask(shape, rate):
         kept = numpy.random.default_rng(shape).random(shape) >= (rate or 0)
         return (kept / (1 - (rate or 0))).astype("float32")
@@ -54,20 +128,10 @@ def test_tok2vec_gives_thincs_vectors_and_gradients(width, pieces, window, rate,
         set_dropout_rate(model, rate)
         for node in model.walk():
             node.ops = Ops()
-        vectors, backprop = model.begin_update(docs)
-        draw = numpy.random.default_rng(1)
-        backprop([draw.normal(size=one.shape).astype("float32") for one in vectors])
-        gradients = [node.get_grad(name) for node in model.walk() for name in node.param_names]
-        found.append([*vectors, *model.predict(docs), *gradients])
+        found.append(results(model, docs))
     used = {internals.forward_of(node) for node in model.walk()}
-    assert {
-        maxout.forward,
-        embedding.look_up,
-        embedding.embed_each_type_once,
-    } <= used and windows.forward in used
-    for expected, ours in zip(*found, strict=True):
-        assert ours.shape == expected.shape
-        assert numpy.linalg.norm(ours - expected) <= 1e-5 * numpy.linalg.norm(expected)
+    assert {maxout.forward, tables.look_up, windows.forward} <= used
+    assert_alike(found[1], found[0])
 
 
 def test_the_model_saves_as_spacys_and_a_weight_that_is_not_finite_shows():
@@ -83,7 +147,8 @@ def test_a_layer_that_the_user_has_changed_is_left_alone():
     for node in model.walk():
         if node.name == "maxout":
             internals.wrap_forward(node, lambda forward: lambda *given: forward(*given))
-    assert not any(is_normed_maxout(node) or is_word_embedding(node) for node in model.walk())
+    for fits in (is_normed_maxout, embedding.fits, encoder.fits):
+        assert not any(map(fits, model.walk()))
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.1, 0.5, 1.0])

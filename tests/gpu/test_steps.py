@@ -26,7 +26,7 @@ ON_DEVICE = {
     "maxout with layer norm",
     "dropout",
     "Adam",
-    "parser and NER updates",
+    "parser and NER predictions",
 }
 SMALL_BUCKETS = {"oarlock.train.rank.buckets.BUCKET_FLOATS": 1500}
 
@@ -67,7 +67,9 @@ def test_pieces_are_merged_and_the_update_is_spacys(ranks, data, pipeline):
     for parser in {"ner", "parser"} & set(pipeline):
         config["components"][parser]["update_with_oracle_cut_size"] = 0
     histories = take_steps(ranks, config, data / "whole")
-    assert set(histories[0][0]["accelerated"]) >= (ON_DEVICE if len(pipeline) > 1 else set())
+    used = set(histories[0][0]["accelerated"])
+    if len(pipeline) > 1:
+        assert used >= ON_DEVICE and used & {"the NER's oracle", "the parser's oracle"}
     assert max(len(step["updates"]) for step in histories[0][1:]) == 1
     assert_right(histories, config)
 

@@ -4,7 +4,7 @@ import sys
 SCRIPT = """
 import sys
 import pyarrow as pa
-from oarlock.preprocess.pieces import keep_pandas_unloaded
+from oarlock.patches.imports import keep_pandas_unloaded
 
 keep_pandas_unloaded()
 table = pa.table({"n": [1]})

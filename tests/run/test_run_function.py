@@ -55,7 +55,7 @@ def test_a_second_call_reuses_everything_and_adds_all_it_says_to_the_log(generat
     log, said = (options["output"] / "oarlock.log").read_text(), capsys.readouterr().err
     assert log.startswith(before) and "Nothing has changed" in said
     assert all(line in log[len(before) :] for line in said.splitlines())
-    assert re.search("Accelerated in prediction: .*maxout", before) and "(s)" not in log
+    assert re.search("Accelerated in prediction: .*Winograd", before) and "(s)" not in log
 
 
 @pytest.mark.slow
@@ -80,7 +80,7 @@ def test_two_runs_train_at_once_in_threads_on_one_client(client, annotated, corp
         log = (tmp_path / own / "oarlock.log").read_text()
         assert f"Wrote {tmp_path}/{own}/report.html" in log and f"{tmp_path}/{other}/" not in log
         assert log.count("Training on 1 worker") == 1 and "Going on from" not in log
-        assert re.search("Accelerated in training: .*maxout.*NER updates", log)
+        assert re.search("Accelerated in training: .*Winograd.*oracle", log)
 
 
 @pytest.mark.slow

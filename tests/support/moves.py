@@ -17,7 +17,11 @@ NUMBER = "number in the corpus"
 """The key in `Doc.user_data` that tells a document from another with the same text."""
 
 
-def watch(parser, seen):
+def tokens_of(docs):
+    return [(doc.user_data[NUMBER], at) for doc in docs for at in range(len(doc))]
+
+
+def watch(parser, seen, tokens_of=tokens_of):
     """Call `seen` with the name and the scores of each state that an update scores.
 
     A state is named by the tokens that it reads, which are all that its scores depend on.
@@ -27,28 +31,35 @@ def watch(parser, seen):
 
     def watched(model, docs, is_train):
         steps, finish = forward(model, docs, is_train)
-        tokens = [(doc.user_data[NUMBER], at) for doc in docs for at in range(len(doc))]
-        score = steps.begin_update
+        tokens = tokens_of(docs)
+        score, keep = steps.begin_update, getattr(steps, "keep", None)
+
+        def see(all_ids, scores):
+            for ids, row in zip(all_ids, scores, strict=True):
+                seen((parser.name, *(tokens[at] if at >= 0 else None for at in ids)), row)
+
+        def keep_a_kernels_steps(*taken):
+            see(taken[0], taken[4])
+            keep(*taken)
 
         def begin_update(states):
             scores, backprop = score(states)
-            for ids, row in zip(ParserStepModel.get_token_ids(reader, states), scores, strict=True):
-                seen((parser.name, *(tokens[at] if at >= 0 else None for at in ids)), row)
+            see(ParserStepModel.get_token_ids(reader, states), scores)
             return scores, backprop
 
-        steps.begin_update = begin_update
+        steps.begin_update, steps.keep = begin_update, keep_a_kernels_steps
         return steps, finish
 
     parser.model._func = watched
 
 
-def record(parser, recorded):
-    """Keep the scores of each state in the dictionary `recorded`."""
+def record(parser, recorded, running):
+    """Keep each state's scores in the dictionary `recorded`. `running` has the batch's stubs."""
 
     def keep(state, scores):
         recorded[state] = host_copy(scores)
 
-    watch(parser, keep)
+    watch(parser, keep, lambda _: [(one.index, at) for one in running for at in range(len(one))])
 
 
 def follow(parser, recorded):

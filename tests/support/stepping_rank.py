@@ -33,32 +33,25 @@ def sabotage(reducer, how, ranks):
         reducer.drain = lambda add_up: (next(iter(reducer.rows.values())).copy(), real(add_up))[0]
 
 
-def limit_memory(updater, most_tokens):
-    """Memory runs out only after the gradients have been added. Returns each update's tokens."""
-    real, sizes = updater.update, []
+def watch_updates(replica, most_tokens):
+    """Memory runs out only after the gradients have been added.
 
-    def update(examples, *rest):
-        losses = real(examples, *rest)
-        sizes.append(sum(map(len, examples)))
+    Returns a list of each update's tokens, and one of the running update's stubs.
+    """
+    real, sizes, running = replica.update, [], []
+
+    def update(part, *rest):
+        running[:] = part.items
+        losses = real(part, *rest)
+        sizes.append(part.tokens)
         if sizes[-1] > most_tokens:
             from cupy.cuda.memory import OutOfMemoryError
 
             raise OutOfMemoryError
         return losses
 
-    updater.update = update
-    return sizes
-
-
-def number_documents(examples):
-    build = examples.example
-
-    def numbered(nlp, item):
-        example = build(nlp, item)
-        example.x.user_data[moves.NUMBER] = item.index
-        return example
-
-    examples.example = numbered
+    replica.update = update
+    return sizes, running
 
 
 def nothing(*_):
@@ -100,13 +93,12 @@ def main(parent):
 
 def take_steps(replica, steps, group, how):
     scores = {}
-    number_documents(replica.examples)
+    sizes, running = watch_updates(replica, how.get("memory", 10**9))
     for parser in replica.parsers.values():
         without_hidden_dropout(parser)
-        moves.record(parser, scores)
+        moves.record(parser, scores, running)
     reducer, tensors = replica.gradients._reducer, replica.tensors.items()
     sabotage(reducer, how.get("sabotage"), group.size)
-    sizes = limit_memory(replica.updater, how.get("memory", 10**9))
     bags = [name for name, tensor in tensors if tensor in replica.detached]
     weights = {name: whole(tensor, tensor.weights) for name, tensor in tensors}
     history = [{"weights": weights, "bags": bags, "accelerated": replica.predictor.accelerated}]

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from spacy.tokens import Doc
     from spacy.training import Example
 
+    from oarlock.accel.arrays.pipeline import ArrayRecognizer, ArrayUpdater
+
 MOVE_PROBABILITIES = "oarlock.move_probabilities"
 """The key in `Doc.user_data` where the NER's runner leaves each token's move probability."""
 
@@ -35,6 +37,10 @@ class TrainingParts:
     """The model does not hold these tensors until their `write_back` is called."""
     updates: dict[str, Callable] = field(default_factory=dict)
     """Each is called in place of the `update` of the component of its name."""
+    learners: dict[str, Any] = field(default_factory=dict)
+    """These components can learn from gold that is an array."""
+    array_updater: "ArrayUpdater | None" = None
+    """If it is set, the whole pipeline can learn without Examples."""
     stepper: Any = None
     """If it is set, it takes the optimizer's steps in place of the optimizer."""
     merges_sub_batches: bool = False
@@ -53,9 +59,21 @@ class Target:
     """Each annotates documents in place of the component of its name."""
     example: "type[Example] | None" = None
     """The class to use in place of spaCy's `Example`."""
+    array_recognizer: "ArrayRecognizer | None" = None
+    """If it is set, the whole pipeline can predict without Docs."""
     scratch: list[Any] = field(default_factory=list)
     """These keys of `Doc.user_data` mean nothing once a document has been predicted."""
     is_in_bf16: bool = False
+    remembered: dict[int, Any] | None = None
+    """What layers have made of their weights. It is None whenever those may change."""
+
+    def from_weights(self, layer: Any, make: Callable[[], Any]) -> Any:
+        """Return what `make` derives from a layer's weights, and keep it while they are fixed."""
+        if self.remembered is None:
+            return make()
+        if id(layer) not in self.remembered:
+            self.remembered[id(layer)] = make()
+        return self.remembered[id(layer)]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A committed corpus: what it holds, counting that, and reading its rows."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -163,6 +163,17 @@ def row_range(
         if first < last:
             yield file.read_row_group(index, columns, use_threads=False).slice(first, last - first)
         offset += size
+
+
+def in_blocks(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+    """Yield the tables' rows in tables of this size. Only the last may be smaller."""
+    rest: list[pa.Table] = []
+    for table in tables:
+        table = pa.concat_tables([*rest, table])
+        whole = len(table) - len(table) % size
+        yield from (table.slice(start, size) for start in range(0, whole, size))
+        rest = [table.slice(whole)] if whole < len(table) else []
+    yield from rest
 
 
 def to_rows(table: pa.Table | pa.RecordBatch) -> list[Row]:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from itertools import accumulate, cycle, groupby, islice
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.schema import DOC_COLUMNS, TOKEN_COLUMNS, Row, joined
+from oarlock.corpus.manifest import Corpus, in_blocks, to_rows
+from oarlock.corpus.schema import DOC_COLUMNS, SCHEMA, TOKEN_COLUMNS, Row, joined, to_batch
 
 SOURCE_COLUMNS = ["source_text", "source_starts"]
 _UNSPACED = "\u0e00-\u0e7f\u3001-\u30ff\u3400-\u9fff\uff01-\uff60"
@@ -89,6 +90,13 @@ def in_real_text(row: Row) -> Row:
     if (ents := row.get("ents")) and len(groups) < len(ents):
         real["ents"] = _merged_tags(ents, groups)
     return real
+
+
+def in_real_texts(table: pa.Table) -> pa.Table:
+    """Return a table with `in_real_text` of each row."""
+    if table["source_text"].null_count == len(table):
+        return table
+    return pa.Table.from_batches([to_batch(list(map(in_real_text, to_rows(table))), table.schema)])
 
 
 def _merged_tags(ents: list[str | None], groups: list[list[int]]) -> list[str | None]:
@@ -176,3 +184,12 @@ class CorpusView:
         columns = [*DOC_COLUMNS, *SOURCE_COLUMNS] if self.real_text else DOC_COLUMNS
         rows = self.corpus.rows(columns)
         return join_in_groups(map(in_real_text, rows), range(1, self.sentences + 1))
+
+    def tables(self, size: int) -> Iterator[pa.Table]:
+        """Yield the same documents in tables of this size."""
+        if self.sentences == 1 and not self.real_text:
+            yield from in_blocks(self.corpus.tables(), size)
+            return
+        rows, schema = self.rows(), pa.schema(map(SCHEMA.field, DOC_COLUMNS))
+        while block := list(islice(rows, size)):
+            yield pa.Table.from_batches([to_batch(block, schema)])

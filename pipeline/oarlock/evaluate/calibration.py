@@ -1,5 +1,6 @@
 """How often predictions of each score are right: counting that, fitting it, and showing it."""
 
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -28,17 +29,23 @@ def count(
     examples: Iterable["Example"], marks: Iterable[list[Mark]], ignored: Collection[str] = ()
 ) -> Histograms:
     """Count the wrong and right predictions of each score. `ignored` lists entity labels."""
-    histograms: Histograms = {}
+    golds = Counter[str]()
+    scores, are_right = defaultdict[str, list[float]](list), defaultdict[str, list[bool]](list)
     for example, doc_marks in zip(examples, marks, strict=True):
         for kind, gold, predicted in _compared(example, doc_marks, ignored):
-            if kind not in histograms:
-                histograms[kind] = numpy.zeros((STEPS + 2, 2), "int64")
-            histograms[kind][-1, 0] += len(gold)
-            for mark in predicted:
-                step = min(max(round((mark.score or 0) * STEPS), 0), STEPS)
-                column = 1 if mark[1:4] in gold else 0
-                histograms[kind][step, column] += 1
-    return histograms
+            golds[kind] += len(gold)
+            scores[kind] += (mark.score or 0 for mark in predicted)
+            are_right[kind] += (mark[1:4] in gold for mark in predicted)
+    return {kind: histogram_of(scores[kind], are_right[kind], golds[kind]) for kind in golds}
+
+
+def histogram_of(scores: Any, are_right: Any, gold: int) -> numpy.ndarray:
+    """Return the histogram of some predictions, for which there are so many gold annotations."""
+    histogram = numpy.zeros((STEPS + 2, 2), "int64")
+    histogram[-1, 0] = gold
+    steps = numpy.rint(numpy.multiply(scores, STEPS)).clip(0, STEPS).astype(int)
+    numpy.add.at(histogram, (steps, numpy.array(are_right, int)), 1)
+    return histogram
 
 
 def _compared(

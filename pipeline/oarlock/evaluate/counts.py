@@ -126,6 +126,8 @@ class GroupedCounts:
         self.docs = numpy.zeros(GROUPS, "int64")
         self._measures: dict[str, str] = {}
         self._counts: dict[str, dict[int, list[int]]] = {}
+        self._tables: dict[str, numpy.ndarray] = {}
+        """Counts that have come as arrays. Each has a row for every group."""
 
     def count(self, name: str, measure: str, group: int, counts: Any) -> None:
         """Add true positives, false positives and false negatives to a score in one group."""
@@ -133,6 +135,14 @@ class GroupedCounts:
             self._measures[name] = measure
             held = self._counts.setdefault(name, {}).setdefault(group, [0, 0, 0])
             held[:] = held[0] + counts[0], held[1] + counts[1], held[2] + counts[2]
+
+    def count_all(self, name: str, measure: str, groups: Any, counts: numpy.ndarray) -> None:
+        """Add a row of counts to each of these groups."""
+        if counts.any():
+            self._measures[name] = measure
+            if name not in self._tables:
+                self._tables[name] = numpy.zeros((GROUPS, 3), "int64")
+            numpy.add.at(self._tables[name], groups, counts)
 
     def count_tree(self, group: int, tree: CountTree) -> None:
         """Add a scorer's counts to one group. Of a table of labels, only each F is counted."""
@@ -149,6 +159,9 @@ class GroupedCounts:
         for name, groups in other._counts.items():
             for group, counts in groups.items():
                 self.count(name, other._measures[name], group, counts)
+        for name, table in other._tables.items():
+            self._measures[name] = other._measures[name]
+            self._tables[name] = self._tables.get(name, 0) + table
 
     def draws(self) -> numpy.ndarray:
         """Return how often each resample holds each group."""
@@ -164,9 +177,12 @@ class GroupedCounts:
         """Return each score that has any counts, with its value in each resample."""
         by_group = self.draws().T.copy()
         estimates = {}
-        for name in sorted(self._counts):
-            groups = sorted(self._counts[name])
-            counts = numpy.array([self._counts[name][group] for group in groups])
+        for name in sorted(self._measures):
+            table = numpy.zeros((GROUPS, 3), "int64") + self._tables.get(name, 0)
+            if listed := self._counts.get(name):
+                table[list(listed)] += list(listed.values())
+            groups = numpy.flatnonzero(table.any(axis=1))
+            counts = table[groups]
             measure = self._measures[name]
             total = counts.sum(axis=0)
             tp, fp, fn = total.tolist()

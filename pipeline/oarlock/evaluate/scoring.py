@@ -66,7 +66,7 @@ class Scoring:
         self._groundless = tuple(
             prefix for prefix, kinds in _GROUNDS.items() if not set(kinds) & set(annotated)
         )
-        self._unscored = set(unscored)
+        self.unscored = set(unscored)
         self._scorers: dict[str, Callable[[Sequence[Example]], Any]] = {}
         kinds = {}
         for name, part in [(TOKENIZER, nlp.tokenizer), *nlp.pipeline]:
@@ -91,6 +91,10 @@ class Scoring:
         """Whether the scores of categories are made here, and not by a custom scorer."""
         self.opaque = [self._scorers[name] for name in self._central if name not in self._countable]
         """The scorers of which nothing is known but their result."""
+        self.entity_scorer = None
+        """The name of the NER, if only it and the tokenizer are scored, both by spaCy's scorers."""
+        if list(kinds.values()) == ["tokenizer", "ner_score"]:
+            self.entity_scorer = list(kinds)[1]
         # The entity linker predicts again while it scores.
         self._needs_tensor = any(isinstance(pipe, EntityLinker) for _, pipe in nlp.pipeline)
 
@@ -107,14 +111,14 @@ class Scoring:
         `positions` sort the examples into the corpus's order. `each` is called with an example's
         index and its counts, once for each scorer that counts.
         """
-        if self._unscored:
+        if self.unscored:
             for example in examples:
-                kept = [ent for ent in example.x.ents if ent.label_ not in self._unscored]
+                kept = [ent for ent in example.x.ents if ent.label_ not in self.unscored]
                 example.x.set_ents(kept)
         tally = Tally(words=sum(len(example.x) for example in examples), seconds=seconds)
         if doc_scores:
             marks = (scored.marks for scored in doc_scores)
-            tally.confidence = calibration.count(examples, marks, self._unscored)
+            tally.confidence = calibration.count(examples, marks, self.unscored)
         for name in self._countable:
             score = self._scorers[name]
             is_sum = name not in self._central

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy
 
-from oarlock.corpus.manifest import Corpus
+from oarlock.corpus.manifest import Corpus, in_blocks, to_rows
 from oarlock.corpus.schema import DOC_COLUMNS, Row
-from oarlock.corpus.views import SOURCE_COLUMNS, in_real_text, join_in_groups
+from oarlock.corpus.views import SOURCE_COLUMNS, in_real_text, in_real_texts, join_in_groups
 from oarlock.errors import OarlockError
 from oarlock.evaluate import calibration
 from oarlock.evaluate.counts import GROUPS, SEPARATOR, Estimate, GroupedCounts, Tally
@@ -20,6 +20,7 @@ from oarlock.evaluate.mistakes import Mistake, Mistakes, Outcome, highlighted, o
 from oarlock.evaluate.novelty import TrainOverlap
 from oarlock.model.device import Device
 from oarlock.model.loading import ModelSpec
+from oarlock.patches.imports import keep_pandas_unloaded
 from oarlock.predict.confidence import DocScores
 from oarlock.predict.predictor import Predictor
 from oarlock.runtime.partitions import Chunk, Partition
@@ -27,6 +28,7 @@ from oarlock.runtime.partitions import Chunk, Partition
 if TYPE_CHECKING:
     from spacy.training import Example
 
+    from oarlock.evaluate.entities import EntityCounter
     from oarlock.evaluate.scoring import Scoring
 
 BLOCK_VALUES = 50_000
@@ -124,6 +126,8 @@ class PredictTask:
 
     def prepare(self) -> None:
         """Load the model, and log which accelerators it uses."""
+        if not self.model.code.source:
+            keep_pandas_unloaded()
         Predictor.of(self.model).announce()
 
     def scoring(self, predictor: Predictor) -> "Scoring":
@@ -138,11 +142,16 @@ class PredictTask:
 
     def run(self, partition: Partition) -> Counted:
         """Predict the partition's blocks, and return their counts and mistakes."""
+        from oarlock.evaluate.entities import EntityCounter
+
         predictor = Predictor.of(self.model)
         scoring = self.scoring(predictor)
         findings = Counted()
         for chunk in partition:
             start, stop = chunk.start * self.block_docs, chunk.stop * self.block_docs
+            if self._needs_only_counts and (counter := EntityCounter.of(predictor, scoring)):
+                self._count_as_arrays(start, stop, counter, findings)
+                continue
             rows = enumerate(self.corpus.gold_rows(_COLUMNS, start, stop), start)
             while block := list(islice(rows, self.block_docs)):
                 kept = {at: in_real_text(row) for at, row in block if at not in self.skipped}
@@ -151,6 +160,28 @@ class PredictTask:
                 self._predict(kept, predictor, scoring, findings)
         findings.mistakes.trim()
         return findings
+
+    @property
+    def _needs_only_counts(self) -> bool:
+        return self.mistakes == "unwanted" and self.sentences == 1 and not self.overlap
+
+    def _count_as_arrays(
+        self, start: int, stop: int, counter: "EntityCounter", findings: Counted
+    ) -> None:
+        """Count a range of blocks. Only their documents that are not plain are made Docs."""
+        for table in in_blocks(self.corpus.tables(_COLUMNS, start, stop), self.block_docs):
+            positions = numpy.arange(start, start + len(table))
+            start += len(table)
+            is_kept = numpy.array([at not in self.skipped for at in positions.tolist()])
+            block = counter.prepared(in_real_texts(table), is_kept)
+            groups = block.tokens.table["text_hash"].to_numpy() % GROUPS
+            numpy.add.at(findings.grouped.docs, groups, 1)
+            findings.tally.add(counter.tally(block, grouped=(findings.grouped, groups)))
+            findings.reach.update(block.reach)
+            if (is_left := is_kept & ~block.tokens.is_plain).any():
+                left = map(in_real_text, to_rows(table.filter(is_left)))
+                rows = dict(zip(positions[is_left].tolist(), left, strict=True))
+                self._predict(rows, counter.predictor, counter.scoring, findings)
 
     def _predict(
         self, rows: dict[int, Row], predictor: Predictor, scoring: "Scoring", findings: Counted

@@ -107,7 +107,7 @@ class Cpu(Device):
         return blas
 
     def accelerators(self) -> list[Accelerator]:
-        """Return a CPU's accelerators, whose import compiles or loads their kernels."""
+        """Return a CPU's accelerators."""
         from oarlock.accel.cpu.accelerators import ACCELERATORS
 
         return ACCELERATORS

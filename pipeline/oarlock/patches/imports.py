@@ -1,4 +1,4 @@
-"""Starting spaCy without PyTorch, in a process of Oarlock's own that is known not to need it.
+"""Starting spaCy without PyTorch, and Arrow without pandas, in a process that needs neither.
 
 Where they are installed, Thinc imports PyTorch and spaCy imports the transformer plug-ins, which
 takes several seconds and 200 MB in every process.
@@ -74,3 +74,25 @@ def remember_msgpack_hooks() -> None:
         # The number of registered functions is the cache's key.
         cached = lru_cache(1)(lambda _, own=registry: catalogue.Registry.get_all(own))
         registry.get_all = lambda cached=cached: cached(len(catalogue.REGISTRY))
+
+
+class _WithoutPandas:
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+def keep_pandas_unloaded() -> None:
+    """Make Arrow's first array while pandas is hidden.
+
+    That array would load pandas, for 40 MB, only to ask whether it was given a Series. Arrow asks
+    once. Whatever needs pandas later, such as `to_pandas`, still imports it.
+    """
+    import pyarrow as pa
+
+    absent = _WithoutPandas()
+    sys.meta_path.insert(0, absent)
+    try:
+        pa.array([])
+    finally:
+        sys.meta_path.remove(absent)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from spacy.language import Language
+from spacy.pipeline._parser_internals import arc_eager  # type: ignore[attr-defined]
 from spacy.pipeline._parser_internals.ner import BiluoPushDown
 from spacy.tokens import Doc
 from spacy.training import Example
@@ -138,6 +139,16 @@ def words_of(example: Example) -> tuple[list[str], list[str]]:
 def add_labels_of(parser: Any, docs: list[Doc]) -> None:
     """Have a parser add any labels that are already set on these documents."""
     parser._ensure_labels_are_added(docs)
+
+
+def has_other_objectives(parser: Any) -> bool:
+    """Say whether a parser's update also trains further tasks."""
+    return bool(parser._multitasks)
+
+
+def sentence_starts_for_parser(example: Example) -> list[bool | None]:
+    """Return for each predicted token whether the parser's oracle takes it to start a sentence."""
+    return arc_eager._get_aligned_sent_starts(example)
 
 
 def entity_moves(labels: list[str]) -> dict[Any, Any]:

@@ -133,7 +133,7 @@ class Confidence:
         scored.marks = marks
 
     def _mark(self, kind: str, start: int, end: int, label: str, score: float | None) -> Mark:
-        return Mark(kind, start, end, label, self._calibrated(kind, score))
+        return Mark(kind, start, end, label, self.calibrated(kind, score))
 
     def _categories(self, cats: dict[str, float], scored: DocScores) -> Iterator[tuple[str, float]]:
         """Yield each chosen category with its score, and raise the doubt for a narrow choice."""
@@ -150,7 +150,8 @@ class Confidence:
                 yield from ((label, cats[label]) for label in ranked if cats[label] >= threshold)
             scored.doubt = max(scored.doubt, 1 - margin)
 
-    def _calibrated(self, kind: str, score: float | None) -> float:
+    def calibrated(self, kind: str, score: float | None) -> float:
+        """Return a raw score as the chance that its mark is right. None stands for a rule's."""
         if score is None:
             return 1.0
         if fit := self.fits.get(kind):

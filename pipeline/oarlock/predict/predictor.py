@@ -1,6 +1,7 @@
 """A model's predictions: loading it, accelerating it, and batching its documents."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from spacy.tokens import Doc
     from spacy.training import Example
 
+    from oarlock.accel.arrays.pipeline import ArrayRecognizer
     from oarlock.model.selfcheck import Probe
 
 
@@ -36,7 +38,7 @@ class Predictor:
         """Return a saved model's predictor, which this process keeps between partitions."""
         held = loaded(model)
         if held.predictor is None:
-            predictor = cls(Target(held.nlp), Device.current(), is_saved=True)
+            predictor = cls(Target(held.nlp, remembered={}), Device.current(), is_saved=True)
             predictor.accelerate(model.options)
             held.predictor = predictor
         return held.predictor
@@ -72,12 +74,26 @@ class Predictor:
 
         return predictions(self._target, self._through_pipeline, docs)
 
+    @contextmanager
+    def fixed_weights(self) -> Iterator[None]:
+        """Let layers remember what follows from their weights, which the block must not change."""
+        self._target.remembered = {}
+        try:
+            yield
+        finally:
+            self._target.remembered = None
+
     @property
     def example(self) -> "type[Example]":
         """The class that pairs a prediction with its gold."""
         from spacy.training import Example
 
         return self._target.example or Example
+
+    @property
+    def array_recognizer(self) -> "ArrayRecognizer | None":
+        """The whole pipeline as a function of arrays, if it is only a tok2vec and an NER."""
+        return self._target.array_recognizer
 
     @cached_property
     def confidence(self) -> Confidence:

@@ -15,9 +15,10 @@ from oarlock import log
 from oarlock.corpus.manifest import MANIFEST_FILE, PROBLEMS_FILE, Corpus, Counts, count
 from oarlock.corpus.schema import SCHEMA, completed
 from oarlock.errors import OarlockError
+from oarlock.patches.imports import keep_pandas_unloaded
 from oarlock.preprocess import findings
 from oarlock.preprocess.order import Order
-from oarlock.preprocess.pieces import PieceReader, keep_pandas_unloaded
+from oarlock.preprocess.pieces import PieceReader
 from oarlock.results import CorpusResult
 from oarlock.runtime.partitions import Chunk, Partition
 from oarlock.storage import commits, parts

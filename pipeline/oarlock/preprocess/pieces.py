@@ -1,7 +1,6 @@
 """What a partition writes: its rows, a key for each row, and its problems."""
 
 import gc
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -137,26 +136,6 @@ class PieceReader:
             with damage_in(self._folder):
                 self._last[kind] = (piece, decode((self._folder / f"{piece}.{kind}").read()))
         return self._last[kind][1]
-
-
-class _WithoutPandas:
-    def find_spec(self, name: str, *_: object, **__: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name)
-
-
-def keep_pandas_unloaded() -> None:
-    """Make Arrow's first array while pandas is hidden.
-
-    That array would load pandas, for 40 MB, only to ask whether it was given a Series. Arrow asks
-    once. Whatever needs pandas later, such as `to_pandas`, still imports it.
-    """
-    absent = _WithoutPandas()
-    sys.meta_path.insert(0, absent)
-    try:
-        pa.array([])
-    finally:
-        sys.meta_path.remove(absent)
 
 
 @contextmanager

@@ -21,9 +21,9 @@ from oarlock.formats.record import (
 )
 from oarlock.formats.view import View
 from oarlock.model.device import Device
+from oarlock.patches.imports import keep_pandas_unloaded
 from oarlock.preprocess.pieces import (
     PieceWriter,
-    keep_pandas_unloaded,
     key_of,
     new_piece,
     rare_collections,

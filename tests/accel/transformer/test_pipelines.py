@@ -46,7 +46,7 @@ def test_ranks_get_spacys_gradient_and_weights(with_torch, data, encoder, size):
     with ExitStack() as stack:
         ranks = [stack.enter_context(Child("support.stepping_rank")) for _ in range(size)]
         histories = take_steps(ranks, config, data / "odd")
-    assert {"transformer", "Adam", "parser and NER updates"} <= set(histories[0][0]["accelerated"])
+    assert {"transformer", "Adam", "the NER's oracle"} <= set(histories[0][0]["accelerated"])
     assert_identical(histories)
     assert_equals_spacy(histories[0], config)
 

@@ -1,7 +1,8 @@
-"""A CPU's accelerators. Importing them compiles their kernels, or reads those from the cache."""
+"""A CPU's accelerators."""
 
 from oarlock.accel import transformer
-from oarlock.accel.cpu import dropout, embedding, maxout, windows
+from oarlock.accel.arrays.pipeline import ARRAYS
+from oarlock.accel.cpu import dropout, embedding, encoder, maxout, tables, windows
 from oarlock.accel.shared.accelerators import ON_THE_HOST
 
 # A layer that has been replaced no longer fits, so each comes before those inside or behind it.
@@ -9,9 +10,11 @@ ACCELERATORS = [
     transformer.TRANSFORMER,
     transformer.SAVING,
     embedding.DISTINCT_WORDS,
-    embedding.TABLES,
+    tables.TABLES,
+    encoder.ENCODER,
     windows.WINDOWS,
     maxout.MAXOUT,
     dropout.DROPOUT,
     *ON_THE_HOST,
+    ARRAYS,
 ]

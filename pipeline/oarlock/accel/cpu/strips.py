@@ -11,7 +11,8 @@ import numpy
 from llvmlite import ir
 from numba.core import cgutils
 
-from oarlock.accel.shared.kernels import Array, inlined, intrinsic, kernel, reads, writes
+from oarlock.accel.cpu.vectors import aligned
+from oarlock.accel.shared.kernels import INTEGER, Array, inlined, intrinsic, kernel, reads, writes
 
 STRIP = 96
 """The sums of this many columns fit the registers of AVX2, AVX-512 and NEON."""
@@ -68,43 +69,69 @@ def _new_strip(rows: int) -> Array:
 
 
 @inlined
-def _cut_strip(matrix: Array, top: int, rows: int, left: int, strip: Array) -> None:
-    """Copy a part of a matrix into `strip`, with zeros for any columns beyond its edge."""
-    for row in range(rows):
-        source, target = matrix[top + row, left : left + STRIP], strip[row * STRIP :]
-        for column in range(len(source)):
-            target[column] = source[column]
-        for column in range(len(source), STRIP):
-            target[column] = 0
+def _copy_row(source: Array, start: int, count: int, strip: Array, row: int) -> None:
+    """Copy so many floats of a flat array into a row of `strip`, and fill that with zeros."""
+    first, target = numpy.uint64(start), numpy.uint64(row * STRIP)
+    if count >= STRIP:  # A constant length is copied without a loop.
+        for column in range(numpy.uint64(STRIP)):
+            strip[target + column] = source[first + column]
+    else:
+        for column in range(numpy.uint64(STRIP)):
+            strip[target + column] = source[first + column] if column < count else 0
 
 
-@kernel(reads(2), reads(2, "uint32"), reads(2), writes(2))
-def add_to_inputs(d_best: Array, winners: Array, weights: Array, d_inputs: Array) -> None:
-    """Add the inputs' gradient to `d_inputs`, whose width must be a multiple of `STRIP`.
+def gradient_of_inputs(
+    d_best: Any, winners: Any, weights: Any, starts: Any, shape: tuple[int, int]
+) -> numpy.ndarray:
+    """Return the gradient of inputs of this shape, whose windows begin at the flat `starts`.
 
     `winners` are the numbers of rows of `weights`.
     """
-    (rows, units), width = d_best.shape, d_inputs.shape[1]
+    size = shape[0] * shape[1]
+    d_inputs = aligned(size + STRIP)  # A last strip may reach beyond the inputs, and adds zeros.
+    d_inputs.fill(0)
+    _add_to_inputs(d_best, winners, weights, starts, d_inputs)
+    return d_inputs[:size].reshape(shape)
+
+
+def add_to_weights(d_best: Any, winners: Any, inputs: Any, starts: Any, d_weights: Any) -> None:
+    """Add the weights' gradient to `d_weights`. The inputs' windows begin at the flat `starts`."""
+    rows, width = d_weights.shape
+    if width % STRIP == 0:
+        _add_to_weights(d_best, winners, inputs.ravel(), starts, width, d_weights)
+        return
+    whole_strips = numpy.zeros((rows, width + -width % STRIP), "float32")
+    _add_to_weights(d_best, winners, inputs.ravel(), starts, width, whole_strips)
+    d_weights += whole_strips[:, :width]
+
+
+@kernel(reads(2), reads(2, "uint32"), reads(2), reads(1, "int64"), writes(1))
+def _add_to_inputs(
+    d_best: Array, winners: Array, weights: Array, starts: Array, d_inputs: Array
+) -> None:
+    (rows, units), width, flat = d_best.shape, weights.shape[1], weights.ravel()
     strip, together = _new_strip(len(weights)), _ROWS * units // len(weights) + 2
     for left in range(0, width, STRIP):
-        _cut_strip(weights, 0, len(weights), left, strip)
+        for piece in range(len(weights)):
+            _copy_row(flat, piece * width + left, width - left, strip, piece)
         for top in range(0, rows, 2 * _ROWS):
             for first in range(0, units, together):
                 count = min(together, units - first)
                 for row in range(top, min(top + 2 * _ROWS, rows)):
-                    at, start = row * width + left, row * units + first
+                    at, start = starts[row] + left, row * units + first
                     _add_rows(d_inputs, at, strip, winners, d_best, start, start + count)
 
 
-@kernel(reads(2), reads(2, "uint32"), reads(2), writes(2))
-def add_to_weights(d_best: Array, winners: Array, inputs: Array, d_weights: Array) -> None:
-    """Add the weights' gradient to `d_weights`, whose width must be a multiple of `STRIP`."""
-    (pieces, width), strip = d_weights.shape, _new_strip(_ROWS)
+@kernel(reads(2), reads(2, "uint32"), reads(1), reads(1, "int64"), INTEGER, writes(2))
+def _add_to_weights(
+    d_best: Array, winners: Array, inputs: Array, starts: Array, width: int, d_weights: Array
+) -> None:
+    pieces, strip = len(d_weights), _new_strip(_ROWS)
     # Each piece has a list of the rows in which it won, and their gradients.
     won = numpy.empty(pieces * _ROWS, numpy.uint32)
     factors, ends = numpy.empty(len(won), numpy.float32), numpy.empty(pieces, numpy.uint32)
-    for top in range(0, len(inputs), _ROWS):
-        rows = min(_ROWS, len(inputs) - top)
+    for top in range(0, len(starts), _ROWS):
+        rows = min(_ROWS, len(starts) - top)
         for piece in range(pieces):
             ends[piece] = piece * _ROWS
         for row in range(rows):
@@ -113,7 +140,8 @@ def add_to_weights(d_best: Array, winners: Array, inputs: Array, d_weights: Arra
                 end = ends[chosen[unit]]
                 won[end], factors[end], ends[chosen[unit]] = row, values[unit], end + 1
         for left in range(0, width, STRIP):
-            _cut_strip(inputs, top, rows, left, strip)
+            for row in range(rows):
+                _copy_row(inputs, starts[top + row] + left, width - left, strip, row)
             for piece in range(pieces):
-                at = piece * width + left
+                at = piece * d_weights.shape[1] + left
                 _add_rows(d_weights, at, strip, won, factors, piece * _ROWS, ends[piece])

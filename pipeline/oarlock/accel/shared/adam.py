@@ -1,6 +1,7 @@
 """Thinc's Adam in one pass. Ranks on one host share the weights, and each steps a part of them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -32,6 +33,11 @@ class Place:
     """The moments have the names and the shapes that they have in the optimizer."""
     mine: slice
     """The part of the flat weights that this rank steps."""
+
+    @cached_property
+    def own_parts(self) -> list[Any]:
+        """That part of the weights, and of each of the moments."""
+        return [array.ravel()[self.mine] for array in (self.weights, *self.moments.values())]
 
 
 class FusedAdam:
@@ -132,9 +138,8 @@ class FusedAdam:
                 length = numpy.float32(norm(gradient.ravel()))
                 if length >= limit:
                     clipping = limit / length
-            arrays: list[Any] = [gradient, place.weights, *place.moments.values()]
-            own_parts = [array.ravel()[place.mine] for array in arrays]
-            gradient, weights, mom1, mom2, *averages = own_parts
+            gradient = gradient.ravel()[place.mine]
+            weights, mom1, mom2, *averages = place.own_parts
             rate = rate_at(settings, count)
             adam(gradient, weights, mom1, mom2, clipping, b1, b2, settings.eps, rate, decay)
             for average in averages:

@@ -32,20 +32,20 @@ class AlignedExample(Example):
     @property
     def alignment(self) -> Alignment:
         """The alignment of the predicted and the gold tokens."""
-        return self._once("alignment", self._align)
+        return self.once("alignment", self._align)
 
     def get_aligned(self, field: Any, as_string: bool = False) -> list:
         """Return the gold value of an attribute for each predicted token."""
-        return list(self._once((field, as_string), partial(self._aligned, field, as_string)))
+        return list(self.once((field, as_string), partial(self._aligned, field, as_string)))
 
     def get_aligned_ents_and_ner(self) -> tuple[list, ...]:  # type: ignore[override]
         """Return the gold entities on the predicted tokens, and their BILUO tags."""
-        return tuple(map(list, self._once("entities", self._entities)))
+        return tuple(map(list, self.once("entities", self._entities)))
 
     def get_aligned_parse(self, projectivize: bool = True) -> tuple[list, ...]:
         """Return the gold head and dependency label of each predicted token."""
         compute = partial(super().get_aligned_parse, projectivize)
-        return tuple(map(list, self._once(("parse", projectivize), compute)))
+        return tuple(map(list, self.once(("parse", projectivize), compute)))
 
     def get_aligned_spans_x2y(self, x_spans: Iterable[Span], allow_overlap: bool = False) -> list:
         """Return the gold document's spans that match these predicted ones.
@@ -59,9 +59,10 @@ class AlignedExample(Example):
             return compute()
         if self._has_same_words:
             return [self.y[:]]
-        return list(self._once("whole", compute))
+        return list(self.once("whole", compute))
 
-    def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+    def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        """Return what `compute` has returned when it was first called for this key."""
         if key not in self._known:
             self._known[key] = compute()
         return self._known[key]

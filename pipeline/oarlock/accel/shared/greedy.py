@@ -11,20 +11,19 @@ from spacy.pipeline import DependencyParser, EntityRecognizer
 from spacy.tokens import Doc
 
 from oarlock.accel import MOVE_PROBABILITIES, Accelerator, Target
-from oarlock.accel.shared import transitions
+from oarlock.accel.shared import arcs, transitions
 from oarlock.accel.shared.kernels import Array, kernel, reads, tuple_of, writes
 from oarlock.patches import internals
 
 _OUTSIDE = 2
 """This value of ENT_IOB means "O". The NER is as free with such a token as with an untagged one."""
+TAG_I, TAG_B = 1, 3
 ENTITY_MOVES = "BILUO"
-ARC_MOVES = "SDLRB"
-"""A move's kind is the position of its name's first letter in one of these strings."""
-_BEGIN, _INSIDE, _LAST, _UNIT, _OUT = range(5)
-_SHIFT, _REDUCE, _LEFT, _RIGHT, _BREAK = range(5)
-_WEIGHTS = tuple_of(reads(3), reads(1), reads(2), reads(1), reads(1, "boolean"))
+"""A move's kind is the position of its name's first letter here."""
+BEGIN, INSIDE, LAST, UNIT, OUT = range(5)
+WEIGHTS = tuple_of(reads(3), reads(1), reads(2), reads(1), reads(1, "boolean"))
 _ROOM = tuple_of(writes(2, "int32"), reads(2), writes(2), writes(2, "uint8"), writes(2))
-"""`_WEIGHTS` and `_ROOM` together are the arguments of `transitions.score_states` for one state."""
+"""`WEIGHTS` and `_ROOM` together are the arguments of `transitions.score_state`."""
 _NUMBERS = reads(1, "int64")
 _RESULTS = writes(1, "int64")
 
@@ -77,15 +76,13 @@ def _recognise(ner: Any, docs: list[Doc]) -> bool:
     """Set the entities. Return False, with nothing done, if the kernel does not apply."""
     given = _columns(docs, "SENT_START", "IS_SPACE", "ENT_IOB", "ENT_TYPE", "ENT_KB_ID")
     starts, is_space, tags, types, _ = given
-    moves = _moves(ner, ENTITY_MOVES, slots=3)
     # B and I are the odd tags, and the last two rows are the entities' types and ids.
     has_presets = (tags % _OUTSIDE).any() or given[3:].any()
-    if moves is None or has_presets:
+    if has_presets or not moves_of(ner, ENTITY_MOVES, slots=3):
         return False
     tags[:] = _OUTSIDE
     ends = _ends(docs)
-    probabilities = numpy.ones(len(tags))
-    _entity_moves(*_scoring(ner, docs), *moves, ends, starts, is_space, tags, types, probabilities)
+    probabilities = take_entity_moves(ner, docs, ends, starts, is_space, tags, types)
     _annotate(ner, docs, ENT_IOB=tags, ENT_TYPE=types)
     listed = probabilities.tolist()
     for doc, end in zip(docs, ends.tolist(), strict=True):
@@ -93,10 +90,22 @@ def _recognise(ner: Any, docs: list[Doc]) -> bool:
     return True
 
 
+def take_entity_moves(ner: Any, docs: Any, ends: Any, *columns: numpy.ndarray) -> numpy.ndarray:
+    """Run the NER on Docs or their vectors, and return the probability of each token's move.
+
+    The columns are SENT_START and IS_SPACE, and then ENT_IOB and ENT_TYPE, which get the entities.
+    """
+    moves = moves_of(ner, ENTITY_MOVES, slots=3)
+    assert moves
+    probabilities = numpy.ones(ends[-1])
+    _entity_moves(*_scoring(ner, docs), *moves, ends, *columns, probabilities)
+    return probabilities
+
+
 def _attach(parser: Any, docs: list[Doc]) -> bool:
     """Set heads and dependencies. Return False, with nothing done, if the kernel does not apply."""
     starts, heads, deps = _columns(docs, "SENT_START", "HEAD", "DEP")
-    moves = _moves(parser, ARC_MOVES, slots=8)
+    moves = moves_of(parser, arcs.MOVES, slots=8)
     if moves is None or heads.any() or deps.any() or "subtok" in parser.labels:
         return False
     _arc_moves(*_scoring(parser, docs), *moves, _ends(docs), starts, heads, deps)
@@ -105,7 +114,7 @@ def _attach(parser: Any, docs: list[Doc]) -> bool:
     return True
 
 
-def _moves(parser: Any, letters: str, slots: int) -> tuple[numpy.ndarray, numpy.ndarray] | None:
+def moves_of(parser: Any, letters: str, slots: int) -> tuple[numpy.ndarray, numpy.ndarray] | None:
     """Return each move's kind and label, or None unless moves and features are spaCy's usual."""
     names = list(map(parser.moves.get_class_name, range(parser.moves.n_moves)))
     kinds = numpy.array([letters.find(name[0]) for name in names], "int64")
@@ -115,7 +124,7 @@ def _moves(parser: Any, letters: str, slots: int) -> tuple[numpy.ndarray, numpy.
     return kinds, numpy.array(labels, "uint64").view("int64")
 
 
-def _scoring(parser: Any, docs: list[Doc]) -> tuple[tuple[numpy.ndarray, ...], ...]:
+def _scoring(parser: Any, docs: Any) -> tuple[tuple[numpy.ndarray, ...], ...]:
     """Return the kernels' arguments `weights` and `room`."""
     scorer = transitions.MoveScorer(parser.model, docs, is_train=False)
     ids = numpy.empty((1, scorer.slots), "int32")
@@ -142,7 +151,7 @@ def _annotate(parser: Any, docs: list[Any], **columns: numpy.ndarray) -> None:
             hook(doc)
 
 
-@kernel(_WEIGHTS, _ROOM, *[_NUMBERS] * 5, _RESULTS, _RESULTS, writes(1, "float64"))
+@kernel(WEIGHTS, _ROOM, *[_NUMBERS] * 5, _RESULTS, _RESULTS, writes(1, "float64"))
 def _entity_moves(
     weights: Any,
     room: Any,
@@ -163,14 +172,14 @@ def _entity_moves(
         opened, label = -1, 0
         for token in range(first, end):
             ids[0], ids[1], ids[2] = token, opened, token - 1 if opened >= 0 else -1
-            transitions.score_states(*weights, *room)
+            transitions.score_state(*weights, *room, 0)
             goes_on = token + 1 < end and starts[token + 1] != 1
-            allowed[_OUT], allowed[_LAST] = opened < 0, opened >= 0
-            allowed[_UNIT] = opened < 0 and not is_space[token]
-            allowed[_BEGIN], allowed[_INSIDE] = allowed[_UNIT] and goes_on, opened >= 0 and goes_on
+            allowed[OUT], allowed[LAST] = opened < 0, opened >= 0
+            allowed[UNIT] = opened < 0 and not is_space[token]
+            allowed[BEGIN], allowed[INSIDE] = allowed[UNIT] and goes_on, opened >= 0 and goes_on
             best = -1
             for move, kind in enumerate(kinds):
-                fits = kind == _OUT or (labels[move] == label if label else labels[move] != 0)
+                fits = kind == OUT or (labels[move] == label if label else labels[move] != 0)
                 is_valid[move] = allowed[kind] and fits
                 if is_valid[move] and (best < 0 or scores[move] > scores[best]):
                     best = move
@@ -181,16 +190,16 @@ def _entity_moves(
                 if is_valid[move] and move != best:
                     total += numpy.exp(scores[move] - scores[best])
             probabilities[token] = 1 / total
-            if kinds[best] in (_BEGIN, _UNIT):
+            if kinds[best] in (BEGIN, UNIT):
                 opened, label = token, labels[best]
-            if kinds[best] in (_LAST, _UNIT):
+            if kinds[best] in (LAST, UNIT):
                 for inside in range(opened, token + 1):
-                    tags[inside], types[inside] = 3 if inside == opened else 1, label
+                    tags[inside], types[inside] = TAG_B if inside == opened else TAG_I, label
                 opened, label = -1, 0
         first = end
 
 
-@kernel(_WEIGHTS, _ROOM, *[_NUMBERS] * 3, *[_RESULTS] * 3)
+@kernel(WEIGHTS, _ROOM, *[_NUMBERS] * 4, _RESULTS, _RESULTS)
 def _arc_moves(
     weights: Any,
     room: Any,
@@ -202,48 +211,16 @@ def _arc_moves(
     deps: Array,
 ) -> None:
     """Set the offset of the head, and the label, of each token but the roots."""
-    allowed, first = numpy.empty(5, numpy.int64), 0
+    allowed, first = numpy.empty(5, numpy.bool_), 0
     ids, scores = room[0][0], room[-1][0]
-    # The stack and the buffer rest on -1, which stands for a missing token and has no children.
-    tables = numpy.empty((6, len(starts) + 3), numpy.int64)
-    tables[:5], tables[5] = -1, 0
-    stack, buffer, last_left, last_right, right_before, put_back = tables
     for end in ends:
-        depth, waiting = 0, end - first
-        for place in range(waiting):
-            buffer[place + 2] = end - 1 - place
-        while depth or waiting:
-            top, front, second = stack[depth + 2], buffer[waiting + 1], buffer[waiting]
-            ids[0], ids[1], ids[2], ids[3] = front, second, top, stack[depth + 1]
-            ids[4], ids[5] = stack[depth], last_left[front]
-            ids[6], ids[7] = last_left[top], last_right[top]
-            transitions.score_states(*weights, *room)
-            may_link = depth > 0 and waiting > 0 and starts[front] != 1
-            allowed[_LEFT] = allowed[_RIGHT] = may_link
-            allowed[_SHIFT] = depth == 0 or (may_link and waiting > 1 and not put_back[front])
-            allowed[_REDUCE] = depth > (1 if waiting and starts[front] == -1 else 0)
-            allowed[_BREAK] = waiting > 1 and second == front + 1 and starts[second] == 0
-            best = -1
-            for move, kind in enumerate(kinds):
-                if allowed[kind] and (best < 0 or scores[move] > scores[best]):
-                    best = move
-            if best < 0:
-                break
-            kind = kinds[best]
-            if kind == _BREAK:
-                starts[second] = 1
-            elif kind == _LEFT:
-                if heads[top]:
-                    last_right[top + heads[top]] = right_before[top]
-                heads[top], deps[top], last_left[front] = front - top, labels[best], top
-                put_back[front], depth = False, depth - 1
-            elif kind == _REDUCE:
-                if depth > 1 and not heads[top]:
-                    put_back[top], buffer[waiting + 2], waiting = True, top, waiting + 1
-                depth -= 1
-            else:
-                if kind == _RIGHT:
-                    heads[front], deps[front] = top - front, labels[best]
-                    right_before[front], last_right[top] = last_right[top], front
-                stack[depth + 3], depth, waiting = front, depth + 1, waiting - 1
+        state, has_more = arcs.new_state(starts[first:end]), end > first
+        while has_more:
+            arcs.look_at(state, first, ids, allowed)
+            transitions.score_state(*weights, *room, 0)
+            best = arcs.best_move(scores, kinds, allowed)
+            has_more = arcs.take(state, kinds[best], labels[best])
+        for token in range(end - first):
+            heads[first + token] = state[arcs.HEADS, token]
+            deps[first + token] = state[arcs.DEPS, token]
         first = end

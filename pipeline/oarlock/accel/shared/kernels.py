@@ -1,12 +1,16 @@
 """The decorator and the argument types with which a Numba kernel is declared."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import numba
 import numba.extending
 import platformdirs
+from numba.core import event
+
+from oarlock import log
 
 
 def reads(dimensions: int, dtype: str = "float32") -> Any:
@@ -48,23 +52,61 @@ def _cache_outside_the_package() -> Iterator[None]:
         settings.CACHE_DIR = before
 
 
-def kernel(*arguments: Any, exact: bool = False) -> Callable[[Callable], Callable]:
-    """Return a decorator that compiles a function, on import, for arguments of these types.
+class Kernel:
+    """A function that Numba compiles when it is first used, or reads from the cache then."""
 
-    The code is read from the cache if an earlier process has compiled it. Unless the kernel is
-    `exact`, its sums may be reordered to fill the vector units. NaN stays NaN.
+    def __init__(self, function: Callable, arguments: tuple[Any, ...], is_exact: bool) -> None:
+        self._function = function
+        self._arguments = arguments
+        self._options: dict[str, Any] = {
+            "fastmath": False if is_exact else {"reassoc", "contract", "nsz"},
+            "error_model": "numpy",
+            "nogil": True,
+        }
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.compiled(*arguments)
+
+    @cached_property
+    def compiled(self) -> Any:
+        """Numba's function, which takes only the declared types."""
+        with _loading(), event.install_listener("numba:compile", _FirstCompilation()):
+            try:
+                with _cache_outside_the_package():
+                    return numba.njit(self._arguments, cache=True, **self._options)(self._function)
+            except (RuntimeError, OSError):  # No folder takes the cache.
+                return numba.njit(self._arguments, **self._options)(self._function)
+
+    @property
+    def _numba_type_(self) -> Any:
+        """Numba asks for this when another kernel calls this one."""
+        return numba.typeof(self.compiled)
+
+
+class _FirstCompilation(event.Listener):
+    has_begun = False
+
+    def on_start(self, _: Any) -> None:
+        if not _FirstCompilation.has_begun:
+            _FirstCompilation.has_begun = True
+            log.info("Compiling the faster code for this machine. Later runs start sooner.")
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+_loading: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+
+def load_within(block: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Have this process load each kernel within such a block, which can show that it is busy."""
+    global _loading
+    _loading = block
+
+
+def kernel(*arguments: Any, exact: bool = False) -> Callable[[Callable], Kernel]:
+    """Return a decorator that makes a function a kernel for arguments of these types.
+
+    Unless the kernel is `exact`, its sums may be reordered to fill the vector units. NaN stays NaN.
     """
-    options: dict[str, Any] = {
-        "fastmath": False if exact else {"reassoc", "contract", "nsz"},
-        "error_model": "numpy",
-        "nogil": True,
-    }
-
-    def compiled(function: Callable) -> Callable:
-        try:
-            with _cache_outside_the_package():
-                return numba.njit(arguments, cache=True, **options)(function)
-        except (RuntimeError, OSError):  # No folder takes the cache.
-            return numba.njit(arguments, **options)(function)
-
-    return compiled
+    return lambda function: Kernel(function, arguments, exact)

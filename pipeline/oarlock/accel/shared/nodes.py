@@ -26,16 +26,40 @@ def layer(
     """Return an accelerator that gives `forward` to each layer that fits, on one kind of device."""
 
     def find(target: Target) -> list[Model]:
+        nodes = nodes_of(target.nlp)
+        replaced = {id(inner) for node in filter(on_arrays, nodes) for inner in node.walk()}
         return [
             node
-            for node in nodes_of(target.nlp)
-            if fits(node) and all(is_on_gpu(inner) == on_gpu for inner in node.walk())
+            for node in nodes
+            if id(node) not in replaced
+            and fits(node)
+            and all(is_on_gpu(inner) == on_gpu for inner in node.walk())
         ]
 
     def apply(_: Target, node: Model) -> None:
         internals.set_forward(node, forward)
 
     return Accelerator(name, find, apply, on_gpu, check)
+
+
+def layer_on_arrays(
+    name: str, fits: Callable[[Model], bool], make: Callable[[Target, Model], Forward]
+) -> Accelerator:
+    """Return an accelerator that gives each layer that fits on the host a function of its own.
+
+    That takes the place of all the layers inside, and has a method `on_arrays` for a whole batch.
+    """
+
+    def apply(target: Target, node: Model) -> None:
+        internals.set_forward(node, make(target, node))
+
+    return Accelerator(name, layer(name, fits, make).find, apply)  # type: ignore[arg-type]
+
+
+def on_arrays(node: Model) -> Any:
+    """Return the function that runs a layer if it can take a batch as arrays, and else None."""
+    forward = internals.forward_of(node)
+    return forward if hasattr(forward, "on_arrays") else None
 
 
 def nodes_of(nlp: Language) -> list[Model]:

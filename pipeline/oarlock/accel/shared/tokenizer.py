@@ -105,6 +105,7 @@ class Splitter:
             self._lengths.setdefault(phrase[0], set()).add(len(phrase))
         spanning = [text for text in self._cases if text.strip() and re.search(r"\s", text)]
         self._spanning = re.compile("|".join(map(re.escape, spanning))) if spanning else None
+        self._starts_of_spanning = tuple(text.split()[0] for text in spanning)
         self._pairs_of = _Memory(self._cut).__getitem__
         self._met_phrase = False
 
@@ -115,9 +116,20 @@ class Splitter:
             self._mend(words, spaces)
         return words, spaces
 
+    def is_one_plain_word(self, run: str) -> bool:
+        """Say whether it is plain at a glance that a run is one token, with no special case."""
+        return self._is_uncut(run) and not run.endswith(self._starts_of_spanning)
+
+    def is_cut_alike_anywhere(self, run: str) -> bool:
+        """Say whether a run's tokens are the same whatever stands around it."""
+        return self._cut(run)[1] and not run.endswith(self._starts_of_spanning)
+
+    def _is_uncut(self, run: str) -> bool:
+        return run not in self._cases and self._affixes.cannot_cut(run)
+
     def _cut(self, run: str) -> tuple[Pairs, bool]:
         """Cut a run, and say whether the result holds wherever the run occurs."""
-        if run not in self._cases and self._affixes.cannot_cut(run):
+        if self._is_uncut(run):
             return (run, True), True
         words = self._affixes.cut(run, self._cases)
         for start, end in self._phrases_in(words):

@@ -14,7 +14,8 @@ from spacy.ml.parser_model import ParserStepModel
 from thinc.api import Model, NumpyOps
 
 from oarlock.accel import Accelerator, Target
-from oarlock.accel.shared.kernels import Array, kernel, reads, writes
+from oarlock.accel.shared.batch import Encoded
+from oarlock.accel.shared.kernels import INTEGER, Array, inlined, kernel, reads, tuple_of, writes
 from oarlock.accel.shared.masks import draw_mask
 from oarlock.accel.shared.nodes import floats, is_on_gpu, kind_of, weights_of
 from oarlock.patches import internals
@@ -62,7 +63,10 @@ class MoveScorer:
         layers: list[Any] = model.layers
         tok2vec, self._lower, upper = layers
         self._upper = upper if model.attrs["has_upper"] else None
-        self._tokens, self._backprop_tokens = tok2vec(docs, is_train)
+        if isinstance(docs, Encoded):
+            self._tokens, self._backprop_tokens = docs.through(tok2vec.layers[-1], is_train)
+        else:
+            self._tokens, self._backprop_tokens = tok2vec(docs, is_train)
         self.slots, self.width, _, _ = self._lower.get_param("W").shape
         features, _ = self._lower(self._tokens, is_train)
         to_host: Callable = self._lower.ops.to_numpy
@@ -81,7 +85,7 @@ class MoveScorer:
         """Return the scores, and what their backprop needs. There may be more masks than states."""
         ids = ParserStepModel.get_token_ids(self._reader, states)
         hidden, which, scores = self.room_for(len(ids))
-        score_states(*self.weights, ids, masks, hidden, which, scores)
+        _score_states((*self.weights, ids, masks, hidden, which, scores))
         return scores, ids, hidden, which
 
     def room_for(self, states: int) -> tuple[numpy.ndarray, ...]:
@@ -104,13 +108,24 @@ class _Steps(MoveScorer):
     def begin_update(self, states: Sequence[Any]) -> tuple[numpy.ndarray, Callable]:
         """Return the states' scores, and a backprop that only keeps the gradient for `finish`."""
         if len(self._masks) < len(states):
-            shape = max(len(states), len(self._tokens)), self.width
-            rate = self.attrs["dropout_rate"] if self._upper else 0
-            self._masks = draw_mask(shape, rate)
+            self._masks = self._new_masks(max(len(states), len(self._tokens)))
         scores, *kept = self.score(states, self._masks)
         mask = self._masks[: len(scores)]
         self._masks = self._masks[len(scores) :]
         return scores, lambda d_scores: self._taken.append((*kept, mask, d_scores))
+
+    def room_for_steps(self, count: int) -> tuple[numpy.ndarray, ...]:
+        """Return the arguments of `keep` for a kernel to fill in. Only the masks are there."""
+        hidden, which, scores = self.room_for(count)
+        ids = numpy.empty((count, self.slots), "int32")
+        return ids, self._new_masks(count), hidden, which, scores, numpy.empty_like(scores)
+
+    def keep(self, ids: Any, masks: Any, hidden: Any, which: Any, _: Any, d_scores: Any) -> None:
+        """Keep the steps that a kernel has taken, for `finish`. Their scores are not needed."""
+        self._taken.append((ids, hidden, which, masks, d_scores))
+
+    def _new_masks(self, count: int) -> numpy.ndarray:
+        return draw_mask((count, self.width), self.attrs["dropout_rate"] if self._upper else 0)
 
     def finish(self, _: Any) -> None:
         """Backprop the gradients of all the steps at once, down to the tokens."""
@@ -143,19 +158,28 @@ class _Steps(MoveScorer):
         self._taken.clear()
 
 
-@kernel(
-    reads(3),
-    reads(1),
-    reads(2),
-    reads(1),
-    reads(1, "boolean"),
-    reads(2, "int32"),
-    reads(2),
-    writes(2),
-    writes(2, "uint8"),
-    writes(2),
+_SCORING = (
+    *(reads(3), reads(1), reads(2), reads(1), reads(1, "boolean")),
+    *(reads(2, "int32"), reads(2), writes(2), writes(2, "uint8"), writes(2)),
 )
-def score_states(
+
+
+@inlined
+def _take_best(
+    summed: Array, mask: Array, hidden: Array, which: Array, state: Any, pieces: int
+) -> None:
+    for unit in range(hidden.shape[1]):
+        top, chosen = summed[unit * pieces], 0
+        for piece in range(1, pieces):
+            value = summed[unit * pieces + piece]
+            chosen = piece if value > top else chosen
+            top = value if value > top else top
+        hidden[state, unit] = top * mask[state, unit]
+        which[state, unit] = chosen
+
+
+@kernel(*_SCORING, INTEGER)
+def score_state(
     features: Array,
     bias: Array,
     weights: Array,
@@ -166,44 +190,47 @@ def score_states(
     hidden: Array,
     which: Array,
     scores: Array,
+    number: int,
 ) -> None:
-    """Fill in each state's `hidden` units, `which` piece of each was best, and its `scores`.
+    """Fill in one state's `hidden` units, `which` piece of each was best, and its `scores`.
 
     Row 0 of `features` stands for a missing token, whose id is -1. Without an upper layer,
     `weights` is empty and the hidden units are the scores.
     """
-    width = hidden.shape[1]
+    width, state = hidden.shape[1], numpy.uint64(number)
     pieces = len(bias) // width
     summed = numpy.empty(len(bias), numpy.float32)
-    for state in range(len(ids)):
+    for place in range(len(bias)):
+        summed[place] = bias[place]
+    for slot in range(ids.shape[1]):
+        token = numpy.uint64(max(ids[state, slot], -1) + 1)
         for place in range(len(bias)):
-            summed[place] = bias[place]
-        for slot in range(ids.shape[1]):
-            token = max(ids[state, slot], -1) + 1
-            for place in range(len(bias)):
-                summed[place] += features[token, slot, place]
-        for unit in range(width):
-            top, chosen = summed[unit * pieces], 0
-            for piece in range(1, pieces):
-                value = summed[unit * pieces + piece]
-                chosen = piece if value > top else chosen
-                top = value if value > top else top
-            hidden[state, unit] = top * mask[state, unit]
-            which[state, unit] = chosen
-        lowest = numpy.float32(numpy.inf)
-        for move in range(len(seen)):
-            if len(weights):
-                total = numpy.float32(0)
-                for unit in range(width):
-                    total += hidden[state, unit] * weights[move, unit]
-                scores[state, move] = total + class_bias[move]
-            else:
-                scores[state, move] = hidden[state, move]
-            if seen[move]:
-                lowest = min(lowest, scores[state, move])
-        for move in range(len(seen)):
-            if not seen[move]:
-                scores[state, move] = lowest - numpy.float32(1)
+            summed[place] += features[token, slot, place]
+    # Only a constant number of pieces is vectorised, and two is spaCy's.
+    if pieces == 2:
+        _take_best(summed, mask, hidden, which, state, 2)
+    else:
+        _take_best(summed, mask, hidden, which, state, pieces)
+    lowest = numpy.float32(numpy.inf)
+    for move in range(len(seen)):
+        if len(weights):
+            total = numpy.float32(0)
+            for unit in range(width):
+                total += hidden[state, unit] * weights[move, unit]
+            scores[state, move] = total + class_bias[move]
+        else:
+            scores[state, move] = hidden[state, move]
+        if seen[move]:
+            lowest = min(lowest, scores[state, move])
+    for move in range(len(seen)):
+        if not seen[move]:
+            scores[state, move] = lowest - numpy.float32(1)
+
+
+@kernel(tuple_of(*_SCORING))
+def _score_states(arguments: Any) -> None:
+    for state in range(len(arguments[5])):
+        score_state(*arguments, state)
 
 
 @kernel(reads(2), reads(2, "uint8"), reads(2, "int32"), writes(3), writes(1))

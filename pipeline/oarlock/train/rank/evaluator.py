@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,14 +18,20 @@ from oarlock.accel.shared.alignment import AlignedExample
 from oarlock.accel.transformer.saving import left_out
 from oarlock.collective.connections import CollectiveError
 from oarlock.collective.interface import Collective
+from oarlock.corpus.docs import to_doc
+from oarlock.corpus.manifest import to_rows
+from oarlock.corpus.reader import examples_of
 from oarlock.corpus.schema import ANNOTATIONS
+from oarlock.corpus.views import CorpusView
 from oarlock.errors import InputError
 from oarlock.evaluate import calibration
 from oarlock.evaluate.categories import GoldCategories
 from oarlock.evaluate.counts import Tally
+from oarlock.evaluate.entities import Block, EntityCounter
 from oarlock.evaluate.scoring import Scoring
 from oarlock.model.config import blamed_on, parse_config
 from oarlock.predict.confidence import DocScores
+from oarlock.recipe.recipe import corpus_block
 from oarlock.registry.layout import model_name
 from oarlock.registry.state import SavedModel
 from oarlock.runtime.rank import Activity
@@ -40,6 +47,7 @@ from oarlock.train.rank.step import Replica
 
 BLOCK_TOKENS = 50_000
 """Documents are sorted into batches this many tokens at a time, so that no rank holds them all."""
+_CHANGING_EXAMPLES = ("gold_preproc", "max_length", "limit", "augmenter")
 
 
 class DevSet:
@@ -54,18 +62,42 @@ class DevSet:
         self._predictor = replica.predictor
         self._collective = collective
         self._batches: list[list[tuple[int, Example]]] = []
+        self._blocks: list[Block] = []
         self._loads = [0] * collective.size
         self._categories = set[str]()
         with activity.doing("preparing the dev set"), blamed_on("The config"):
             seed_python(work.seed, "dev")
             replica.device.seed(work.seed, 0, 0)
-            reader = reader_of(parse_config(work.config), "dev", work)
-            fully_parsed = self._read(ReaderExamples(reader, activity.tick).scan(replica.nlp))
-            dev = work.corpora.get("dev")
+            config, dev = parse_config(work.config), work.corpora.get("dev")
             annotated = dev.manifest["annotated"] if dev else ANNOTATIONS
+            self._scoring = Scoring(replica.nlp, True, work.unscored, annotated)
+            self._counter = EntityCounter.of(self._predictor, self._scoring)
+            reading = corpus_block(config, "dev")
+            if dev and self._counter and not any(map(reading.get, _CHANGING_EXAMPLES)):
+                view = CorpusView.of(dev, config.get("oarlock", {}))
+                self._read_arrays(view, self._counter, replica.device.batch_tokens, activity)
+                return
+            reader = reader_of(config, "dev", work)
+            fully_parsed = self._read(ReaderExamples(reader, activity.tick).scan(replica.nlp))
             are_complete = bool(dev and GoldCategories.of(dev.manifest).are_complete)
             gold = GoldCategories(tuple(self._categories), are_complete)
             self._scoring = Scoring(replica.nlp, fully_parsed, work.unscored, annotated, gold)
+
+    def _read_arrays(
+        self, view: CorpusView, counter: EntityCounter, batch_tokens: int, activity: Activity
+    ) -> None:
+        """Keep this rank's blocks of plain documents, and their others as batches of Examples."""
+        corpus, nlp, group = view.corpus, self._predictor.nlp, self._collective
+        size = 2 * batch_tokens * corpus.docs // (corpus.tokens * (view.sentences + 1)) + 1
+        for table in islice(view.tables(size), group.rank, None, group.size):
+            self._blocks.append(block := counter.prepared(table))
+            others = (
+                to_doc(nlp.vocab, row) for row in to_rows(table.filter(~block.tokens.is_plain))
+            )
+            pair = self._predictor.example
+            if batch := [(0, pair(eg.x, eg.y)) for eg in examples_of(nlp, others)]:
+                self._batches.append(batch)
+            activity.tick()
 
     def _read(self, examples: Iterable[Example]) -> bool:
         """Keep this rank's batches, and say whether all gold tokens have heads, or none has."""
@@ -100,7 +132,14 @@ class DevSet:
     def scores(self, activity: Activity) -> tuple[dict[str, Any], dict[str, Any]]:
         """Predict the dev set, and return its scores and the calibration, alike on every rank."""
         total = Tally()
-        with activity.doing("predicting the dev set", len(self._batches), "batches"):
+        predicting = activity.doing(
+            "predicting the dev set", len(self._batches) + len(self._blocks), "batches"
+        )
+        with predicting, self._predictor.fixed_weights():
+            for block in self._blocks:
+                assert self._counter
+                total.add(self._counter.tally(block, with_confidence=True))
+                activity.tick()
             for batch in self._batches:
                 total.add(self._tally(batch))
                 activity.tick()

@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
 import pyarrow as pa
@@ -19,16 +19,21 @@ from spacy.training import Example
 from oarlock.collective.interface import Collective
 from oarlock.corpus.docs import to_doc, unannotated_doc
 from oarlock.corpus.reader import examples_of
-from oarlock.corpus.schema import DOC_COLUMNS, SCHEMA, Row
+from oarlock.corpus.schema import DOC_COLUMNS, SCHEMA, TOKEN_COLUMNS, Row, completed, to_batch
 from oarlock.corpus.views import SOURCE_COLUMNS, CorpusView, in_real_text, join_rows
 from oarlock.model.loading import NEW_STRINGS
+from oarlock.train.rank.arrays import KeptArrays
 from oarlock.train.rank.data import Stub
+
+if TYPE_CHECKING:
+    from oarlock.accel.arrays.pipeline import ArrayUpdater
 
 KEPT_TOKENS = 200_000
 """Examples are kept between epochs up to this many tokens. The rest are built for each use."""
 MEASURED_DOCS = 200
 """Each rank finds the lengths of this many documents at a time, ahead of the batcher."""
 _OF_TEXT = ("words", "spaces", *SOURCE_COLUMNS)
+_OF_TOKENS = pa.schema(map(SCHEMA.field, TOKEN_COLUMNS))
 
 
 class ReaderExamples:
@@ -82,6 +87,22 @@ class StagedRows:
         cycles, rest = divmod(row, self._offsets[-1])
         return cycles * (len(self._offsets) - 1) + bisect_right(self._offsets, rest) - 1
 
+    def take(self, numbers: Sequence[int]) -> pa.Table:
+        """Return the numbered documents as a table of their words and annotation."""
+        if len(self._offsets) > 2 or "source_text" in self.table.column_names:
+            rows = [row for number in numbers for row in self.read(number, number + 1)]
+            return pa.Table.from_batches([to_batch(rows, _OF_TOKENS)])
+        # Arrow's own `take` would first join all of the table's batches.
+        batch_of = numpy.searchsorted(self._starts, numbers, "right") - 1
+        taken = [
+            self._batches[batch].take(
+                numpy.compress(batch_of == batch, numbers) - self._starts[batch]
+            )
+            for batch in numpy.unique(batch_of)
+        ]
+        order = batch_of.argsort(kind="stable").argsort()
+        return completed(pa.Table.from_batches(taken).take(order), _OF_TOKENS.names)
+
     def _first_row(self, number: int) -> int:
         cycles, place = divmod(number, len(self._offsets) - 1)
         return min(cycles * self._offsets[-1] + self._offsets[place], len(self.table))
@@ -117,6 +138,8 @@ class TableExamples:
         self._rules = reading.get("gold_preproc", False), reading.get("max_length", 0)
         self.is_one_to_one = not any(self._rules) and blank is not None
         """Whether each document is one example, so that none need be looked at before its batch."""
+        self.arrays: KeptArrays | None = None
+        """The examples as arrays, if the pipeline can learn from those."""
         self._blank = blank
         self._bare: Language | None = None
         self._tick = tick
@@ -125,6 +148,18 @@ class TableExamples:
         self._kept_rows = self._kept_tokens = 0
         # For each example: its row, its place among that row's examples, and its length, or 0.
         self._index: tuple[Sequence[int], Sequence[int], Any] | None = None
+
+    def use_arrays(self, nlp: Language, updater: "ArrayUpdater") -> None:
+        """Provide the examples as `arrays` too, if each is one document."""
+
+        def example(number: int) -> Example:
+            if number < len(self._kept):
+                return self._kept[number][2]
+            (made,) = self.some(self._maker(nlp), [number])
+            return made
+
+        if self.is_one_to_one:
+            self.arrays = KeptArrays(updater, self.rows.take, example)
 
     def scan(self, nlp: Language) -> Iterator[Example]:
         """Yield every example in the corpus's order. The first whole scan also indexes them."""
@@ -137,22 +172,19 @@ class TableExamples:
         self._index = self._index or index
 
     def some(self, nlp: Language, numbers: Iterable[int]) -> Iterator[Example]:
-        """Yield the first examples, which are kept, and then those of the numbered documents."""
-        for row, _, example in self._numbered(nlp):
-            if row >= self._kept_rows:
-                break
-            yield example
+        """Yield the examples of the numbered documents."""
         for number in numbers:
-            if number >= self._kept_rows:
-                yield from self._build(nlp, *self.rows.read(number, number + 1))
+            yield from self._build(nlp, *self.rows.read(number, number + 1))
 
     def epoch(self, nlp: Language, shuffle: bool) -> Iterator[Stub]:
         """Return an epoch's items for the batcher, which are a `Stub` for each example."""
-        if self._index is None:
-            # Going through them keeps the first examples, and a whole scan makes the index too.
-            examples = self.some(nlp, ()) if self.is_one_to_one else self.scan(nlp)
-            for _ in examples:
+        if self._index is None and not self.is_one_to_one:
+            for _ in self.scan(nlp):  # A whole scan makes the index.
                 pass
+        elif self._index is None and not self.arrays:
+            for row, _, _ in self._numbered(nlp):  # This keeps the first examples.
+                if row >= self._kept_rows:
+                    break
         if self._index is None:
             count = self.rows.count
             known = numpy.zeros(count, "int32")
@@ -171,7 +203,11 @@ class TableExamples:
         rank, size = (group.rank, group.size) if group else (0, 1)
         for start in range(0, len(order), MEASURED_DOCS * size):
             ahead = order[start : start + MEASURED_DOCS * size].tolist()
-            if unknown := [index for index in ahead if not lengths[index]]:
+            unknown = [index for index in ahead if not lengths[index]]
+            if unknown and self.arrays:
+                lengths[unknown] = self.arrays.lengths(unknown)
+                self._tick()
+            elif unknown:
                 measured = (self._length(nlp, index) for index in unknown[rank::size])
                 own = array("i", measured).tobytes()
                 everyone = group.allgather(own) if group else [own]

@@ -13,6 +13,7 @@ from oarlock.collective.connections import Connections
 from oarlock.collective.tcp import TcpCollective
 from oarlock.errors import describe, machine_fault
 from oarlock.model.device import Device, faster_blas
+from oarlock.patches.imports import keep_pandas_unloaded
 from oarlock.runtime.child import Parent, without_collections
 from oarlock.runtime.rank import LINK, PEERS, SupervisedRank
 from oarlock.train.rank.assignment import Assignment
@@ -31,15 +32,19 @@ def _work(rank: SupervisedRank, work: Assignment) -> dict[str, Any]:
     with suppress(OSError):
         os.chdir(work.directory)
     device = Device.current()
-    # Numba compiles the kernels if this machine has not run them before.
     with (
-        rank.activity.doing("loading spaCy and the kernels", manner="loads"),
+        rank.activity.doing("loading spaCy", manner="loads"),
         without_collections(),
     ):
         from oarlock.train.rank import evaluator, loop
 
         if not work.options.no_accel and not work.solves:
+            from oarlock.accel.shared import kernels
+
+            kernels.load_within(partial(rank.activity.doing, "loading kernels", manner="loads"))
             device.accelerators()
+    if not work.code.source:
+        keep_pandas_unloaded()
     work.code.load()
 
     def join(which: int, ranks: Sequence[int]) -> Connections:

@@ -80,6 +80,10 @@ class Replica:
         )
         self.predictor = Predictor(self._target, device)
         self.predictor.accelerate(work.options, self._probe, collective.allgather)
+        self._arrays = None
+        if parts.array_updater and isinstance(examples, TableExamples):
+            examples.use_arrays(nlp, parts.array_updater)
+            self._arrays = examples.arrays
         self.detached = parts.detached
         self.saved_later = parts.saved_later
         self._stepper = parts.stepper
@@ -138,12 +142,7 @@ class Replica:
 
         def update(part: MicroBatch, losses: Counter[str]) -> None:
             self._running = part
-            # Words that are first met inside a memory zone are forgotten at its end.
-            forget = self._forgets_words and any(map(self.examples.is_built_on_demand, part.items))
-            with self.nlp.memory_zone() if forget else nullcontext():
-                examples = [self.examples.example(self.nlp, item) for item in part.items]
-                draw = self._seed, step, part.number
-                losses.update(self.updater.update(examples, drop, draw, part.weight))
+            losses.update(self.update(part, drop, (self._seed, step, part.number)))
             tick()
 
         for share in self.gradients.shares:
@@ -152,6 +151,16 @@ class Replica:
                 assert self._running
                 self._micro_batcher.shrink(self._running)
         self._micro_batcher.note_step()
+
+    def update(self, part: MicroBatch, drop: float, draw: tuple[int, ...]) -> dict[str, float]:
+        """Add a micro-batch's gradients and return its losses. It is arrays if it can be."""
+        if self._arrays and (arrays := self._arrays.of(part.items)):
+            return self._arrays.updater.update(arrays, drop, draw)
+        # Words that are first met inside a memory zone are forgotten at its end.
+        forget = self._forgets_words and any(map(self.examples.is_built_on_demand, part.items))
+        with self.nlp.memory_zone() if forget else nullcontext():
+            examples = [self.examples.example(self.nlp, item) for item in part.items]
+            return self.updater.update(examples, drop, draw, part.weight)
 
     def optimize(self) -> None:
         """Update the weights with the summed gradients, and advance the schedules."""
