@@ -101,11 +101,11 @@ def test_a_share_that_runs_out_of_memory_is_split_even_after_its_sums_have_begun
         ({"oarlock.accel.cuda.adam.launch": stepping_rank.nothing}, {"Adam"}),
         (
             {"oarlock.accel.cuda.layers.launch": stepping_rank.broken},
-            ON_DEVICE - {"Adam", "parser and NER updates"},
+            {"hash embeddings", "maxout with layer norm", "dropout"},
         ),
         (
             {"oarlock.accel.shared.transitions._scatter": stepping_rank.nothing},
-            {"parser and NER updates"},
+            {"the NER's oracle", "parser and NER updates"},
         ),
     ],
     ids=["wrong step", "raises", "wrong gradient"],
@@ -113,7 +113,9 @@ def test_a_share_that_runs_out_of_memory_is_split_even_after_its_sums_have_begun
 def test_an_accelerator_that_fails_its_check_on_one_rank_is_off_on_all(ranks, data, patch, off):
     config = config_for(["ner"], data, "whole")
     histories = take_steps(ranks, config, data / "whole", patches={1: patch})
-    assert [ON_DEVICE - set(history[0]["accelerated"]) for history in histories] == [off] * 2
+    for history in histories:
+        used = set(history[0]["accelerated"])
+        assert not used & off and used >= (ON_DEVICE | {"the NER's oracle"}) - off
     assert all(any(name in line for line in histories[0][0]["warnings"]) for name in off)
     assert_right(histories, config)
 
