@@ -23,7 +23,8 @@ class Sample:
         right = ((luck < (truth + self.ease)[:, None]) & exists).sum(axis=1)
         grouped = GroupedCounts()
         numpy.add.at(grouped.docs, self.groups, 1)
-        found, wrong = (numpy.bincount(self.groups, n) for n in (right, self.gold - right))
+        counts = right, self.gold - right
+        found, wrong = (numpy.bincount(self.groups, n).astype(int) for n in counts)
         for group in numpy.flatnonzero(found + wrong).tolist():
             grouped.count("ents_f", "fscore", group, (found[group], wrong[group], wrong[group]))
         return grouped.estimates()
