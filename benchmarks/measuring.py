@@ -36,7 +36,7 @@ class Measurement:
     total_memory: int = 0
     """The peak of the sum over all processes. On Linux, a page that several share counts once."""
     private_memory: dict[str, int] = field(default_factory=dict)
-    """The peak for each process, under the last word of its command line."""
+    """The peak for each process, under its name."""
     lines: list[tuple[float, str]] = field(default_factory=list)
     """What it printed, with the seconds since its start."""
     remark: str = ""
@@ -90,7 +90,7 @@ def _sample(process: psutil.Process, found: Measurement) -> None:
     for member in [process, *process.children(recursive=True)]:
         info = member.memory_full_info()
         total += getattr(info, "pss", info.rss)
-        name = "main" if member is process else member.cmdline()[-1]
+        name = "main" if member is process else member.name()
         private = info.rss - getattr(info, "shared", 0)
         found.private_memory[name] = max(found.private_memory.get(name, 0), private)
     found.total_memory = max(found.total_memory, total)

@@ -31,7 +31,7 @@ def main() -> None:
                 *OARLOCK, "train", *recipe, "-o", work / f"o{scale}", "--ranks", 2, memory=True
             )
             theirs = measure(*SPACY, "train", *recipe, "-o", work / f"s{scale}", memory=True)
-            peaks["Oarlock"].append(ours.private_memory["oarlock.train.rank.process"] / 1e6)
+            peaks["Oarlock"].append(ours.private_memory["oarlock-rank"] / 1e6)
             peaks["spaCy"].append(theirs.private_memory["main"] / 1e6)
     for name, (small, large) in peaks.items():
         print(f"{name}: {small:.0f} MB, then {large:.0f} MB: {large / small:.2f} times")

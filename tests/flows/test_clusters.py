@@ -100,7 +100,7 @@ def test_after_a_kill_of_the_flow_and_of_the_scheduler_the_result_is_the_same(
         with background(*OARLOCK, "run", job, log=tmp_path / "killed") as killed:
             wait_until(lambda: reached(5))
             killed.process.kill()
-            wait_until(lambda: not workers.family("oarlock.train.rank.process"), 30)
+            wait_until(lambda: not workers.family("oarlock-rank"), 30)
         with background(*OARLOCK, "run", job, log=tmp_path / "log") as again:
             wait_until(lambda: reached(15))
             first.process.kill()

@@ -135,7 +135,7 @@ def test_a_cancelled_run_leaves_no_rank(server, annotated, tmp_path, own_cluster
         with served(server, job, name) as serving:
             start(server, f"oarlock/{name}")
             wait_until((tmp_path / "out/model-last").exists)
-            ranks = (serving if own_cluster else workers).family("oarlock.train.rank.process")
+            ranks = (serving if own_cluster else workers).family("oarlock-rank")
             dask = serving.family("--multiprocessing-fork") if own_cluster else []
             assert len(ranks) == 2
             run(*PREFECT, "flow-run", "cancel", server.runs(name)[0]["id"], env=server.env)

@@ -33,7 +33,7 @@ import oarlock.runtime.workers, oarlock.storage.outages
 oarlock.runtime.workers.ANSWER_SECONDS = oarlock.storage.outages.PATIENCE_SECONDS = 8
 """
 ENDINGS = {
-    "rank": "oarlock.train.rank.process",
+    "rank": "oarlock-rank",
     "worker": "--multiprocessing-fork",
     "embedded": "oarlock_flows.server",
 }

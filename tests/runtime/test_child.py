@@ -31,8 +31,8 @@ def test_stopped_processes_do_not_outlive_a_killed_job(ner_config, tmp_path):
     command = ["train", ner_config, "-o", tmp_path / "out", "--training.max_steps", 10**6]
     with background(*OARLOCK, *command, "--workers", 1, log=tmp_path / "log") as job:
         job.wait_for("Training on")
-        (rank,) = job.family("oarlock.train.rank.process")
-        for process in (rank, rank.parent()):
+        (rank,) = job.family("oarlock-rank")
+        for process in (rank, rank.parent(), job.worker_of(rank)):
             process.suspend()
         job.process.kill()
         wait_until(lambda: not job.family(), 20)

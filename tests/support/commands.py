@@ -83,13 +83,32 @@ class Background:
         assert text in self.output, self.output
 
     def family(self, ending=""):
+        """The command's processes whose command line ends so, or that have this name."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 ours = process.environ().get("STARTED_BY_TEST") == self._mark
-                if ours and " ".join(process.cmdline()).endswith(ending):
+                if ours and (
+                    process.name() == ending or " ".join(process.cmdline()).endswith(ending)
+                ):
                     found.append(process)
         return found
+
+    def worker_of(self, child):
+        """The Dask worker that writes to a child's pipe. A forked child has another parent."""
+
+        def pipes(process):
+            found = set()
+            for link in Path(f"/proc/{process.pid}/fd").glob("*"):
+                with suppress(OSError):
+                    if int(link.name) > 2 and (target := os.readlink(link)).startswith("pipe:"):
+                        found.add(target)
+            return found
+
+        if sys.platform != "linux":
+            return child.parent()
+        workers = self.family("--multiprocessing-fork")
+        return [worker for worker in workers if pipes(worker) & pipes(child)][0]
 
     def signal_all(self, number):
         for process in self.family():

@@ -23,7 +23,7 @@ from support.commands import OARLOCK, background, wait_until
 from support.marks import slow
 from support.training import FAULTS, fault, outcome, state
 
-RANK = "oarlock.train.rank.process"
+RANK = "oarlock-rank"
 
 
 @pytest.fixture
@@ -287,7 +287,7 @@ def test_kills_at_twenty_moments_change_no_byte(config, tmp_path):
                             assert job.process.poll() is None
                     try:
                         rank = draw.choice(ranks)
-                        targets = {"rank": [rank], "worker": [rank.parent()], "job": everyone}
+                        targets = {"rank": [rank], "worker": [job.worker_of(rank)], "job": everyone}
                     except (IndexError, psutil.NoSuchProcess):
                         job.signal_all(signal.SIGCONT)
                         continue  # The group is forming again, to take in a restarted worker.

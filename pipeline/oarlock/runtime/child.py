@@ -20,12 +20,14 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import IO, Any, Self
+from importlib.util import find_spec
+from typing import IO, Any, NoReturn, Self
 from weakref import WeakSet
 
 from oarlock import log
 from oarlock.errors import OarlockError
 from oarlock.patches.imports import WITHOUT_TORCH, hide_torch
+from oarlock.runtime import forks
 
 ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
@@ -36,7 +38,7 @@ ONE_THREAD = {
     "RAYON_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 
 
 @dataclass(frozen=True)
@@ -85,20 +87,28 @@ def close_children() -> None:
         child.close()
 
 
+def _start(module: str, environment: dict[str, str]) -> "subprocess.Popen[bytes] | forks.Forked":
+    """Have a fork server make the child if there is one that fits it, or else start Python."""
+    if forks.ADDRESS in environment and WITHOUT_TORCH in environment:
+        with suppress(OSError):
+            return forks.Forked(module, environment)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({module!r})", module],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=environment,
+        # Ctrl-C is the parent's to handle.
+        start_new_session=True,
+    )
+
+
 class Child:
     """A process that runs `main(parent)` of a module. Its last message is always `Exited`."""
 
     def __init__(self, module: str, environment: dict[str, str] | None = None) -> None:
         self.messages: queue.Queue[Any] = queue.Queue()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", module],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env={**child_environment(), **(environment or {})},
-            # Ctrl-C is the parent's to handle.
-            start_new_session=True,
-        )
+        self._process = _start(module, {**child_environment(), **(environment or {})})
         self._lines: deque[str] = deque(maxlen=12)
         self._printer = threading.Thread(target=self._read_lines, daemon=True)
         self._printer.start()
@@ -208,20 +218,39 @@ def wake_when_orphaned() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
 
 
-def serve() -> None:
-    """Be a child: run the `main` of the module that the command line names."""
-    wake_when_orphaned()
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_SETMASK, set())  # Local workers pass on a mask.
+def name_process(name: str) -> None:
+    """Give this process the name that `top` shows, because a fork keeps its command line."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def serve(name: str) -> NoReturn:
+    """Be a child, and run the `main` of the module of this name."""
+    _set_up()
     parent = Parent()
     log.take_over(lambda level, message: parent.send(Printed(message, level)))
-    if os.environ.pop(WITHOUT_TORCH, None):
-        hide_torch()
     with without_collections():
-        module = importlib.import_module(sys.argv[1])
+        module = importlib.import_module(name)
     module.main(parent)
     sys.stderr.flush()
     os._exit(0)
+
+
+def serve_forks() -> NoReturn:
+    """Be a fork server, on the socket that the command line names."""
+    _set_up()
+    name_process("oarlock-forks")
+    log.take_over()
+    forks.Server(int(sys.argv[1]), serve).run()
+    os._exit(0)
+
+
+def _set_up() -> None:
+    wake_when_orphaned()
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_SETMASK, set())  # Local workers pass on a mask.
+    if os.environ.pop(WITHOUT_TORCH, None):
+        hide_torch()
 
 
 def usable_cores() -> int:
@@ -248,7 +277,7 @@ def environment_for(isolation: str, device: dict[str, str]) -> dict[str, str]:
     """
     if device:
         return device
-    return {WITHOUT_TORCH: "1"} if isolation == WITHOUT_TORCH else {}
+    return {WITHOUT_TORCH: "1"} if isolation == WITHOUT_TORCH or not find_spec("torch") else {}
 
 
 def child_environment() -> dict[str, str]:
@@ -261,6 +290,8 @@ def child_environment() -> dict[str, str]:
     environment.pop("MALLOC_TRIM_THRESHOLD_", None)
     environment.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
     environment.setdefault("MALLOC_TOP_PAD_", str(32 << 20))
+    # Arrow's own allocator would hold on to 30 MB that Python cannot use.
+    environment.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     # oneDNN keeps the code for each shape of product that it has met, at half a megabyte each.
     environment.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
     environment.setdefault("LRU_CACHE_CAPACITY", "64")

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError
+from oarlock.patches.imports import WITHOUT_TORCH
 from oarlock.runtime import dashboard
-from oarlock.runtime.child import usable_cores
+from oarlock.runtime.child import child_environment, usable_cores
+from oarlock.runtime.forks import fork_server
 from oarlock.runtime.workers import (
     WORKER_SECONDS,
     Gpus,
@@ -76,6 +78,8 @@ class Cluster:
         """Earlier partitions have started this process's own children, which now cost nothing."""
         self.said: set[str] = set()
         """What partitions and trials have said. They say the same, and it is passed on once."""
+        self.forks: dict[str, str] = {}
+        """The variables that lead to the fork server, once local workers have been asked for."""
         self._settings = settings
         self._has_dashboard = has_dashboard
         self._shared = shared or Path.cwd()
@@ -176,6 +180,8 @@ class Cluster:
     def start(self) -> None:
         """Begin to start the workers, without waiting for them."""
         if self._given is None and self._starting is None and not self.is_one_process:
+            server = fork_server({**child_environment(), WITHOUT_TORCH: "1"})
+            self.forks = self._stack.enter_context(server)
             self._starting = Future()
             threading.Thread(target=self._start, args=(self._starting,), daemon=True).start()
 
@@ -202,7 +208,9 @@ class Cluster:
         try:
             from oarlock.runtime.local import local_cluster
 
-            local = local_cluster(self.size(), self._devices, has_dashboard=self._has_dashboard)
+            local = local_cluster(
+                self.size(), self._devices, has_dashboard=self._has_dashboard, forks=self.forks
+            )
             outcome.set_result(self._stack.enter_context(local))
         except BaseException as error:
             outcome.set_exception(error)
@@ -216,7 +224,7 @@ class Cluster:
     def _close(self) -> None:
         if self._starting is not None:
             self._starting.exception(START_SECONDS)
-        self._starting = None
+        self._starting, self.forks = None, {}
         self._stack.close()
 
 

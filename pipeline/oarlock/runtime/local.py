@@ -48,10 +48,12 @@ def local_cluster(
     host: str = LOOPBACK,
     security: Security | None = None,
     has_dashboard: bool = False,
+    forks: dict[str, str] | None = None,
 ) -> Iterator[Client]:
     """Run a cluster here. Enter this on a thread of its own, which is left deaf to signals.
 
     Loopback is open to the machine's other users, so even there a connection needs the key.
+    `forks` has the variables that lead the workers to a fork server.
     """
     with (
         spawning_workers(),
@@ -62,6 +64,7 @@ def local_cluster(
             host=host,
             security=security or make_keys(),
             preload=[__name__],
+            env=forks,
             dashboard_address=http_address,
             worker_dashboard_address=HTTP_ADDRESS,
             scheduler_kwargs={"dashboard": has_dashboard},

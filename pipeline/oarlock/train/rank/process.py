@@ -14,7 +14,7 @@ from oarlock.collective.tcp import TcpCollective
 from oarlock.errors import describe, machine_fault
 from oarlock.model.device import Device, faster_blas
 from oarlock.patches.imports import keep_pandas_unloaded
-from oarlock.runtime.child import Parent, without_collections
+from oarlock.runtime.child import Parent, name_process, without_collections
 from oarlock.runtime.rank import LINK, PEERS, SupervisedRank
 from oarlock.train.rank.assignment import Assignment
 
@@ -24,6 +24,7 @@ LAST_RESORT_SECONDS = 7 * 86400.0
 
 def main(parent: Parent) -> None:
     """Run a rank or an evaluator in this process, as its parent assigns."""
+    name_process("oarlock-rank")
     rank = SupervisedRank(parent)
     rank.run(partial(_work, rank), partial(_explain, rank))
 
