@@ -41,7 +41,7 @@ def assert_same(tokenizer, samples):
         assert split(text) == ([t.text for t in doc], [bool(t.whitespace_) for t in doc]), text
 
 
-@pytest.mark.parametrize("lang", ["en", "de", "es", "ru", "xx"])
+@pytest.mark.parametrize("lang", ["en", "de", "es", "id", "ru", "xx"])
 def test_a_language_gives_the_same_tokens(lang, monkeypatch):
     monkeypatch.setattr("oarlock.accel.shared.tokenizer.REMEMBERED", 200)
     tokenizer = spacy.blank(lang).tokenizer

@@ -108,7 +108,8 @@ class Background:
         if sys.platform != "linux":
             return child.parent()
         workers = self.family("--multiprocessing-fork")
-        return [worker for worker in workers if pipes(worker) & pipes(child)][0]
+        (worker,) = [worker for worker in workers if pipes(worker) & pipes(child)]
+        return worker
 
     def signal_all(self, number):
         for process in self.family():

@@ -288,7 +288,7 @@ def test_kills_at_twenty_moments_change_no_byte(config, tmp_path):
                     try:
                         rank = draw.choice(ranks)
                         targets = {"rank": [rank], "worker": [job.worker_of(rank)], "job": everyone}
-                    except (IndexError, psutil.NoSuchProcess):
+                    except (IndexError, ValueError, psutil.NoSuchProcess):
                         job.signal_all(signal.SIGCONT)
                         continue  # The group is forming again, to take in a restarted worker.
                     for process in targets[victim := victims.pop()]:

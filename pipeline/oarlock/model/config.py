@@ -12,9 +12,19 @@ from thinc.api import Config
 
 from oarlock import log
 from oarlock.errors import InputError, OarlockError, machine_fault
+from oarlock.model.code import Code
+from oarlock.patches.special_cases import STANDARD_TOKENIZER
 from oarlock.storage.location import Location
 
 _SPAN_SCORERS = ("spacy.spancat_scorer.v1", "spacy.span_finder_scorer.v1")
+_TRUSTED = ("spacy.", "spacy-legacy.", "spacy-transformers.", "spacy-curated-transformers.")
+_FACTORIES = {
+    *("tok2vec", "transformer", "curated_transformer"),
+    *("tagger", "morphologizer", "trainable_lemmatizer", "lemmatizer"),
+    *("senter", "sentencizer", "parser", "ner", "spancat", "spancat_singlelabel", "span_finder"),
+    *("textcat", "textcat_multilabel", "entity_linker"),
+    *("attribute_ruler", "entity_ruler", "span_ruler"),
+}
 
 
 @contextmanager
@@ -62,6 +72,44 @@ def parse_config(text: str, overrides: Mapping[str, Any] | None = None) -> Confi
 def build(config: Config) -> Language:
     """Return the pipeline that a config describes, with defaults filled in and no weights yet."""
     return util.load_model_from_config(config, auto_fill=True)
+
+
+def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield every value of a config under its dotted name."""
+    if not isinstance(section, dict):
+        yield prefix[:-1], section
+        return
+    for key, value in section.items():
+        yield from leaves(value, f"{prefix}{key}.")
+
+
+def has_custom_components(config: Mapping[str, Any]) -> bool:
+    """Say whether a config names a factory or a layer that is not known to be spaCy's own."""
+    for name, value in leaves(config.get("components", {})):
+        if name.endswith(".factory") and value not in _FACTORIES:
+            return True
+        if name.endswith((".@architectures", ".@layers")) and not _is_trusted(value):
+            return True
+    return False
+
+
+def _is_trusted(name: str) -> bool:
+    """Say whether a registered name belongs to spaCy, its own plug-ins, or Thinc.
+
+    Thinc's layers, such as a transformer's pooling, are registered without a prefix.
+    """
+    layers: Any = util.registry.layers
+    is_thincs = name in layers and layers.get(name).__module__.startswith("thinc.layers.")
+    return is_thincs or name.startswith(_TRUSTED)
+
+
+def is_tokenizer_left_alone(config: Mapping[str, Any], code: Code) -> bool:
+    """Say whether a config has the standard tokenizer, and no code that may use or change it.
+
+    This is about building the pipeline, and not about initialising it.
+    """
+    named = {value for name, value in leaves(dict(config.get("nlp", {}))) if ".@" in name}
+    return named == {STANDARD_TOKENIZER} and not (code.source or has_custom_components(config))
 
 
 def weigh_span_keys(nlp: Language) -> None:

@@ -116,14 +116,20 @@ class ModelSpec:
         """Run the user's code, and load the pipeline onto this process's device."""
         import spacy
 
+        from oarlock.model.config import is_tokenizer_left_alone, parse_config
+        from oarlock.patches.special_cases import without_special_cases
+
         self.code.load()
         Device.current().activate()
         try:
-            if is_url(self.name):
-                with on_local_disk(Location(self.name)) as folder:
-                    nlp = spacy.load(folder)
-            else:
-                nlp = spacy.load(self.name)
+            # The model's own special cases take the place of its language's.
+            are_unused = is_tokenizer_left_alone(parse_config(self.config()), self.code)
+            with without_special_cases(are_unused):
+                if is_url(self.name):
+                    with on_local_disk(Location(self.name)) as folder:
+                        nlp = spacy.load(folder)
+                else:
+                    nlp = spacy.load(self.name)
         except OarlockError:
             raise
         except Exception as error:
@@ -184,6 +190,21 @@ class TokenizerSpec:
     def isolation(self) -> str:
         """The name of the processes that can run this tokenizer."""
         return self.code.isolation(self.config)
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether this is spaCy's standard tokenizer, with its language's rules and no others."""
+        from spacy.util import get_lang_class
+
+        from oarlock.model.config import is_tokenizer_left_alone, parse_config
+
+        if self.config:
+            is_left_alone = is_tokenizer_left_alone(parse_config(self.config), self.code)
+            return is_left_alone and "@callbacks" not in self.config
+        try:
+            return is_tokenizer_left_alone(get_lang_class(self.lang).default_config, self.code)
+        except ImportError:
+            return False  # Building it says what to do.
 
     @cached_property
     def digest(self) -> str:

@@ -14,6 +14,8 @@ from spacy.training import Example
 from thinc.api import Model
 from thinc.backends import context_pools
 
+from oarlock.patches.special_cases import without_special_cases
+
 Forward = Callable[[Model, Any, bool], tuple[Any, Callable]]
 TRANSFORMER_DATA = ("._.", "trf_data", None, None)
 """The key of `doc._.trf_data` in `doc.user_data`."""
@@ -171,4 +173,5 @@ def init_config(**choices: Any) -> Any:
     module: Any = import_module("spacy.cli.init_config")
     if module.has_spacy_transformers.__module__ == module.__name__:
         module.has_spacy_transformers = lambda: find_spec("spacy_transformers") is not None
-    return module.init_config(**choices)
+    with without_special_cases():
+        return module.init_config(**choices)

@@ -93,11 +93,19 @@ class Converter:
 def _tokenizing(spec: TokenizerSpec | ModelSpec, no_accel: bool) -> Callable[[str], Tokens]:
     from spacy.tokenizer import Tokenizer  # type: ignore[import-not-found]
 
-    tokenizer = loaded(spec).nlp.tokenizer
-    if no_accel or type(tokenizer) is not Tokenizer:
+    from oarlock.patches.special_cases import without_special_cases
+
+    rules = None
+    if not no_accel and isinstance(spec, TokenizerSpec) and spec.is_standard:
+        with without_special_cases():
+            nlp = spec.build()
+        rules = nlp.Defaults.tokenizer_exceptions
+    else:
+        nlp = loaded(spec).nlp
+    if no_accel or type(nlp.tokenizer) is not Tokenizer:
         return partial(_through_doc, spec)
     log.debug("Accelerated in preprocessing: the tokenizer.")
-    return Splitter(tokenizer)
+    return Splitter(nlp.tokenizer, rules)
 
 
 def _through_doc(spec: TokenizerSpec | ModelSpec, text: str) -> Tokens:

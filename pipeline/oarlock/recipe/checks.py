@@ -15,17 +15,10 @@ from oarlock.corpus.views import SOURCE_COLUMNS, in_real_text
 from oarlock.errors import InputError
 from oarlock.evaluate.ceilings import ceilings, described, reach
 from oarlock.model.code import LOADING
+from oarlock.model.config import has_custom_components, leaves
 from oarlock.model.loading import BY_CHARACTER
 from oarlock.preprocess.language import has_uncut_words
-from oarlock.recipe.recipe import (
-    NEEDS,
-    ROLES,
-    Recipe,
-    has_custom_components,
-    is_annotated,
-    label_kind,
-    leaves,
-)
+from oarlock.recipe.recipe import NEEDS, ROLES, Recipe, is_annotated, label_kind
 from oarlock.recipe.vectors import readers_of_vectors, require_vectors
 
 HOPELESS = 0.5
@@ -191,7 +184,7 @@ def _tokenizing(recipe: Recipe) -> Language | None:
     if start["after_init"]:
         return None
     if not (start["before_init"] or any(start["tokenizer"].values())):
-        return recipe.nlp
+        return recipe.tokenizing
     if recipe.config["nlp"].get("after_pipeline_creation"):
         return None
     with LOADING:

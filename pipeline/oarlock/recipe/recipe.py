@@ -1,6 +1,6 @@
 """The user's config, checked and tied to its data before any rank starts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -13,8 +13,17 @@ from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.model.code import Code
-from oarlock.model.config import blamed_on, build, load_config, training_settings, weigh_span_keys
+from oarlock.model.config import (
+    blamed_on,
+    build,
+    is_tokenizer_left_alone,
+    leaves,
+    load_config,
+    training_settings,
+    weigh_span_keys,
+)
 from oarlock.model.loading import TokenizerSpec
+from oarlock.patches.special_cases import without_special_cases
 from oarlock.recipe.custom_readers import CustomReaders
 from oarlock.storage.location import Location
 
@@ -48,14 +57,6 @@ _LENGTH_BATCHERS = (
     "spacy.batch_by_sequence.v1",
 )
 _STANDARD_READERS = ("spacy.Corpus.v1", "oarlock.Corpus.v1")
-_TRUSTED = ("spacy.", "spacy-legacy.", "spacy-transformers.", "spacy-curated-transformers.")
-_FACTORIES = {
-    *("tok2vec", "transformer", "curated_transformer"),
-    *("tagger", "morphologizer", "trainable_lemmatizer", "lemmatizer"),
-    *("senter", "sentencizer", "parser", "ner", "spancat", "spancat_singlelabel", "span_finder"),
-    *("textcat", "textcat_multilabel", "entity_linker"),
-    *("attribute_ruler", "entity_ruler", "span_ruler"),
-}
 
 
 def corpus_block(config: Config, role: str) -> dict[str, Any]:
@@ -65,42 +66,13 @@ def corpus_block(config: Config, role: str) -> dict[str, Any]:
     return block if isinstance(block, dict) else {}
 
 
-def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield every value of a config under its dotted name."""
-    if not isinstance(section, dict):
-        yield prefix[:-1], section
-        return
-    for key, value in section.items():
-        yield from leaves(value, f"{prefix}{key}.")
-
-
-def has_custom_components(config: Mapping[str, Any]) -> bool:
-    """Say whether a config names a factory or a layer that is not known to be spaCy's own."""
-    for name, value in leaves(config["components"]):
-        if name.endswith(".factory") and value not in _FACTORIES:
-            return True
-        if name.endswith((".@architectures", ".@layers")) and not _is_trusted(value):
-            return True
-    return False
-
-
-def _is_trusted(name: str) -> bool:
-    """Say whether a registered name belongs to spaCy, its own plug-ins, or Thinc.
-
-    Thinc's layers, such as a transformer's pooling, are registered without a prefix.
-    """
-    layers: Any = util.registry.layers
-    is_thincs = name in layers and layers.get(name).__module__.startswith("thinc.layers.")
-    return is_thincs or name.startswith(_TRUSTED)
-
-
 @dataclass(frozen=True)
 class Recipe:
     """A checked config, with the pipeline that it describes and the user's code that it needs."""
 
     config: Config
     nlp: Language
-    """The pipeline is built, but not initialised."""
+    """The pipeline is built, but not initialised. Only `tokenizing` has all of its tokenizer."""
     code: Code
     unscored: tuple[str, ...] = ()
     """The dev set's scores leave out these entity labels."""
@@ -110,6 +82,14 @@ class Recipe:
     def tokenizer(self) -> TokenizerSpec:
         """The config's tokenizer, described for the workers."""
         return TokenizerSpec.from_config(self.config, self.code)
+
+    @property
+    def tokenizing(self) -> Language:
+        """The pipeline, once its tokenizer has the special cases that checking did without."""
+        tokenizer: Any = self.nlp.tokenizer
+        if is_tokenizer_left_alone(self.config, self.code) and not tokenizer.rules:
+            tokenizer.rules = self.nlp.Defaults.tokenizer_exceptions
+        return self.nlp
 
     @property
     def roles_read_by_oarlock(self) -> list[str]:
@@ -173,7 +153,8 @@ def load_recipe(
         if name in config.get("paths", ()):
             config["paths"][name] = path
     with log.phase("Checking the config"), blamed_on(file):
-        nlp = build(config.copy())
+        with without_special_cases(is_tokenizer_left_alone(config, code)):
+            nlp = build(config.copy())
         weigh_span_keys(nlp)
         settings = training_settings(nlp)
         # Defaults are written out, but not for components: that would undo their `source`.

@@ -11,13 +11,14 @@ from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.formats.record import ReadOptions
 from oarlock.model.code import LOADING, Code
-from oarlock.model.config import blamed_on, parse_config
+from oarlock.model.config import blamed_on, leaves, parse_config
 from oarlock.model.loading import ModelSpec, TokenizerSpec
 from oarlock.patches.internals import init_config
+from oarlock.patches.special_cases import without_special_cases
 from oarlock.preprocess.language import language_of
 from oarlock.recipe.choices import RecipeOptions, choose
 from oarlock.recipe.generate import FineTuning, fine_tuning
-from oarlock.recipe.recipe import ROLES, Recipe, leaves, load_recipe, with_files
+from oarlock.recipe.recipe import ROLES, Recipe, load_recipe, with_files
 from oarlock.recipe.vectors import language_of_vectors, loadable
 from oarlock.registry.layout import FolderLayout
 from oarlock.storage.location import Location
@@ -176,5 +177,6 @@ class RecipeSource:
             blank = init_config(lang=lang, pipeline=["senter"]).to_str()
             with blamed_on("The generated config"):
                 tokenizer = TokenizerSpec.from_config(parse_config(blank, changes), self.code)
-        tokenizer.build()
+        with without_special_cases():
+            tokenizer.build()
         return tokenizer

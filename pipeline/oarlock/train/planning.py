@@ -10,9 +10,9 @@ from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.formats.sources import find_sources
-from oarlock.model.config import training_settings
+from oarlock.model.config import leaves, training_settings
 from oarlock.recipe.checks import check_overrides
-from oarlock.recipe.recipe import Recipe, leaves, needs_only_lengths
+from oarlock.recipe.recipe import Recipe, needs_only_lengths
 from oarlock.registry.state import TrainingState
 from oarlock.storage.fingerprint import digest, fingerprint
 from oarlock.storage.location import version_of

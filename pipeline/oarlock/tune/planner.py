@@ -12,13 +12,13 @@ from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.model.code import LOADING
-from oarlock.model.config import blamed_on, load_config, parse_config
+from oarlock.model.config import blamed_on, leaves, load_config, parse_config
 from oarlock.preprocess.derived import derive
 from oarlock.preprocess.splits import Fold, Part, Splitter
 from oarlock.recipe.checks import check_gate, check_overrides, check_training
 from oarlock.recipe.classes import without_odd_rows
 from oarlock.recipe.pseudo_labels import with_pseudo_labels
-from oarlock.recipe.recipe import Recipe, leaves
+from oarlock.recipe.recipe import Recipe
 from oarlock.recipe.source import RecipeSource
 from oarlock.registry.layout import FolderLayout
 from oarlock.runtime.cluster import Cluster

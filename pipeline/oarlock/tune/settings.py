@@ -34,7 +34,7 @@ def grid(tries: Mapping[str, Sequence[Any]]) -> list[Settings]:
 
 def short_list(config: "Config", is_generated: bool) -> list[Settings]:
     """Return a few recipes, the default first. Settings that the config lacks are left out."""
-    from oarlock.recipe.recipe import leaves
+    from oarlock.model.config import leaves
 
     values, section = dict(leaves(config.interpolate())), config.get("oarlock", {})
     if solver := section.get("solver"):

@@ -5,8 +5,9 @@ remembered. Its own cache is full after 10,000 runs, and each new word costs it 
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import reduce
+from functools import cache, lru_cache, reduce
 from operator import iadd
 from string import ascii_letters
 from typing import Any
@@ -85,24 +86,20 @@ class _Memory(dict[str, Pairs]):
 class Splitter:
     """A function from a text to the tokens that `tokenizer` gives, if that is spaCy's own class."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, rules: Mapping[str, Any] | None = None) -> None:
+        """`rules` are special cases to use in place of the tokenizer's own."""
         from spacy.attrs import ORTH, intify_attrs
 
-        affixes = self._affixes = Affixes(tokenizer)
+        self._affixes = Affixes(tokenizer)
         self._cases: dict[str, Words] = {
             text: tuple(intify_attrs(token)[ORTH] for token in tokens)
-            for text, tokens in tokenizer.rules.items()
+            for text, tokens in (rules or tokenizer.rules).items()
             if text
         }
-        # Special cases that affixes or spaces cut are looked for again among the finished tokens.
-        self._phrases = {
-            tuple(_split(text, lambda run: _paired(affixes.cut(run, {})))[0])
-            for text in self._cases
-            if not tokenizer.faster_heuristics or " " in text or affixes.occur_in(text)
-        }
-        self._lengths: dict[str, set[int]] = {}
-        for phrase in self._phrases:
-            self._lengths.setdefault(phrase[0], set()).add(len(phrase))
+        self._sorted_cases = sorted(self._cases)
+        self._all_are_phrases = not tokenizer.faster_heuristics
+        self._phrase_of = cache(self._find_phrase)
+        self._phrases_from = lru_cache(REMEMBERED // 10)(self._find_phrases)
         spanning = [text for text in self._cases if text.strip() and re.search(r"\s", text)]
         self._spanning = re.compile("|".join(map(re.escape, spanning))) if spanning else None
         self._starts_of_spanning = tuple(text.split()[0] for text in spanning)
@@ -143,9 +140,32 @@ class Splitter:
     def _phrases_in(self, words: Words) -> Iterator[tuple[int, int]]:
         """Yield the start and end of each place where the words are a special case's phrase."""
         for start, word in enumerate(words):
-            for length in self._lengths.get(word, ()):
-                if start + length <= len(words) and words[start : start + length] in self._phrases:
+            for length, phrases in self._phrases_from(word):
+                if words[start : start + length] in phrases:
                     yield start, start + length
+
+    def _find_phrases(self, word: str) -> tuple[tuple[int, set[Words]], ...]:
+        """Return the phrases that start with a word, by their length.
+
+        They are found when the word is met, because some languages have many thousands.
+        """
+        found: dict[int, set[Words]] = {}
+        cases = self._sorted_cases
+        place = bisect_left(cases, word)
+        while place < len(cases) and cases[place].startswith(word):
+            if (phrase := self._phrase_of(cases[place])) and phrase[0] == word:
+                found.setdefault(len(phrase), set()).add(phrase)
+            place += 1
+        return tuple(found.items())
+
+    def _find_phrase(self, case: str) -> Words:
+        """Return what affixes and spaces cut a special case into, or nothing if they leave it.
+
+        Such a phrase is looked for again among the finished tokens.
+        """
+        if not (self._all_are_phrases or " " in case or self._affixes.occur_in(case)):
+            return ()
+        return tuple(_split(case, lambda run: _paired(self._affixes.cut(run, {})))[0])
 
     def _mend(self, words: list[str], spaces: list[bool]) -> None:
         """Put special cases in place of their phrases. Of two that overlap, the longer wins."""

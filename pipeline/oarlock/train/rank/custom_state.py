@@ -12,8 +12,8 @@ from typing import Any
 from spacy.language import Language
 from thinc.api import Model, deserialize_attr, serialize_attr
 
+from oarlock.model.config import has_custom_components
 from oarlock.patches import internals
-from oarlock.recipe.recipe import has_custom_components
 
 _STORED_ELSEWHERE = ["vocab", "model"]
 _FOLDER = "component"

@@ -142,6 +142,7 @@ class TableExamples:
         """The examples as arrays, if the pipeline can learn from those."""
         self._blank = blank
         self._bare: Language | None = None
+        self._most_strings = 0
         self._tick = tick
         self._collective = collective
         self._kept: list[tuple[int, int, Example]] = []
@@ -242,8 +243,9 @@ class TableExamples:
 
         The trained pipeline's own vocabulary would remember every word of the corpus for good.
         """
-        if self._blank and (not self._bare or len(self._bare.vocab.strings) > NEW_STRINGS // 2):
+        if self._blank and (not self._bare or len(self._bare.vocab.strings) > self._most_strings):
             self._bare = self._blank()
+            self._most_strings = len(self._bare.vocab.strings) + NEW_STRINGS // 2
         return self._bare or nlp
 
     def _numbered(self, nlp: Language) -> Iterator[tuple[int, int, Example]]:

@@ -21,18 +21,13 @@ from oarlock.corpus.marks import phrase_hash, phrase_hashes
 from oarlock.corpus.reader import reader_of_rows
 from oarlock.corpus.views import CorpusView
 from oarlock.errors import InputError
-from oarlock.model.config import blamed_on, parse_config, training_settings
+from oarlock.model.config import blamed_on, has_custom_components, parse_config, training_settings
 from oarlock.model.device import Device
 from oarlock.model.encoders import mend_encoders
 from oarlock.model.loading import TokenizerSpec
 from oarlock.patches.tensors import scalers_of
 from oarlock.recipe.custom_readers import CustomReaders
-from oarlock.recipe.recipe import (
-    corpus_block,
-    has_custom_components,
-    needs_only_lengths,
-    with_path,
-)
+from oarlock.recipe.recipe import corpus_block, needs_only_lengths, with_path
 from oarlock.recipe.vectors import require_vectors
 from oarlock.runtime.rank import Activity
 from oarlock.train.rank import labels

@@ -12,13 +12,12 @@ from spacy.training import Example
 
 from oarlock.accel import Target, TrainingParts
 from oarlock.collective.interface import Collective
-from oarlock.model.config import training_settings
+from oarlock.model.config import has_custom_components, training_settings
 from oarlock.model.device import Device
 from oarlock.patches import corrections
 from oarlock.patches.clipping import Clipping
 from oarlock.patches.tensors import named_tensors, trained_pipes
 from oarlock.predict.predictor import Predictor
-from oarlock.recipe.recipe import has_custom_components
 from oarlock.runtime.rank import Activity
 from oarlock.train.rank import probes
 from oarlock.train.rank.assignment import Assignment
