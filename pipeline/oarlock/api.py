@@ -146,7 +146,7 @@ def train(options: spec.Train, cluster: "Cluster") -> TrainResult:
     `overrides` are spaCy's, such as `{"paths.train": "train.conll"}`. Times are in seconds.
     Raises `Interrupted`, after saving, when `max_time` is up or on SIGTERM or SIGUSR1.
     """
-    cluster.start()
+    cluster.start(trains=True)
     with log.phase("Loading spaCy"):
         from oarlock.train.stage import train
 

@@ -6,6 +6,7 @@ import pytest
 import spacy
 
 from oarlock import spec
+from oarlock.formats.record import Record
 from oarlock.model.code import Code
 from oarlock.model.loading import ModelSpec, TokenizerSpec
 from oarlock.patches.internals import init_config
@@ -58,7 +59,8 @@ def test_checks_and_preprocessing_have_the_configs_tokens(tmp_path, callback):
     tokenizer = TokenizerSpec.of(tmp_path / "config.cfg", None, code)
     expected = words(tokenizer.build())
     assert "n't" in expected and ("gim" in expected) == bool(callback)
-    assert list(Converter(tokenizer)._tokenize(TEXT)[0]) == expected
+    (row,) = Converter(tokenizer).convert(Record(TEXT))
+    assert row["words"] == expected
     if callback != "initialize.before_init":
         recipe = load_recipe(tmp_path / "config.cfg", spec.TrainingOptions(), code)
         assert words(recipe.tokenizing) == expected

@@ -74,7 +74,7 @@ def audit(options: spec.Audit, cluster: Cluster) -> AuditResult:
         source = _source_of(options, FolderLayout(root / "folds"))
         reading = checked_reading(source)
     with OutputFolder.open(source.layout):
-        cluster.start()
+        cluster.start(trains=True)
         corpora = {
             role: as_corpus(files, source.layout.corpus(role), reading, cluster)
             for role, files in source.data.inputs().items()

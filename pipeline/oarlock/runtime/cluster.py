@@ -79,7 +79,7 @@ class Cluster:
         self.said: set[str] = set()
         """What partitions and trials have said. They say the same, and it is passed on once."""
         self.forks: dict[str, str] = {}
-        """The variables that lead to the fork server, once local workers have been asked for."""
+        """The variables that lead to the fork server, if there is one."""
         self._settings = settings
         self._has_dashboard = has_dashboard
         self._shared = shared or Path.cwd()
@@ -177,11 +177,15 @@ class Cluster:
             return self.gpus.count
         return self._settings.workers or (1 << 30 if self.is_given else usable_cores())
 
-    def start(self) -> None:
-        """Begin to start the workers, without waiting for them."""
+    def start(self, trains: bool = False) -> None:
+        """Begin to start the workers, without waiting for them.
+
+        A call that `trains` has many children that need spaCy, so one process imports it for all.
+        """
         if self._given is None and self._starting is None and not self.is_one_process:
-            server = fork_server({**child_environment(), WITHOUT_TORCH: "1"})
-            self.forks = self._stack.enter_context(server)
+            if trains:
+                server = fork_server({**child_environment(), WITHOUT_TORCH: "1"})
+                self.forks = self._stack.enter_context(server)
             self._starting = Future()
             threading.Thread(target=self._start, args=(self._starting,), daemon=True).start()
 

@@ -25,7 +25,7 @@ import psutil
 
 ADDRESS = "OARLOCK_FORK_SERVER"
 """This variable names the server's socket, in the processes that may use it."""
-ANSWER_SECONDS = 60.0
+ANSWER_SECONDS = 30.0
 """The server answers once it has done its imports. After this long, a child starts afresh."""
 IMPORTED = (
     "oarlock.runtime.process",

@@ -1,0 +1,92 @@
+"""A forked child behaves as one that starts afresh, and does start afresh if it must."""
+
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+from oarlock.patches.imports import WITHOUT_TORCH
+from oarlock.runtime import forks
+from oarlock.runtime.child import Child, Exited, Printed, child_environment
+from support.commands import wait_until
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a fork server")
+
+REPORTING = """
+import os, sys
+
+def main(parent):
+    had_spacy = "spacy" in sys.modules
+    import numpy
+    parent.send((had_spacy, os.environ.get("CARGO"), os.getcwd(), numpy.random.random()))
+    print("Moored.", flush=True)
+    os._exit(parent.receive())
+"""
+THREADED = "import threading, time; threading.Thread(target=time.sleep, args=[60]).start()"
+
+
+def serving(**variables):
+    return forks.fork_server({**child_environment(), WITHOUT_TORCH: "1", **variables})
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving() as variables:
+        yield variables
+
+
+@pytest.fixture(autouse=True)
+def reporting(tmp_path, monkeypatch):
+    (tmp_path / "reporting.py").write_text(REPORTING)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def child_of(server, **variables):
+    return Child("reporting", {**server, WITHOUT_TORCH: "1", **variables})
+
+
+def test_a_fork_has_the_imports_and_its_own_surroundings(server, tmp_path):
+    with child_of(server, CARGO="salt") as first, child_of(server) as second:
+        ours, theirs = first.answer(60), second.answer(60)
+    assert ours[:3] == (True, "salt", str(tmp_path)) and theirs[:2] == (True, None)
+    assert ours[3] != theirs[3]
+
+
+def test_what_a_fork_prints_and_how_it_ends_are_reported(server):
+    with child_of(server) as child:
+        child.send(7)
+        heard = [child.messages.get(timeout=60) for _ in range(3)]
+        assert Printed("Moored.") in heard and heard[-1] == Exited(7, "Moored.")
+        assert not child.is_alive
+    with child_of(server) as child:
+        child.answer(60)
+        os.kill(child.pid, signal.SIGSEGV)
+        assert child.answer(60).how == f"was killed by signal {signal.SIGSEGV:d}"
+
+
+def test_a_child_that_may_need_torch_starts_afresh(server):
+    with Child("reporting", server) as child:
+        assert child.answer(60)[0] is False
+
+
+def test_a_lost_server_takes_no_child_along_and_the_next_starts_afresh():
+    with serving() as server, child_of(server) as child:
+        assert child.answer(60)[0] is True
+        (lost := psutil.Process(child.pid).parent()).kill()
+        wait_until(lambda: lost.status() == psutil.STATUS_ZOMBIE)
+        assert child.is_alive
+        with child_of(server) as later:
+            assert later.answer(60)[0] is False
+        child.send(0)
+        assert isinstance(child.answer(60), Exited)
+
+
+def test_a_server_with_a_second_thread_forks_nothing(tmp_path):
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(THREADED)
+    path = f"{site}{os.pathsep}{child_environment()['PYTHONPATH']}"
+    with serving(PYTHONPATH=path) as server, child_of(server) as child:
+        assert child.answer(60)[0] is False
