@@ -31,6 +31,8 @@ ROWS = {
     "allreduce": scaling.allreduce_rows,
     "help": commands.help_rows,
     "run": commands.run_rows,
+    "example": commands.example_rows,
+    "indonesian": commands.indonesian_rows,
 }
 """Each takes the folder of corpora and one to prepare its inputs in, and yields comparisons."""
 
