@@ -58,9 +58,11 @@ def test_checks_and_preprocessing_have_the_configs_tokens(tmp_path, callback):
     config.to_disk(tmp_path / "config.cfg")
     tokenizer = TokenizerSpec.of(tmp_path / "config.cfg", None, code)
     expected = words(tokenizer.build())
+    assert tokenizer.is_standard == (not callback)
     assert "n't" in expected and ("gim" in expected) == bool(callback)
     (row,) = Converter(tokenizer).convert(Record(TEXT))
     assert row["words"] == expected
     if callback != "initialize.before_init":
         recipe = load_recipe(tmp_path / "config.cfg", spec.TrainingOptions(), code)
+        assert bool(recipe.nlp.tokenizer.rules) == bool(callback)
         assert words(recipe.tokenizing) == expected

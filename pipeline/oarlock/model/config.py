@@ -109,7 +109,8 @@ def is_tokenizer_left_alone(config: Mapping[str, Any], code: Code) -> bool:
     This is about building the pipeline, and not about initialising it.
     """
     named = {value for name, value in leaves(dict(config.get("nlp", {}))) if ".@" in name}
-    return named == {STANDARD_TOKENIZER} and not (code.source or has_custom_components(config))
+    is_standard = named - {"spacy.Vectors.v1"} == {STANDARD_TOKENIZER}
+    return is_standard and not (code.source or has_custom_components(config))
 
 
 def weigh_span_keys(nlp: Language) -> None:

@@ -13,6 +13,7 @@ from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.schema import DOC_COLUMNS, SCHEMA
 from oarlock.errors import OarlockError
 from oarlock.model.code import Code
+from oarlock.patches.imports import keep_pandas_unloaded
 from oarlock.preprocess import assembly
 from oarlock.preprocess.assembly import Part, write_part
 from oarlock.preprocess.stage import graph_for
@@ -66,8 +67,9 @@ class Filter(ABC):
     def keeps(self, table: pa.Table) -> numpy.ndarray:
         """Say for each row whether the new corpus has it."""
 
-    def prepare(self) -> None:  # noqa: B027
-        """Do nothing, because there is no model to load."""
+    def prepare(self) -> None:
+        """Keep Arrow from loading pandas. There is no model to load."""
+        keep_pandas_unloaded()
 
     def apply(self, table: pa.Table) -> pa.Table:
         """Return the rows that are kept."""

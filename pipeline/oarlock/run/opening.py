@@ -56,7 +56,7 @@ def open_run(job: spec.Job) -> Iterator[Run]:
             source, reading, kept_config = check_job(job)
         cluster.connect()
         with OutputFolder.open(source.layout) as folder:
-            cluster.start(trains=True)
+            cluster.start(trains=True, lang=getattr(source.tokenizer, "lang", ""))
             last_sets = sets_of_training(folder.layout, folder.state.training)
             yield Run(job, source, reading, kept_config, last_sets, folder, cluster)
 

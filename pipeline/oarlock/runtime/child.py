@@ -237,11 +237,11 @@ def serve(name: str) -> NoReturn:
 
 
 def serve_forks() -> NoReturn:
-    """Be a fork server, on the socket that the command line names."""
+    """Be a fork server, with the socket and the language that the command line names."""
     _set_up()
     name_process("oarlock-forks")
     log.take_over()
-    forks.Server(int(sys.argv[1]), serve).run()
+    forks.Server(int(sys.argv[1]), serve).run(lang=sys.argv[2])
     os._exit(0)
 
 

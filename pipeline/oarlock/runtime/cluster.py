@@ -177,14 +177,15 @@ class Cluster:
             return self.gpus.count
         return self._settings.workers or (1 << 30 if self.is_given else usable_cores())
 
-    def start(self, trains: bool = False) -> None:
+    def start(self, trains: bool = False, lang: str = "") -> None:
         """Begin to start the workers, without waiting for them.
 
-        A call that `trains` has many children that need spaCy, so one process imports it for all.
+        A call that `trains` has many children that need spaCy, so one process imports it for all,
+        with the language if that is known.
         """
         if self._given is None and self._starting is None and not self.is_one_process:
             if trains:
-                server = fork_server({**child_environment(), WITHOUT_TORCH: "1"})
+                server = fork_server({**child_environment(), WITHOUT_TORCH: "1"}, lang)
                 self.forks = self._stack.enter_context(server)
             self._starting = Future()
             threading.Thread(target=self._start, args=(self._starting,), daemon=True).start()

@@ -41,7 +41,7 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 @contextmanager
-def fork_server(environment: dict[str, str]) -> Iterator[dict[str, str]]:
+def fork_server(environment: dict[str, str], lang: str = "") -> Iterator[dict[str, str]]:
     """Run a server with a child's environment, and give the variables that lead to it.
 
     There are none except on Linux, because the libraries of other systems do not survive a fork.
@@ -55,7 +55,7 @@ def fork_server(environment: dict[str, str]) -> Iterator[dict[str, str]]:
         listener.listen()
         program = "from oarlock.runtime.child import serve_forks; serve_forks()"
         server = subprocess.Popen(
-            [sys.executable, "-P", "-c", program, str(listener.fileno()), __name__],
+            [sys.executable, "-P", "-c", program, str(listener.fileno()), lang],
             stdin=subprocess.PIPE,
             # If an import fails, a child that starts afresh meets the same error and reports it.
             stdout=subprocess.DEVNULL,
@@ -153,11 +153,13 @@ class Server:
         self._selector = selectors.PollSelector()
         self._signalled, self._signalling = socket.socketpair()
 
-    def run(self) -> None:
+    def run(self, lang: str) -> None:
         """Do the imports, and serve until the process that has started this one is gone."""
         gc.disable()
         for module in IMPORTED:
             importlib.import_module(module)
+        with suppress(ImportError):  # It may be unknown, or custom code may register it.
+            importlib.import_module(f"spacy.lang.{lang}")
         gc.freeze()
         gc.enable()
         if psutil.Process().num_threads() > 1:
