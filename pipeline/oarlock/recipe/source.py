@@ -177,6 +177,6 @@ class RecipeSource:
             blank = init_config(lang=lang, pipeline=["senter"]).to_str()
             with blamed_on("The generated config"):
                 tokenizer = TokenizerSpec.from_config(parse_config(blank, changes), self.code)
-        with without_special_cases():
+        with without_special_cases(tokenizer.is_standard):
             tokenizer.build()
         return tokenizer

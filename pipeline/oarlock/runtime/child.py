@@ -93,7 +93,7 @@ def _start(module: str, environment: dict[str, str]) -> "subprocess.Popen[bytes]
         with suppress(OSError):
             return forks.Forked(module, environment)
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({module!r})", module],
+        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({module!r})"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -241,7 +241,9 @@ def serve_forks() -> NoReturn:
     _set_up()
     name_process("oarlock-forks")
     log.take_over()
-    forks.Server(int(sys.argv[1]), serve).run(lang=sys.argv[2])
+    with without_collections():
+        forks.import_for_children(lang=sys.argv[2])
+    forks.Server(int(sys.argv[1]), serve).run()
     os._exit(0)
 
 

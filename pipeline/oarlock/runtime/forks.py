@@ -4,7 +4,6 @@ It has one thread and never touches a GPU, so its forks are safe. Python's own f
 be given another environment than its parent's, and cannot serve the workers beside that parent.
 """
 
-import gc
 import importlib
 import os
 import pickle
@@ -142,6 +141,14 @@ def _receive_number(connection: socket.socket) -> int:
     return _NUMBER.unpack(data)[0]
 
 
+def import_for_children(lang: str) -> None:
+    """In the server, import what its children would each import."""
+    for module in IMPORTED:
+        importlib.import_module(module)
+    with suppress(ImportError):  # It may be unknown, or custom code may register it.
+        importlib.import_module(f"spacy.lang.{lang}")
+
+
 class Server:
     """The server's side: it forks for each request, and reports how each child has ended."""
 
@@ -153,15 +160,8 @@ class Server:
         self._selector = selectors.PollSelector()
         self._signalled, self._signalling = socket.socketpair()
 
-    def run(self, lang: str) -> None:
-        """Do the imports, and serve until the process that has started this one is gone."""
-        gc.disable()
-        for module in IMPORTED:
-            importlib.import_module(module)
-        with suppress(ImportError):  # It may be unknown, or custom code may register it.
-            importlib.import_module(f"spacy.lang.{lang}")
-        gc.freeze()
-        gc.enable()
+    def run(self) -> None:
+        """Serve until the process that has started this one is gone."""
         if psutil.Process().num_threads() > 1:
             return  # A plug-in or CUDA has started one, so the children have to start afresh.
         self._signalling.setblocking(False)
