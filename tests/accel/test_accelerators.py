@@ -11,6 +11,7 @@ from spacy.lookups import Lookups
 import oarlock
 from oarlock.accel import Target, accelerate, transformer
 from oarlock.accel.arrays.pipeline import ARRAYS
+from oarlock.accel.cpu import matrices, vectors
 from oarlock.accel.cpu.accelerators import ACCELERATORS
 from oarlock.accel.shared.rules import ATTRIBUTE_RULER, LEMMATIZER
 from oarlock.collective.connections import Connections
@@ -28,7 +29,8 @@ from support.training import state, weights
 
 RULES = [ATTRIBUTE_RULER, LEMMATIZER]
 TRANSFORMERS = [transformer.TRANSFORMER, transformer.SAVING]
-IN_TRAINING = [one for one in ACCELERATORS if one not in [*RULES, *TRANSFORMERS, ARRAYS]]
+ABSENT = [] if vectors.HAS_AVX512 else [matrices.PRODUCTS]
+IN_TRAINING = [one for one in ACCELERATORS if one not in [*RULES, *TRANSFORMERS, *ABSENT, ARRAYS]]
 TEXTS = [doc.text for doc in documents.make(30, seed=5)]
 
 

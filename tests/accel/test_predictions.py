@@ -5,6 +5,7 @@ import random
 import numpy
 import pytest
 import spacy
+from spacy.lookups import Lookups
 from spacy.tokens import Doc
 from spacy.training import Example
 
@@ -12,7 +13,7 @@ from oarlock import spec
 from oarlock.accel import Target, accelerate
 from oarlock.accel.shared import greedy, rules, transitions
 from oarlock.errors import OarlockError
-from oarlock.model.device import Gpu
+from oarlock.model.device import Cpu, Gpu
 from oarlock.model.loading import ModelSpec
 from oarlock.predict.predictor import Predictor
 from support import configs, documents
@@ -85,26 +86,55 @@ def test_a_released_pipeline():
     assert_predicts_as_spacy("en_core_web_sm", [text, text.upper(), text * 9, ""])
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_remembered_attribute_rules_match_as_spacys_do(seed):
+def ruled(nlp, docs, accelerator):
+    target = Target(nlp)
+    assert accelerate(target, [accelerator])
+    docs = Predictor(target, Cpu()).predict_batch([doc.copy() for doc in docs])
+    return [doc.to_array(["LEMMA", "POS", "TAG", "MORPH"]).tolist() for doc in docs]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_remembered_attribute_rules_set_what_spacys_do(seed):
     draw, nlp = random.Random(seed), spacy.blank("en")
     values = {"ORTH": ["a", "A", "b", " "], "TAG": ["X", "Y", ""], "DEP": ["p", "q"]}
     asked = {**values, "LOWER": ["a", {"IN": ["a", "b"]}], "LEMMA": ["l0"], "OP": ["+"]}
     asked.update(IS_SPACE=[True, False], IS_SENT_START=[True])
     ruler = nlp.add_pipe("attribute_ruler")
     for number in range(25):
-        names = [draw.sample(sorted(asked), draw.randint(1, 2)) for _ in range(draw.randint(1, 2))]
+        names = [draw.sample(sorted(asked), draw.randint(0, 3)) for _ in range(draw.randint(1, 3))]
         pattern = [{name: draw.choice(asked[name]) for name in token} for token in names]
-        ruler.add([pattern], {"LEMMA": f"l{number}"}, index=-1)
+        settings = {"LEMMA": f"l{number}", "TAG": "Y", "POS": "X", "MORPH": f"Case=c{number}"}
+        some = dict(draw.sample(sorted(settings.items()), draw.randint(1, 2)))
+        ruler.add([pattern], some, index=draw.choice([0, -1, len(pattern) // 2]))
     docs = []
     for length in (0, 1, 30, 30):
         words, tags, deps = (draw.choices(options, k=length) for options in values.values())
         lemmas = draw.choices(["l0", "other"], k=length)
         docs.append(Doc(nlp.vocab, words, tags=tags, deps=deps, lemmas=lemmas))
-    expected = [ruler.match(doc) for doc in docs]
-    accelerate(Target(nlp), [rules.ATTRIBUTE_RULER])
-    assert "match" in vars(ruler) and any(expected)
-    assert [ruler.match(doc) for doc in docs] == expected
+    expected = [ruler(doc.copy()).to_array(["LEMMA", "POS", "TAG", "MORPH"]) for doc in docs]
+    assert ruled(nlp, docs, rules.ATTRIBUTE_RULER) == [rows.tolist() for rows in expected]
+
+
+def test_a_rule_whose_index_is_outside_its_match_fails_as_in_spacy():
+    nlp = spacy.blank("en")
+    nlp.add_pipe("attribute_ruler").add([[{"ORTH": "a"}]], {"POS": "X"}, index=1)
+    with pytest.raises(ValueError, match="E1001"):
+        ruled(nlp, [nlp.make_doc("a b")], rules.ATTRIBUTE_RULER)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_remembered_lemmas_replace_those_that_spacy_replaces(overwrite):
+    nlp, lookups = spacy.blank("en"), Lookups()
+    lookups.add_table("lemma_rules", {"verb": [["s", ""]], "noun": [["ls", ""]]})
+    config = {"mode": "rule", "overwrite": overwrite}
+    (lemmatizer := nlp.add_pipe("lemmatizer", config=config)).initialize(lookups=lookups)
+    pos, morphs = ["VERB", "NOUN", "VERB", "VERB"], ["", "", "VerbForm=Inf", ""]
+    docs = [
+        Doc(nlp.vocab, ["sails"] * 4, pos=pos, morphs=morphs, lemmas=lemmas)
+        for lemmas in (["", "", "", "given"], ["given"] * 4)
+    ]
+    expected = [lemmatizer(doc.copy()).to_array(["LEMMA", "POS", "TAG", "MORPH"]) for doc in docs]
+    assert ruled(nlp, docs, rules.LEMMATIZER) == [rows.tolist() for rows in expected]
 
 
 def test_a_batch_that_a_gpu_cannot_hold_is_halved_until_one_document_is_too_much():

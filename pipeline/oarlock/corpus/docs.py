@@ -1,6 +1,7 @@
 """Rows to spaCy Docs and back."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy
 import srsly
@@ -88,7 +89,8 @@ def to_row(doc: Doc) -> Row:
     keys = dict(zip(names, array.T.tolist(), strict=True))
     signed = dict(zip(names, array.T.astype("int64"), strict=True))
     strings = doc.vocab.strings
-    words = [strings[key] for key in keys["ORTH"]]
+    words = _strings_of(keys["ORTH"], strings)
+    lowered = list(map(str.lower, words))
     row: Row = {"words": words}
     if doc.has_unknown_spaces:
         row["text"] = " ".join(words)
@@ -97,13 +99,14 @@ def to_row(doc: Doc) -> Row:
         row["text"] = joined(words, row["spaces"])
     for column, attribute in {**STRING_ATTRIBUTES, "morphs": "MORPH"}.items():
         if attribute == "NORM":  # Early spaCy 3 saved norms without their strings.
+            known = {key: strings[key] for key in set(keys[attribute]) if key in strings}
             row[column] = [
-                (strings[key] if key in strings else word.lower()) or None
-                for key, word in zip(keys[attribute], words, strict=True)
+                known.get(key, lower) or None
+                for key, lower in zip(keys[attribute], lowered, strict=True)
             ]
         elif any(keys[attribute]):
-            row[column] = [strings[key] if key else None for key in keys[attribute]]
-    if not any(row["norms"]) or row["norms"] == [word.lower() for word in words]:
+            row[column] = _strings_of(keys[attribute], strings)
+    if not any(row["norms"]) or row["norms"] == lowered:
         del row["norms"]
     if "morphs" in row:
         row["morphs"] = ["" if morph == "_" else morph for morph in row["morphs"]]
@@ -117,9 +120,12 @@ def to_row(doc: Doc) -> Row:
         ]
     if any(keys["ENT_IOB"]):
         # spaCy's codes are 0 for unknown, 1 for I, 2 for O and 3 for B.
+        tags = {
+            label: (None, f"I-{strings[label]}", "O", f"B-{strings[label]}")
+            for label in set(keys["ENT_TYPE"])
+        }
         row["ents"] = [
-            (None, f"I-{strings[label]}", "O", f"B-{strings[label]}")[iob]
-            for iob, label in zip(keys["ENT_IOB"], keys["ENT_TYPE"], strict=True)
+            tags[label][iob] for iob, label in zip(keys["ENT_IOB"], keys["ENT_TYPE"], strict=True)
         ]
     if doc.spans:
         row["spans"] = [_group(name, group) for name, group in doc.spans.items()]
@@ -132,6 +138,12 @@ def to_row(doc: Doc) -> Row:
     if doc.user_data:
         row["user_data"] = srsly.msgpack_dumps(doc.user_data)
     return row
+
+
+def _strings_of(keys: list[int], strings: Any) -> list[Any]:
+    """Return each key's string, or None for 0. spaCy decodes a string whenever it is asked."""
+    known = {key: strings[key] if key else None for key in set(keys)}
+    return list(map(known.__getitem__, keys))
 
 
 def _group(name: str, group: SpanGroup) -> Row:

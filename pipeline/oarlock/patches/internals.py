@@ -9,7 +9,7 @@ from typing import Any
 from spacy.language import Language
 from spacy.pipeline._parser_internals import arc_eager  # type: ignore[attr-defined]
 from spacy.pipeline._parser_internals.ner import BiluoPushDown
-from spacy.tokens import Doc
+from spacy.tokens import Doc, _retokenize  # type: ignore[attr-defined]
 from spacy.training import Example
 from thinc.api import Model
 from thinc.backends import context_pools
@@ -19,6 +19,8 @@ from oarlock.patches.special_cases import without_special_cases
 Forward = Callable[[Model, Any, bool], tuple[Any, Callable]]
 TRANSFORMER_DATA = ("._.", "trf_data", None, None)
 """The key of `doc._.trf_data` in `doc.user_data`."""
+set_token_attrs: Callable[[Any, dict[int, Any]], None] = _retokenize.set_token_attrs
+"""It gives a token the attributes of an attribute ruler's rule."""
 
 
 def forward_of(model: Model) -> Forward:

@@ -2,11 +2,12 @@
 
 from oarlock.accel import transformer
 from oarlock.accel.arrays.pipeline import ARRAYS
-from oarlock.accel.cpu import dropout, embedding, encoder, maxout, tables, windows
+from oarlock.accel.cpu import dropout, embedding, encoder, matrices, maxout, tables, windows
 from oarlock.accel.shared.accelerators import ON_THE_HOST
 
 # A layer that has been replaced no longer fits, so each comes before those inside or behind it.
 ACCELERATORS = [
+    matrices.PRODUCTS,
     transformer.TRANSFORMER,
     transformer.SAVING,
     embedding.DISTINCT_WORDS,

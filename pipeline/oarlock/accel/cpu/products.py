@@ -71,7 +71,7 @@ def linear(inputs: Array, panels: Array, output: Array) -> None:
     (rows, width), depth, sums = output.shape, inputs.shape[1], new_sums(1)
     for panel in range(len(panels)):
         for top in range(0, rows, ROWS):
-            multiply(sums, 0, inputs, top * depth, panels, panel * depth * PANEL, depth)
+            multiply(sums, 0, inputs, top * depth, depth, 1, panels, panel * depth * PANEL, depth)
             for row in range(top, min(top + ROWS, rows)):
                 for column in range(panel * PANEL, min((panel + 1) * PANEL, width), LANES):
                     at = (row - top) * PANEL + column - panel * PANEL
@@ -86,7 +86,8 @@ def best_pieces(inputs: Array, panels: Array, bias: Array, best: Array, which: A
         for panel in range(len(panels)):
             unit = panel * LANES
             for top in range(block, min(block + _BLOCK_ROWS, rows), ROWS):
-                multiply(sums, 0, inputs, top * depth, panels, panel * depth * PANEL, depth)
+                columns = panel * depth * PANEL
+                multiply(sums, 0, inputs, top * depth, depth, 1, panels, columns, depth)
                 for row in range(top, min(top + ROWS, rows)):
                     at = (row - top) * PANEL
                     one = load(sums, at) + load(bias, unit)

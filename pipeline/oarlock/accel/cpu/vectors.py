@@ -25,7 +25,8 @@ def _has_avx512() -> bool:
     return "+avx512f" in (codegen.get_host_cpu_features() if given is None else given)
 
 
-LANES, ROWS = (16, 8) if _has_avx512() else (8, 4)
+HAS_AVX512 = _has_avx512()
+LANES, ROWS = (16, 8) if HAS_AVX512 else (8, 4)
 """The floats in a vector, and how many rows of a product can each keep three in registers."""
 PANEL = 3 * LANES
 """The number of a product's columns that are computed together."""
@@ -154,35 +155,55 @@ def store_best(_: Any, best: Any, which: Any, place: Any, one: Any, two: Any, th
     return numba.void(best, which, _INDEX, Vector, Vector, Vector), write
 
 
-@intrinsic
-def multiply(
-    _: Any, sums: Any, at: Any, rows: Any, first: Any, panel: Any, start: Any, depth: Any
-) -> Any:
-    """Write the product of `ROWS` rows and `PANEL` columns to `sums`, from the place `at` on.
+def _multiplying(vectors: int) -> Any:
+    """Return the function `multiply` for the first so many vectors of a panel's columns."""
 
-    The rows have `depth` floats each, and begin at `first`. The columns are `depth` rows of
-    `panel`, from `start`. Each sum is taken in order, so it does not depend on the other rows.
-    """
-
-    def write(context: Any, code: Any, _: Any, given: Any) -> None:
-        target = _address(context, code, sums, given[0], given[1])
-        lefts = [_address(context, code, rows, given[2], given[3])]
-        right = _address(context, code, panel, given[4], given[5])
+    def write(context: Any, code: Any, signature: Any, given: Any) -> None:
+        target, left, right = (
+            _address(context, code, signature.args[at], *given[at : at + 2]) for at in (0, 2, 6)
+        )
+        (row_step, step), depth, lefts = given[4:6], given[8], [left]
         while len(lefts) < ROWS:
-            lefts.append(code.gep(lefts[-1], [given[6]]))
-        held = [[cgutils.alloca_once(code, _FLOATS) for _ in range(3)] for _ in lefts]
+            lefts.append(code.gep(lefts[-1], [row_step]))
+        held = [[cgutils.alloca_once(code, _FLOATS) for _ in range(vectors)] for _ in lefts]
         for total in chain(*held):
             code.store(_FLOATS(None), total)
-        with cgutils.for_range(code, given[6]) as loop:
+        with cgutils.for_range(code, depth) as loop:
+            place = code.mul(loop.index, step)
             line = code.gep(right, [code.mul(loop.index, loop.index.type(PANEL))])
-            parts = [_loaded(code, code.gep(line, [_Number(n * LANES)])) for n in range(3)]
+            parts = [_loaded(code, code.gep(line, [_Number(n * LANES)])) for n in range(vectors)]
             for left, totals in zip(lefts, held, strict=True):
-                factor = _in_every_lane(code, code.load(code.gep(left, [loop.index])))
+                factor = _in_every_lane(code, code.load(code.gep(left, [place])))
                 for part, total in zip(parts, totals, strict=True):
                     term = code.fmul(part, factor, flags=["contract"])
                     code.store(code.fadd(code.load(total), term, flags=["contract"]), total)
-        for number, total in enumerate(chain(*held)):
-            address = code.gep(target, [_Number(number * LANES)])
-            code.store(code.load(total), code.bitcast(address, _FLOATS.as_pointer()), align=4)
+        for row, totals in enumerate(held):
+            for number, total in enumerate(totals):
+                address = code.gep(target, [_Number(row * PANEL + number * LANES)])
+                code.store(code.load(total), code.bitcast(address, _FLOATS.as_pointer()), align=4)
 
-    return numba.void(sums, _INDEX, rows, _INDEX, panel, _INDEX, _INDEX), write
+    @intrinsic
+    def multiply(
+        _: Any,
+        sums: Any,
+        at: Any,
+        rows: Any,
+        first: Any,
+        row_step: Any,
+        step: Any,
+        panel: Any,
+        start: Any,
+        depth: Any,
+    ) -> Any:
+        """Write the product of `ROWS` rows and `PANEL` columns to `sums`, from the place `at` on.
+
+        The rows begin `row_step` apart from `first` on, and each has `depth` floats that lie `step`
+        apart. The columns are `depth` rows of `panel`, from `start`. Each sum is taken in order, so
+        it does not depend on the other rows.
+        """
+        return numba.void(sums, _INDEX, rows, *[_INDEX] * 3, panel, _INDEX, _INDEX), write
+
+    return multiply
+
+
+multiply_a_third, multiply_two_thirds, multiply = map(_multiplying, (1, 2, 3))

@@ -124,7 +124,8 @@ def best_pieces(
                 for point in range(POINTS):
                     rows = (point * _BLOCK_TILES + top) * width
                     columns = (panel * POINTS + point) * width * PANEL
-                    multiply(sums, point * ROWS * PANEL, points, rows, panels, columns, width)
+                    at = point * ROWS * PANEL
+                    multiply(sums, at, points, rows, width, 1, panels, columns, width)
                 for tile in range(top, min(top + ROWS, count)):
                     for piece in range(PIECES):
                         at = (tile - top) * PANEL + piece * LANES

@@ -32,7 +32,7 @@ def tuple_of(*arguments: Any) -> Any:
 
 
 Array = Any
-FLOAT, INTEGER = numba.float32, numba.int64
+BOOLEAN, FLOAT, INTEGER = numba.boolean, numba.float32, numba.int64
 inlined = numba.njit(inline="always")
 intrinsic: Any = numba.extending.intrinsic
 
