@@ -1,7 +1,10 @@
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
+import oarlock
 from support.commands import run
 
 SCRIPT = """
@@ -20,3 +23,15 @@ def test_kernels_are_kept_in_the_users_cache_folder_for_the_next_process(tmp_pat
         assert ("Compiling the faster code" in ended.stderr) == (hits == "0")
         folder, *rest = ended.stdout.split()
         assert folder.startswith(str(tmp_path)) and rest == [hits, "''"]
+
+
+@pytest.mark.slow
+def test_a_change_in_another_file_of_kernels_has_them_compiled_again(tmp_path):
+    copy = shutil.copytree(Path(oarlock.__file__).parent, tmp_path / "oarlock")
+    env = {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}
+    hits = []
+    for change in ("", "", "# A later version.\n"):
+        with open(copy / "accel/cpu/vectors.py", "a") as file:
+            file.write(change)
+        hits.append(run(sys.executable, "-c", SCRIPT, env=env).stdout.split()[1])
+    assert hits == ["0", "1", "0"]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from thinc.api import NumpyOps
 from transformers import AutoConfig, AutoModel
 
+from oarlock.accel.cpu import attention
 from oarlock.accel.transformer import encoder
 from oarlock.accel.transformer.encoder import Encoder, groups_of
 from oarlock.accel.transformer.products import Products
@@ -83,6 +84,23 @@ def test_dropout_moves_the_states_as_much_as_the_models_own(kind, where, on_gpu)
         theirs = torch.cat([module(batch).last_hidden_state for batch in batches], 1)
     assert float(ours.var(0).mean()) == pytest.approx(float(theirs.var(0).mean()), rel=0.06)
     assert (ours.mean(0) - theirs.mean(0)).abs().mean() < 0.1 * theirs.std(0).mean()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_attention_in_prediction_is_pytorchs(seed):
+    draw = numpy.random.default_rng(seed)
+    heads, depth = int(draw.integers(1, 4)), int(draw.choice([8, 24, 32, 64]))
+    lengths = draw.permutation([9, *draw.choice([1, 2, 7, 8, 16, 17, 47, 48, 49, 130], seed % 5)])
+    spread = 30 if seed % 3 == 0 else 1
+    projected = draw.normal(size=(lengths.sum(), 3, heads, depth)).astype("float32")
+    projected[:, 0] *= spread
+    found = numpy.full((len(projected), heads * depth), numpy.nan, "float32")
+    assert attention.fits(len(projected), depth)
+    attention.attend(projected.reshape(len(projected), -1), lengths, heads, found)
+    spans = torch.from_numpy(projected).double().split(lengths.tolist())
+    attend = torch.nn.functional.scaled_dot_product_attention
+    expected = torch.cat([attend(*span.permute(1, 2, 0, 3)).transpose(0, 1) for span in spans])
+    numpy.testing.assert_allclose(found, expected.flatten(1), atol=3e-6 * spread)
 
 
 @given(

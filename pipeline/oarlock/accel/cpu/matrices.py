@@ -10,19 +10,8 @@ import numpy
 from thinc.api import Model, NumpyOps
 
 from oarlock.accel import Accelerator, Target
-from oarlock.accel.cpu.products import new_sums
-from oarlock.accel.cpu.vectors import (
-    HAS_AVX512,
-    LANES,
-    PANEL,
-    ROWS,
-    load,
-    load_apart,
-    multiply,
-    multiply_a_third,
-    multiply_two_thirds,
-    store,
-)
+from oarlock.accel.cpu.products import multiply_columns, new_sums
+from oarlock.accel.cpu.vectors import HAS_AVX512, LANES, PANEL, ROWS, load, load_apart, store
 from oarlock.accel.shared.kernels import BOOLEAN, INTEGER, Array, inlined, kernel, reads, writes
 from oarlock.accel.shared.nodes import nodes_of
 
@@ -151,10 +140,6 @@ def _product(
                 _lay_out_left(left, left_is_transposed, first, depth, top, count, group)
                 for column in range(start, stop, PANEL):
                     at = (column - start) * depth
-                    if stop - column > 2 * LANES:
-                        multiply(sums, 0, group, 0, row_step, step, panels, at, depth)
-                    elif stop - column > LANES:
-                        multiply_two_thirds(sums, 0, group, 0, row_step, step, panels, at, depth)
-                    else:
-                        multiply_a_third(sums, 0, group, 0, row_step, step, panels, at, depth)
+                    wanted = stop - column
+                    multiply_columns(wanted, sums, 0, group, 0, row_step, step, panels, at, depth)
                     _write(sums, first > 0, top, count, column, product)

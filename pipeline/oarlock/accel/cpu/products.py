@@ -13,6 +13,8 @@ from oarlock.accel.cpu.vectors import (
     load,
     load_apart,
     multiply,
+    multiply_a_third,
+    multiply_two_thirds,
     store,
     store_best,
 )
@@ -63,6 +65,28 @@ def new_sums(count: int) -> Array:
     """Return room for so many results of `multiply`."""
     memory = numpy.empty(count * ROWS * PANEL + LANES, numpy.float32)
     return memory[-numpy.int64(memory.ctypes.data) % (4 * LANES) // 4 :]
+
+
+@inlined
+def multiply_columns(
+    columns: int,
+    sums: Array,
+    at: int,
+    rows: Array,
+    first: int,
+    row_step: int,
+    step: int,
+    panel: Array,
+    start: int,
+    depth: int,
+) -> None:
+    """Do what `multiply` does, but only for the vectors that hold the first so many columns."""
+    if columns > 2 * LANES:
+        multiply(sums, at, rows, first, row_step, step, panel, start, depth)
+    elif columns > LANES:
+        multiply_two_thirds(sums, at, rows, first, row_step, step, panel, start, depth)
+    else:
+        multiply_a_third(sums, at, rows, first, row_step, step, panel, start, depth)
 
 
 @kernel(reads(2), reads(3), writes(2))

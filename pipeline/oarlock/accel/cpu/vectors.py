@@ -155,6 +155,39 @@ def store_best(_: Any, best: Any, which: Any, place: Any, one: Any, two: Any, th
     return numba.void(best, which, _INDEX, Vector, Vector, Vector), write
 
 
+@intrinsic
+def higher(_: Any, one: Any, other: Any) -> Any:
+    """Return the higher of two vectors in each lane."""
+
+    def write(context: Any, code: Any, _: Any, given: Any) -> Any:
+        return code.select(code.fcmp_ordered(">", given[1], given[0]), given[1], given[0])
+
+    return Vector(Vector, Vector), write
+
+
+@intrinsic
+def power_of_two(_: Any, exponents: Any) -> Any:
+    """Return 2 to the power of each lane, which must not be positive. Below -100 it is as for that.
+
+    The nearest whole number goes into the result's exponent, and the rest through Taylor's series.
+    """
+    numbers = ir.VectorType(_Number, LANES)
+
+    def write(context: Any, code: Any, _: Any, given: Any) -> Any:
+        least, half = _FLOATS([-100.0] * LANES), _FLOATS([0.5] * LANES)
+        exponent = code.select(code.fcmp_ordered(">", given[0], least), given[0], least)
+        whole = code.fptosi(code.fsub(exponent, half), numbers)
+        rest, power = code.fsub(exponent, code.sitofp(whole, _FLOATS)), _FLOATS(None)
+        for degree in range(6, -1, -1):
+            factor = _FLOATS([math.log(2) ** degree / math.factorial(degree)] * LANES)
+            power = code.fmul(power, rest, flags=["contract"])
+            power = code.fadd(power, factor, flags=["contract"])
+        bits = code.add(code.bitcast(power, numbers), code.shl(whole, numbers([23] * LANES)))
+        return code.bitcast(bits, _FLOATS)
+
+    return Vector(Vector), write
+
+
 def _multiplying(vectors: int) -> Any:
     """Return the function `multiply` for the first so many vectors of a panel's columns."""
 

@@ -1,8 +1,11 @@
 """The decorator and the argument types with which a Numba kernel is declared."""
 
+import os
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -37,6 +40,17 @@ inlined = numba.njit(inline="always")
 intrinsic: Any = numba.extending.intrinsic
 
 
+@cache
+def _edition() -> str:
+    """Return a name for this version of the kernels.
+
+    Numba notices a change in a kernel's own file, but not in the files of what the kernel calls.
+    """
+    package = Path(__file__).parents[1]
+    files = sorted([*package.glob("cpu/*.py"), *package.glob("shared/*.py")])
+    return f"kernels-{zlib.crc32(b''.join(map(Path.read_bytes, files))):08x}"
+
+
 @contextmanager
 def _cache_outside_the_package() -> Iterator[None]:
     """Have Numba keep its cache in the user's cache folder, unless it has been given another.
@@ -45,7 +59,7 @@ def _cache_outside_the_package() -> Iterator[None]:
     """
     settings: Any = numba.config
     before = settings.CACHE_DIR
-    settings.CACHE_DIR = before or platformdirs.user_cache_dir("oarlock")
+    settings.CACHE_DIR = os.path.join(before or platformdirs.user_cache_dir("oarlock"), _edition())
     try:
         yield
     finally:

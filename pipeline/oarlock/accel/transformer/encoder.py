@@ -111,7 +111,7 @@ class _Layout:
     def __init__(self, spans: list[numpy.ndarray], padding: int, device: Any) -> None:
         given = numpy.array([len(span) for span in spans])
         order = numpy.argsort(-given, kind="stable")
-        lengths = given[order]
+        self.lengths = lengths = given[order]
         self.groups = groups_of(lengths.tolist(), padding)
         widths = numpy.repeat([width for _, width in self.groups], [n for n, _ in self.groups])
         starts = lengths.cumsum() - lengths
@@ -184,16 +184,10 @@ class Encoder:
     def _packed(self, layout: _Layout) -> Tensor:
         """Run the model's layers on all the spans end to end."""
         hidden = self._embedded(layout)
-        heads = self._module.config.num_attention_heads
         for layer in self._layers:
-            projections = layer.query, layer.key, layer.value
-            projected = self._linear(hidden, projections).unflatten(1, (3, heads, -1))
+            projected = self._linear(hidden, [layer.query, layer.key, layer.value])
             rate = layer.attention_dropout.p if self._module.training else 0.0
-            attended = [
-                self._attend(group, mask, rate)
-                for group, mask in zip(layout.apart(projected), layout.masks, strict=True)
-            ]
-            mixed = self._linear(layout.together(attended).flatten(1), [layer.mix])
+            mixed = self._linear(self._attended(projected, layout, rate), [layer.mix])
             hidden = layer.mix_norm(self._dropped(mixed, layer.mix_dropout) + hidden)
             widened = self._linear(hidden, [layer.widen], layer.activation)
             narrowed = self._linear(widened, [layer.narrow])
@@ -219,6 +213,21 @@ class Encoder:
         hidden = tables.LayerNorm(hidden + tables.position_embeddings(positions))
         project: Callable = getattr(self._module, "embeddings_project", lambda rows: rows)
         return project(self._dropped(hidden, tables.dropout))
+
+    def _attended(self, projected: Tensor, layout: _Layout, rate: float) -> Tensor:
+        """Return the attention's output, from each wordpiece's queries, keys and values."""
+        heads, width = self._module.config.num_attention_heads, projected.shape[1] // 3
+        if not (self._on_gpu or rate or projected.requires_grad or projected.itemsize != 4):
+            from oarlock.accel.cpu import attention
+
+            if attention.fits(len(projected), width // heads):
+                output = torch.empty(len(projected), width)
+                attention.attend(projected.numpy(), layout.lengths, heads, output.numpy())
+                return output
+        groups = zip(
+            layout.apart(projected.unflatten(1, (3, heads, -1))), layout.masks, strict=True
+        )
+        return layout.together([self._attend(*group, rate) for group in groups]).flatten(1)
 
     def _attend(self, group: Tensor, mask: Tensor | None, rate: float) -> Tensor:
         """Turn (spans, places, 3, heads, width) into (spans, places, heads, width) by attention."""
