@@ -8,12 +8,11 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, is_dataclass, replace
-from pathlib import Path
 from typing import Any, NoReturn
 
 from oarlock import api, log, spec
 from oarlock.errors import OarlockError, machine_fault
-from oarlock.patches.imports import hide_torch, may_need_torch
+from oarlock.patches.imports import hide_torch
 from oarlock.results import HistoryResult
 from oarlock.runtime.signals import on_stop_signals
 from oarlock_flows.arguments import parse
@@ -102,8 +101,11 @@ class _Invocation:
             from oarlock.doctor import doctor
 
             return doctor(options)
-        if isinstance(options, spec.Job | spec.Train | spec.Audit) and not _may_use_torch(options):
-            hide_torch()
+        if isinstance(options, spec.Job | spec.Train | spec.Audit):
+            from oarlock.train.outlook import Outlook
+
+            if not Outlook.of(options).may_use_torch:
+                hide_torch()
         if isinstance(options, spec.Job):
             from oarlock_flows.run import run_job
 
@@ -151,27 +153,3 @@ def _without_workers(options: spec.Command) -> Any:
         return history(options)
     hide_torch()
     return api.execute(options)
-
-
-def _may_use_torch(options: spec.Job | spec.Train | spec.Audit) -> bool:
-    """Say whether the recipe may need PyTorch, whose import otherwise only costs time."""
-    from oarlock.registry.layout import FolderLayout
-    from oarlock.storage.location import Location, is_url
-
-    tries = getattr(options, "tries", None) or {}
-    if getattr(options, "base", None):
-        return True
-    if options.config:
-        file = Path(options.config)
-    else:
-        is_pretrained = getattr(options, "encoder", None) or getattr(options, "vectors", None)
-        if is_pretrained or "encoder" in tries or options.asks_for_gpus:
-            return True
-        if is_url(str(options.output)):
-            return True
-        file = FolderLayout(Location.of(options.output)).config.path
-    try:
-        config = file.read_text() if options.config or file.exists() else ""
-        return may_need_torch(config + json.dumps([options.overrides, tries]), options.code)
-    except (OSError, ValueError):  # What is wrong with the config is said later.
-        return True

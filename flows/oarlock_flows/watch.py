@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextvars import copy_context
-from typing import ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn
 from uuid import UUID
 
 from prefect import runtime
@@ -40,6 +40,7 @@ class ServerWatch:
         self._ending: Ending | None = None
         self._answered = time.monotonic()
         self._is_out = False
+        self._client: Any = None
 
     @classmethod
     def start(cls) -> "ServerWatch":
@@ -58,10 +59,13 @@ class ServerWatch:
         self._ending = ending
 
     def _watch(self) -> None:
-        while self._current is self:
-            time.sleep(POLL_SECONDS)
-            if not self._ask() and self._ending:
-                self._wait_for_server(self._ending)
+        time.sleep(POLL_SECONDS)
+        # Making a client takes a tenth of a second, which the ranks would feel at every look.
+        with connected() as self._client:
+            while self._current is self:
+                if not self._ask() and self._ending:
+                    self._wait_for_server(self._ending)
+                time.sleep(POLL_SECONDS)
 
     def _wait_for_server(self, ending: Ending) -> None:
         with log.phase(f"Waiting up to {PATIENCE_SECONDS:.0f} s for Prefect's server"):
@@ -75,8 +79,7 @@ class ServerWatch:
     def _ask(self) -> bool:
         """Read the flow run's state, and say whether the server has answered."""
         try:
-            with connected() as client:
-                state = client.read_flow_run(self._flow_run).state_type
+            state = self._client.read_flow_run(self._flow_run).state_type
         except Exception as error:
             if not self._is_out and time.monotonic() - self._answered > WARNING_SECONDS:
                 self._is_out = True

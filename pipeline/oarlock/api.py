@@ -99,15 +99,17 @@ def tune(job: spec.File | None = None, **options: Any) -> TuneResult:
 def _run(job: spec.File | None, options: dict[str, Any], kind: type[spec.Job]) -> Any:
     from oarlock.formats.in_memory import as_files
     from oarlock.run.job import make_job
+    from oarlock.train.outlook import forking_children
 
     with log.Reporter() as reporter, as_files(options) as paths:
         checked = make_job(job, paths, kind)
         reporter.debug = checked.debug
-        with log.phase("Loading spaCy"):
-            from oarlock.run.opening import open_run
+        with forking_children(checked):
+            with log.phase("Loading spaCy"):
+                from oarlock.run.opening import open_run
 
-        with open_run(checked) as opened:
-            return run_stages(opened)
+            with open_run(checked) as opened:
+                return run_stages(opened)
 
 
 def run_stages(opened: "Run") -> RunResult:
@@ -146,7 +148,10 @@ def train(options: spec.Train, cluster: "Cluster") -> TrainResult:
     `overrides` are spaCy's, such as `{"paths.train": "train.conll"}`. Times are in seconds.
     Raises `Interrupted`, after saving, when `max_time` is up or on SIGTERM or SIGUSR1.
     """
-    cluster.start(trains=True)
+    from oarlock.train.outlook import forking_children
+
+    cluster.keep(forking_children(options))
+    cluster.start()
     with log.phase("Loading spaCy"):
         from oarlock.train.stage import train
 

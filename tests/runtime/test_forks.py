@@ -9,7 +9,7 @@ import pytest
 
 from oarlock.patches.imports import WITHOUT_TORCH
 from oarlock.runtime import forks
-from oarlock.runtime.child import Child, Exited, Printed, child_environment
+from oarlock.runtime.child import Child, Exited, Printed, child_environment, environment_for
 from support.commands import wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a fork server")
@@ -24,6 +24,12 @@ def main(parent):
     print("Moored.", flush=True)
     os._exit(parent.receive())
 """
+AHEAD = """
+from oarlock.patches.special_cases import saved_form_ahead
+
+def main(parent):
+    parent.send(list(filter(saved_form_ahead, ["da", "en"])))
+"""
 THREADED = "import threading, time; threading.Thread(target=time.sleep, args=[60]).start()"
 
 
@@ -31,10 +37,10 @@ def serving(**variables):
     return forks.fork_server({**child_environment(), WITHOUT_TORCH: "1", **variables})
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def server():
-    with serving() as variables:
-        yield variables
+    with serving():
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -44,41 +50,57 @@ def reporting(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def child_of(server, **variables):
-    return Child("reporting", {**server, WITHOUT_TORCH: "1", **variables})
+def new_child(isolation=WITHOUT_TORCH, device=None, **variables):
+    return Child("reporting", {**environment_for(isolation, device), **variables})
 
 
 def test_a_fork_has_the_imports_and_its_own_surroundings(server, tmp_path):
-    with child_of(server, CARGO="salt") as first, child_of(server) as second:
+    with new_child(CARGO="salt") as first, new_child() as second:
         ours, theirs = first.answer(60), second.answer(60)
     assert ours[:3] == (True, "salt", str(tmp_path)) and theirs[:2] == (True, None)
     assert ours[3] != theirs[3]
 
 
 def test_what_a_fork_prints_and_how_it_ends_are_reported(server):
-    with child_of(server) as child:
+    with new_child() as child:
         child.send(7)
         heard = [child.messages.get(timeout=60) for _ in range(3)]
         assert Printed("Moored.") in heard and heard[-1] == Exited(7, "Moored.")
         assert not child.is_alive
-    with child_of(server) as child:
+    with new_child() as child:
         child.answer(60)
         os.kill(child.pid, signal.SIGSEGV)
         assert child.answer(60).how == f"was killed by signal {signal.SIGSEGV:d}"
 
 
-def test_a_child_that_may_need_torch_starts_afresh(server):
-    with Child("reporting", server) as child:
-        assert child.answer(60)[0] is False
+def test_a_child_is_forked_only_from_a_server_of_its_kind_and_never_for_a_gpu(server):
+    def is_forked(*kind):
+        with new_child(*kind) as child:
+            return child.answer(60)[0]
+
+    assert not is_forked("some code")
+    with forks.fork_server(child_environment(), for_transformers=True):
+        assert is_forked("some code") and is_forked(WITHOUT_TORCH)
+        assert not is_forked("some code", {"CUDA_VISIBLE_DEVICES": "0"})
+    assert not is_forked("some code")
+
+
+def test_each_fork_has_the_tokenizer_that_was_built_ahead(server, tmp_path):
+    (tmp_path / "reporting.py").write_text(AHEAD)
+    forks.expect_language("no-such-language")
+    forks.expect_language("da")
+    for _ in range(2):
+        with new_child() as child:
+            assert child.answer(60) == ["da"]
 
 
 def test_a_lost_server_takes_no_child_along_and_the_next_starts_afresh():
-    with serving() as server, child_of(server) as child:
+    with serving(), new_child() as child:
         assert child.answer(60)[0] is True
         (lost := psutil.Process(child.pid).parent()).kill()
         wait_until(lambda: lost.status() == psutil.STATUS_ZOMBIE)
         assert child.is_alive
-        with child_of(server) as later:
+        with new_child() as later:
             assert later.answer(60)[0] is False
         child.send(0)
         assert isinstance(child.answer(60), Exited)
@@ -88,5 +110,5 @@ def test_a_server_with_a_second_thread_forks_nothing(tmp_path):
     (site := tmp_path / "site").mkdir()
     (site / "sitecustomize.py").write_text(THREADED)
     path = f"{site}{os.pathsep}{child_environment()['PYTHONPATH']}"
-    with serving(PYTHONPATH=path) as server, child_of(server) as child:
+    with serving(PYTHONPATH=path), new_child() as child:
         assert child.answer(60)[0] is False

@@ -44,6 +44,7 @@ from oarlock.runtime.graph import Graph, Node, Tree
 from oarlock.runtime.partitions import Partition
 from oarlock.storage import commits, owned
 from oarlock.storage.location import Location
+from oarlock.train.outlook import forking_children
 from oarlock.tune.planner import Planner
 from oarlock.tune.runner import Runner
 from oarlock.tune.settings import Settings
@@ -74,7 +75,8 @@ def audit(options: spec.Audit, cluster: Cluster) -> AuditResult:
         source = _source_of(options, FolderLayout(root / "folds"))
         reading = checked_reading(source)
     with OutputFolder.open(source.layout):
-        cluster.start(trains=True)
+        cluster.keep(forking_children(options))
+        cluster.start()
         corpora = {
             role: as_corpus(files, source.layout.corpus(role), reading, cluster)
             for role, files in source.data.inputs().items()

@@ -1,5 +1,6 @@
 """What a process computes on: its core, or the GPU that it was given. Nothing else asks which."""
 
+import ctypes
 import gc
 import math
 import os
@@ -40,6 +41,8 @@ class Device(ABC):
     """How many tokens to predict at once."""
     update_tokens: float
     """The most tokens that go through the model together, where sub-batches are merged."""
+    most_copied_bytes: float
+    """Weights up to this size are copied on the host, and saved while the training goes on."""
     prefers_large_batches: bool
     has_mixed_precision: bool
     checks_accelerators: bool
@@ -75,7 +78,7 @@ class Device(ABC):
 
     @abstractmethod
     def free_memory(self) -> None:
-        """Give back the memory that a failed batch still holds."""
+        """Give back the memory that earlier batches have used."""
 
     def seed(self, seed: int, *parts: int) -> None:
         """Seed every generator that layers draw from. Whether PyTorch is there changes no other."""
@@ -93,7 +96,8 @@ class Cpu(Device):
 
     gpu_id = -1
     batch_tokens = 2000
-    update_tokens = 1000
+    update_tokens = 600
+    most_copied_bytes = 64e6
     prefers_large_batches = False
     has_mixed_precision = False
     checks_accelerators = False
@@ -127,8 +131,10 @@ class Cpu(Device):
         return False
 
     def free_memory(self) -> None:
-        """Collect Python's garbage."""
+        """Collect Python's garbage, and have glibc give back what lies unused in its heap."""
         gc.collect()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 class Gpu(Device):
@@ -136,7 +142,7 @@ class Gpu(Device):
 
     gpu_id = 0
     batch_tokens = 64_000
-    update_tokens = math.inf
+    update_tokens = most_copied_bytes = math.inf
     prefers_large_batches = True
     has_mixed_precision = True
     checks_accelerators = True

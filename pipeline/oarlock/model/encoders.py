@@ -5,7 +5,9 @@ What is mended is saved with the model, so plain spaCy runs it too.
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -30,6 +32,26 @@ def mend_encoders(nlp: "Language") -> None:
             node.attrs["set_transformer"] = partial(_set_mended, node.attrs["set_transformer"])
         else:
             _mend(node.transformer, node.tokenizer)
+
+
+def without_random_weights(is_wanted: bool) -> AbstractContextManager[Any]:
+    """Have PyTorch draw no first weights on this thread, because saved ones will replace them."""
+    if not is_wanted or not find_spec("torch"):
+        return nullcontext()
+    import torch
+    from torch.nn import init
+
+    drawing = {init.normal_, init.uniform_, init.kaiming_uniform_, torch.Tensor.normal_}
+
+    class Skipping(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func in drawing:
+                tensor = args[0] if args else kwargs["tensor"]
+                if isinstance(tensor, torch.nn.Parameter):  # A buffer may not have been saved.
+                    return tensor
+            return func(*args, **(kwargs or {}))
+
+    return Skipping()
 
 
 def _set_mended(set_transformer: Callable, node: Any, loaded: Any) -> None:

@@ -14,7 +14,7 @@ from oarlock import spec
 from oarlock.errors import InputError, OarlockError, describe, machine_fault
 from oarlock.model.code import Code
 from oarlock.model.device import Device
-from oarlock.model.encoders import mend_encoders
+from oarlock.model.encoders import mend_encoders, without_random_weights
 from oarlock.model.packages import tokenizer_packages
 from oarlock.storage.fingerprint import fingerprint, folder_fingerprint
 from oarlock.storage.location import Location, is_url, on_local_disk
@@ -114,22 +114,15 @@ class ModelSpec:
 
     def build(self) -> "Language":
         """Run the user's code, and load the pipeline onto this process's device."""
-        import spacy
-
-        from oarlock.model.config import is_tokenizer_left_alone, parse_config
-        from oarlock.patches.special_cases import without_special_cases
-
         self.code.load()
         Device.current().activate()
         try:
-            # The model's own special cases take the place of its language's.
-            are_unused = is_tokenizer_left_alone(parse_config(self.config()), self.code)
-            with without_special_cases(are_unused):
+            with without_random_weights(self.has_transformer and not self.code.source):
                 if is_url(self.name):
                     with on_local_disk(Location(self.name)) as folder:
-                        nlp = spacy.load(folder)
+                        nlp = self._load(folder)
                 else:
-                    nlp = spacy.load(self.name)
+                    nlp = self._load(self.name)
         except OarlockError:
             raise
         except Exception as error:
@@ -139,6 +132,35 @@ class ModelSpec:
             ) from None
         mend_encoders(nlp)
         return nlp
+
+    def _load(self, name: str | Path) -> "Language":
+        """Load the pipeline. Its own special cases take the place of its language's."""
+        import spacy
+
+        from oarlock.model.config import is_tokenizer_left_alone, parse_config
+        from oarlock.patches import special_cases
+
+        config = parse_config(self.config())
+        is_standard = is_tokenizer_left_alone(config, self.code)
+        ahead = is_standard and special_cases.saved_form_ahead(config["nlp"]["lang"])
+        if ahead and _has_tokenizer(Path(name), ahead):
+            with special_cases.reusing_tokenizer():
+                return spacy.load(name, exclude=["tokenizer"])
+        with special_cases.without_special_cases(is_standard):
+            return spacy.load(name)
+
+
+def _has_tokenizer(folder: Path, saved_form: bytes) -> bool:
+    """Say whether a model has this tokenizer, and no tables or vectors that change its words."""
+    import srsly
+
+    try:
+        tables = (
+            srsly.read_msgpack(folder / "vocab" / name) for name in ("lookups.bin", "key2row")
+        )
+        return (folder / "tokenizer").read_bytes() == saved_form and not any(tables)
+    except (OSError, ValueError):  # It is a package, or loading it will say what is wrong.
+        return False
 
 
 @dataclass(frozen=True)

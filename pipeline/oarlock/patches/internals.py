@@ -9,7 +9,7 @@ from typing import Any
 from spacy.language import Language
 from spacy.pipeline._parser_internals import arc_eager  # type: ignore[attr-defined]
 from spacy.pipeline._parser_internals.ner import BiluoPushDown
-from spacy.tokens import Doc, _retokenize  # type: ignore[attr-defined]
+from spacy.tokens import Doc, _retokenize
 from spacy.training import Example
 from thinc.api import Model
 from thinc.backends import context_pools

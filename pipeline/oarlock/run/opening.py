@@ -11,15 +11,18 @@ from thinc.api import Config
 from oarlock import log, spec
 from oarlock.formats.detect import check_options
 from oarlock.model.config import parse_config
+from oarlock.model.loading import TokenizerSpec
 from oarlock.preprocess.stage import Reading, check_inputs
 from oarlock.recipe.source import RecipeSource, StartingPoint
 from oarlock.registry.changes import Sets, sets_of_training
 from oarlock.registry.folder import OutputFolder, check_output
 from oarlock.registry.layout import FolderLayout
 from oarlock.registry.migration import read_state
+from oarlock.runtime import forks
 from oarlock.runtime.cluster import Cluster
 from oarlock.storage import owned
 from oarlock.storage.location import Location
+from oarlock.train.outlook import forking_children
 
 T = TypeVar("T")
 
@@ -56,7 +59,10 @@ def open_run(job: spec.Job) -> Iterator[Run]:
             source, reading, kept_config = check_job(job)
         cluster.connect()
         with OutputFolder.open(source.layout) as folder:
-            cluster.start(trains=True, lang=getattr(source.tokenizer, "lang", ""))
+            cluster.keep(forking_children(job))
+            if isinstance(source.tokenizer, TokenizerSpec) and not job.code:
+                forks.expect_language(source.tokenizer.lang)
+            cluster.start()
             last_sets = sets_of_training(folder.layout, folder.state.training)
             yield Run(job, source, reading, kept_config, last_sets, folder, cluster)
 

@@ -88,8 +88,8 @@ def close_children() -> None:
 
 
 def _start(module: str, environment: dict[str, str]) -> "subprocess.Popen[bytes] | forks.Forked":
-    """Have a fork server make the child if there is one that fits it, or else start Python."""
-    if forks.ADDRESS in environment and WITHOUT_TORCH in environment:
+    """Have a fork server make the child if the environment names one, or else start Python."""
+    if forks.ADDRESS in environment:
         with suppress(OSError):
             return forks.Forked(module, environment)
     return subprocess.Popen(
@@ -227,6 +227,8 @@ def name_process(name: str) -> None:
 def serve(name: str) -> NoReturn:
     """Be a child, and run the `main` of the module of this name."""
     _set_up()
+    for variable in (WITHOUT_TORCH, forks.ADDRESS):  # They do not hold for its own children.
+        os.environ.pop(variable, None)
     parent = Parent()
     log.take_over(lambda level, message: parent.send(Printed(message, level)))
     with without_collections():
@@ -237,21 +239,29 @@ def serve(name: str) -> NoReturn:
 
 
 def serve_forks() -> NoReturn:
-    """Be a fork server, with the socket and the language that the command line names."""
+    """Be a fork server, with the socket and the further modules that the command line names."""
     _set_up()
     name_process("oarlock-forks")
     log.take_over()
     with without_collections():
-        forks.import_for_children(lang=sys.argv[2])
-    forks.Server(int(sys.argv[1]), serve).run()
+        forks.import_for_children(sys.argv[2:])
+    forks.Server(int(sys.argv[1]), serve, _prepare_language).run()
     os._exit(0)
+
+
+def _prepare_language(lang: str) -> None:
+    from oarlock.patches.special_cases import build_ahead
+
+    # It may be unknown, or custom code may register it.
+    with without_collections(), suppress(ImportError):
+        build_ahead(lang)
 
 
 def _set_up() -> None:
     wake_when_orphaned()
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_SETMASK, set())  # Local workers pass on a mask.
-    if os.environ.pop(WITHOUT_TORCH, None):
+    if WITHOUT_TORCH in os.environ:
         hide_torch()
 
 
@@ -279,7 +289,11 @@ def environment_for(isolation: str, device: dict[str, str]) -> dict[str, str]:
     """
     if device:
         return device
-    return {WITHOUT_TORCH: "1"} if isolation == WITHOUT_TORCH or not find_spec("torch") else {}
+    has_torch = isolation != WITHOUT_TORCH and bool(find_spec("torch"))
+    environment = {} if has_torch else {WITHOUT_TORCH: "1"}
+    if server := forks.address(has_torch):
+        environment[forks.ADDRESS] = server
+    return environment
 
 
 def child_environment() -> dict[str, str]:

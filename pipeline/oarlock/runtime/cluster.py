@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +12,8 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError
-from oarlock.patches.imports import WITHOUT_TORCH
 from oarlock.runtime import dashboard
-from oarlock.runtime.child import child_environment, usable_cores
-from oarlock.runtime.forks import fork_server
+from oarlock.runtime.child import usable_cores
 from oarlock.runtime.workers import (
     WORKER_SECONDS,
     Gpus,
@@ -55,6 +53,11 @@ def in_one_process() -> Iterator[None]:
         _is_one_process.reset(token)
 
 
+def has_local_workers(options: spec.Workers) -> bool:
+    """Say whether a call with these options does its work in children of this machine."""
+    return options.client is None and options.cluster.is_local and not _is_one_process.get()
+
+
 class Cluster:
     """The workers of one call. Local ones are started only when something needs them."""
 
@@ -78,8 +81,6 @@ class Cluster:
         """Earlier partitions have started this process's own children, which now cost nothing."""
         self.said: set[str] = set()
         """What partitions and trials have said. They say the same, and it is passed on once."""
-        self.forks: dict[str, str] = {}
-        """The variables that lead to the fork server, if there is one."""
         self._settings = settings
         self._has_dashboard = has_dashboard
         self._shared = shared or Path.cwd()
@@ -177,18 +178,15 @@ class Cluster:
             return self.gpus.count
         return self._settings.workers or (1 << 30 if self.is_given else usable_cores())
 
-    def start(self, trains: bool = False, lang: str = "") -> None:
-        """Begin to start the workers, without waiting for them.
-
-        A call that `trains` has many children that need spaCy, so one process imports it for all,
-        with the language if that is known.
-        """
+    def start(self) -> None:
+        """Begin to start the workers, without waiting for them."""
         if self._given is None and self._starting is None and not self.is_one_process:
-            if trains:
-                server = fork_server({**child_environment(), WITHOUT_TORCH: "1"}, lang)
-                self.forks = self._stack.enter_context(server)
             self._starting = Future()
             threading.Thread(target=self._start, args=(self._starting,), daemon=True).start()
+
+    def keep(self, context: AbstractContextManager[None]) -> None:
+        """Enter a context that lasts until the workers that start from now on have ended."""
+        self._stack.enter_context(context)
 
     def client(self, gpu: bool = False) -> "Client":
         """Return Dask's client, once the cluster has started or been asked for a role's workers."""
@@ -213,9 +211,7 @@ class Cluster:
         try:
             from oarlock.runtime.local import local_cluster
 
-            local = local_cluster(
-                self.size(), self._devices, has_dashboard=self._has_dashboard, forks=self.forks
-            )
+            local = local_cluster(self.size(), self._devices, has_dashboard=self._has_dashboard)
             outcome.set_result(self._stack.enter_context(local))
         except BaseException as error:
             outcome.set_exception(error)
@@ -229,7 +225,7 @@ class Cluster:
     def _close(self) -> None:
         if self._starting is not None:
             self._starting.exception(START_SECONDS)
-        self._starting, self.forks = None, {}
+        self._starting = None
         self._stack.close()
 
 

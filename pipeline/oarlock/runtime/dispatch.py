@@ -213,7 +213,7 @@ class _Dispatcher:
             return Results([measured(self._task, partition, inputs)])
         if self._cluster.is_one_process:
             return Results([measured(cloudpickle.loads(pickled), partition, inputs)])
-        with borrowed(self._task.isolation, {}, self._cluster.forks) as process:
+        with borrowed(self._task.isolation, {}) as process:
             return process.run(pickled, partition, inputs, lambda: False)
 
     def _executor(self) -> DaskExecutor | LocalExecutor:

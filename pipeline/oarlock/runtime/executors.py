@@ -58,7 +58,7 @@ class LocalExecutor:
         self._threads.shutdown(cancel_futures=True)
 
     def _run(self, partition: Partition, inputs: list[Any]) -> Results:
-        with borrowed(self._isolation, {}, self._graph.cluster.forks) as process:
+        with borrowed(self._isolation, {}) as process:
             results = process.run(self._task, partition, inputs, self._closed.is_set)
         results.worker = threading.current_thread().name
         return results

@@ -18,12 +18,15 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import NoReturn
 
 import psutil
 
-ADDRESS = "OARLOCK_FORK_SERVER"
-"""This variable names the server's socket, in the processes that may use it."""
+from oarlock.patches.imports import WITHOUT_TORCH
+
+ADDRESS = "OARLOCK_FORK_FROM"
+"""This variable names a server's socket, in the environment of a child that is to be forked."""
 ANSWER_SECONDS = 30.0
 """The server answers once it has done its imports. After this long, a child starts afresh."""
 IMPORTED = (
@@ -34,27 +37,62 @@ IMPORTED = (
     "oarlock.accel.cpu.accelerators",
     "oarlock.preprocess.stage",
     "oarlock.evaluate.tasks",
+    "distributed.security",
 )
+IMPORTED_FOR_TRANSFORMERS = ("oarlock.accel.transformer.layers", "transformers.modeling_utils")
+_VARIABLES = {False: "OARLOCK_FORK_SERVER", True: "OARLOCK_FORK_SERVER_WITH_TORCH"}
+"""These lead a local Dask worker to the server without PyTorch, and to the one with it."""
 _NUMBER = struct.Struct("i")
 _CREDENTIALS = struct.Struct("iII")
 
 
-@contextmanager
-def fork_server(environment: dict[str, str], lang: str = "") -> Iterator[dict[str, str]]:
-    """Run a server with a child's environment, and give the variables that lead to it.
+@dataclass(frozen=True)
+class _Running:
+    name: str
+    has_torch: bool
+    process: "subprocess.Popen[bytes]"
 
-    There are none except on Linux, because the libraries of other systems do not survive a fork.
+
+_running: list[_Running] = []
+
+
+def variables() -> dict[str, str]:
+    """Return the variables that lead another process to this one's servers."""
+    return {_VARIABLES[server.has_torch]: server.name for server in list(_running)}
+
+
+def address(has_torch: bool) -> str | None:
+    """Return the name of a server of this kind that this process can use, if there is one."""
+    return {**os.environ, **variables()}.get(_VARIABLES[has_torch])
+
+
+def expect_language(lang: str) -> None:
+    """Have this process's servers build a language's tokenizer, which their children then share."""
+    for server in list(_running):
+        assert server.process.stdin
+        with suppress(OSError, ValueError):
+            server.process.stdin.write(f"{lang}\n".encode())
+
+
+@contextmanager
+def fork_server(environment: dict[str, str], for_transformers: bool = False) -> Iterator[None]:
+    """Run a server with a child's environment, unless one of that kind is running.
+
+    There is none except on Linux, because the libraries of other systems do not survive a fork.
     """
-    if sys.platform != "linux":
-        yield {}
+    has_torch = WITHOUT_TORCH not in environment
+    if sys.platform != "linux" or _VARIABLES[has_torch] in variables():
+        yield
         return
     name = f"oarlock-{secrets.token_hex(16)}"
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"\0{name}")  # Such a socket has no file, so a kill leaves none behind.
         listener.listen()
         program = "from oarlock.runtime.child import serve_forks; serve_forks()"
-        server = subprocess.Popen(
-            [sys.executable, "-P", "-c", program, str(listener.fileno()), lang],
+        further = IMPORTED_FOR_TRANSFORMERS if for_transformers else ()
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", program, str(listener.fileno()), *further],
+            bufsize=0,
             stdin=subprocess.PIPE,
             # If an import fails, a child that starts afresh meets the same error and reports it.
             stdout=subprocess.DEVNULL,
@@ -64,11 +102,13 @@ def fork_server(environment: dict[str, str], lang: str = "") -> Iterator[dict[st
             env={**environment, "JE_ARROW_MALLOC_CONF": "background_thread:false"},
             start_new_session=True,
         )
-    with server:
+    with process:
+        _running.append(server := _Running(name, has_torch, process))
         try:
-            yield {ADDRESS: name}
+            yield
         finally:
-            server.kill()
+            _running.remove(server)
+            process.kill()
 
 
 class Forked:
@@ -141,19 +181,22 @@ def _receive_number(connection: socket.socket) -> int:
     return _NUMBER.unpack(data)[0]
 
 
-def import_for_children(lang: str) -> None:
-    """In the server, import what its children would each import."""
-    for module in IMPORTED:
+def import_for_children(further: list[str]) -> None:
+    """In the server, import what its children would each import, and have Numba set itself up."""
+    for module in (*IMPORTED, *further):
         importlib.import_module(module)
-    with suppress(ImportError):  # It may be unknown, or custom code may register it.
-        importlib.import_module(f"spacy.lang.{lang}")
+    sys.modules["numba"].core.registry.cpu_target.target_context.refresh()
 
 
 class Server:
     """The server's side: it forks for each request, and reports how each child has ended."""
 
-    def __init__(self, descriptor: int, be_child: Callable[[str], NoReturn]) -> None:
+    def __init__(
+        self, descriptor: int, be_child: Callable[[str], NoReturn], prepare: Callable[[str], None]
+    ) -> None:
+        """`prepare` is called with each language that the server is told to expect."""
         self._be_child = be_child
+        self._prepare = prepare
         self._listener = socket.socket(fileno=descriptor)
         self._children: dict[int, socket.socket] = {}
         """For each child, the connection of the process that has asked for it."""
@@ -172,8 +215,11 @@ class Server:
         while True:
             (key, _), *_ = self._selector.select()
             if key.fileobj is sys.stdin:
-                return
-            if key.fileobj is self._listener:
+                if not (told := os.read(key.fd, 4096)):
+                    return
+                for lang in told.decode().split():
+                    self._prepare(lang)
+            elif key.fileobj is self._listener:
                 self._answer()
             elif key.fileobj is self._signalled:
                 self._report_ends()

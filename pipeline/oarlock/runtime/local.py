@@ -21,7 +21,7 @@ from distributed.utils import get_ip, get_ip_interface
 
 from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError, describe
-from oarlock.runtime import dashboard
+from oarlock.runtime import dashboard, forks
 from oarlock.runtime.child import ONE_THREAD, close_children, usable_cores, wake_when_orphaned
 from oarlock.runtime.cuda import usable_devices
 from oarlock.runtime.keys import make_keys
@@ -41,6 +41,13 @@ _spawn_settings = ExitStack()
 _spawning_lock = threading.Lock()
 
 
+class _WithoutDashboard(Nanny):
+    """LocalCluster gives a dashboard to any worker with an address, and Bokeh is slow to import."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "dashboard": False})
+
+
 @contextmanager
 def local_cluster(
     workers: int,
@@ -48,12 +55,10 @@ def local_cluster(
     host: str = LOOPBACK,
     security: Security | None = None,
     has_dashboard: bool = False,
-    forks: dict[str, str] | None = None,
 ) -> Iterator[Client]:
     """Run a cluster here. Enter this on a thread of its own, which is left deaf to signals.
 
     Loopback is open to the machine's other users, so even there a connection needs the key.
-    `forks` has the variables that lead the workers to a fork server.
     """
     with (
         spawning_workers(),
@@ -64,7 +69,8 @@ def local_cluster(
             host=host,
             security=security or make_keys(),
             preload=[__name__],
-            env=forks,
+            env=forks.variables(),
+            worker_class=_WithoutDashboard,
             dashboard_address=http_address,
             worker_dashboard_address=HTTP_ADDRESS,
             scheduler_kwargs={"dashboard": has_dashboard},

@@ -60,9 +60,8 @@ class Results:
 class WorkerProcess:
     """A child that keeps a task loaded between partitions, and is replaced when it dies."""
 
-    def __init__(self, isolation: str, environment: dict[str, str], forks: dict[str, str]) -> None:
+    def __init__(self, isolation: str, environment: dict[str, str]) -> None:
         self.kind = isolation, environment
-        self._forks = forks
         self._child: Child | None = None
         self._task: bytes | None = None
         self._uses = 0
@@ -121,7 +120,7 @@ class WorkerProcess:
         if self._child is not None and not self._child.is_alive:
             self.close()
         if self._task != task:
-            self._child = self._child or Child(__name__, environment_for(*self.kind) | self._forks)
+            self._child = self._child or Child(__name__, environment_for(*self.kind))
             self._child.send(("load", task))
             if isinstance(loaded := self._answer(cancelled, results), Exited):
                 raise OarlockError(f"Before it had read anything, a worker's process {loaded}")
@@ -161,18 +160,13 @@ _lock = threading.Lock()
 
 
 @contextmanager
-def borrowed(
-    isolation: str, environment: dict[str, str], forks: dict[str, str] | None = None
-) -> Iterator[WorkerProcess]:
-    """Lend a child of this process. It is kept for a while afterwards, with what it has loaded.
-
-    `forks` leads to a fork server. A worker has those variables already.
-    """
+def borrowed(isolation: str, environment: dict[str, str]) -> Iterator[WorkerProcess]:
+    """Lend a child of this process. It is kept for a while afterwards, with what it has loaded."""
     with _lock:
         alike = [one for one in _idle if one.kind == (isolation, environment)]
         if alike:
             _idle.remove(alike[0])
-    process = alike[0] if alike else WorkerProcess(isolation, environment, forks or {})
+    process = alike[0] if alike else WorkerProcess(isolation, environment)
     try:
         yield process
     finally:

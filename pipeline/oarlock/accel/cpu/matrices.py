@@ -24,7 +24,7 @@ _DEPTH, _PANELS = 384, 6
 class Matrices(NumpyOps):
     """Thinc's operations, with Oarlock's product for contiguous matrices of float32."""
 
-    def gemm(  # type: ignore[override]
+    def gemm(
         self, x: Any, y: Any, out: Any = None, trans1: bool = False, trans2: bool = False
     ) -> Any:
         """Return the product of `x` and `y`, each of which may be transposed first."""

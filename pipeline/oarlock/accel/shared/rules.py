@@ -87,6 +87,7 @@ class _Tests:
         self.passed: dict[Any, int] = {}
         """For each value that has been tried, a bit for each test that it passes."""
         self._attributes = attributes
+        self._strings = vocab.strings
         self._matcher = Matcher(vocab)
         self._distinct: list[dict[str, Any]] = []
         self._bits: dict[int, int] = defaultdict(int)
@@ -97,7 +98,7 @@ class _Tests:
         if test not in self._distinct:
             self._matcher.add(str(len(self._distinct)), [[test]])
             self._distinct.append(test)
-        self._bits[self._matcher.vocab.strings[str(self._distinct.index(test))]] |= 1 << number
+        self._bits[self._strings[str(self._distinct.index(test))]] |= 1 << number
 
     def try_on(self, values: list[Any], doc: Doc) -> None:
         """Try all tests on a document that has one token with each of the values."""

@@ -3,14 +3,16 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy
 import srsly
 
 from oarlock.errors import InputError, OarlockError
-from oarlock.model.device import beside, host_copy
+from oarlock.model.device import beside, host_copy, on_host
 from oarlock.patches import internals
 from oarlock.patches.corrections import unseen_classes
 from oarlock.patches.tensors import scalers_of
@@ -24,15 +26,15 @@ _MOMENTS = ("mom1", "mom2", "averages")
 _RESULTS = ("evaluations", "pending", "best", "last", "performance")
 
 
-def capture(replica: Replica) -> dict[str, numpy.ndarray]:
-    """Return copies of a replica's state, so that training can go on while they are written."""
+def capture(replica: Replica, take: Callable[[Any], Any] = host_copy) -> dict[str, numpy.ndarray]:
+    """Return a replica's state. By default it is copied, so that training can go on meanwhile."""
     arrays = {}
     for name, tensor in replica.tensors.items():
-        arrays[f"weights/{name}"] = host_copy(tensor.weights)
+        arrays[f"weights/{name}"] = take(tensor.weights)
         for moment in _MOMENTS:
             held = getattr(replica.optimizer, moment, None) or {}
             if tensor.key in held:
-                arrays[f"{moment}/{name}"] = host_copy(held[tensor.key])
+                arrays[f"{moment}/{name}"] = take(held[tensor.key])
     counts = getattr(replica.optimizer, "nr_update", {})
     updates = [counts.get(tensor.key, 0) for tensor in replica.tensors.values()]
     arrays["updates"] = numpy.array(updates, "int64")
@@ -119,7 +121,15 @@ class Saver(Background):
             self._written.result()
         state.checkpoint = self.name_of(state)
         self._state = asdict(state)
-        self._written = self.add(self._write, self._state, capture(replica))
+        file = self._folder / f"{state.checkpoint}.npz"
+        if replica.is_too_large_to_copy:
+            with ExitStack() as stack:
+                arrays: Any = capture(replica, on_host)
+                numpy.savez(stack.enter_context(file.writing()), **arrays)
+                finish = stack.pop_all().close  # That flushes the file, or uploads it.
+        else:
+            finish = partial(_write_arrays, file, capture(replica))
+        self._written = self.add(self._write, self._state, finish)
         return self._written
 
     def finish_model(self, model: SavedModel, finish: Callable[[], str]) -> None:
@@ -136,10 +146,9 @@ class Saver(Background):
         self._state = {**self._state, **{name: now[name] for name in _RESULTS}}
         self.add(self._write, self._state, None)
 
-    def _write(self, state: dict[str, Any], arrays: dict[str, Any] | None) -> None:
-        if arrays is not None:
-            with (self._folder / f"{state['checkpoint']}.npz").writing() as stream:
-                numpy.savez(stream, **arrays)
+    def _write(self, state: dict[str, Any], finish_arrays: Callable[[], None] | None) -> None:
+        if finish_arrays:
+            finish_arrays()
         elif not (self._folder / f"{state['checkpoint']}.npz").exists():
             return  # Writing it has failed, and the loop is about to hear that.
         models = [state[role] for role in ("best", "last") if state[role]]
@@ -150,6 +159,11 @@ class Saver(Background):
                 _flush(self._folder / name)
         (self._folder / f"{state['checkpoint']}.json").write_json(state)
         self._announce()
+
+
+def _write_arrays(file: Location, arrays: dict[str, Any]) -> None:
+    with file.writing() as stream:
+        numpy.savez(stream, **arrays)
 
 
 def _flush(model: Location) -> None:

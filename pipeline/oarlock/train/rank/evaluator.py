@@ -234,6 +234,8 @@ class Evaluator:
         if self._work.options.precision != "fp32":
             nlp.meta["oarlock"]["precision"] = self._work.options.precision
         with self._activity.doing("saving the model", self._bytes, "bytes"):
+            if self._replica.is_too_large_to_copy:
+                self._replica.device.free_memory()  # spaCy makes several copies while it saves.
             if self._leads and self._saver:
                 self._saver.check(wait=True)
                 self._saver.finish_model(model, self._write(self._work.folder / name))
@@ -275,7 +277,8 @@ class Evaluator:
         watching = every(0.5, lambda: self._watch(folder))
         with watching, nlp.use_params(self._replica.optimizer.averages):
             prepared = prepare(nlp)
-            with left_out(self._replica.saved_later if self._saver else []) as put_in:
+            is_copied = self._saver and not self._replica.is_too_large_to_copy
+            with left_out(self._replica.saved_later if is_copied else []) as put_in:
                 prepared.to_disk(folder.path)
         return put_in
 

@@ -21,10 +21,17 @@ from oarlock.corpus.marks import phrase_hash, phrase_hashes
 from oarlock.corpus.reader import reader_of_rows
 from oarlock.corpus.views import CorpusView
 from oarlock.errors import InputError
-from oarlock.model.config import blamed_on, has_custom_components, parse_config, training_settings
+from oarlock.model.config import (
+    blamed_on,
+    has_custom_components,
+    is_tokenizer_left_alone,
+    parse_config,
+    training_settings,
+)
 from oarlock.model.device import Device
 from oarlock.model.encoders import mend_encoders
 from oarlock.model.loading import TokenizerSpec
+from oarlock.patches.special_cases import reusing_tokenizer
 from oarlock.patches.tensors import scalers_of
 from oarlock.recipe.custom_readers import CustomReaders
 from oarlock.recipe.recipe import corpus_block, needs_only_lengths, with_path
@@ -60,7 +67,8 @@ def set_up(
         examples = _train_examples(config, work, name, kind, collective, activity.tick)
     with activity.doing("initialising the pipeline", manner="loads"), blamed_on("The config"):
         started, labelled = _for_labels(config, examples, work)
-        nlp = initialised(started, labelled, device)
+        with reusing_tokenizer(is_tokenizer_left_alone(config, work.code)):
+            nlp = initialised(started, labelled, device)
         nlp.config["initialize"]["components"] = config["initialize"]["components"]
         replica = Replica(nlp, examples, work, device, collective, labelled)
     if scalers_of(replica.tensors) and not device.has_mixed_precision:

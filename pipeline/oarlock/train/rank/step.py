@@ -175,6 +175,12 @@ class Replica:
         self.optimizer.step_schedules()
 
     @cached_property
+    def is_too_large_to_copy(self) -> bool:
+        """Whether it is saved from its live arrays, for which the training has to wait."""
+        size = sum(tensor.weights.nbytes for tensor in self.tensors.values())
+        return size > self.device.most_copied_bytes
+
+    @cached_property
     def sample(self) -> list[Example]:
         """A few training examples, on which gradients are checked."""
         return probes.sample_of(self.examples.scan(self.nlp))
