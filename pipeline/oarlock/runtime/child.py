@@ -290,10 +290,19 @@ def environment_for(isolation: str, device: dict[str, str]) -> dict[str, str]:
     if device:
         return device
     has_torch = isolation != WITHOUT_TORCH and bool(find_spec("torch"))
-    environment = {} if has_torch else {WITHOUT_TORCH: "1"}
+    environment = variables_of_kind(has_torch)
     if server := forks.address(has_torch):
         environment[forks.ADDRESS] = server
     return environment
+
+
+def variables_of_kind(has_torch: bool) -> dict[str, str]:
+    """Return the variables in which a child on a CPU differs, with PyTorch or without it."""
+    if not has_torch:
+        return {WITHOUT_TORCH: "1"}
+    # glibc would keep the scraps of PyTorch's aligned blocks apart, and the heap would grow.
+    tunables = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+    return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", tunables)}
 
 
 def child_environment() -> dict[str, str]:

@@ -12,10 +12,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from oarlock import spec
-from oarlock.patches.imports import WITHOUT_TORCH, may_need_torch
+from oarlock.patches.imports import may_need_torch
 from oarlock.registry.layout import FolderLayout
 from oarlock.runtime import forks
-from oarlock.runtime.child import child_environment
+from oarlock.runtime.child import child_environment, variables_of_kind
 from oarlock.runtime.cluster import has_local_workers
 from oarlock.storage.location import Location, is_url
 
@@ -70,11 +70,10 @@ def forking_children(options: Training) -> Iterator[None]:
     if not has_local_workers(options):
         yield
         return
-    outlook, environment = Outlook.of(options), child_environment()
+    outlook = Outlook.of(options)
     # A GPU's children always start afresh.
     has_torch = outlook.ranks_have_torch and not options.asks_for_gpus and bool(find_spec("torch"))
-    if not has_torch:
-        environment[WITHOUT_TORCH] = "1"
+    environment = child_environment() | variables_of_kind(has_torch)
     with forks.fork_server(environment, has_torch and outlook.has_transformer):
         if outlook.lang and not options.code:
             forks.expect_language(outlook.lang)
