@@ -18,6 +18,8 @@ Address = tuple[str, int]
 Buffers = Mapping[int, Sequence[Any]]
 
 GREETING_SECONDS = 3.0
+EAGER_SECONDS = 0.002
+"""For this long, a rank looks again and again. A core that has gone to sleep is slow to wake."""
 _NONCE_BYTES = 16
 _PROOF_BYTES = 32
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -139,6 +141,8 @@ class Connections:
                         f"{_named(sorted({*outgoing, *incoming}))} "
                         f"for {self.deadline_seconds:.0f} s."
                     )
+                elif time.monotonic() - last_progress < EAGER_SECONDS:
+                    os.sched_yield()
                 else:
                     self._wait(outgoing, incoming)
         except CollectiveError:
