@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from measuring import OARLOCK, SPACY, Measurement, Row, measure, prepared
+from measuring import OARLOCK, PROGRAMS, SPACY, Measurement, Row, measure, prepared
 from tasks import TASKS
 
 
@@ -104,7 +104,7 @@ def rows(plan: Plan, data: Path, work: Path) -> Iterator[Row]:
         f"Train {plan.name}, {plan.steps:,} steps",
         {
             "spacy train": partial(training, SPACY, []),
-            "Oarlock": partial(training, OARLOCK, []),
+            **{f"Oarlock{name}": partial(training, one, []) for name, one in PROGRAMS.items()},
             "Oarlock, bf16": partial(training, OARLOCK, bf16),
         },
     )
@@ -115,7 +115,10 @@ def rows(plan: Plan, data: Path, work: Path) -> Iterator[Row]:
             f"spacy benchmark accuracy, {name}": partial(score_with_spacy, plan, model, docs, size)
             for name, size in PEER_BATCHES.items()
         },
-        "Oarlock": partial(score, plan, ours),
+        **{
+            f"Oarlock{name}": partial(score, plan, [*one, "evaluate", model, docs])
+            for name, one in PROGRAMS.items()
+        },
         "Oarlock, bf16": partial(score, plan, [*ours, *bf16]),
     }
     yield Row(f"Predict with {plan.name}", sides, peers=len(PEER_BATCHES))

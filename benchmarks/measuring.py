@@ -18,10 +18,14 @@ import numpy
 import psutil
 from threadpoolctl import threadpool_info, threadpool_limits
 
+from profiles import under_profiler
+
 SPACY = [sys.executable, "-m", "spacy"]
 OARLOCK = [sys.executable, "-m", "oarlock_flows"]
 PROGRAMS = {"": OARLOCK}
 """The versions of Oarlock that a row runs, each under what it adds to the name of a side."""
+SAMPLES: list[Path] = []
+"""While this holds a file, the command that a side is about runs under the profiler."""
 
 
 def of_checkout(folder: Path) -> list[str]:
@@ -58,6 +62,9 @@ class Row:
 
 
 def measure(*command: Any, memory: bool = False) -> Measurement:
+    """Run a command. Its `memory` is asked for if it is the one that a side is about."""
+    if memory and SAMPLES:
+        command = tuple(under_profiler(list(map(str, command)), SAMPLES[0]))
     found, start = Measurement(), time.perf_counter()
     piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     unbuffered = {**os.environ, "PYTHONUNBUFFERED": "1"}

@@ -17,8 +17,10 @@ import predicting
 import preprocessing
 import scaling
 import training
-from measuring import PROGRAMS, Measurement, Row, machine, matrix_rate, of_checkout
+from measuring import PROGRAMS, SAMPLES, Measurement, Row, machine, matrix_rate, of_checkout
+from profiles import share_of_products
 
+RELEASE = ", the release"
 ROWS = {
     **{name: partial(training.rows, name) for name in training.STEPS},
     **{name: partial(encoders.rows, plan) for name, plan in encoders.PLANS.items()},
@@ -65,6 +67,20 @@ def compare(row: Row, rounds: int, work: Path) -> None:
         print(" | ".join(cells), flush=True)
 
 
+def profile(row: Row, wanted: str, work: Path) -> None:
+    """Run each side of this version of Oarlock once more, under the profiler."""
+    sides = [(name, side) for name, side in row.sides.items() if RELEASE not in name]
+    for name, side in sides[row.peers :] or sides:
+        if wanted not in name:
+            continue
+        with tempfile.TemporaryDirectory(dir=work) as folder, tempfile.NamedTemporaryFile() as file:
+            SAMPLES.append(Path(file.name))
+            side(Path(folder))
+            if SAMPLES.pop().stat().st_size:
+                share = share_of_products(Path(file.name))
+                print(f"{row.title}, {name}: {share:.0%} in matrix products", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds each corpus's folder")
@@ -73,9 +89,10 @@ def main() -> None:
     parser.add_argument("--work", help="a folder that keeps the prepared inputs for the next time")
     parser.add_argument("--release", type=Path, help="a checkout of a release, to run in turn too")
     parser.add_argument("--sides", default="", help="run only the sides whose names have this text")
+    parser.add_argument("--profile", action="store_true", help="add a run under py-spy")
     options = parser.parse_args()
     if options.release:
-        PROGRAMS[", the release"] = of_checkout(options.release)
+        PROGRAMS[RELEASE] = of_checkout(options.release)
     print(machine())
     with nullcontext(options.work) if options.work else tempfile.TemporaryDirectory() as folder:
         work = Path(folder).resolve()
@@ -85,7 +102,10 @@ def main() -> None:
         for name in options.only:
             for row in ROWS[name](options.data.resolve(), work):
                 sides = {side: run for side, run in row.sides.items() if options.sides in side}
-                compare(replace(row, sides=sides), options.rounds, work)
+                if options.rounds:
+                    compare(replace(row, sides=sides), options.rounds, work)
+                if options.profile:
+                    profile(row, options.sides, work)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from oarlock import api, log, spec
 from oarlock.errors import OarlockError, machine_fault
-from oarlock.patches.imports import hide_torch
+from oarlock.patches.imports import hide_torch, keep_pandas_unloaded
 from oarlock.results import HistoryResult
 from oarlock.runtime.signals import on_stop_signals
 from oarlock_flows.arguments import parse
@@ -106,6 +106,7 @@ class _Invocation:
 
             if not Outlook.of(options).may_use_torch:
                 hide_torch()
+                keep_pandas_unloaded()
         if isinstance(options, spec.Job):
             from oarlock_flows.run import run_job
 

@@ -2,6 +2,7 @@
 
 import importlib
 import socket
+import time
 
 import numpy
 import pytest
@@ -103,6 +104,22 @@ def test_a_dead_or_silent_peer_fails_the_others(kind, tls, fate, message):
     *others, _ = on_ranks(kind, 3, work, deadline=1, tls=tls)
     assert all(isinstance(error, CollectiveError) for error in others)
     assert any(message in str(error) for error in others)
+
+
+def test_no_rank_passes_a_barrier_before_the_slowest_has_come(kind):
+    come = [0] * 3
+
+    def work(group):
+        group.reducer(1, 3)
+        draw, seen = numpy.random.default_rng(group.rank), []
+        for turn in range(1, 40):
+            time.sleep(draw.choice([0, 0, 0.005]))
+            come[group.rank] = turn
+            group.barrier()
+            seen.append(min(come) >= turn)
+        return all(seen)
+
+    assert on_ranks(kind, 3, work) == [True] * 3
 
 
 @pytest.mark.parametrize("odd_one", [{"secret": b"guess"}, {"generation": 6}])

@@ -3,14 +3,17 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 import spacy
 from spacy.cli.train import train as spacy_train
+from spacy.pipeline import Tok2Vec
 from spacy.training.initialize import init_nlp
 
 import oarlock
-from oarlock.train.rank import examples
+from oarlock.model.device import Cpu
+from oarlock.train.rank import checkpoints, examples, labels
 from support import commands, configs, documents
 from support.marks import slow
 from support.training import FAULTS, fault, outcome, state, weights
@@ -346,6 +349,30 @@ def test_labels_that_come_late_are_spacys_and_no_other_document_is_built(
     assert ours.pipe_labels == theirs.pipe_labels and "Z$" in ours.pipe_labels["spancat"]
     assert ours.get_pipe("ner").move_names == theirs.get_pipe("ner").move_names
     assert len(built) < 2 * len(docs)  # spaCy goes through them twice for each component.
+
+
+def test_a_short_sample_in_place_of_long_documents_changes_nothing(train, tmp_path, monkeypatch):
+    pipeline = ("tagger", "morphologizer", "ner", "spancat", "textcat")
+    train({"training.max_steps": 2}, pipeline)
+    monkeypatch.setattr(labels, "SAMPLED_TOKENS", 30)
+    seen, initialize = [], Tok2Vec.initialize
+
+    def noting(self, get_examples, **more):
+        seen.extend(map(len, islice(get_examples(), 10)))
+        initialize(self, get_examples, **more)
+
+    monkeypatch.setattr(Tok2Vec, "initialize", noting)
+    train({"training.max_steps": 2}, pipeline, output="short")
+    assert outcome(tmp_path / "short") == outcome(tmp_path / "out") and set(seen) == {3}
+
+
+def test_a_model_that_is_too_large_to_copy_is_saved_and_resumed_alike(train, tmp_path, monkeypatch):
+    train({"training.max_steps": 20})
+    monkeypatch.setattr(Cpu, "most_copied_bytes", 0)
+    monkeypatch.delattr(checkpoints, "_write_arrays")
+    for steps in (10, 20):
+        train({"training.max_steps": steps}, output="large")
+    assert weights(tmp_path / "large/model-last") == weights(tmp_path / "out/model-last")
 
 
 @pytest.mark.slow

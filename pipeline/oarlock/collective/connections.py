@@ -7,7 +7,7 @@ import socket
 import ssl
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -136,11 +136,7 @@ class Connections:
                 if has_sent or has_received:
                     last_progress = time.monotonic()
                 elif time.monotonic() - last_progress > self.deadline_seconds:
-                    raise CollectiveError(
-                        f"Rank {self.rank} heard nothing from "
-                        f"{_named(sorted({*outgoing, *incoming}))} "
-                        f"for {self.deadline_seconds:.0f} s."
-                    )
+                    raise self._silence_of(sorted({*outgoing, *incoming}))
                 elif time.monotonic() - last_progress < EAGER_SECONDS:
                     os.sched_yield()
                 else:
@@ -150,6 +146,32 @@ class Connections:
             raise
         finally:
             self.waiting_for = []
+
+    def wait_for(self, absent: Callable[[], list[int]]) -> None:
+        """Wait for peers that signal by other means, until `absent` returns none of them."""
+        began = time.monotonic()
+        try:
+            while peers := absent():
+                if (waited := time.monotonic() - began) < EAGER_SECONDS:
+                    os.sched_yield()
+                    continue
+                if waited > self.deadline_seconds:
+                    raise self._silence_of(peers)
+                self.waiting_for = peers
+                self.check_peers()
+                time.sleep(min(waited / 20, 0.05))
+        except CollectiveError:
+            if absent():  # Or else a peer has ended in good order, just after its signal.
+                self.close()
+                raise
+        finally:
+            self.waiting_for = []
+
+    def _silence_of(self, peers: list[int]) -> CollectiveError:
+        seconds = f"{self.deadline_seconds:.0f} s"
+        return CollectiveError(
+            f"Rank {self.rank} heard nothing from {_named(peers)} for {seconds}."
+        )
 
     def _move(self, queues: dict[int, deque[memoryview]], sending: bool) -> bool:
         """Send or receive what can be moved without blocking, and say whether anything was."""

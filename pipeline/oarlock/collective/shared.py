@@ -1,10 +1,12 @@
-"""The collective for ranks on one host: vectors in a mapped file, and TCP only to keep in step."""
+"""The collective for ranks on one host: vectors in a mapped file, and messages over TCP."""
 
 import mmap
 import os
+import platform
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import numpy
 
@@ -13,6 +15,8 @@ from oarlock.collective.tcp import TcpCollective, add_in_order, slice_of
 
 _CACHE_LINE = 16
 """The floats in a cache line. Each row starts on a new line, so two ranks never write to one."""
+_WRITES_ARE_SEEN_IN_ORDER = platform.machine() == "x86_64"
+"""Other processors need a system call between one rank's writes and another's reads."""
 
 
 class SharedCollective(TcpCollective):
@@ -22,13 +26,29 @@ class SharedCollective(TcpCollective):
     """
 
     name = "shared memory"
+    _arrivals: Any = None
+    """For each rank, a count of the barriers that it has come to, once there is shared memory."""
 
     def reducer(self, length: int, shares: int) -> Reducer:
         """Return a reducer in shared memory or, if the ranks cannot share any, over TCP."""
         stride = (length // _CACHE_LINE + 1) * _CACHE_LINE
         if (table := self._common(stride * (shares + 1))) is None:
             return super().reducer(length, shares)
+        if (
+            _WRITES_ARE_SEEN_IN_ORDER
+            and (lines := self._common(self.size * _CACHE_LINE)) is not None
+        ):
+            self._arrivals = lines.view("int32")[::_CACHE_LINE]
         return _SharedReducer(self, table.reshape(shares + 1, stride), length)
+
+    def barrier(self) -> None:
+        """Wait until every rank has called this. A step has several, so they avoid the sockets."""
+        if (arrivals := self._arrivals) is None:
+            super().barrier()
+            return
+        peers, before = self._connections.peers, arrivals[self.rank]
+        arrivals[self.rank] = (before + 1) % 4  # No rank is ever more than one ahead.
+        self._connections.wait_for(lambda: [peer for peer in peers if arrivals[peer] == before])
 
     def common(self, length: int) -> numpy.ndarray | None:
         """Return an array of float32 zeros that all ranks share, or None if they cannot."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from spacy.language import Language
 
 _POSITION_TABLES = ("position_embeddings", "embed_positions", "positions_embed", "wpe")
+_DRAWING = ("normal_", "trunc_normal_", "uniform_", "kaiming_uniform_", "xavier_uniform_")
 
 
 def mend_encoders(nlp: "Language") -> None:
@@ -39,13 +40,10 @@ def without_random_weights(is_wanted: bool) -> AbstractContextManager[Any]:
     if not is_wanted or not find_spec("torch"):
         return nullcontext()
     import torch
-    from torch.nn import init
-
-    drawing = {init.normal_, init.uniform_, init.kaiming_uniform_, torch.Tensor.normal_}
 
     class Skipping(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if func in drawing:
+            if getattr(func, "__name__", "") in _DRAWING:
                 tensor = args[0] if args else kwargs["tensor"]
                 if isinstance(tensor, torch.nn.Parameter):  # A buffer may not have been saved.
                     return tensor

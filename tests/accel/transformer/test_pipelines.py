@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import numpy
 import pytest
 import spacy
+import torch
 from spacy.language import Language
 from spacy.training import Example
 from spacy.training.initialize import init_nlp
@@ -16,6 +17,7 @@ from oarlock.accel import Target
 from oarlock.accel.transformer import layers
 from oarlock.accel.transformer.saving import left_out
 from oarlock.model.device import Cpu
+from oarlock.model.loading import ModelSpec
 from oarlock.patches.corrections import Updater
 from oarlock.patches.tensors import named_tensors, trained_pipes
 from oarlock.predict.predictor import Predictor
@@ -212,6 +214,16 @@ def test_a_model_that_is_completed_later_has_the_weights_of_its_moment(data, enc
         folder_fingerprint(Location.of(tmp_path / n)) for n in ("plain", "later", "changed")
     )
     assert plain == later != changed
+
+
+def test_loading_draws_no_weights_for_the_encoder_and_gives_the_saved_ones(data, encoder, tmp_path):
+    init_nlp(transformer_config(encoder, data)).to_disk(tmp_path)
+    before = torch.get_rng_state()
+    ours = weights_of(ModelSpec.of(tmp_path, spec.Prediction()).build())
+    assert torch.equal(before, torch.get_rng_state())
+    for name, tensor in weights_of(spacy.load(tmp_path)).items():
+        numpy.testing.assert_array_equal(ours[name].weights, tensor.weights)
+    assert not torch.equal(before, torch.get_rng_state())
 
 
 @pytest.mark.parametrize("no_accel", [False, True])

@@ -50,7 +50,9 @@ class KeptArrays:
 
     def _make(self, numbers: list[int]) -> tuple[dict[int, "ArrayExample | None"], list[int]]:
         made, lengths = {}, []
-        read = self.updater.examples_in(self._take(numbers))
+        read: list[ArrayExample | None] = [None] * len(numbers)
+        if self.updater.reads_columns:
+            read = self.updater.examples_in(self._take(numbers))
         for number, arrays in zip(numbers, read, strict=True):
             if arrays is None:
                 example = self._example(number)

@@ -1,18 +1,24 @@
 """A corpus's labels, found in Arrow, so that initialising need not build every Doc."""
 
 from collections import Counter
-from itertools import zip_longest
+from collections.abc import Iterator
+from itertools import islice, zip_longest
 
 import numpy
 import pyarrow as pa
 import pyarrow.compute as pc
 from spacy import util
+from spacy.tokens import Doc
+from spacy.training import Example
 from thinc.api import Config
 
 from oarlock.corpus.manifest import Corpus
 from oarlock.patches import internals
 from oarlock.train.rank.examples import StagedRows
 
+SAMPLED = 10
+"""spaCy infers shapes by running each layer on the first so many examples, again and again."""
+SAMPLED_TOKENS = 1000
 _LABELS = "oarlock.Labels.v1"
 _BY_FIRST_USE = {
     "ner": ["ents"],
@@ -80,6 +86,21 @@ def _labels(batch: pa.RecordBatch) -> tuple[pa.Array, numpy.ndarray]:
     if batch.column_names == ["cats"]:
         values = values.field("label")
     return values.fill_null(""), owners
+
+
+def with_short_sample(examples: Iterator[Example]) -> Iterator[Example]:
+    """Yield the examples, after a sample of short ones if spaCy's own sample would be long.
+
+    Each of those is the beginning of the first example, so labels are met in the same order.
+    """
+    sample = list(islice(examples, SAMPLED))
+    if sum(map(len, sample)) > SAMPLED_TOKENS:
+        gold = sample[0].y[: SAMPLED_TOKENS // SAMPLED].as_doc()
+        gold.cats = sample[0].y.cats
+        bare = Doc(gold.vocab, [token.text for token in gold], gold.to_array("SPACY").tolist())
+        yield from [Example(bare, gold)] * SAMPLED
+    yield from sample
+    yield from examples
 
 
 def with_moves(config: Config, rows: StagedRows) -> Config:

@@ -80,7 +80,7 @@ def train(work: Assignment, collective: Collective, rank: Rank, device: str) -> 
             settings = started["initialize"]["components"].setdefault(name, {})
             settings.setdefault("labels", list(corpus.manifest["labels"]["cats"]))
         nlp = initialised(
-            started, lambda nlp: islice(readers["train"](nlp), first), Device.current()
+            started, lambda nlp: islice(readers["train"](nlp), first), Device.current(), work.code
         )
         nlp.config["initialize"]["components"] = config["initialize"]["components"]
     rank.send(

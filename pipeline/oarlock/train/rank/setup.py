@@ -21,6 +21,7 @@ from oarlock.corpus.marks import phrase_hash, phrase_hashes
 from oarlock.corpus.reader import reader_of_rows
 from oarlock.corpus.views import CorpusView
 from oarlock.errors import InputError
+from oarlock.model.code import Code
 from oarlock.model.config import (
     blamed_on,
     has_custom_components,
@@ -67,8 +68,7 @@ def set_up(
         examples = _train_examples(config, work, name, kind, collective, activity.tick)
     with activity.doing("initialising the pipeline", manner="loads"), blamed_on("The config"):
         started, labelled = _for_labels(config, examples, work)
-        with reusing_tokenizer(is_tokenizer_left_alone(config, work.code)):
-            nlp = initialised(started, labelled, device)
+        nlp = initialised(started, labelled, device, work.code)
         nlp.config["initialize"]["components"] = config["initialize"]["components"]
         replica = Replica(nlp, examples, work, device, collective, labelled)
     if scalers_of(replica.tensors) and not device.has_mixed_precision:
@@ -102,9 +102,12 @@ def _for_labels(
     numbers = labels.first_uses(config, work.corpora["train"], examples.rows)
     if numbers is None:
         return config, examples.scan
-    # spaCy infers shapes from the first ten.
-    numbers = sorted({*range(min(examples.rows.count, 10)), *numbers})
-    return labels.with_moves(config, examples.rows), partial(examples.some, numbers=numbers)
+    numbers = sorted({*range(min(examples.rows.count, labels.SAMPLED)), *numbers})
+
+    def labelled(nlp: Language) -> Iterator[Example]:
+        return labels.with_short_sample(examples.some(nlp, numbers))
+
+    return labels.with_moves(config, examples.rows), labelled
 
 
 def _count_left_out(replica: Replica, work: Assignment) -> None:
@@ -202,7 +205,7 @@ def _train_examples(
 
 
 def initialised(
-    config: Config, scan: Callable[[Language], Iterable[Example]], device: Device
+    config: Config, scan: Callable[[Language], Iterable[Example]], device: Device, code: Code
 ) -> Language:
     """Return the pipeline as spaCy initialises it, but on the examples that `scan` gives.
 
@@ -223,7 +226,8 @@ def initialised(
     ours["training"].update(train_corpus="corpora.oarlock", dev_corpus="corpora.oarlock")
     given = config.get("initialize", {})
     ours["initialize"] = _start_of(config)
-    nlp = init_nlp(ours, use_gpu=device.gpu_id)
+    with reusing_tokenizer(is_tokenizer_left_alone(config, code)):
+        nlp = init_nlp(ours, use_gpu=device.gpu_id)
     require_vectors(nlp)
     nlp.config["corpora"] = config["corpora"]
     nlp.config["initialize"].update(
