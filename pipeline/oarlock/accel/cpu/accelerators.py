@@ -7,7 +7,6 @@ from oarlock.accel.shared.accelerators import ON_THE_HOST
 
 # A layer that has been replaced no longer fits, so each comes before those inside or behind it.
 ACCELERATORS = [
-    matrices.PRODUCTS,
     transformer.TRANSFORMER,
     transformer.SAVING,
     embedding.DISTINCT_WORDS,
@@ -18,4 +17,5 @@ ACCELERATORS = [
     dropout.DROPOUT,
     *ON_THE_HOST,
     ARRAYS,
+    matrices.PRODUCTS,
 ]

@@ -88,7 +88,7 @@ class _Transformer:
         self._piecer = WordpieceTokenizer(
             node.tokenizer, node.attrs["get_spans"], bool(target.training)
         )
-        self._products = Products(None if is_on_gpu(node) else node.ops.gemm)
+        self._products = Products(None if is_on_gpu(node) else partial(_gemm, node))
         self._encoder = Encoder(node.transformer, self._products, is_on_gpu(node))
         self._at_once = CPU_WORDPIECES
         if is_on_gpu(node):
@@ -131,6 +131,11 @@ class _Transformer:
             return torch.autocast(device.type, torch.bfloat16)
         is_half = device.type == "cuda" and internals.has_mixed_precision(self._shim)
         return torch.autocast(device.type, enabled=is_half)
+
+
+def _gemm(node: Any, *matrices: Any, **options: Any) -> Any:
+    """Multiply by the layer's present operations, which another accelerator may have replaced."""
+    return node.ops.gemm(*matrices, **options)
 
 
 def _batched(spans: Iterable[numpy.ndarray], most: int) -> Iterator[list[numpy.ndarray]]:
