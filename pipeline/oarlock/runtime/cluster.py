@@ -79,6 +79,8 @@ class Cluster:
         """The last to finish a partition. Its process has imported and loaded what that needed."""
         self.has_children = False
         """Earlier partitions have started this process's own children, which now cost nothing."""
+        self.is_loading = False
+        """All cores but one are loading a model, so further children would only get in the way."""
         self.said: set[str] = set()
         """What partitions and trials have said. They say the same, and it is passed on once."""
         self._settings = settings

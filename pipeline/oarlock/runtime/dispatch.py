@@ -118,7 +118,11 @@ def preparing_workers(task: Task, graph: Graph) -> Iterator[None]:
     with closing(executor):
         at_once = cluster.size(gpu) if gpu else cluster.size() - 1
         started = [executor.submit(nothing) for _ in range(at_once)]
-        yield
+        cluster.is_loading = not gpu
+        try:
+            yield
+        finally:
+            cluster.is_loading = False
         if not gpu:
             started.append(executor.submit(nothing))
         with log.phase("Starting the workers"):
@@ -165,7 +169,8 @@ class _Dispatcher:
     def inline(self) -> None:
         """Work alone until done, or until workers are worth their start."""
         pickled = b"" if self._how.in_process else cloudpickle.dumps(self._task)
-        slots = 1 if self._cluster.is_one_process else self._cluster.size()
+        is_alone = self._cluster.is_one_process or self._cluster.is_loading
+        slots = 1 if is_alone else self._cluster.size()
         wants_workers = False
         while self._waiting and not wants_workers:
             partition = self._next(1)
