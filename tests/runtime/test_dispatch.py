@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import psutil
@@ -11,7 +12,7 @@ from oarlock import spec
 from oarlock.errors import InputError
 from oarlock.runtime.cluster import Cluster
 from oarlock.runtime.controller import Controller, Decision
-from oarlock.runtime.dispatch import Pass, collect_partitions
+from oarlock.runtime.dispatch import Pass, collect_partitions, preparing_workers
 from oarlock.runtime.graph import Graph
 from oarlock.runtime.partitions import Chunk
 from support.commands import wait_until
@@ -19,10 +20,10 @@ from support.commands import wait_until
 
 @pytest.fixture(autouse=True)
 def workers_always_pay(monkeypatch):
-    monkeypatch.setattr(Controller, "decision", lambda *_: Decision(True, "they were used"))
+    monkeypatch.setattr(Controller, "decision", lambda _, slots, cost: Decision(slots > 1, "why"))
 
 
-def run(work, count, jobs=1):
+def run(work, count, jobs=1, is_loading=False):
     @dataclass
     class Task:
         isolation: str = "local"
@@ -40,7 +41,8 @@ def run(work, count, jobs=1):
     with Cluster(spec.ClusterOptions(workers=2)) as cluster, pytest.MonkeyPatch.context() as patch:
         patch.setattr(Controller, "next_size", lambda *_: 1)
         for _ in range(jobs):
-            with Graph(cluster, "test") as graph:
+            graph = Graph(cluster, "test")
+            with graph, preparing_workers(Task(), graph) if is_loading else nullcontext():
                 how = Pass("work", "Working", "units")
                 trace = collect_partitions(Task(), chunks, graph, how, found.extend)
         assert not cluster.is_running
@@ -58,6 +60,11 @@ def test_a_second_job_starts_on_the_workers_of_the_first():
     pids, trace = run(lambda _: os.getpid(), 6, jobs=2)
     assert len(pids) == 12 and len(set(pids)) == 2
     assert "inline" not in {partition["worker"] for partition in trace.partitions}
+
+
+def test_work_beside_the_loading_of_a_model_takes_only_the_core_that_is_left():
+    found, trace = run(lambda unit: unit, 6, is_loading=True)
+    assert found == list(range(6)) and {one["worker"] for one in trace.partitions} == {"inline"}
 
 
 def test_an_error_in_one_partition_ends_the_others(tmp_path):
