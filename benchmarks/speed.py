@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -71,7 +72,7 @@ def profile(row: Row, wanted: str, work: Path) -> None:
     """Run each side of this version of Oarlock once more, under the profiler."""
     sides = [(name, side) for name, side in row.sides.items() if RELEASE not in name]
     for name, side in sides[row.peers :] or sides:
-        if wanted not in name:
+        if not re.search(wanted, name):
             continue
         with tempfile.TemporaryDirectory(dir=work) as folder, tempfile.NamedTemporaryFile() as file:
             SAMPLES.append(Path(file.name))
@@ -88,7 +89,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--work", help="a folder that keeps the prepared inputs for the next time")
     parser.add_argument("--release", type=Path, help="a checkout of a release, to run in turn too")
-    parser.add_argument("--sides", default="", help="run only the sides whose names have this text")
+    parser.add_argument("--sides", default="", help="run only the sides that match this pattern")
     parser.add_argument("--profile", action="store_true", help="add a run under py-spy")
     options = parser.parse_args()
     if options.release:
@@ -101,7 +102,9 @@ def main() -> None:
         os.environ["PREFECT_HOME"] = str(work / "prefect")
         for name in options.only:
             for row in ROWS[name](options.data.resolve(), work):
-                sides = {side: run for side, run in row.sides.items() if options.sides in side}
+                sides = {
+                    name: run for name, run in row.sides.items() if re.search(options.sides, name)
+                }
                 if options.rounds:
                     compare(replace(row, sides=sides), options.rounds, work)
                 if options.profile:

@@ -96,7 +96,7 @@ class Cpu(Device):
 
     gpu_id = -1
     batch_tokens = 2000
-    update_tokens = 600
+    update_tokens = 400
     most_copied_bytes = 64e6
     prefers_large_batches = False
     has_mixed_precision = False
