@@ -64,7 +64,7 @@ def example(program: list[str], folder: Path) -> Measurement:
 def call(program: list[str], script: Path, rows: Path, folder: Path) -> Measurement:
     python = program[: program.index(sys.executable) + 1]
     run = measure(*python, script, rows, folder / "out", memory=True)
-    run.remark = run.output.splitlines()[-1]
+    run.remark = next(line for line in run.output.splitlines() if line.startswith("Macro F"))
     return run
 
 

@@ -66,7 +66,8 @@ def pipe(texts: Path, processes: int, folder: Path) -> Measurement:
 def annotate(program: list, texts: Path, folder: Path) -> Measurement:
     options = "-o", folder / "out", "--workers", 2, "--json"
     run = measure(*program, "annotate", MODEL, texts, *options, memory=True)
-    run.remark = f"{json.loads(run.output.splitlines()[-1])['tokens']:,} tokens"
+    summary = next(line for line in run.output.splitlines() if line.startswith("{"))
+    run.remark = f"{json.loads(summary)['tokens']:,} tokens"
     return run
 
 

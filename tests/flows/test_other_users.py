@@ -72,7 +72,7 @@ def test_another_user_finds_no_secret_and_no_way_into_a_run(ner_config, annotate
     env = {"PREFECT_HOME": str(home)}
     with background(*OARLOCK, "run", job, log=tmp_path / "log", env=env) as running:
         wait_until(marker.exists)
-        (server,) = running.family("oarlock_flows.server")
+        (server,) = running.family("oarlock-prefect")
         (port,) = ports([server])
         for path in ("/api/flows/filter", "/api/deployments/", "/api/flow_runs/"):
             assert " 401 " in post(port, path)
@@ -131,7 +131,7 @@ def test_a_served_server_gets_a_password_that_lasts_and_is_never_shown(
         assert not any(secret in " ".join(process.cmdline()) for process in serving.family())
         # A server that replaces a lost one has the same password, whatever became of the file.
         moved = file.rename(home / "moved")
-        (server,) = serving.family("oarlock_flows.server")
+        (server,) = serving.family("oarlock-prefect")
         server.kill()
         serving.wait_for("Starting it again")
         deployment(serving.api, password)

@@ -50,7 +50,7 @@ def test_an_embedded_server_is_replaced_and_a_proxy_is_bypassed(
     env.update(NO_PROXY="", no_proxy="")
     with background(*OARLOCK, "run", job, log=tmp_path / "log", env=env) as running:
         wait_until(marker.exists)
-        running.family("oarlock_flows.server")[0].send_signal(number)
+        running.family("oarlock-prefect")[0].send_signal(number)
         marker.write_text("go on")
         assert running.process.wait(120) == 0, running.output
         wait_until(lambda: not running.family(), 5)

@@ -23,6 +23,7 @@ EAGER_SECONDS = 0.002
 _NONCE_BYTES = 16
 _PROOF_BYTES = 32
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_give_way = getattr(os, "sched_yield", lambda: time.sleep(0))  # Windows has only the latter.
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -138,7 +139,7 @@ class Connections:
                 elif time.monotonic() - last_progress > self.deadline_seconds:
                     raise self._silence_of(sorted({*outgoing, *incoming}))
                 elif time.monotonic() - last_progress < EAGER_SECONDS:
-                    os.sched_yield()
+                    _give_way()
                 else:
                     self._wait(outgoing, incoming)
         except CollectiveError:
@@ -153,7 +154,7 @@ class Connections:
         try:
             while peers := absent():
                 if (waited := time.monotonic() - began) < EAGER_SECONDS:
-                    os.sched_yield()
+                    _give_way()
                     continue
                 if waited > self.deadline_seconds:
                     raise self._silence_of(peers)
