@@ -116,7 +116,8 @@ def test_arrays_and_docs_train_to_the_same_bytes_and_dev_scores(
     config = configs.tiny(pipeline, paths, {"nlp.lang": "en", "training.max_steps": 70})
     config["oarlock"] = section
     found = []
-    for name, used in (("arrays", ACCELERATORS), ("docs", ACCELERATORS[:-1])):
+    others = [one for one in ACCELERATORS if one is not ARRAYS]
+    for name, used in (("arrays", ACCELERATORS), ("docs", others)):
         monkeypatch.setattr(Cpu, "accelerators", lambda _, used=used: used)
         oarlock.train(config, tmp_path / name, ranks=2)
         assert (ARRAYS.name in capsys.readouterr().err) == (name == "arrays")
