@@ -73,7 +73,7 @@ def example_rows(data: Path, work: Path) -> Iterator[Row]:
     for side in sides.values():  # The first run compiles kernels and makes Prefect's database.
         with TemporaryDirectory(dir=work) as folder:
             side(Path(folder))
-    yield Row("The README's example", sides)
+    yield Row("The README's example", sides, peers=0)
 
 
 def indonesian_rows(data: Path, work: Path) -> Iterator[Row]:
@@ -87,7 +87,7 @@ def indonesian_rows(data: Path, work: Path) -> Iterator[Row]:
     sides = {
         f"oarlock.run{name}": partial(call, one, script, rows) for name, one in PROGRAMS.items()
     }
-    yield Row('Classify 500 rows with lang="id"', sides)
+    yield Row('Classify 500 rows with lang="id"', sides, peers=0)
 
 
 def help_rows(data: Path, work: Path) -> Iterator[Row]:

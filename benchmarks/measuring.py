@@ -1,6 +1,7 @@
 """Whole-process wall time and peak memory of a command."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -58,7 +59,12 @@ class Row:
     title: str
     sides: dict[str, Callable[[Path], Measurement]]
     peers: int = 1
-    """Ratios are to the fastest of them."""
+    """Ratios are to the fastest of them, or to the first side if there are none."""
+
+    def matching(self, pattern: str) -> "Row":
+        """The same comparison, with only the sides whose names match."""
+        sides = {name: side for name, side in self.sides.items() if re.search(pattern, name)}
+        return Row(self.title, sides, sum(name in sides for name in list(self.sides)[: self.peers]))
 
 
 def measure(*command: Any, memory: bool = False) -> Measurement:

@@ -2,12 +2,10 @@
 
 import argparse
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -44,17 +42,18 @@ def spread(values: Sequence[float], unit: str) -> str:
     return f"{median(values):.4g} {unit} ({min(values):.4g} to {max(values):.4g})"
 
 
-def compare(row: Row, rounds: int, work: Path) -> None:
+def compare(row: Row, rounds: int, peer_rounds: int, work: Path) -> None:
     runs: dict[str, list[Measurement]] = {name: [] for name in row.sides}
     rates = []
-    for _ in range(rounds):
-        for name, side in row.sides.items():
+    for number in range(rounds):
+        for name, side in list(row.sides.items())[0 if number < peer_rounds else row.peers :]:
             rates.append(matrix_rate())
             with tempfile.TemporaryDirectory(dir=work) as folder:
                 runs[name].append(run := side(Path(folder)))
             print(f"  {row.title}, {name}: {run.seconds:.4g} s", file=sys.stderr, flush=True)
     print(f"\n{row.title}; {rounds} round(s); one core gave {spread(rates, 'GFLOP/s')}")
-    peer = min(median(run.seconds for run in found) for found in list(runs.values())[: row.peers])
+    firsts = list(runs.values())[: row.peers or 1]
+    peer = min(median(run.seconds for run in found) for found in firsts)
     for name, found in runs.items():
         seconds = [run.seconds for run in found]
         memory = median(run.total_memory for run in found) / 1e6
@@ -68,11 +67,10 @@ def compare(row: Row, rounds: int, work: Path) -> None:
         print(" | ".join(cells), flush=True)
 
 
-def profile(row: Row, wanted: str, work: Path) -> None:
+def profile(row: Row, work: Path) -> None:
     """Run each side of this version of Oarlock once more, under the profiler."""
-    sides = [(name, side) for name, side in row.sides.items() if RELEASE not in name]
-    for name, side in sides[row.peers :] or sides:
-        if not re.search(wanted, name):
+    for name, side in list(row.sides.items())[row.peers :]:
+        if RELEASE in name:
             continue
         with tempfile.TemporaryDirectory(dir=work) as folder, tempfile.NamedTemporaryFile() as file:
             SAMPLES.append(Path(file.name))
@@ -87,6 +85,9 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds each corpus's folder")
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--peer-rounds", type=int, help="fewer rounds for the slow peers"
+    )
     parser.add_argument("--work", help="a folder that keeps the prepared inputs for the next time")
     parser.add_argument("--release", type=Path, help="a checkout of a release, to run in turn too")
     parser.add_argument("--sides", default="", help="run only the sides that match this pattern")
@@ -101,14 +102,12 @@ def main() -> None:
         # The first preparation creates Prefect's database, as a user's first run does.
         os.environ["PREFECT_HOME"] = str(work / "prefect")
         for name in options.only:
-            for row in ROWS[name](options.data.resolve(), work):
-                sides = {
-                    name: run for name, run in row.sides.items() if re.search(options.sides, name)
-                }
-                if options.rounds:
-                    compare(replace(row, sides=sides), options.rounds, work)
+            for whole in ROWS[name](options.data.resolve(), work):
+                row = whole.matching(options.sides)
+                if options.rounds and row.sides:
+                    compare(row, options.rounds, options.peer_rounds or options.rounds, work)
                 if options.profile:
-                    profile(row, options.sides, work)
+                    profile(row, work)
 
 
 if __name__ == "__main__":

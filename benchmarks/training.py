@@ -8,6 +8,7 @@ from measuring import PROGRAMS, SPACY, Measurement, Row, measure
 from tasks import TASKS, Task
 
 STEPS = {"bc5cdr": 2000, "danish": 2000, "accuracy": 400, "afrikaans": 1000, "banking77": 1000}
+ALSO_ON_ONE_WORKER = ("bc5cdr", "danish", "banking77")
 
 
 def train(
@@ -31,7 +32,7 @@ def rows(name: str, data: Path, work: Path) -> Iterator[Row]:
     ready = TASKS[name].prepare(data, work)
     sides = {"spacy train": side(name, ready, SPACY)}
     for version, program in PROGRAMS.items():
-        if name != "accuracy":  # That needs en_core_web_md.
+        if name in ALSO_ON_ONE_WORKER:
             sides[f"1 worker{version}"] = side(name, ready, program, "--workers", 1)
         sides[f"2 workers{version}"] = side(name, ready, program, "--workers", 2)
     yield Row(f"Train {TASKS[name].pipeline} on {name}, {STEPS[name]:,} steps", sides)

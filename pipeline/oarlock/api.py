@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from distributed import Client
 
+    from oarlock.model.loading import ModelSpec
     from oarlock.run.opening import Run
     from oarlock.runtime.cluster import Cluster
 
@@ -164,9 +165,10 @@ def evaluate(options: spec.Evaluate, cluster: "Cluster") -> EvaluateResult:
 
     `output` is a JSON file to write, and `report` an HTML page.
     """
+    model = _model_of(options, cluster)
     from oarlock.report.evaluate_command import evaluate
 
-    return evaluate(options, cluster)
+    return evaluate(options, model, cluster)
 
 
 @_stage(spec.Compare)
@@ -184,9 +186,19 @@ def annotate(options: spec.Annotate, cluster: "Cluster") -> CorpusResult | Any:
     Without an `output`, a frame comes back with the columns `ents`, or `label` and `score`. For a
     Dask DataFrame that is lazy.
     """
+    model = _model_of(options, cluster)
     from oarlock.predict.annotate import annotate
 
-    return annotate(options, cluster)
+    return annotate(options, model, cluster)
+
+
+def _model_of(options: spec.Evaluate | spec.Annotate, cluster: "Cluster") -> "ModelSpec":
+    """Describe the model, and have its children's imports begin before those of the stage."""
+    from oarlock.model.loading import ModelSpec
+
+    model = ModelSpec.of(options.model, options)
+    cluster.fork_children(model.isolation)
+    return model
 
 
 @_stage(spec.Audit)

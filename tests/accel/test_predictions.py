@@ -112,6 +112,7 @@ def test_remembered_attribute_rules_set_what_spacys_do(seed):
         lemmas = draw.choices(["l0", "other"], k=length)
         docs.append(Doc(nlp.vocab, words, tags=tags, deps=deps, lemmas=lemmas))
     expected = [ruler(doc.copy()).to_array(["LEMMA", "POS", "TAG", "MORPH"]) for doc in docs]
+    assert any(ruler.match(doc) for doc in docs)
     assert ruled(nlp, docs, rules.ATTRIBUTE_RULER) == [rows.tolist() for rows in expected]
 
 

@@ -2,10 +2,12 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
 import pytest
+import spacy
 
 from oarlock.patches.imports import WITHOUT_TORCH
 from oarlock.runtime import forks
@@ -29,6 +31,18 @@ from oarlock.patches.special_cases import saved_form_ahead
 
 def main(parent):
     parent.send(list(filter(saved_form_ahead, ["da", "en"])))
+"""
+EVALUATING_TWICE = """
+import psutil, oarlock
+from oarlock.report import evaluate_command
+
+def count_forks(_):
+    servers = [one for one in psutil.Process().children() if one.name() == "oarlock-forks"]
+    print([len(server.children()) for server in servers])
+
+evaluate_command.announce = count_forks
+for _ in range(2):
+    oarlock.evaluate("model", "data.jsonl")
 """
 THREADED = "import threading, time; threading.Thread(target=time.sleep, args=[60]).start()"
 
@@ -79,7 +93,7 @@ def test_a_child_is_forked_only_from_a_server_of_its_kind_and_never_for_a_gpu(se
             return child.answer(60)[0]
 
     assert not is_forked("some code")
-    with forks.fork_server(child_environment(), for_transformers=True):
+    with forks.fork_server(child_environment(), forks.IMPORTED_FOR_TRANSFORMERS):
         assert is_forked("some code") and is_forked(WITHOUT_TORCH)
         assert not is_forked("some code", {"CUDA_VISIBLE_DEVICES": "0"})
     assert not is_forked("some code")
@@ -112,3 +126,12 @@ def test_a_server_with_a_second_thread_forks_nothing(tmp_path):
     path = f"{site}{os.pathsep}{child_environment()['PYTHONPATH']}"
     with serving(PYTHONPATH=path), new_child() as child:
         assert child.answer(60)[0] is False
+
+
+def test_evaluating_forks_its_children_and_a_second_call_needs_no_server(tmp_path):
+    (nlp := spacy.blank("en")).add_pipe("sentencizer")
+    nlp.to_disk(tmp_path / "model")
+    (tmp_path / "data.jsonl").write_text('{"text": "We sail. They row."}\n')
+    (tmp_path / "twice.py").write_text(EVALUATING_TWICE)
+    printed = subprocess.check_output([sys.executable, "twice.py"], text=True)
+    assert printed.split() == ["[1]", "[]"]

@@ -33,6 +33,8 @@ class TrainingParts:
     """It yields every example that training will ever see. It is None if they cannot be known."""
     has_custom_code: bool
     """Such code may change weights: once for each rank, and where an accelerator does not look."""
+    is_too_large_to_copy: bool = False
+    """Such a model is saved from its live arrays, for which the training has to wait."""
     detached: list[Any] = field(default_factory=list)
     """The model does not hold these tensors until their `write_back` is called."""
     updates: dict[str, Callable] = field(default_factory=dict)

@@ -28,10 +28,9 @@ TRANSFORMER_BYTES = 100_000
 FILES = (".csv", ".jsonl", ".json")
 
 
-def annotate(options: spec.Annotate, cluster: Cluster) -> CorpusResult:
+def annotate(options: spec.Annotate, model: ModelSpec, cluster: Cluster) -> CorpusResult:
     """Write a model's predictions to the output, which is a corpus or a file."""
     assert options.output is not None  # Without one, Python annotates a frame.
-    model = ModelSpec.of(options.model, options)
     read_options = replace(options.part(ReadOptions), text_only=True)
     reading = Reading(Annotator(model), read_options, strict=options.strict, predicts=True)
     inputs = spec.as_list(options.inputs)

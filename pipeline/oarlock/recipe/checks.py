@@ -165,8 +165,8 @@ def _check_tokens(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
     only_classifies = set(train.manifest["annotated"]) <= {"cats"}
     # A transformer cuts a classifier's texts itself.
     has_encoder = any("transformer" in name for name in recipe.nlp.pipe_factories.values())
-    is_spaced = not any(has_uncut_words(row["text"].split()) for row in rows)
-    if only_classifies and (has_encoder or is_spaced):
+    uncut = (has_uncut_words(row["text"].split()) for row in rows)
+    if only_classifies and (has_encoder or not any(uncut)):
         return []
     try:
         if (tokenizing := _tokenizing(recipe)) is None:

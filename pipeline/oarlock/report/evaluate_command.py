@@ -15,9 +15,8 @@ from oarlock.storage import owned
 from oarlock.storage.location import Location
 
 
-def evaluate(options: spec.Evaluate, cluster: Cluster) -> EvaluateResult:
+def evaluate(options: spec.Evaluate, model: ModelSpec, cluster: Cluster) -> EvaluateResult:
     """Score a model, and write the files that the options name."""
-    model = ModelSpec.of(options.model, options)
     metrics = Location.of(options.output) if options.output else None
     page = Location.of(options.report) if options.report else None
     for target in filter(None, (metrics, page)):

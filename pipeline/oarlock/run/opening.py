@@ -18,7 +18,6 @@ from oarlock.registry.changes import Sets, sets_of_training
 from oarlock.registry.folder import OutputFolder, check_output
 from oarlock.registry.layout import FolderLayout
 from oarlock.registry.migration import read_state
-from oarlock.runtime import forks
 from oarlock.runtime.cluster import Cluster
 from oarlock.storage import owned
 from oarlock.storage.location import Location
@@ -59,9 +58,8 @@ def open_run(job: spec.Job) -> Iterator[Run]:
             source, reading, kept_config = check_job(job)
         cluster.connect()
         with OutputFolder.open(source.layout) as folder:
-            cluster.keep(forking_children(job))
-            if isinstance(source.tokenizer, TokenizerSpec) and not job.code:
-                forks.expect_language(source.tokenizer.lang)
+            lang = source.tokenizer.lang if isinstance(source.tokenizer, TokenizerSpec) else None
+            cluster.keep(forking_children(job, lang))
             cluster.start()
             last_sets = sets_of_training(folder.layout, folder.state.training)
             yield Run(job, source, reading, kept_config, last_sets, folder, cluster)

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 from oarlock import log, spec
 from oarlock.errors import ClusterError, InputError
-from oarlock.runtime import dashboard
-from oarlock.runtime.child import usable_cores
+from oarlock.patches.imports import WITHOUT_TORCH
+from oarlock.runtime import dashboard, forks
+from oarlock.runtime.child import child_environment, usable_cores, variables_of_kind
+from oarlock.runtime.process import has_idle_child
 from oarlock.runtime.workers import (
     WORKER_SECONDS,
     Gpus,
@@ -189,6 +191,15 @@ class Cluster:
     def keep(self, context: AbstractContextManager[None]) -> None:
         """Enter a context that lasts until the workers that start from now on have ended."""
         self._stack.enter_context(context)
+
+    def fork_children(self, isolation: str) -> None:
+        """Have one process import spaCy for this process's children, if they need no PyTorch.
+
+        PyTorch takes so long to import that reading would have to wait for it.
+        """
+        is_local = not (self.is_given or self.is_one_process or self.has_gpus)
+        if is_local and isolation == WITHOUT_TORCH and not has_idle_child(isolation):
+            self.keep(forks.fork_server(child_environment() | variables_of_kind(has_torch=False)))
 
     def client(self, gpu: bool = False) -> "Client":
         """Return Dask's client, once the cluster has started or been asked for a role's workers."""

@@ -16,7 +16,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import NoReturn
@@ -31,12 +31,14 @@ ANSWER_SECONDS = 30.0
 """The server answers once it has done its imports. After this long, a child starts afresh."""
 IMPORTED = (
     "oarlock.runtime.process",
-    "oarlock.train.rank.process",
-    "oarlock.train.rank.loop",
-    "oarlock.train.rank.evaluator",
     "oarlock.accel.cpu.accelerators",
     "oarlock.preprocess.stage",
     "oarlock.evaluate.tasks",
+)
+IMPORTED_FOR_TRAINING = (
+    "oarlock.train.rank.process",
+    "oarlock.train.rank.loop",
+    "oarlock.train.rank.evaluator",
     "distributed.security",
 )
 IMPORTED_FOR_TRANSFORMERS = ("oarlock.accel.transformer.layers", "transformers.modeling_utils")
@@ -75,10 +77,11 @@ def expect_language(lang: str) -> None:
 
 
 @contextmanager
-def fork_server(environment: dict[str, str], for_transformers: bool = False) -> Iterator[None]:
+def fork_server(environment: dict[str, str], further: Sequence[str] = ()) -> Iterator[None]:
     """Run a server with a child's environment, unless one of that kind is running.
 
-    There is none except on Linux, because the libraries of other systems do not survive a fork.
+    It imports the modules `IMPORTED` and `further`. There is no server except on Linux, because
+    the libraries of other systems do not survive a fork.
     """
     has_torch = WITHOUT_TORCH not in environment
     if sys.platform != "linux" or _VARIABLES[has_torch] in variables():
@@ -89,7 +92,6 @@ def fork_server(environment: dict[str, str], for_transformers: bool = False) -> 
         listener.bind(f"\0{name}")  # Such a socket has no file, so a kill leaves none behind.
         listener.listen()
         program = "from oarlock.runtime.child import serve_forks; serve_forks()"
-        further = IMPORTED_FOR_TRANSFORMERS if for_transformers else ()
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", program, str(listener.fileno()), *further],
             bufsize=0,

@@ -178,6 +178,12 @@ def borrowed(isolation: str, environment: dict[str, str]) -> Iterator[WorkerProc
         timer.start()
 
 
+def has_idle_child(isolation: str) -> bool:
+    """Say whether `borrowed` would lend a child for a CPU that is running already."""
+    with _lock:
+        return any(one.kind == (isolation, {}) for one in _idle)
+
+
 def _retire(process: WorkerProcess, uses: int) -> None:
     with _lock:
         if process not in _idle or process._uses != uses:

@@ -65,8 +65,11 @@ def _config_text(options: Training) -> str | None:
 
 
 @contextmanager
-def forking_children(options: Training) -> Iterator[None]:
-    """Have one process import spaCy for all the children of a call that trains on this machine."""
+def forking_children(options: Training, lang: str | None = None) -> Iterator[None]:
+    """Have one process import spaCy for all the children of a call that trains on this machine.
+
+    `lang` is the language, if it is known better than the options tell.
+    """
     if not has_local_workers(options):
         yield
         return
@@ -74,7 +77,8 @@ def forking_children(options: Training) -> Iterator[None]:
     # A GPU's children always start afresh.
     has_torch = outlook.ranks_have_torch and not options.asks_for_gpus and bool(find_spec("torch"))
     environment = child_environment() | variables_of_kind(has_torch)
-    with forks.fork_server(environment, has_torch and outlook.has_transformer):
-        if outlook.lang and not options.code:
-            forks.expect_language(outlook.lang)
+    further = forks.IMPORTED_FOR_TRANSFORMERS if has_torch and outlook.has_transformer else ()
+    with forks.fork_server(environment, (*forks.IMPORTED_FOR_TRAINING, *further)):
+        if (lang := lang or outlook.lang) and not options.code:
+            forks.expect_language(lang)
         yield

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 import pyarrow as pa
-from spacy.pipeline import DependencyParser, EntityRecognizer, Tok2Vec
+from spacy.pipeline import EntityRecognizer, Tok2Vec
 from spacy.pipeline.tok2vec import Tok2VecListener
 from spacy.pipeline.transition_parser import Parser
 from spacy.training import Example
@@ -49,8 +49,8 @@ class ArrayUpdater:
         self._tok2vec = tok2vec
         self._learners = learners
         self._drop: float | None = None
-        self.reads_columns = not any(isinstance(one.pipe, DependencyParser) for one in learners)
-        """Whether `examples_in` can give any. spaCy has to make each parse projective."""
+        self.reads_columns = all(one.reads_columns for one in learners)
+        """Whether `examples_in` can give any."""
 
     def examples_in(self, table: pa.Table) -> list[ArrayExample | None]:
         """Return each document as arrays, or None if it must first be made an Example."""

@@ -36,6 +36,8 @@ class Learner(Protocol):
     """A component's update on gold that is an array, with a row of small numbers for each token."""
 
     pipe: Any
+    reads_columns: bool
+    """Whether `can_read` says yes for any document."""
 
     def gold_of(self, example: Example) -> numpy.ndarray | None:
         """Return an example's gold, or None if only spaCy's own update can learn from it."""

@@ -1,7 +1,6 @@
 """The decorator and the argument types with which a Numba kernel is declared."""
 
 import os
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, cached_property
@@ -14,6 +13,7 @@ import platformdirs
 from numba.core import event
 
 from oarlock import log
+from oarlock.storage.fingerprint import fingerprint
 
 
 def reads(dimensions: int, dtype: str = "float32") -> Any:
@@ -48,7 +48,7 @@ def _edition() -> str:
     """
     package = Path(__file__).parents[1]
     files = sorted([*package.glob("cpu/*.py"), *package.glob("shared/*.py")])
-    return f"kernels-{zlib.crc32(b''.join(map(Path.read_bytes, files))):08x}"
+    return f"kernels-{fingerprint(*map(Path.read_bytes, files))}"
 
 
 @contextmanager

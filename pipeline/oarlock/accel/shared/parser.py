@@ -33,6 +33,7 @@ class ParserLearner(oracles.MoveLearner):
     """The `Learner` of spaCy's dependency parser."""
 
     kind, letters, slots = DependencyParser, arcs.MOVES, 8
+    reads_columns = False
 
     def gold_of(self, example: Example) -> numpy.ndarray | None:
         """Return the gold, unless only some of a document with other tokens is parsed."""

@@ -31,6 +31,7 @@ class RecognizerLearner(oracles.MoveLearner):
     """The `Learner` of spaCy's NER."""
 
     kind, letters, slots = EntityRecognizer, greedy.ENTITY_MOVES, 3
+    reads_columns = True
 
     def gold_of(self, example: Example) -> numpy.ndarray | None:
         """Return the gold, unless entities are preset or forbidden, or a label is new."""

@@ -22,6 +22,8 @@ _UNKNOWN = -1
 class TaggerLearner:
     """The `Learner` of spaCy's tagger."""
 
+    reads_columns = True
+
     def __init__(self, pipe: Any) -> None:
         self.pipe = pipe
         prefix = pipe.cfg["neg_prefix"]

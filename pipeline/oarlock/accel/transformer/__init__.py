@@ -60,8 +60,8 @@ def _take_over(target: Target, node: Any) -> None:
 
 
 def _saved_in_training(target: Target) -> list[Any]:
-    """Return the shims that hold the transformers' weights, if the target is being trained."""
-    if not target.training:
+    """Return the shims that hold the transformers' weights, if a training is to copy them."""
+    if not target.training or target.training.is_too_large_to_copy:
         return []
     return [node.layers[0].shims[0] for node in _transformers(target)]
 

@@ -277,8 +277,7 @@ class Evaluator:
         watching = every(0.5, lambda: self._watch(folder))
         with watching, nlp.use_params(self._replica.optimizer.averages):
             prepared = prepare(nlp)
-            is_copied = self._saver and not self._replica.is_too_large_to_copy
-            with left_out(self._replica.saved_later if is_copied else []) as put_in:
+            with left_out(self._replica.saved_later if self._saver else []) as put_in:
                 prepared.to_disk(folder.path)
         return put_in
 

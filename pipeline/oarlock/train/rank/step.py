@@ -73,6 +73,8 @@ class Replica:
         parts = TrainingParts(
             self.pipes, self.tensors, self.optimizer, dict(self.parsers), scan, has_custom_code
         )
+        size = sum(tensor.weights.nbytes for tensor in self.tensors.values())
+        self.is_too_large_to_copy = parts.is_too_large_to_copy = size > device.most_copied_bytes
         self._target = Target(nlp, parts)
         self.updater = corrections.Updater(
             nlp, frozen, settings["annotating_components"], parts.updates
@@ -173,12 +175,6 @@ class Replica:
                 if tensor.gradient() is not None:
                     tensor.keep_in(optimizer(tensor.key, tensor.weights, tensor.gradient())[0])
         self.optimizer.step_schedules()
-
-    @cached_property
-    def is_too_large_to_copy(self) -> bool:
-        """Whether it is saved from its live arrays, for which the training has to wait."""
-        size = sum(tensor.weights.nbytes for tensor in self.tensors.values())
-        return size > self.device.most_copied_bytes
 
     @cached_property
     def sample(self) -> list[Example]:
