@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from oarlock import api, log, spec
 from oarlock.errors import OarlockError, machine_fault
-from oarlock.patches.imports import hide_torch, keep_pandas_unloaded
+from oarlock.patches.imports import collect_seldom, hide_torch, keep_pandas_unloaded
 from oarlock.results import HistoryResult
 from oarlock.runtime.signals import on_stop_signals
 from oarlock_flows.arguments import parse
@@ -27,6 +27,7 @@ def main() -> NoReturn:
             setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
     on_stop_signals(signal.default_int_handler)
     log.take_over()
+    collect_seldom()
     with log.Reporter():
         invocation = _Invocation()
         invocation.leave(Ending.of(invocation.execute))

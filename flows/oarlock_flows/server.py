@@ -16,6 +16,7 @@ import psutil
 
 from oarlock import log
 from oarlock.errors import InputError, OarlockError, describe
+from oarlock.patches.imports import collect_seldom
 from oarlock.runtime.child import Child, Exited, Parent, name_process, without_collections
 from oarlock.runtime.signals import on_stop_signals
 from oarlock.storage.location import Location
@@ -189,6 +190,7 @@ def bypass_proxies() -> None:
 def main(parent: Parent) -> None:
     """Be the embedded server, and send how to reach it, unless a profile names another."""
     name_process("oarlock-prefect")
+    collect_seldom()
     # SLURM and systemd signal every process of a job, and the run has yet to record its end.
     on_stop_signals(signal.SIG_IGN)
     standing, port = parent.receive()

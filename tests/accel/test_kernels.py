@@ -14,7 +14,7 @@ from oarlock.accel.shared import adam
 @pytest.mark.parametrize("seed", range(20))
 def test_draining_sums_its_columns_in_order(seed):
     draw = numpy.random.default_rng(seed)
-    table = draw.normal(size=(draw.integers(2, 6), draw.integers(1, 9000))).astype("float32")
+    table = draw.normal(size=(draw.integers(3, 7), draw.integers(1, 50_000))).astype("float32")
     start, stop = sorted(draw.integers(0, table.shape[1] + 1, 2))
     expected, mine = table.copy(), slice(start, stop)
     expected[-1, mine] = sum(table[:-1, mine])

@@ -4,6 +4,7 @@ Where they are installed, Thinc imports PyTorch and spaCy imports the transforme
 takes several seconds and 200 MB in every process.
 """
 
+import gc
 import re
 import sys
 from functools import lru_cache
@@ -27,6 +28,14 @@ def may_need_torch(config: str, code: object) -> bool:
     Custom code may need anything.
     """
     return bool(code or _MAY_NEED_TORCH.search(config))
+
+
+def collect_seldom() -> None:
+    """Have Python search for garbage less often, in a process that is Oarlock's own.
+
+    At Python's own rate, the searches take a quarter of the time that large imports do.
+    """
+    gc.set_threshold(10_000)
 
 
 def hide_torch() -> None:

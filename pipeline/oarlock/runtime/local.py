@@ -1,6 +1,7 @@
 """Starting Dask here: a local cluster, and workers for a scheduler elsewhere."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -97,6 +98,7 @@ def local_cluster(
 def dask_setup(worker: object) -> None:
     """Dask calls this in each worker that preloads this module."""
     wake_when_orphaned()
+    gc.freeze()  # Python would search all that is imported for garbage when the worker ends.
 
 
 @contextmanager
@@ -156,7 +158,7 @@ def _main_hidden() -> Iterator[None]:
     """Stop `spawn` from running the user's script again in each worker. It needs no guard then."""
     main = sys.modules["__main__"]
     before = getattr(main, "__spec__", None)
-    main.__spec__ = ModuleSpec("__main__", None)
+    main.__spec__ = ModuleSpec("oarlock.runtime.worker_main", None)
     try:
         yield
     finally:

@@ -14,8 +14,8 @@ from oarlock.collective.interface import Collective, portion
 from oarlock.patches.clipping import LANES
 
 _OPS = NumpyOps()
-_CACHED = 2048
-"""This many floats are summed and zeroed at a time, while they are in the cache."""
+_CACHED = 16384
+"""This many floats are summed at a time, so that their sums stay in the cache."""
 ALIGNED = 64
 """Each tensor starts on a multiple of this many floats, as libraries expect of their own arrays."""
 
@@ -78,17 +78,18 @@ class FusedAdam:
 
     def step(self) -> None:
         """Update each tensor that has a gradient, unless that overflowed in mixed precision."""
-        due = []
+        due, counts, means = [], self._optimizer.nr_update, self._optimizer.mom1
         for place in self._places:
-            tensor = place.tensor
+            tensor, key = place.tensor, place.tensor.key
             gradient = tensor.gradient()
             if gradient is None or not len(gradient):
                 continue
             if tensor.scaler and tensor.scaler.found_inf:
                 continue
-            self._optimizer.nr_update[tensor.key] += 1
-            self._adopt_moments(place)
-            due.append((place, gradient, self._optimizer.nr_update[tensor.key]))
+            counts[key] = count = counts[key] + 1
+            if means.get(key) is not place.moments["mom1"]:
+                self._adopt_moments(place)
+            due.append((place, gradient, count))
         self._update(due)
         for scaler in self._scalers:
             scaler.update()
@@ -133,15 +134,9 @@ class FusedAdam:
         for place, gradient, count in due:
             if place.mine.start == place.mine.stop:
                 continue
-            clipping = 1
-            if limit:
-                length = numpy.float32(norm(gradient.ravel()))
-                if length >= limit:
-                    clipping = limit / length
-            gradient = gradient.ravel()[place.mine]
             weights, mom1, mom2, *averages = place.own_parts
-            rate = rate_at(settings, count)
-            adam(gradient, weights, mom1, mom2, clipping, b1, b2, settings.eps, rate, decay)
+            numbers = limit or 0.0, b1, b2, settings.eps, rate_at(settings, count), decay
+            adam(gradient.ravel(), place.mine.start, weights, mom1, mom2, *numbers)
             for average in averages:
                 _OPS.update_averages(average, weights, count)
 
@@ -197,20 +192,27 @@ def norm(values: Array) -> float:
     return numpy.sqrt(total)
 
 
-@kernel(reads(1), *[writes(1)] * 3, *[FLOAT] * 6, exact=True)
+@kernel(reads(1), INTEGER, *[writes(1)] * 3, *[FLOAT] * 6, exact=True)
 def adam(
-    gradient: Array,
+    whole_gradient: Array,
+    first: int,
     weights: Array,
     mom1: Array,
     mom2: Array,
-    clipping: float,
+    limit: float,
     b1: float,
     b2: float,
     eps: float,
     rate: float,
     decay: float,
 ) -> None:
-    """Take one step of Adam in place, and round wherever Thinc's does."""
+    """Step a tensor's weights from `first` on, in place, and round wherever Thinc's Adam does.
+
+    The whole gradient is first clipped to a norm of `limit`, unless that is 0.
+    """
+    length = numpy.float32(norm(whole_gradient) if limit else 0)
+    clipping = limit / length if limit and length >= limit else numpy.float32(1)
+    gradient = whole_gradient[first:]
     rest1, rest2 = numpy.float32(1) - b1, numpy.float32(1) - b2
     for at in range(len(weights)):
         value = gradient[at] * clipping
@@ -224,13 +226,16 @@ def adam(
 
 @kernel(writes(2), INTEGER, INTEGER, exact=True)
 def drain(table: Array, start: int, stop: int) -> None:
-    """Sum these columns of the rows, in order, into the last row, and leave the others at zero."""
+    """Sum these columns of two or more rows, in order, into the last row, and zero the others.
+
+    Memory is the limit, and it is fastest when several rows are read at once.
+    """
     for first in range(start, stop, _CACHED):
         last = min(first + _CACHED, stop)
-        total = table[-1, first:last]
-        for row in range(len(table) - 1):
+        total, one, two = table[-1, first:last], table[0, first:last], table[1, first:last]
+        for at in range(len(total)):
+            total[at], one[at], two[at] = one[at] + two[at], 0, 0
+        for row in range(2, len(table) - 1):
             values = table[row, first:last]
             for at in range(len(total)):
-                total[at] = total[at] + values[at] if row else values[at]
-            for at in range(len(total)):
-                values[at] = 0
+                total[at], values[at] = total[at] + values[at], 0
