@@ -85,9 +85,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds each corpus's folder")
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--peer-rounds", type=int, help="fewer rounds for the slow peers"
-    )
+    parser.add_argument("--peer-rounds", type=int, help="fewer rounds for the slow peers")
     parser.add_argument("--work", help="a folder that keeps the prepared inputs for the next time")
     parser.add_argument("--release", type=Path, help="a checkout of a release, to run in turn too")
     parser.add_argument("--sides", default="", help="run only the sides that match this pattern")
