@@ -11,6 +11,8 @@ _PRODUCT = re.compile(
     r"|_linear_pointwise\("
 )
 """A line that calls one of these is multiplying, if nothing but a kernel runs below it."""
+_CALLING = re.compile(r"/accel/shared/kernels\.py|/torch/_ops\.py")
+"""These only pass a call on to compiled code."""
 _WAITING = re.compile(r"\((/[^()]*/(selectors|threading|queue)\.py):\d+\)$")
 
 
@@ -23,7 +25,7 @@ def share_of_products(samples: Path) -> float:
     products = total = 0
     for line in samples.read_text().splitlines():
         stack, count = line.rsplit(" ", 1)
-        frames = [frame for frame in stack.split(";") if "/accel/shared/kernels.py" not in frame]
+        frames = [frame for frame in stack.split(";") if not _CALLING.search(frame)]
         if (found := _FRAME.search(frames[-1])) and not _WAITING.search(frames[-1]):
             total += int(count)
             if _PRODUCT.search(linecache.getline(found[1], int(found[2]))):
