@@ -8,6 +8,7 @@ from typing import Any
 from prefect import flow, runtime, task
 
 from oarlock import spec
+from oarlock.distil import labelling, teaching
 from oarlock.results import RunResult
 from oarlock.run import data, scoring, training
 from oarlock.run.job import job_of
@@ -23,6 +24,18 @@ from oarlock_flows.reporting import reported
 def preprocess(run: Run) -> data.Corpora:
     """Turn the annotation files into Parquet corpora."""
     return data.preprocess(run)
+
+
+@task(**TASK_SETTINGS)
+def teach(run: Run, corpora: data.Corpora) -> data.Teacher | None:
+    """Train the teacher, or take the given one."""
+    return teaching.teach(run, corpora)
+
+
+@task(**TASK_SETTINGS)
+def label(run: Run, corpora: data.Corpora, teacher: data.Teacher | None) -> data.Corpora:
+    """Have the teacher label the unlabelled text, and add that to the training data."""
+    return labelling.label(run, corpora, teacher)
 
 
 @task(**TASK_SETTINGS)
@@ -50,6 +63,9 @@ def pipeline(parameters: dict[str, Any]) -> RunResult:
     """Preprocess, train and evaluate a spaCy pipeline."""
     with _opened(spec.Job, parameters) as run:
         corpora = preprocess(run)
+        if corpora.unlabelled:
+            teacher = teach(run, corpora)
+            corpora = label(run, corpora, teacher)
         trained = train(run, corpora)
         result = evaluate(run, corpora, trained)
         return scoring.conclude(run, result)
@@ -62,6 +78,9 @@ def tune(parameters: dict[str, Any]) -> RunResult:
     """Train several recipes side by side, and keep the one that does best on the dev data."""
     with _opened(spec.Tune, parameters) as run:
         corpora = preprocess(run)
+        if corpora.unlabelled:
+            teacher = teach(run, corpora)
+            corpora = label(run, corpora, teacher)
         trained = search(run, corpora)
         result = evaluate(run, corpora, trained)
         return scoring.conclude(run, result)

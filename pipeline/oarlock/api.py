@@ -82,7 +82,7 @@ def run(job: spec.File | None = None, **options: Any) -> RunResult:
     """Preprocess, train and evaluate, as `oarlock run` does, but with no Prefect server.
 
     `job` is a job file. The options are the command's flags and the file's keys, which they
-    replace: `train`, `dev`, `test`, `output`, `overrides`, `gate`, `workers`, `client` and so on.
+    replace: `train`, `dev`, `test`, `unlabelled`, `output`, `overrides`, `gate` and so on.
     What is finished is reused. Raises `GateFailed` if the job has a gate that the model fails.
     """
     return _run(job, options, spec.Job)
@@ -115,10 +115,13 @@ def _run(job: spec.File | None, options: dict[str, Any], kind: type[spec.Job]) -
 
 def run_stages(opened: "Run") -> RunResult:
     """Do the stages of a job that has been opened, as its Prefect flow does."""
+    from oarlock.distil import labelling, teaching
     from oarlock.run import data, scoring, training
     from oarlock.tune.stage import search
 
     corpora = data.preprocess(opened)
+    if corpora.unlabelled:
+        corpora = labelling.label(opened, corpora, teaching.teach(opened, corpora))
     if isinstance(opened.job, spec.Tune):
         trained = search(opened, corpora)
     else:

@@ -199,6 +199,9 @@ class _Sets(Options):
     test: Files | None = option(
         None, "DATA", "The data for the final scores. By default, the dev data."
     )
+    unlabelled: Files | None = option(
+        None, "DATA", "Text that a teacher labels, so that a small model learns from it too."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,7 +209,7 @@ class Data(Annotations, _Sets):
     """The annotated data, and how to read it."""
 
     def inputs(self) -> dict[str, list[str]]:
-        """Return the paths of each role that has any."""
+        """Return the paths of each annotated set that has any."""
         given = {"train": self.train, "dev": self.dev, "test": self.test}
         return {role: as_list(files) for role, files in given.items() if files is not None}
 
@@ -380,6 +383,12 @@ class Job(Workers, TrainingOptions):
     vectors: str | None = option(
         None, "NAME", "A spaCy package, model folder or vectors file, for the generated config."
     )
+    teacher: str | None = option(
+        None,
+        "NAME",
+        "What labels the unlabelled text: a Hugging Face encoder, which is fine-tuned first, or a "
+        "spaCy model. By default, an ensemble of small models.",
+    )
     gate: Gate | None = option(
         None, "", "What the model must reach to become model-current.", flag=None
     )
@@ -393,8 +402,16 @@ class Job(Workers, TrainingOptions):
         given = [name for name in ("config", "base", "encoder", "vectors") if getattr(self, name)]
         if len(given) > 1:
             raise ValueError(f"give {given[0]} or {given[1]}, not both")
-        if "://" in str(self.base or "").removeprefix("file://"):
-            raise ValueError("base must be a local folder or an installed package")
+        for name in ("base", "teacher"):
+            if "://" in str(getattr(self, name) or "").removeprefix("file://"):
+                raise ValueError(f"{name} must be a local folder or an installed package")
+        distils = self.data.unlabelled is not None
+        if self.teacher and not distils:
+            raise ValueError("a teacher needs text to label. Give it with --unlabelled")
+        if distils and self.encoder:
+            raise ValueError("with unlabelled text, give the encoder as --teacher")
+        if distils and self.precision != "fp32" and not self.teacher:
+            raise ValueError("with unlabelled text, --precision is for a --teacher. Leave it out")
         refuse_credentials(self.table())
 
 
@@ -428,10 +445,13 @@ class Tune(Job):
     seeds: int = option(1, "N", "Train each recipe with N seeds.", ge=1)
     folds: int | None = option(None, "N", "Cross-validate on N parts of the training data.", ge=2)
     budget: float | None = _time(None, "End within about this time, and stop weak trials early.")
+    no_curve: bool = switch("Do not train the winner on a quarter and a half of the data too.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         tries = self.tries or {}
+        if self.data.unlabelled is not None and (self.folds or "encoder" in tries):
+            raise ValueError("unlabelled text goes with neither --folds nor --try encoder")
         for key, values in tries.items():
             is_option = key in RECIPE_OPTIONS and not (self.config or self.base)
             is_setting = "." in key and key not in ("system.seed", "training.seed")

@@ -56,7 +56,7 @@ SUSPECTS, PHRASES, LEAKS, REPORT = OUTPUTS = (
     "report.html",
 )
 MOST_SHOWN = 500
-QUICK = {"training.max_steps": 2000, "training.optimizer.use_averages": True}
+QUICK = {"training.max_steps": 2000}
 """Settings for a generated network. Long training would learn the mistakes that are looked for."""
 _PREDICTING = Pass(
     "suspects", "Comparing labels with predictions", "blocks", predicts=True, kind="evaluating"

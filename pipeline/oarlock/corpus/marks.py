@@ -1,8 +1,12 @@
 """Entities, spans and categories in one form, whether people or a model gave them."""
 
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.schema import Row, entities, hash_of, offsets
@@ -55,6 +59,50 @@ def span_marks(marks: list[Mark]) -> list[Mark]:
         (mark.start, mark.end, mark.label): mark for mark in reversed(marks) if mark.kind != CATS
     }
     return [distinct[key] for key in sorted(distinct)]
+
+
+def rarest_labels(corpus: Corpus) -> numpy.ndarray:
+    """Return a number for each document's rarest class, entity or span label. Rarer ones are lower.
+
+    The documents that have no label share the highest number.
+    """
+    counts = Counter[str]()
+    for kind, labels in corpus.manifest["labels"].items():
+        if kind in (ENTS, CATS) or kind.startswith(SPANS):
+            counts.update(labels)
+    by_rarity = pa.array(sorted(counts, key=lambda label: (counts[label], label)), pa.string())
+    found = []
+    for table in corpus.tables([ENTS, CATS, "spans"]):
+        rarest = numpy.full(len(table), len(by_rarity))
+        for rows, labels in _labels_in(table):
+            numbers = pc.index_in(labels, by_rarity).fill_null(len(by_rarity))
+            numpy.minimum.at(rarest, rows.to_numpy(), numbers.to_numpy())
+        found.append(rarest)
+    return numpy.concatenate(found)
+
+
+def _labels_in(table: pa.Table) -> Iterator[tuple[pa.Array, pa.Array]]:
+    """Yield the labels of a table's entities, classes and spans, with the row of each."""
+    ents, cats, groups = (table[name].combine_chunks() for name in (ENTS, CATS, "spans"))
+    yield pc.list_parent_indices(ents), pc.utf8_slice_codeunits(ents.flatten(), 2)
+    applies = pc.greater_equal(cats.flatten().field("value"), 0.5)
+    yield (
+        pc.list_parent_indices(cats).filter(applies),
+        cats.flatten().field("label").filter(applies),
+    )
+    spans = groups.flatten().field("spans")
+    rows = pc.list_parent_indices(groups).take(pc.list_parent_indices(spans))
+    yield rows, spans.flatten().field("label")
+
+
+def teachers_doubts(corpus: Corpus) -> numpy.ndarray | None:
+    """Return a teacher's doubt of each of a student's documents, or NaN where people labelled it.
+
+    The result is None for a corpus that is no student's.
+    """
+    if "teacher" not in corpus.manifest:
+        return None
+    return numpy.concatenate([table["doubt"].to_numpy() for table in corpus.tables(["doubt"])])
 
 
 def phrase_of(text: str) -> str:

@@ -21,6 +21,10 @@ REPEATED = 0.9
 """A text is repeated if the other corpus has passages that cover this share of it."""
 STRIDE = 4
 """To save memory, only every fourth passage of a test text is looked for, and its last one."""
+QUOTED_PASSAGES = 32
+"""A text that has so many of another's passages, or about twelve words in a row, quotes it."""
+BOILERPLATE = 5
+"""A passage that stands so often in the held-out texts says nothing of any one of them."""
 _FIRST_IDEOGRAPH, _LETTERS_PER_IDEOGRAPH = 0x2E80, 3
 _FILTER_BITS = 24
 _BATCH_BYTES = 100_000
@@ -35,6 +39,11 @@ class _Passages:
     starts: numpy.ndarray
     """Where each passage starts among the letters."""
     ends_of_texts: numpy.ndarray
+
+    @property
+    def texts(self) -> numpy.ndarray:
+        """The number of each passage's text."""
+        return self.ends_of_texts.searchsorted(self.starts, "right")
 
     def covered(self, is_known: numpy.ndarray) -> numpy.ndarray:
         """Return the share of each text's letters that lie in the known passages."""
@@ -72,6 +81,34 @@ def find_repeated(test: Corpus, train: Corpus) -> numpy.ndarray:
             for some in _passages_of(test, STRIDE, progress)
         ]
     return numpy.flatnonzero(numpy.concatenate(shares) >= REPEATED)
+
+
+def find_quoting(corpus: Corpus, held_out: Corpus) -> numpy.ndarray:
+    """Return the positions of the texts that hold a held-out text, or a long passage of one.
+
+    Only the held-out passages are kept in memory. Those that many texts have are boilerplate.
+    """
+    with log.phase(
+        "Looking for repeated passages", corpus.docs + held_out.docs, "documents"
+    ) as shown:
+        hashes, shares = [], []
+        for some in _passages_of(held_out, 1, shown):
+            texts = some.texts
+            hashes.append(some.hashes)
+            shares.append(1 / numpy.bincount(texts).clip(max=QUOTED_PASSAGES)[texts])
+        known, first, counts = numpy.unique(
+            numpy.concatenate(hashes), return_index=True, return_counts=True
+        )
+        if not len(known):
+            return numpy.empty(0, int)
+        weights = numpy.concatenate(shares)[first] * (counts < BOILERPLATE)
+        is_quoting = []
+        for some in _passages_of(corpus, 1, shown):
+            at = known.searchsorted(some.hashes).clip(max=len(known) - 1)
+            met = weights[at] * (known[at] == some.hashes)
+            sums = numpy.bincount(some.texts, met, len(some.ends_of_texts))
+            is_quoting.append((sums >= REPEATED) | (some.covered(met > 0) >= REPEATED))
+    return numpy.flatnonzero(numpy.concatenate(is_quoting))
 
 
 def _passages_of(corpus: Corpus, stride: int, progress: log.Phase) -> Iterator[_Passages]:

@@ -56,6 +56,8 @@ DOC_COLUMNS = SCHEMA.names[: SCHEMA.names.index("id")]
 """A spaCy Doc is built from these columns."""
 ANNOTATIONS = ("ents", "spans", "cats", "tags", "pos", "morphs", "lemmas", "deps", "sent_starts")
 SPANS_KEY = "sc"
+LABELLED_BY = "labelled_by"
+"""The key, in a row's `meta` and `user_data`, that names the teacher whose labels the row has."""
 
 
 def hash_of(data: bytes) -> int:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy
 import orjson
 
 from oarlock import log, spec
@@ -42,12 +43,16 @@ def score(
     skipped: frozenset[int] = frozenset(),
     mistakes: Detail = "unwanted",
     trained_on: Corpus | None = None,
+    categories: numpy.ndarray | None = None,
 ) -> Evaluation:
-    """Score a model on a corpus, without the documents at the positions that are `skipped`."""
+    """Score a model on a corpus, without the documents at the positions that are `skipped`.
+
+    `categories` are a classifier's cross-validated probabilities, to score in place of its own.
+    """
     cluster.check_visible([corpus.root, *model.locations], cluster.has_gpus)
     task = PredictTask(model, corpus, _device(cluster), unscored, skipped, mistakes)
     overlap = TrainOverlap.of(corpus, trained_on) if trained_on else None
-    found = _scored(replace(task, overlap=overlap), cluster)
+    found = _scored(replace(task, overlap=overlap, categories=categories), cluster)
     if found.scores.get("sents_f") is not None and has_lone_sentences(corpus) and corpus.docs > 1:
         # A model that never splits would be right about every lone sentence.
         runs = _scored(replace(task, sentences=SENTENCES, mistakes="unwanted"), cluster)

@@ -26,6 +26,7 @@ from oarlock.predict.predictor import Predictor
 from oarlock.runtime.partitions import Chunk, Partition
 
 if TYPE_CHECKING:
+    from spacy.tokens import Doc
     from spacy.training import Example
 
     from oarlock.evaluate.entities import EntityCounter
@@ -105,6 +106,8 @@ class PredictTask:
     sentences: int = 1
     """This many documents in a row are predicted as one."""
     overlap: TrainOverlap | None = None
+    categories: numpy.ndarray | None = field(default=None, compare=False)
+    """A classifier's probabilities for each document, which are scored in place of its own."""
 
     @property
     def isolation(self) -> str:
@@ -199,6 +202,8 @@ class PredictTask:
         began = time.perf_counter()
         predicted = predictor.predict(blanks, doc_scores)
         seconds = time.perf_counter() - began
+        if self.categories is not None:
+            doc_scores = _recategorize(predicted, self.categories[positions], predictor)
         examples = [
             predictor.example(doc, gold) for doc, gold in zip(predicted, golds, strict=True)
         ]
@@ -237,6 +242,18 @@ class PredictTask:
             f"The model's process {cause}, twice, on the documents from "
             f"{row['file']}, line {row['line']}. Split long ones with --max-tokens."
         )
+
+
+def _recategorize(
+    docs: list["Doc"], probabilities: numpy.ndarray, predictor: Predictor
+) -> list[DocScores]:
+    """Give each document a row of probabilities as its categories, and return their scores."""
+    labels = predictor.nlp.pipeline[-1][1].labels  # type: ignore[attr-defined]
+    doc_scores = [DocScores() for _ in docs]
+    for doc, row, scored in zip(docs, probabilities.tolist(), doc_scores, strict=True):
+        doc.cats = dict(zip(labels, row, strict=True))
+        predictor.confidence.finish(doc, scored)
+    return doc_scores
 
 
 def _categories(

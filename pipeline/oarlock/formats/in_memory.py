@@ -12,8 +12,8 @@ from oarlock import log
 from oarlock.errors import InputError, describe
 from oarlock.storage.location import Location, copy_folder, unique_name
 
-_DATA = ("train", "dev", "test", "inputs", "data", "paths.train", "paths.dev")
-_MODELS = ("model", "model_a", "model_b", "base")
+_DATA = ("train", "dev", "test", "unlabelled", "inputs", "data", "paths.train", "paths.dev")
+_MODELS = ("model", "model_a", "model_b", "base", "teacher")
 _FRAME_CLASSES = {
     "pandas": {"pandas.DataFrame", "pandas.Series"},
     "dask": {"dask.DataFrame", "dask.Series"},

@@ -12,7 +12,7 @@ import orjson
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.marks import ENTS, SPANS, marks_of
-from oarlock.corpus.schema import DOC_COLUMNS, Row, entities, joined, offsets
+from oarlock.corpus.schema import DOC_COLUMNS, LABELLED_BY, Row, entities, joined, offsets
 from oarlock.errors import InputError
 from oarlock.formats import tools
 from oarlock.formats.conllu import escaped
@@ -227,6 +227,8 @@ def _sentences(row: Row) -> list[tuple[int, int]]:
 def _write_conllu(rows: Iterator[Row], stream: IO[bytes]) -> None:
     for row in rows:
         lines = [f"# newdoc id = {' '.join(row['id'].split())}" if row.get("id") else "# newdoc"]
+        if teacher := tools.columns_of(row).get(LABELLED_BY):
+            lines.append(f"# {LABELLED_BY} = {' '.join(str(teacher).split())}")
         for start, end in _sentences(row):
             # CoNLL-U has no tokens of white space, so a word before one has a space after it.
             kept = [i for i in range(start, end) if row["words"][i].strip()]

@@ -28,6 +28,8 @@ BY_CHARACTER = "zh"
 """The language whose tokenizer makes each character a token, in any script."""
 UNSPACED_LANGUAGES = ("ja", "th", "zh")
 """These are written without spaces, and spaCy has a tokenizer for them."""
+MEMBERS = "oarlock-ensemble-1"
+"""The folder in a model that has the other members of its ensemble. The number is its format."""
 NEW_STRINGS = 100_000
 """A pipeline remembers every word it meets. It is loaded afresh after this many new ones."""
 
@@ -81,6 +83,12 @@ class ModelSpec:
     def locations(self) -> list[Location]:
         """The model's folder, which workers must be able to see. A package has none."""
         return [Location(self.name)] if os.path.isabs(self.name) or is_url(self.name) else []
+
+    @property
+    def members(self) -> list[Location]:
+        """The other models of its ensemble, if it is the first of one."""
+        folders = (place / MEMBERS for place in self.locations)
+        return [folder / name for folder in folders for name in sorted(folder.names())]
 
     @property
     def shared_place(self) -> Location | None:

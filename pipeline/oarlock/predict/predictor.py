@@ -37,7 +37,11 @@ class Predictor:
     def of(cls, model: ModelSpec) -> "Predictor":
         """Return a saved model's predictor, which this process keeps between partitions."""
         held = loaded(model)
-        if held.predictor is None:
+        if held.predictor is None and model.members:
+            from oarlock.predict.ensemble import Ensemble
+
+            held.predictor = Ensemble(model, held.nlp)
+        elif held.predictor is None:
             predictor = cls(Target(held.nlp, remembered={}), Device.current(), is_saved=True)
             predictor.accelerate(model.options)
             held.predictor = predictor

@@ -1,7 +1,7 @@
 """A corpus that is made from another, such as its training part, its dev part or a fold."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -26,7 +26,7 @@ from oarlock.storage.commits import CORPUS
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
 
-_INHERITED = ("complete_cats", "without_copies")
+_INHERITED = ("complete_cats", "without_copies", "teacher", "model")
 """These entries of a manifest hold for whatever is made from its corpus."""
 
 
@@ -76,30 +76,49 @@ class Filter(ABC):
         return table.filter(self.keeps(table))
 
 
+class Everything(Filter):
+    """Keeps every row."""
+
+    @property
+    def digest(self) -> str:
+        """A description, which goes into the new corpus's fingerprint."""
+        return "everything"
+
+    def keeps(self, table: pa.Table) -> numpy.ndarray:
+        """Say yes for each row."""
+        return numpy.ones(len(table), bool)
+
+
+Sources = Sequence[tuple[Corpus, Derivation]]
+"""Corpora, each with what becomes of it. Their documents are numbered through."""
+
+
 @dataclass(frozen=True)
 class _DeriveTask:
-    source: Corpus
-    derivation: Derivation
+    sources: Sources
     staging: Location
 
     @property
     def isolation(self) -> str:
-        return self.derivation.isolation
+        return self.sources[0][1].isolation
 
     def prepare(self) -> None:
-        self.derivation.prepare()
+        for _, derivation in self.sources:
+            derivation.prepare()
 
     def run(self, partition: Partition) -> Part:
         return write_part(self.staging, partition[0].start, self._tables(partition))
 
     def _tables(self, partition: Partition) -> Iterator[pa.Table]:
         for chunk in partition:
-            for table in self.source.tables(SCHEMA.names, chunk.start, chunk.stop):
-                yield self.derivation.apply(table)
+            start, stop = chunk.start, chunk.stop
+            for source, derivation in self.sources:
+                yield from map(derivation.apply, source.tables(SCHEMA.names, start, stop))
+                start, stop = start - source.docs, stop - source.docs
 
     def give_up(self, chunk: Chunk, cause: str) -> None:
         raise OarlockError(
-            f"{self.source.root}, document {chunk.start + 1}: the process that read it {cause}."
+            f"{chunk.item}, document {chunk.start + 1}: the process that read it {cause}."
         )
 
 
@@ -134,25 +153,49 @@ def derive_if_needed(
     noted: dict[str, Any] | None = None,
 ) -> Corpus:
     """Do as `derive`, with a derivation that is costly to make, and that `described` determines."""
-    inherited = {key: source.manifest[key] for key in _INHERITED if key in source.manifest}
     wanted = fingerprint(source.fingerprint, described)
     if source_texts := source.manifest.get("source_texts"):
         wanted = fingerprint(wanted, source_texts)
+    return _made(wanted, lambda: [(source, make())], output, cluster, name, noted)
+
+
+def concatenated(
+    sources: Sources,
+    output: Location,
+    cluster: Cluster,
+    name: str,
+    noted: dict[str, Any] | None = None,
+) -> Corpus:
+    """Make one corpus of what is derived from several, unless `output` has it already."""
+    each = [(fingerprint_of(*one), one[0].manifest.get("source_texts")) for one in sources]
+    return _made(fingerprint(each, noted), lambda: sources, output, cluster, name, noted)
+
+
+def _made(
+    wanted: str,
+    make: Callable[[], Sources],
+    output: Location,
+    cluster: Cluster,
+    name: str,
+    noted: dict[str, Any] | None,
+) -> Corpus:
     parts.check_usable(output)
     with commits.writing(output, CORPUS) as writer:
         if not assembly.is_current(writer, wanted):
-            derivation = make()
-            task = _DeriveTask(source, derivation, parts.staging(writer))
+            sources = make()
+            first, derivation = sources[0]
+            task = _DeriveTask(sources, parts.staging(writer))
+            work = [Chunk(first.root, 0, sum(source.docs for source, _ in sources))]
             how = Pass("derive", name, "documents", first=500, predicts=derivation.predicts)
             with graph_for(output, "preprocess", cluster) as graph:
                 written: list[Node] = []
-                run_partitions(
-                    task, [Chunk(source.root, 0, source.docs)], graph, how, written.append
-                )
+                run_partitions(task, work, graph, how, written.append)
                 manifest = graph.result(
                     graph.call("manifest", assembly.manifest_of, *written), name
                 )
-            named = {"inputs": wanted, "fingerprint": fingerprint_of(source, derivation)}
+            inherited = {key: first.manifest[key] for key in _INHERITED if key in first.manifest}
+            each = [fingerprint_of(*one) for one in sources]
+            named = {"inputs": wanted, "fingerprint": fingerprint(each) if each[1:] else each[0]}
             assembly.commit_corpus(writer, manifest | inherited | (noted or {}) | named)
         assembly.show_corpus(writer)
     return Corpus.open(output)

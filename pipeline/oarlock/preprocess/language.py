@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from itertools import islice
 
 from oarlock import log
+from oarlock.corpus.manifest import Corpus
 from oarlock.formats.detect import READERS, detect
 from oarlock.formats.record import NotAnnotations, ReadOptions, Rejected
 from oarlock.formats.sources import find_sources
@@ -47,30 +48,16 @@ def has_uncut_words(tokens: Iterable[str]) -> bool:
 
 def language_of(inputs: list[str], options: ReadOptions) -> str:
     """Return spaCy's code for the language of a sample of the texts, and log the reason for it."""
-    import py3langid
-
-    passages = []
-    passage = ""
     texts = [text[:PASSAGE_BYTES] for text in _texts(inputs, options)]
-    for text in texts:
-        passage = f"{passage} {text}"
-        if len(passage.encode()) > PASSAGE_BYTES:
-            passages.append(passage)
-            passage = ""
-    if passages:
-        passages = passages[:: len(passages) // MOST_PASSAGES + 1]
-    elif not passage.isascii():
-        passages = [passage]
-    votes = Counter(_SPACY_CODES.get(code, code) for code, _ in map(py3langid.classify, passages))
+    votes = _votes(texts)
+    passages = votes.total()
     if not votes:
         code = DEFAULT_LANGUAGE
         reason = "there is too little text to tell"
     else:
         ((code, count),) = votes.most_common(1)
-        reason = (
-            f"{count} of {log.plural(len(passages), 'passage')} of the training data look like it"
-        )
-        if count < AGREEMENT * len(passages) and code != DEFAULT_LANGUAGE:
+        reason = f"{count} of {log.plural(passages, 'passage')} of the training data look like it"
+        if count < AGREEMENT * passages and code != DEFAULT_LANGUAGE:
             reason = f"the texts are in several ({', '.join(list(votes)[:5])})"
             code = "xx"
         elif not find_spec(f"spacy.lang.{code}"):
@@ -82,6 +69,42 @@ def language_of(inputs: list[str], options: ReadOptions) -> str:
         code = BY_CHARACTER
     log.info(f"Language {code!r}, because {reason}. --lang sets another.")
     return code
+
+
+def foreign_language(corpus: Corpus, other: Corpus) -> tuple[str, str] | None:
+    """Return the languages of two corpora, if each has one and the other has none of the first."""
+    theirs, ours = (_votes(_sample_of(one)) for one in (corpus, other))
+    if not (theirs and ours):
+        return None
+    ((their_code, their_count),), ((our_code, our_count),) = (
+        theirs.most_common(1),
+        ours.most_common(1),
+    )
+    are_clear = min(their_count / theirs.total(), our_count / ours.total()) >= AGREEMENT
+    return (their_code, our_code) if are_clear and not ours[their_code] else None
+
+
+def _votes(texts: list[str]) -> Counter[str]:
+    """Join short texts into passages, and count the passages that look like each language."""
+    import py3langid
+
+    passages = []
+    passage = ""
+    for text in texts:
+        passage = f"{passage} {text}"
+        if len(passage.encode()) > PASSAGE_BYTES:
+            passages.append(passage)
+            passage = ""
+    if passages:
+        passages = passages[:: len(passages) // MOST_PASSAGES + 1]
+    elif not passage.isascii():
+        passages = [passage]
+    return Counter(_SPACY_CODES.get(code, code) for code, _ in map(py3langid.classify, passages))
+
+
+def _sample_of(corpus: Corpus) -> list[str]:
+    rows = islice(corpus.rows(["text"]), 0, None, corpus.docs // MOST_RECORDS + 1)
+    return [row["text"][:PASSAGE_BYTES] for row in rows]
 
 
 def _texts(inputs: list[str], options: ReadOptions) -> Iterator[str]:

@@ -1,10 +1,11 @@
 """Parts of a corpus that are kept apart: held-out sets, folds, and the copies that are left out.
 
 A document's part follows from a hash of its text, so that it stays there as more documents come.
-The excerpts of one document stay together, and near duplicates follow the first of them.
+The excerpts of one document stay together, and near duplicates follow the first of them. Only where
+chance gives a label too much or too little of a held-out dev set are a few documents moved.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -14,7 +15,7 @@ import pyarrow.compute as pc
 
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.marks import phrase_hashes
+from oarlock.corpus.marks import phrase_hashes, rarest_labels
 from oarlock.corpus.near_duplicates import group_near_duplicates
 from oarlock.preprocess.derived import Filter, derive, derive_if_needed
 from oarlock.runtime.cluster import Cluster
@@ -23,12 +24,20 @@ from oarlock.storage.location import Location
 
 PERCENT = 10
 """The size of a held-out part."""
+FEW_DEV_DOCS = 500
+"""A classifier's dev set of fewer documents is too small to trust."""
+STRATUM_TOLERANCE = 0.1
+"""A label's documents in a held-out dev set may differ from their due number by this share."""
 LARGE_GROUP = 0.05
 """A group of near duplicates that is more of the corpus than this would dominate a held-out set."""
 SMALL_GROUP_DOCS = 5
 """A group of up to so many documents is never too large, however small the corpus."""
 LEAST_LEFT = 0.2
 """Groups are not kept together if that leaves a side with less than this share of its documents."""
+_TOO_ALIKE = (
+    "these texts are so alike that no part can be held out without near duplicates of the others. "
+    "Its scores hold only for more such texts."
+)
 _KEYS = ["document_hash", "text_hash"]
 
 
@@ -49,6 +58,10 @@ class Rule(Protocol):
 
     def sides(self, hashes: numpy.ndarray) -> numpy.ndarray:
         """Return the number of each hash's side."""
+
+    @property
+    def dev_and_train(self) -> tuple[int, int] | None:
+        """The numbers of two sides, of which the first is to have its share of each label."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +92,11 @@ class Side:
         """Large groups of near duplicates are trained on."""
         return self.held_out
 
+    @property
+    def dev_and_train(self) -> tuple[int, int]:
+        """The dev set is the last of the held-out parts."""
+        return self.held_out - 1, self.held_out
+
     def sides(self, hashes: numpy.ndarray) -> numpy.ndarray:
         """Return the number of each hash's side."""
         return numpy.minimum(hashes % 100 // PERCENT, self.held_out).astype(int)
@@ -91,6 +109,7 @@ class Fold:
     count: int
     kept: tuple[int, ...]
     side_of_large_groups: None = None
+    dev_and_train: None = None
 
     @property
     def digest(self) -> str:
@@ -132,40 +151,91 @@ class Splitter:
 
     def part(self, rule: Rule, output: Location, name: str) -> Corpus:
         """Return one part, with every group of near duplicates wholly inside or outside it."""
-        described = f"{rule.digest}, with near duplicates together"
+        described = f"{rule.digest}, with near duplicates together and stratified"
         return derive_if_needed(
             self._whole, described, lambda: self._part(rule), output, self._cluster, name
         )
 
     def _part(self, rule: Rule) -> Part:
-        hashes, leaders, is_large = self._groups
-        own, grouped = rule.sides(hashes), rule.sides(hashes[leaders])
+        groups = self._groups
+        own, sides = rule.sides(groups.hashes), rule.sides(groups.hashes[groups.leaders])
         if rule.side_of_large_groups is not None:
-            grouped[is_large] = rule.side_of_large_groups
+            sides[groups.is_large] = rule.side_of_large_groups
         own_sizes = numpy.bincount(own)
-        sizes = numpy.bincount(grouped, minlength=len(own_sizes))[: len(own_sizes)]
+        sizes = numpy.bincount(sides, minlength=len(own_sizes))[: len(own_sizes)]
         if (sizes < LEAST_LEFT * own_sizes).any():
             if not self._has_warned:
                 self._has_warned = True
-                log.warning(
-                    "these texts are so alike that no part can be held out without near duplicates "
-                    "of the others. Its scores hold only for more such texts."
-                )
-            return Part(rule)
-        is_moved = numpy.isin(own, rule.kept) != numpy.isin(grouped, rule.kept)
-        return Part(rule, numpy.unique(hashes[is_moved]))
+                log.warning(_TOO_ALIKE)
+            groups, sides = groups.apart(), own
+        if rule.dev_and_train:
+            sides = _stratified(sides, groups, *rule.dev_and_train)
+        is_moved = numpy.isin(own, rule.kept) != numpy.isin(sides, rule.kept)
+        return Part(rule, numpy.unique(groups.hashes[is_moved]))
 
     @cached_property
-    def _groups(self) -> tuple[numpy.ndarray, numpy.ndarray, numpy.ndarray]:
-        """Each document's hash, the position of its group's first, and whether that is large."""
-        docs = self._whole.docs
-        hashes = numpy.concatenate([_hashes(table) for table in self._whole.tables(_KEYS)])
-        leaders = group_near_duplicates(self._whole, hashes)
+    def _groups(self) -> "_Groups":
+        return _Groups.of(self._whole)
+
+
+@dataclass(frozen=True)
+class _Groups:
+    """The groups of a corpus's documents that belong together. Each array has every document."""
+
+    hashes: numpy.ndarray
+    leaders: numpy.ndarray
+    """The position of its group's first document."""
+    is_large: numpy.ndarray
+    rarest_labels: numpy.ndarray
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> "_Groups":
+        hashes = numpy.concatenate([_hashes(table) for table in corpus.tables(_KEYS)])
+        leaders = group_near_duplicates(corpus, hashes)
         # The excerpts of one document, and the copies of one text, count once.
         _, distinct = numpy.unique(hashes, return_index=True)
-        sizes = numpy.bincount(leaders[distinct], minlength=docs)[leaders]
+        sizes = numpy.bincount(leaders[distinct], minlength=corpus.docs)[leaders]
         is_large = sizes > max(LARGE_GROUP * len(distinct), SMALL_GROUP_DOCS)
-        return hashes, leaders, is_large
+        return cls(hashes, leaders, is_large, rarest_labels(corpus))
+
+    def apart(self) -> "_Groups":
+        """Return the groups in which near duplicates are no longer together."""
+        _, first, inverse = numpy.unique(self.hashes, return_index=True, return_inverse=True)
+        return replace(self, leaders=first[inverse], is_large=numpy.zeros_like(self.is_large))
+
+    def strata(self, is_wanted: numpy.ndarray) -> list[numpy.ndarray]:
+        """Return the wanted leaders, by their group's rarest label and in the order of hashes."""
+        labels = self.rarest_labels.copy()
+        numpy.minimum.at(labels, self.leaders, self.rarest_labels)
+        leaders = numpy.unique(self.leaders[is_wanted])
+        leaders = leaders[numpy.lexsort((self.hashes[leaders], labels[leaders]))]
+        return numpy.split(leaders, numpy.flatnonzero(numpy.diff(labels[leaders])) + 1)
+
+
+def _stratified(sides: numpy.ndarray, groups: _Groups, dev: int, train: int) -> numpy.ndarray:
+    """Return the sides, with the fewest groups moved that give dev its share of each label."""
+    sides = sides.copy()
+    for leaders in groups.strata(~groups.is_large):
+        in_dev, in_train = (leaders[sides[leaders] == side] for side in (dev, train))
+        due = int(len(leaders) * PERCENT / 100 + 0.5)
+        slack = int(due * STRATUM_TOLERANCE)
+        # Each label is left something to learn from.
+        most = min(max(due + slack, 1), len(in_dev) + len(in_train) - 1)
+        sides[in_train[: max(min(due - slack, most) - len(in_dev), 0)]] = dev
+        sides[in_dev[max(most, 0) :]] = train
+    return sides[groups.leaders]
+
+
+def stratified_folds(corpus: Corpus, count: int) -> numpy.ndarray:
+    """Return each document's fold. Labels are spread evenly, and near duplicates stay together."""
+    groups = _Groups.of(corpus)
+    if groups.is_large.mean() > 1 / count or not groups.leaders.any():
+        log.warning(_TOO_ALIKE)
+        groups = groups.apart()
+    leaders = numpy.concatenate(groups.strata(numpy.ones(corpus.docs, bool)))
+    folds = numpy.zeros(corpus.docs, int)
+    folds[leaders] = numpy.arange(len(leaders)) % count
+    return folds[groups.leaders]
 
 
 def _hashes(table: pa.Table) -> numpy.ndarray:
@@ -173,14 +243,18 @@ def _hashes(table: pa.Table) -> numpy.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class _Without(Filter):
+class Without(Filter):
+    """Leaves out the documents that have one of these texts."""
+
     text_hashes: numpy.ndarray
 
     @property
     def digest(self) -> str:
+        """A fingerprint of the texts."""
         return fingerprint("without", self.text_hashes.tolist())
 
     def keeps(self, table: pa.Table) -> numpy.ndarray:
+        """Say for each row whether its text is another."""
         return ~numpy.isin(table["text_hash"].to_numpy(), self.text_hashes)
 
 
@@ -197,6 +271,6 @@ def without_copies(
     corpus: Corpus, positions: numpy.ndarray, output: Location, cluster: Cluster
 ) -> Corpus:
     """Return the corpus without the texts at these positions. Its manifest names the removal."""
-    removal = _Without(numpy.unique(corpus.text_hashes()[positions]))
+    removal = Without(numpy.unique(corpus.text_hashes()[positions]))
     noted = {"without_copies": removal.digest}
     return derive(corpus, removal, output, cluster, "Leaving out copied texts", noted)

@@ -34,6 +34,8 @@ def check_training(recipe: Recipe, corpora: Mapping[str, Corpus]) -> list[str]:
     """Raise if the recipe cannot be trained on these corpora. Otherwise return the warnings."""
     used = {role: corpora[role] for role in recipe.roles_read_by_oarlock}
     _check_layers(recipe)
+    if recipe.cross_validates:  # The dev set is then part of the training data, and is not scored.
+        corpora = {role: corpus for role, corpus in corpora.items() if role != "dev"}
     return _check_labels(recipe, used) + overlaps(corpora) + _check_tokens(recipe, used)
 
 

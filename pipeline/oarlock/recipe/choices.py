@@ -1,5 +1,6 @@
 """The recipe that fits a corpus. Each choice has its reason, and stands in the config."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -14,13 +15,17 @@ from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.views import has_lone_sentences
 from oarlock.patches.internals import init_config
 from oarlock.recipe.generate import components_for, generate_config
+from oarlock.recipe.recipe import COSINE, LEAST_COSINE_WIDTH, cosine_model
 
 SAMPLE = 5000
 MANY_OVERLAPS = 0.05
 LONGEST_SPAN = 60
 PARSER_SENTENCES = 6
 ENTITY_SENTENCES = 3
+SHALLOW_TOKENS = 200_000
+NETWORK_STEPS_PER_TOKEN = 0.05
 BAG_BYTES = 16 << 20
+MOST_COSINE_WIDTH = 96
 _INNER_END = re.compile(r"[^\W\d_]{3} ?[.!?] +[^\Wa-z\d_]")
 
 
@@ -37,6 +42,7 @@ class RecipeOptions:
     by_gradient: bool = False
     network: bool = False
     """Whether a classifier is to be spaCy's ensemble of a network and a bag of words."""
+    is_student: bool = False
 
 
 def choose(corpus: Corpus, options: RecipeOptions) -> tuple[Config, list[str]]:
@@ -65,6 +71,12 @@ def choose(corpus: Corpus, options: RecipeOptions) -> tuple[Config, list[str]]:
     needs_gradients = options.by_gradient or options.vectors or options.network
     if only_classifies and is_small and not needs_gradients:
         reasons.append(_use_solver(config, corpus, components[0]))
+    elif options.network:
+        # It is only a rival of the linear model, and on few rows it soon knows them by heart.
+        steps = NETWORK_STEPS_PER_TOKEN * corpus.tokens
+        config["training"].update(patience=600, max_steps=int(min(max(steps, 600), 20_000)))
+    elif "tok2vec" in config["components"] and not only_classifies:
+        reasons += _regularise(config, corpus, components)
     if "spancat" in components:
         reasons.append(_cover_spans(config, corpus))
     if corpus.manifest.get("source_texts"):
@@ -115,19 +127,39 @@ def _use_network(config: Config, options: RecipeOptions, components: list[str]) 
     parts["tok2vec"]["model"]["embed"]["include_static_vectors"] = bool(options.vectors)
 
 
+def _regularise(config: Config, corpus: Corpus, components: list[str]) -> list[str]:
+    """Make spaCy's CNN hold up on words that it has not seen, and return the reasons."""
+    config["training"]["dropout"] = 0.2
+    config["training"]["optimizer"]["use_averages"] = True
+    config["oarlock"]["hide_words"] = 1.0
+    reasons = ["Averaged weights, and rare words hidden at times, because new text has new words."]
+    if "ner" in components:
+        config["oarlock"]["balance_recall"] = True
+    if components == ["ner"] and corpus.tokens < SHALLOW_TOKENS:
+        config["components"]["tok2vec"]["model"]["encode"]["depth"] = 2
+        reasons.append("Two layers, because more learn no more entities from this much data.")
+    return reasons
+
+
 def _use_solver(config: Config, corpus: Corpus, name: str) -> str:
     """Make the classifier a linear model that a solver fits, and return the reason."""
     part = config["components"][name]
     section = config["oarlock"]
-    section["solver"] = "svm" if name == "textcat" and not section["encoder"] else "logistic"
+    section["solver"] = "logistic" if section["encoder"] else "svm"
+    section["cross_validate"] = True
     if section["encoder"]:
         pools = {f"use_reduce_{pool}": pool == "mean" for pool in ("first", "last", "max", "mean")}
         head = {"@architectures": "spacy.TextCatReduce.v1", "exclusive_classes": name == "textcat"}
         part["model"] = {**head, **pools, "nO": None, "tok2vec": part["model"]["tok2vec"]}
         return "A linear head on the frozen encoder, because fine-tuning is slow without a GPU."
-    most_buckets = BAG_BYTES // (4 * len(corpus.manifest["labels"]["cats"]))
-    exponent = most_buckets.bit_length() - 1
-    part["model"]["length"] = 1 << min(max(exponent, 14), 19)
+    labels = len(corpus.manifest["labels"]["cats"])
+    width = math.ceil((labels + LEAST_COSINE_WIDTH) / 16) * 16
+    # A bag's scores grow with a text's length. That does no harm where only the best one counts.
+    if name == "textcat_multilabel" and width <= MOST_COSINE_WIDTH:
+        part["model"] = cosine_model(width, BAG_BYTES // (4 * width))
+    else:
+        exponent = (BAG_BYTES // (4 * labels)).bit_length() - 1
+        part["model"]["length"] = 1 << min(max(exponent, 14), 19)
     return "A linear model fitted by a solver, because that is quick, and hard to beat."
 
 
@@ -162,6 +194,14 @@ def _run_length(corpus: Corpus, components: list[str]) -> int:
     return ENTITY_SENTENCES if are_lone and corpus.tokens < 50 * corpus.docs else 1
 
 
+def _has_room(model: dict[str, Any], corpus: Corpus) -> bool:
+    """Say whether a model is wide enough for the labels, which may have become many more."""
+    if model.get("@architectures") != COSINE:
+        return True
+    labels = len(corpus.manifest["labels"].get("cats", ()))
+    return model["tok2vec"]["embed"]["width"] - labels > LEAST_COSINE_WIDTH // 2
+
+
 def still_fits(before: Config, corpus: Corpus, options: RecipeOptions) -> bool:
     """Say whether a folder's generated config has been made for such data, and such options."""
     section = before.get("oarlock", {})
@@ -176,5 +216,7 @@ def still_fits(before: Config, corpus: Corpus, options: RecipeOptions) -> bool:
         made == needed
         and asked == (options.lang, options.encoder, options.vectors)
         and not (section.get("solver") and options.by_gradient)
+        and all(_has_room(part.get("model", {}), corpus) for part in parts.values())
+        and not (options.is_student and "transformer" in parts)
         and not any("source" in part for part in parts.values())
     )

@@ -47,8 +47,9 @@ NEEDS = {
 """For each kind of component, the annotations that it can learn from."""
 _SECTION: dict[str, Any] = {
     **dict.fromkeys(("solver", "encoder", "vectors"), str | None),
-    "real_text": bool,
+    **dict.fromkeys(("real_text", "balance_recall", "cross_validate"), bool),
     "sentences": int,
+    "hide_words": int | float,
 }
 """The settings of a config's `[oarlock]`, which spaCy passes over."""
 _LENGTH_BATCHERS = (
@@ -56,6 +57,10 @@ _LENGTH_BATCHERS = (
     "spacy.batch_by_padded.v1",
     "spacy.batch_by_sequence.v1",
 )
+BAG, COSINE = "spacy.TextCatBOW.v3", "spacy.TextCatParametricAttention.v1"
+"""The architectures in which a solver can store a classifier of words."""
+LEAST_COSINE_WIDTH = 27
+"""Such a network needs this many dimensions beyond one for each label."""
 _STANDARD_READERS = ("spacy.Corpus.v1", "oarlock.Corpus.v1")
 
 
@@ -64,6 +69,24 @@ def corpus_block(config: Config, role: str) -> dict[str, Any]:
     whole = config.interpolate()
     block = util.dot_to_object(whole, whole["training"][f"{role}_corpus"])
     return block if isinstance(block, dict) else {}
+
+
+def reads_documents_as_they_are(config: Config, role: str) -> bool:
+    """Say whether the settings of a role's reader make exactly one example of each document."""
+    block = corpus_block(config, role)
+    return not any(map(block.get, ("augmenter", "gold_preproc", "limit", "max_length")))
+
+
+def cosine_model(width: int, rows: int) -> dict[str, Any]:
+    """Return the settings of the network in which a solver stores a multi-label classifier."""
+    embed = {"attrs": ["LOWER"], "rows": [rows], "include_static_vectors": False}
+    encode = {"depth": 1, "window_size": 1, "maxout_pieces": 3}
+    tok2vec = {
+        "@architectures": "spacy.Tok2Vec.v2",
+        "embed": {"@architectures": "spacy.MultiHashEmbed.v2", "width": width, **embed},
+        "encode": {"@architectures": "spacy.MaxoutWindowEncoder.v2", "width": width, **encode},
+    }
+    return {"@architectures": COSINE, "exclusive_classes": False, "nO": None, "tok2vec": tok2vec}
 
 
 @dataclass(frozen=True)
@@ -77,6 +100,8 @@ class Recipe:
     unscored: tuple[str, ...] = ()
     """The dev set's scores leave out these entity labels."""
     own: CustomReaders = field(default_factory=CustomReaders)
+    cross_validates: bool = False
+    """Whether its solver learns the held-out dev set too, and is scored on folds."""
 
     @property
     def tokenizer(self) -> TokenizerSpec:
@@ -186,16 +211,20 @@ def _check_section(nlp: Language) -> None:
             )
     if section.get("sentences", 1) < 1:
         raise ValueError("oarlock.sentences must be 1 or more.")
+    if section.get("hide_words", 0) < 0:
+        raise ValueError("oarlock.hide_words must be 0 or more.")
     if solver := section.get("solver"):
         model = nlp.config["components"][nlp.pipe_names[-1]].get("model", {})
         pools = [name for name, is_on in model.items() if name.startswith("use_reduce") and is_on]
-        is_bag = model.get("@architectures") == "spacy.TextCatBOW.v3" and len(nlp.pipeline) == 1
+        is_bag = model.get("@architectures") == BAG and not model["no_output_layer"]
+        embed = model.get("tok2vec", {}).get("embed", {})
+        is_cosine = model == cosine_model(embed.get("width"), embed.get("rows", [0])[0])
         is_head = pools == ["use_reduce_mean"] and nlp.pipe_names[:-1] == ["transformer"]
-        is_linear = (is_bag and not model["no_output_layer"]) or is_head
+        is_linear = ((is_bag or is_cosine) and len(nlp.pipeline) == 1) or is_head
         if solver not in ("svm", "logistic") or not is_linear:
             raise ValueError(
-                "oarlock.solver is svm or logistic. It fits a lone TextCatBOW.v3, or a "
-                "TextCatReduce.v1 of the mean on a transformer."
+                "oarlock.solver is svm or logistic. It fits a lone TextCatBOW.v3, a generated "
+                "TextCatParametricAttention.v1, or a TextCatReduce.v1 of the mean on a transformer."
             )
 
 

@@ -70,6 +70,11 @@ class RecipeSource:
                 lang = given.tokenizer.lang
                 if data.lang not in (None, lang):
                     raise InputError(f"{start.config} is for {lang!r}. Leave out the language.")
+                if data.unlabelled is not None and len(given.roles_read_by_oarlock) < 2:
+                    raise InputError(
+                        "The config's own reader cannot read a teacher's labels. Use "
+                        "spacy.Corpus.v1 with --unlabelled."
+                    )
                 return replace(source, given=given, tokenizer=given.tokenizer)
             if base:
                 return source
@@ -94,7 +99,8 @@ class RecipeSource:
             self.tokenizer.lang,
             self.start.encoder,
             self.start.vectors or self._overridden_vectors,
-            by_gradient=self.options.asks_for_gradients or self.options.asks_for_gpus,
+            by_gradient=self.options.asks_for_gradients or self._is_for_gpus,
+            is_student=self.data.unlabelled is not None,
         )
 
     def generate(self, train: Corpus, asked: RecipeOptions) -> tuple[Config, list[str]]:
@@ -102,7 +108,7 @@ class RecipeSource:
         small, reasons = choose(train, asked)
         if asked.vectors and not self._overridden_vectors:
             small["paths"]["vectors"] = loadable(asked.vectors, asked.lang, self.layout.vectors)
-        if not self.options.asks_for_gpus or asked.encoder or asked.vectors or asked.network:
+        if not self._is_for_gpus or asked.encoder or asked.vectors or asked.network:
             return small, reasons
         if find_spec("spacy_transformers"):
             large, large_reasons = choose(train, replace(asked, transformer=True))
@@ -141,6 +147,11 @@ class RecipeSource:
             has_copies = "without_copies" in corpora["train"].manifest
             own = replace(own, not_to_copy=others, has_copies=has_copies)
         return replace(recipe, own=own)
+
+    @property
+    def _is_for_gpus(self) -> bool:
+        """Whether to generate a config for GPUs. A student stays small, whatever it trains on."""
+        return self.options.asks_for_gpus and self.data.unlabelled is None
 
     @property
     def _overridden_vectors(self) -> str | None:

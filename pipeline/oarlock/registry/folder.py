@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 
 from oarlock import log
@@ -21,6 +21,7 @@ from oarlock.registry.layout import (
     REPORTS,
     SAVED_BY_A_RANK,
     SHOWN_MODELS,
+    TEACHER,
     TRAININGS,
     FolderLayout,
 )
@@ -58,11 +59,25 @@ def check_output(layout: FolderLayout) -> dict[str, str]:
             if digest not in state.ours and name != state.replacing
         ]
     if foreign:
-        raise InputError(
-            f"{root / foreign[0]} was not written by Oarlock, or has been changed since. "
-            "Move it away, or choose another output."
-        )
+        raise _not_ours(root / foreign[0])
     return present
+
+
+def check_teacher(layout: FolderLayout, state: FolderState | None) -> str | None:
+    """Refuse a `model-teacher` that is someone else's. Return its digest, if there is one."""
+    if not layout.teacher.exists():
+        return None
+    digest = folder_fingerprint(layout.teacher)
+    if state is None or not (digest in state.teachers or state.replacing == TEACHER):
+        raise _not_ours(layout.teacher)
+    return digest
+
+
+def _not_ours(model: Location) -> InputError:
+    return InputError(
+        f"{model} was not written by Oarlock, or has been changed since. "
+        "Move it away, or choose another output."
+    )
 
 
 class OutputFolder:
@@ -208,6 +223,26 @@ class OutputFolder:
             if re.fullmatch(r"[0-9a-f]{16}", name):
                 self.layout.promotion(name).remove()
 
+    def show_teacher(self, source: Location) -> None:
+        """Make `model-teacher` a copy of this model."""
+        before, digest = check_teacher(self.layout, self.state), folder_fingerprint(source)
+        if before == digest:
+            return
+        self.state.teachers = [one for one in (before, digest) if one]
+        self.commit()
+        with _copying(TEACHER, source) as shown:
+            self._replace(source, TEACHER, digest, shown)
+        self.commit()
+
+    def remove_teacher(self) -> None:
+        """Delete the copy of a teacher that has not taught the current training."""
+        if self.state.teachers:
+            with suppress(InputError):  # One that has been changed is the user's.
+                if check_teacher(self.layout, self.state):
+                    remove_folder(self.layout.teacher)
+            self.state.teachers = []
+            self.commit()
+
     def file_reports(self, training: Training) -> None:
         """Keep the scores and the report at the top with their training and its promoted model."""
         places = [self.place_of(training)]
@@ -282,12 +317,15 @@ class OutputFolder:
                 self._writer.check()
                 # A model's reports go before it does, and come after it.
                 self._show_reports(name, is_there=False)
-                if self.layout.root.is_local:
-                    self._swap(source, name, digest, shown)
-                else:
-                    self._overwrite(source, name, shown)
+                self._replace(source, name, digest, shown)
             self._shown[name] = digest
             self._show_reports(name)
+
+    def _replace(self, source: Location, name: str, digest: str, shown: log.Phase) -> None:
+        if self.layout.root.is_local:
+            self._swap(source, name, digest, shown)
+        else:
+            self._overwrite(source, name, shown)
 
     def _show_reports(self, model: str, is_there: bool = True) -> None:
         """Put the reports of a model at the top, or remove them if it is not there or has none."""

@@ -8,6 +8,8 @@ from oarlock.storage.location import Location
 BEST, LAST, CURRENT, PREVIOUS = "model-best", "model-last", "model-current", "model-previous"
 SHOWN_MODELS = (BEST, LAST, PREVIOUS, CURRENT)
 """The models at the top of the folder. Each is a copy of one that is kept further down."""
+TEACHER = "model-teacher"
+"""A copy of the teacher, beside them. The name is taken only by a run that distils."""
 METRICS, REPORT = "metrics.json", "report.html"
 REPORTS = (METRICS, REPORT)
 """What a run writes about a model. The page is written last."""
@@ -16,10 +18,14 @@ CODE = "functions.py"
 """The user's code, beside the models that need it."""
 TRAINED_ON = "trained-on.npy"
 """The hashes of a model's training texts, beside the model."""
+MODEL_LABELLED = "model-labelled-1.npy"
+"""The hashes of those of them that only a teacher has labelled. The number is its format."""
 SIGNATURES = "trained-on-minhash-1.npy"
 """What shows the near duplicates of a promoted model's training texts. The number is its format."""
 SEEN = "seen-1.npy"
 """The hashes of the gate's texts that a promoted model's training data had. The 1 is its format."""
+CROSS_VALIDATED = "cross-validated-1.npy"
+"""Each training text's categories, by a classifier that has not learnt it. The 1 is its format."""
 GATE_SET = "gate"
 """The documents that are held out for the gate, among the corpora and beside a promoted model."""
 GIVEN_TEXTS = "given-texts-1"
@@ -76,6 +82,26 @@ class FolderLayout:
     def previous(self) -> Location:
         """The model that was current before that."""
         return self.root / PREVIOUS
+
+    @property
+    def teacher(self) -> Location:
+        """The model that has labelled the unlabelled text for the current training."""
+        return self.root / TEACHER
+
+    @property
+    def distillation(self) -> "FolderLayout":
+        """The folder for all that comes before a student. Its trials learn the gold alone."""
+        return FolderLayout(self.root / "distillation")
+
+    @property
+    def teacher_training(self) -> "FolderLayout":
+        """The output folder of a teacher that is trained on an encoder."""
+        return FolderLayout(self.distillation.root / "teacher")
+
+    @property
+    def teacher_labels(self) -> Location:
+        """The corpus of all that the teacher has labelled, also what the student must not see."""
+        return self.distillation.corpus("labelled")
 
     @property
     def vectors(self) -> Location:

@@ -202,6 +202,8 @@ class FolderState:
     """The model at the top that may be half written, on an object store."""
     is_choosing: bool = False
     """Whether a run has begun to choose among recipes, so that `config.cfg` is only a candidate."""
+    teachers: list[str] = field(default_factory=list)
+    """The digests that `model-teacher` may have. Any other is not Oarlock's to replace."""
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "FolderState":
@@ -218,6 +220,7 @@ class FolderState:
             stored.get("ours", []),
             stored.get("replacing"),
             stored.get("is_choosing", False),
+            stored.get("teachers", []),
         )
 
     def stored(self) -> dict[str, Any]:
@@ -230,6 +233,7 @@ class FolderState:
             "ours": self.ours,
             "replacing": self.replacing,
             "is_choosing": self.is_choosing,
+            "teachers": self.teachers,
         }
 
     @property

@@ -7,13 +7,15 @@ from contextlib import contextmanager, suppress
 import numpy
 
 from oarlock.corpus.manifest import MANIFEST_FILE, Corpus, is_corpus
-from oarlock.corpus.marks import phrase_hashes
+from oarlock.corpus.marks import phrase_hashes, teachers_doubts
 from oarlock.corpus.near_duplicates import find_in_signatures, save_signatures
 from oarlock.corpus.passages import find_repeated
 from oarlock.errors import InputError
 from oarlock.registry.layout import (
+    CROSS_VALIDATED,
     GATE_SET,
     GIVEN_TEXTS,
+    MODEL_LABELLED,
     PROMOTED,
     SEEN,
     SIGNATURES,
@@ -27,9 +29,25 @@ from oarlock.storage.location import Location
 
 def store_trained_on(place: Location, train: Corpus) -> None:
     """Keep the hashes of the training texts in a training's folder, unless they are there."""
-    if not (place / TRAINED_ON).exists():
-        with (place / TRAINED_ON).writing() as stream:
-            numpy.save(stream, train.text_hashes())
+    if (place / TRAINED_ON).exists():
+        return
+    hashes = train.text_hashes()
+    if (doubts := teachers_doubts(train)) is not None:
+        with (place / MODEL_LABELLED).writing() as stream:
+            numpy.save(stream, hashes[~numpy.isnan(doubts)])
+    with (place / TRAINED_ON).writing() as stream:
+        numpy.save(stream, hashes)
+
+
+def store_cross_validated(place: Location, probabilities: numpy.ndarray) -> None:
+    """Keep a row of probabilities for each training text, in the order of the model's labels."""
+    with (place / CROSS_VALIDATED).writing() as stream:
+        numpy.save(stream, probabilities.astype("float32"))
+
+
+def cross_validated(place: Location) -> numpy.ndarray:
+    """Return the probabilities that `store_cross_validated` has kept."""
+    return _load(place / CROSS_VALIDATED)
 
 
 def store_for_the_gate(place: Location, train: Corpus, test: Corpus, is_held_out: bool) -> None:
@@ -92,7 +110,7 @@ def remember_given(layout: FolderLayout, corpora: Mapping[str, Corpus]) -> None:
 def all_labelled(root: Location) -> list[numpy.ndarray]:
     """Return hashes of all the texts that an output folder's models were trained or scored on.
 
-    Some are of the exact texts, and some ignore case and spacing.
+    Some are of the exact texts, and some ignore case and spacing. A teacher's labels do not count.
     """
     layout = FolderLayout(root)
     given = layout.corpus(GIVEN_TEXTS)
@@ -102,7 +120,10 @@ def all_labelled(root: Location) -> list[numpy.ndarray]:
     found = []
     for file in files:
         with suppress(FileNotFoundError, NotADirectoryError):
-            found.append(_load(file))
+            hashes, by_teacher = _load(file), file.parent / MODEL_LABELLED
+            found.append(
+                numpy.setdiff1d(hashes, _load(by_teacher)) if by_teacher.exists() else hashes
+            )
     for place in map(layout.corpus, ("train", "dev", "test", GATE_SET)):
         if is_corpus(place):
             found.append(phrase_hashes(Corpus.open(place)))

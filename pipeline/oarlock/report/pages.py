@@ -17,6 +17,7 @@ from oarlock.evaluate.mistakes import shortened
 from oarlock.registry.changes import Changes
 from oarlock.registry.history import LearningCurve
 from oarlock.report import charts, tables
+from oarlock.report.distillation import DistillationSummary
 from oarlock.report.search import SearchSummary
 from oarlock.runtime.cluster import Timeline
 from oarlock.storage import owned
@@ -40,6 +41,7 @@ class Report:
     search: SearchSummary | None = None
     changes: Changes | None = None
     """How a run's data differs from the last training's."""
+    distillation: DistillationSummary | None = None
 
 
 def write_report(report: Report, output: Location) -> None:

@@ -5,13 +5,32 @@ from dataclasses import dataclass
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
+from oarlock.model.loading import ModelSpec
 from oarlock.preprocess.splits import PERCENT, Fold, Side, Splitter, find_copies, without_copies
 from oarlock.preprocess.stage import as_corpus
+from oarlock.preprocess.unlabelled import Unlabelled, check_language, read_unlabelled
+from oarlock.recipe.teachers import Lessons
 from oarlock.registry.changes import Inputs, Sets, inputs_of
 from oarlock.registry.layout import GATE_SET
 from oarlock.registry.migration import earlier_split
 from oarlock.registry.texts import remember_given
 from oarlock.run.opening import Run
+from oarlock.storage.location import Location
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """The model that labels a run's unlabelled text."""
+
+    name: str
+    model: ModelSpec
+    lessons: Lessons
+    unscored: tuple[str, ...]
+    """Its entity labels that the gold lacks."""
+    gold: Corpus
+    """The part of the student's training data that people have labelled."""
+    gold_only: Location
+    """The model that the student's recipe has made of that alone."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +44,21 @@ class Corpora:
     inputs: Inputs
     earlier_split: dict[str, Corpus] | None = None
     """The same files as a release has split them, if the folder has a training on that split."""
+    is_dev_held_out: bool = False
+    unlabelled: Unlabelled | None = None
+    teacher: Teacher | None = None
+    """It is set once its labels are among the training data."""
+
+    @property
+    def gold(self) -> Corpus:
+        """The training data that people have labelled."""
+        return self.teacher.gold if self.teacher else self.by_role["train"]
 
     def sizes(self) -> dict[str, dict[str, int]]:
         """Return what `RunResult.data` holds."""
         sizes = {}
-        for role, corpus in self.by_role.items():
+        unlabelled = {"unlabelled": self.unlabelled.corpus} if self.unlabelled else {}
+        for role, corpus in {**self.by_role, "train": self.gold, **unlabelled}.items():
             problems = self.as_read[role].manifest if role in self.as_read else {}
             sizes[role] = {"docs": corpus.docs, "tokens": corpus.tokens}
             sizes[role].update({fact: problems.get(fact, 0) for fact in ("repaired", "rejected")})
@@ -48,17 +77,33 @@ def _preprocess(run: Run) -> Corpora:
         name = "all" if role == "train" and "dev" not in paths else role
         read[role] = as_corpus(given, layout.corpus(name), run.reading, run.cluster)
     remember_given(layout, read)
-    inputs = inputs_of(paths, read, run.last_sets)
+    by_role, as_read = _kept_apart(run, read), dict(read)
+    if unlabelled := _unlabelled(run, read, by_role):
+        paths["unlabelled"], as_read["unlabelled"] = unlabelled.files, unlabelled.corpus
+    inputs = inputs_of(paths, as_read, run.last_sets)
     inputs.changes.announce()
-
-    by_role, as_read = _kept_apart(run, read), read
     if "dev" not in read:
-        as_read = {role: corpus for role, corpus in read.items() if role != "train"}
-        as_read["train and dev"] = read["train"]
+        as_read["train and dev"] = as_read.pop("train")
     earlier = None
-    if not run.job.restart and _has_same_test_set(run.last_sets, inputs.sets):
+    if not (run.job.restart or unlabelled) and _has_same_test_set(run.last_sets, inputs.sets):
         earlier = earlier_split(layout, run.folder.state, read, by_role, run.cluster)
-    return Corpora(by_role, as_read, inputs, earlier)
+    return Corpora(by_role, as_read, inputs, earlier, "dev" not in read, unlabelled)
+
+
+def _unlabelled(run: Run, read: dict[str, Corpus], by_role: dict[str, Corpus]) -> Unlabelled | None:
+    if (files := run.job.data.unlabelled) is None:
+        return None
+    for role, corpus in read.items():
+        if "model" in corpus.manifest and (role != "train" or "dev" not in read):
+            raise InputError(
+                f"{corpus.root} is model-labelled, and a student is scored only on labels that "
+                "people have given. Give such data as --dev and --test."
+            )
+    output = run.folder.layout.corpus("unlabelled")
+    unlabelled = read_unlabelled(files, run.reading, by_role, output, run.cluster)
+    if run.job.data.lang != "xx":
+        check_language(unlabelled.corpus, by_role["train"])
+    return unlabelled
 
 
 def _has_same_test_set(before: Sets, now: Sets) -> bool:

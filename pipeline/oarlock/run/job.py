@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import InputError
-from oarlock.spec import Data, File, Job, Tune, checked
+from oarlock.spec import Data, File, Job, Tune, as_list, checked
 from oarlock.storage.location import Location, is_url
 
 
@@ -75,11 +75,13 @@ def _anchored(job: Job, folder: Path) -> Job:
         return str(path) if is_url(str(path)) else Location.of(folder / Path(path).expanduser()).url
 
     named = {"output": job.output, "config": job.config, "code": job.code}
-    for name in ("base", "encoder", "vectors"):
+    for name in ("base", "encoder", "vectors", "teacher"):
         if (given := getattr(job, name)) and (folder / Path(given).expanduser()).exists():
             named[name] = given  # Otherwise it names a package, or a model of Hugging Face.
     paths: dict[str, Any] = {name: anchor(path) for name, path in named.items() if path}
     inputs: dict[str, Any] = {r: list(map(anchor, some)) for r, some in job.data.inputs().items()}
+    if job.data.unlabelled is not None:
+        inputs["unlabelled"] = list(map(anchor, as_list(job.data.unlabelled)))
     return replace(job, **paths, data=replace(job.data, **inputs))
 
 

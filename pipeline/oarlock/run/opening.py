@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from itertools import chain
 from typing import TypeVar
 
 from thinc.api import Config
 
 from oarlock import log, spec
+from oarlock.errors import InputError
 from oarlock.formats.detect import check_options
+from oarlock.formats.sources import find_sources
 from oarlock.model.config import parse_config
 from oarlock.model.loading import TokenizerSpec
 from oarlock.preprocess.stage import Reading, check_inputs
 from oarlock.recipe.source import RecipeSource, StartingPoint
+from oarlock.recipe.teachers import is_spacy_model
 from oarlock.registry.changes import Sets, sets_of_training
-from oarlock.registry.folder import OutputFolder, check_output
+from oarlock.registry.folder import OutputFolder, check_output, check_teacher
 from oarlock.registry.layout import FolderLayout
 from oarlock.registry.migration import read_state
 from oarlock.runtime.cluster import Cluster
@@ -81,6 +85,14 @@ def check_job(job: spec.Job) -> tuple[RecipeSource, Reading, Config | None]:
         owned.check_replaceable(file)
     kept = None if job.config or job.restart else _kept_config(layout)
     start, options = job.part(StartingPoint), job.part(spec.TrainingOptions)
+    if job.data.unlabelled is not None:
+        check_teacher(layout, read_state(layout))
+        find_sources(spec.as_list(job.data.unlabelled))
+        options = replace(options, precision="fp32")  # The job's precision is the teacher's.
+    if job.teacher and not is_spacy_model(job.teacher) and not find_spec("spacy_transformers"):
+        raise InputError(
+            "An encoder as --teacher needs Oarlock's extra `transformers`. Install it."
+        )
     source = RecipeSource.of(
         start, job.data, options, layout, kept["nlp"]["lang"] if kept else None
     )

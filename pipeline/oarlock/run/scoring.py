@@ -1,12 +1,13 @@
 """A run's last stage: the best model's scores, the gate, and the report."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import GateFailed
-from oarlock.evaluate.evaluation import Evaluation, headlines
+from oarlock.evaluate.evaluation import Evaluation, headlines, on_equal_terms
 from oarlock.evaluate.stage import announce, score, write_metrics
 from oarlock.model.loading import ModelSpec
 from oarlock.recipe.pseudo_labels import only_pseudo_labels
@@ -17,6 +18,8 @@ from oarlock.registry.migration import was_assessed_by_first_release
 from oarlock.registry.promotion import apply_gate
 from oarlock.registry.provenance import stamp_best
 from oarlock.registry.state import Assessment, Promotions
+from oarlock.registry.texts import cross_validated
+from oarlock.report.distillation import TITLES, Contestant, DistillationSummary
 from oarlock.report.pages import Report, write_report
 from oarlock.results import RunResult, TuneResult
 from oarlock.run.data import Corpora
@@ -27,6 +30,7 @@ from oarlock.storage.location import Location
 
 RULES = "0.2.0"
 """The release whose scores are still right. Change it to have every folder's model scored again."""
+FEW_SCORED = 100
 
 
 def evaluate(run: Run, data: Corpora, trained: Trained, flow_run: str | None = None) -> RunResult:
@@ -37,6 +41,8 @@ def evaluate(run: Run, data: Corpora, trained: Trained, flow_run: str | None = N
     if trained.is_on_earlier_split and data.earlier_split:
         data = replace(data, by_role=data.earlier_split)
     fields = {**asdict(trained.result), "output": str(run.folder.layout.root), "data": data.sizes()}
+    if trained.cross_validated:
+        data = replace(data, by_role={**data.by_role, "train": trained.cross_validated})
     if not run.job.dry_run:
         fields |= run.retrying(lambda: _assess(run, data, trained, flow_run))
     if search := trained.search:
@@ -57,6 +63,8 @@ def conclude(run: Run, result: RunResult) -> RunResult:
 def _assess(run: Run, data: Corpora, trained: Trained, flow_run: str | None) -> dict[str, Any]:
     """Do what has not been done for this model, data and gate. Return the result's fields."""
     folder, state, layout = run.folder, run.folder.state, run.folder.layout
+    if not data.teacher:
+        folder.remove_teacher()
     last = state.assessment or Assessment()
     promotions = last.before_rollback or state.promotions
     inputs = _fingerprints(run, data, trained, promotions)
@@ -69,13 +77,13 @@ def _assess(run: Run, data: Corpora, trained: Trained, flow_run: str | None) -> 
     if is_unchanged:
         log.info(f"Nothing has changed since the last run. Its scores are in {layout.metrics}.")
     elif has_same_inputs or last.gate_inputs == inputs.gate_inputs:
-        _report(run, data, trained, _score(run, data, trained, flow_run), last.gate)
+        _report(run, data, trained, *_score(run, data, trained, flow_run), last.gate)
     else:
         state.assessment = Assessment()  # From now on, the reports at the top are a run's.
         folder.commit()
-        found = _score(run, data, trained, flow_run)
+        found, distillation = _score(run, data, trained, flow_run)
         last = _decide(run, data, trained, found)
-        _report(run, data, trained, found, last.gate)
+        _report(run, data, trained, found, distillation, last.gate)
         inputs = _fingerprints(run, data, trained, state.promotions)
     word, verdict = last.unreported or outcome.UNCHANGED, last.gate
     state.assessment = replace(inputs, gate=verdict, before_rollback=last.before_rollback)
@@ -111,8 +119,9 @@ def _fingerprints(run: Run, data: Corpora, trained: Trained, promotions: Promoti
     contents = [corpus.fingerprint for corpus in data.as_read.values()]
     files = [(one.fingerprint, one.manifest["inputs"]) for one in data.as_read.values()]
     search = [trained.search.shown()] if trained.search else []
+    teacher = [data.teacher.model.digest] if data.teacher else []
     return Assessment(
-        report_inputs=fingerprint(best, files, unscored, rules, RULES, *search),
+        report_inputs=fingerprint(best, files, unscored, rules, RULES, *search, *teacher),
         gate_inputs=fingerprint(best, contents, unscored, rules),
     )
 
@@ -121,38 +130,83 @@ def _rules(run: Run, promotions: Promotions) -> tuple[dict[str, Any], ...] | Non
     return (asdict(run.job.gate), promotions.stored()) if run.job.gate else None
 
 
-def _scored_on(data: Corpora) -> str:
-    return "test" if "test" in data.by_role else "dev"
+def _scored_on(data: Corpora, trained: Trained) -> tuple[str, Corpus]:
+    """Return the documents that give the run's scores, and what they are called."""
+    if "test" in data.by_role:
+        return "test", data.by_role["test"]
+    if trained.cross_validated:
+        return "cross-validated", trained.cross_validated
+    return "dev", data.by_role["dev"]
 
 
 def _model(run: Run, place: Location) -> ModelSpec:
-    return ModelSpec.of(place.url, run.job, run.source.code)
+    return ModelSpec.of(place.url, run.source.options, run.source.code)
 
 
-def _score(run: Run, data: Corpora, trained: Trained, flow_run: str | None) -> Evaluation:
+def _score(
+    run: Run, data: Corpora, trained: Trained, flow_run: str | None
+) -> tuple[Evaluation, DistillationSummary | None]:
     """Score the best model, and write its scores to the folder, the history and the model."""
-    folder, role, train = run.folder, _scored_on(data), data.by_role["train"]
-    model, test = _model(run, folder.layout.best), data.by_role[role]
-    unscored = _unscored(trained, test)
-    found = score(model, test, run.cluster, unscored, mistakes="sampled", trained_on=train)
+    folder, train = run.folder, data.by_role["train"]
+    model, (role, test) = _model(run, folder.layout.best), _scored_on(data, trained)
+    scored = partial(score, model, test, run.cluster, _unscored(trained, test), mistakes="sampled")
+    if test is trained.cross_validated:
+        log.info("Each document is scored by a classifier that has not learnt it.")
+        found = scored(categories=cross_validated(folder.place_of(folder.training)))
+    else:
+        found = scored(trained_on=train)
     announce(found)
-    metrics = found.metrics() | {name: found.about[name] for name in ("confidence", "novelty")}
+    if role == "dev" and test.docs < FEW_SCORED:
+        log.warning(f"{log.plural(test.docs, 'dev document')} can tell little. Give a --test set.")
+    metrics = found.metrics() | {name: found.about.get(name) for name in ("confidence", "novelty")}
     if trained.unscored:
-        metrics["retained"] = _retained(run, data, model, trained.unscored)
+        metrics["retained"] = _retained(run, data, trained, model)
+    if distillation := _beside_teacher(run, data, trained, found):
+        metrics["distillation"] = distillation.metrics()
     write_metrics(metrics, folder.layout.metrics)
     entry = folder.entry
     entry.scores, entry.scored_on = headlines(metrics), role
     entry.cats_measure = found.cats_measure
     entry.flow_run = entry.flow_run or flow_run
     stamp_best(folder, name_of(run.job), metrics)
-    return found
+    return found, distillation
 
 
-def _retained(run: Run, data: Corpora, model: ModelSpec, labels: tuple[str, ...]) -> dict[str, Any]:
+def _beside_teacher(
+    run: Run, data: Corpora, trained: Trained, student: Evaluation
+) -> DistillationSummary | None:
+    """Score the teacher, and the recipe on the gold alone, as the student has been scored."""
+    if not ((teacher := data.teacher) and data.unlabelled):
+        return None
+    (_, test), layout = _scored_on(data, trained), run.folder.layout
+    scored = partial(score, corpus=test, cluster=run.cluster, mistakes="sampled")
+    evaluations = on_equal_terms(
+        scored(teacher.model, unscored=teacher.unscored),
+        student,
+        scored(_model(run, teacher.gold_only), unscored=_unscored(trained, test)),
+    )
+    places = layout.teacher, layout.best, teacher.gold_only
+    models = {
+        role: Contestant(evaluation, sum(place.files().values()) / 1e6)
+        for role, evaluation, place in zip(TITLES, evaluations, places, strict=True)
+    }
+    summary = DistillationSummary(teacher.name, data.unlabelled.docs, models)
+    rows = summary.rows()
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    log.info("\n".join("  ".join(map(str.rjust, row, widths)) for row in rows))
+    if summary.has_not_helped:
+        log.warning(
+            "the student scores below the gold alone. Try a better teacher, or unlabelled text "
+            "that is more like the labelled data."
+        )
+    return summary
+
+
+def _retained(run: Run, data: Corpora, trained: Trained, model: ModelSpec) -> dict[str, Any]:
     """Return how well a fine-tuned model agrees with its base on the labels that the data lacks."""
-    role = _scored_on(data)
+    role, test = _scored_on(data, trained)
     taught = tuple(data.by_role["train"].manifest["labels"].get("ents", ()))
-    corpus = only_pseudo_labels(data.by_role[role], role, labels, run.source, run.cluster)
+    corpus = only_pseudo_labels(test, role, trained.unscored, run.source, run.cluster)
     kept = score(model, corpus, run.cluster, taught).scores
     if kept["ents_f"] is not None:
         log.info(f"Agreement with the base on its other labels: F {100 * kept['ents_f']:.2f}")
@@ -183,7 +237,12 @@ def _unscored(trained: Trained, test: Corpus) -> tuple[str, ...]:
 
 
 def _report(
-    run: Run, data: Corpora, trained: Trained, found: Evaluation, verdict: dict[str, Any] | None
+    run: Run,
+    data: Corpora,
+    trained: Trained,
+    found: Evaluation,
+    distillation: DistillationSummary | None,
+    verdict: dict[str, Any] | None,
 ) -> None:
     folder, layout = run.folder, run.folder.layout
     place = folder.place_of(folder.training)
@@ -194,12 +253,13 @@ def _report(
         title=name_of(run.job),
         evaluation=found,
         corpora=data.as_read,
-        scored_on=_scored_on(data),
+        scored_on=_scored_on(data, trained)[0],
         learning_curve=curve_of(layout.best),
         timeline=run.cluster.timeline,
         gate=verdict,
         search=trained.search,
         changes=inputs.changes,
+        distillation=distillation,
     )
     write_report(report, layout.report)
     folder.file_reports(folder.training)

@@ -8,11 +8,13 @@ from thinc.api import Config
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
 from oarlock.model.code import LOADING
+from oarlock.preprocess.derived import Everything, concatenated
+from oarlock.preprocess.splits import FEW_DEV_DOCS
 from oarlock.recipe.checks import check_gate
 from oarlock.recipe.choices import still_fits
 from oarlock.recipe.classes import without_odd_rows
 from oarlock.recipe.pseudo_labels import with_pseudo_labels
-from oarlock.recipe.recipe import Recipe
+from oarlock.recipe.recipe import Recipe, reads_documents_as_they_are
 from oarlock.report.search import SearchSummary
 from oarlock.results import TrainResult
 from oarlock.run.data import Corpora
@@ -23,6 +25,10 @@ from oarlock.train.stage import run_training
 
 WEAK = 0.7
 """A dev score under which a linear classifier may be missing what a network would learn."""
+NETWORK_ROWS = 100
+"""With fewer rows than this for each label, it is the data that is lacking, and not the model."""
+MOST_NETWORK_LABELS = 128
+"""A network's memory grows with its labels, by about 4 MB each."""
 _SHARED = ("tok2vec", "transformer")
 _OF_MODEL = re.compile(r"components\.|oarlock\.")
 
@@ -36,6 +42,8 @@ class Trained:
     """Entity labels that a base model knows and the data lacks."""
     search: SearchSummary | None = None
     is_on_earlier_split: bool = False
+    cross_validated: Corpus | None = None
+    """The training data with the held-out dev set, if a solver has learnt both."""
 
 
 def train(run: Run, data: Corpora) -> Trained:
@@ -50,7 +58,7 @@ def write_config(run: Run, config: Config) -> None:
 
 
 def _train(run: Run, data: Corpora) -> Trained:
-    source, corpus, kept = run.source, data.by_role["train"], run.kept_config
+    source, corpus, kept = run.source, data.gold, run.kept_config
     if source.given:
         return _trained(run, data, source.given)
     if source.base:
@@ -76,18 +84,26 @@ def _trained_afresh(run: Run, data: Corpora) -> Trained:
     recipe = _recipe_of(run, config)
     trained = _trained(run, data, recipe)
     score = trained.result.best_score
-    if recipe.solver and is_free and score is not None and score < WEAK:
+    if recipe.solver and is_free and score is not None and _may_need_network(data, score):
         log.info(f"The linear model's dev score is under {WEAK}, so a network is tried too.")
         trained = _trained(run, data, _recipe_of(run, _generated(run, data, network=True)))
-        if (trained.result.best_score or 0) > score:
+        # The best of a network's many evaluations on a small dev set is partly luck.
+        if (trained.result.best_score or 0) > score + 0.5 / data.by_role["dev"].docs ** 0.5:
             log.info("The network does better on the dev set, and is kept.")
         else:
-            log.info("The network does no better on the dev set, so the linear model is kept.")
+            log.info("The network is not clearly better, so the linear model is kept.")
             write_config(run, config)
             trained = _trained(run, data, recipe)
             trained = replace(trained, result=replace(trained.result, reused=False))
     _note_choosing(run, False)
     return trained
+
+
+def _may_need_network(data: Corpora, linear_score: float) -> bool:
+    """Say whether a linear model is weak though it has had rows enough to learn its labels from."""
+    labels = len(data.gold.manifest["labels"]["cats"])
+    has_cause = linear_score < WEAK and data.gold.docs >= NETWORK_ROWS * labels
+    return has_cause and labels <= MOST_NETWORK_LABELS and not data.unlabelled
 
 
 def _note_choosing(run: Run, is_choosing: bool) -> None:
@@ -96,10 +112,15 @@ def _note_choosing(run: Run, is_choosing: bool) -> None:
         run.folder.commit()
 
 
+def train_config(run: Run, data: Corpora, config: Config) -> Trained:
+    """Train a generated config that a search has chosen, as a plain run would."""
+    return _trained(run, data, _recipe_of(run, config))
+
+
 def _generated(run: Run, data: Corpora, network: bool) -> Config:
     asked = replace(run.source.recipe_options(), network=network)
     with LOADING:
-        config, reasons = run.source.generate(data.by_role["train"], asked)
+        config, reasons = run.source.generate(data.gold, asked)
     trained = ", ".join(name for name in config["nlp"]["pipeline"] if name not in _SHARED)
     if transformer := config["components"].get("transformer"):
         trained += f", on the transformer {transformer['model']['name']}"
@@ -126,10 +147,38 @@ def _trained(run: Run, data: Corpora, recipe: Recipe) -> Trained:
         is_on_earlier_split = not plan_of(tied, corpora, options).differences_from(folder.training)
     if is_on_earlier_split:
         log.info("This training keeps the data that it began with. --restart splits it anew.")
+    elif is_cross_validated(recipe, data):
+        whole = {**data.by_role, "train": _with_dev(run, data)}
+        tied, corpora = _tied(run, replace(recipe, cross_validates=True), whole)
     else:
         tied, corpora = _tied(run, recipe, data.by_role)
     result = run_training(tied, corpora, folder, options, run.cluster, data.inputs)
-    return Trained(result, recipe.unscored, is_on_earlier_split=is_on_earlier_split)
+    learnt = corpora["train"] if tied.cross_validates else None
+    return Trained(result, recipe.unscored, None, is_on_earlier_split, learnt)
+
+
+def is_cross_validated(recipe: Recipe, data: Corpora) -> bool:
+    """Say whether a solver is to do without the held-out dev set, which is too small to trust.
+
+    A student is not, because its teacher would pass on what it has learnt from each fold.
+    """
+    is_asked = recipe.solver and recipe.config["oarlock"].get("cross_validate")
+    is_small = data.is_dev_held_out and data.by_role["dev"].docs < FEW_DEV_DOCS
+    is_plain = len(recipe.roles_read_by_oarlock) == 2 and not data.unlabelled
+    return bool(
+        is_asked and is_small and is_plain and reads_documents_as_they_are(recipe.config, "train")
+    )
+
+
+def _with_dev(run: Run, data: Corpora) -> Corpus:
+    train, dev = data.by_role["train"], data.by_role["dev"]
+    log.info(
+        f"A dev set of {log.plural(dev.docs, 'document')} is too small to trust. The classifier is "
+        f"cross-validated, and then learns all {train.docs + dev.docs:,}."
+    )
+    output = run.folder.layout.corpus("train-and-dev")
+    sources = [(train, Everything()), (dev, Everything())]
+    return concatenated(sources, output, run.cluster, "Joining train and dev")
 
 
 def _tied(run: Run, recipe: Recipe, by_role: dict[str, Corpus]) -> tuple[Recipe, dict[str, Corpus]]:

@@ -46,7 +46,8 @@ class Outlook:
         has_encoder = is_generated and bool(encoder or "encoder" in tries)
         is_pretrained = bool(base) or has_encoder or (is_generated and bool(vectors))
         ranks_have_torch = is_pretrained or may_need_torch(settings, options.code)
-        is_open = text is None or (is_generated and options.asks_for_gpus)
+        has_teacher = bool(getattr(options, "teacher", None))
+        is_open = text is None or has_teacher or (is_generated and options.asks_for_gpus)
         has_transformer = has_encoder or "spacy-transformers." in settings
         return cls(ranks_have_torch or is_open, ranks_have_torch, has_transformer, lang)
 

@@ -34,6 +34,7 @@ class TrainingPlan:
     unscored: tuple[str, ...]
     own: CustomReaders
     solves: bool
+    cross_validates: bool
     directory: str
     """The client's working directory, at which the config's relative paths start."""
 

@@ -45,6 +45,7 @@ def plan_of(
         unscored=recipe.unscored,
         own=recipe.own,
         solves=bool(recipe.solver),
+        cross_validates=recipe.cross_validates,
         directory=os.getcwd(),
     )
 
@@ -100,6 +101,8 @@ def _identity(
     if recipe.own.has_copies:
         texts = recipe.own.not_to_copy
         identity["the texts to leave out"] = " ".join(corpus.fingerprint for corpus in texts)
+    if recipe.cross_validates:
+        identity["cross-validation"] = True
     identity["training.max_epochs = -1"] = whole["training"]["max_epochs"] < 0
     return {**identity, **options.changes()}
 

@@ -72,6 +72,7 @@ def carry_out(
         unscored=plan.unscored,
         own=plan.own,
         solves=plan.solves,
+        cross_validates=plan.cross_validates,
         directory=plan.directory,
         options=options,
     )

@@ -74,10 +74,10 @@ def run_training(
     if not best["score"]:
         log.warning("the model has learnt nothing that the dev set's score can show.")
     measure = measure_of(recipe.weights, training.state.performance)
-    log.info(
-        f"Best dev score {best['score']:.4f} ({measure}), at step {best['step']}: "
-        f"{folder.layout.best}"
-    )
+    said = f"Best dev score {best['score']:.4f} ({measure}), at step {best['step']}"
+    if recipe.cross_validates:
+        said = f"Cross-validated score {best['score']:.4f} ({measure})"
+    log.info(f"{said}: {folder.layout.best}")
     return result_of(training, folder.layout, is_reused)
 
 

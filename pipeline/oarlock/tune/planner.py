@@ -1,6 +1,7 @@
 """From settings, seeds and folds to trials, each with its recipe, its data and its folder."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from tempfile import TemporaryDirectory
@@ -49,31 +50,37 @@ class Planner:
         tried: tuple[str, ...] = (),
         gate: spec.Gate | None = None,
         is_audit: bool = False,
+        gold: Corpus | None = None,
     ) -> None:
         """`tried` names the settings that will vary. Making one writes no trial yet.
 
         An audit gives no scores, and learns most when near duplicates are in different folds.
+        `gold` is what configs are generated for, if a teacher has labelled some training data.
         """
         self.unscored: tuple[str, ...] = ()
         """Entity labels that a base model knows and the data lacks."""
+        self.has_planned = False
+        """Whether any trial has had steps to take."""
         self.source = source
         self._options = replace(source.options, keep=1, restart=False, max_time=None)
-        self._corpora = dict(corpora)
+        self.corpora = dict(corpora)
         self._given = corpora["train"]
+        self._gold = gold
         self._cluster = cluster
         self._tried = tried
         self._gate = gate
         self._configs: dict[str, Config] = {}
         self._materials: dict[FolderLayout, Material] = {}
+        self._folds: dict[int | None, dict[str, Corpus]] = {None: self.corpora}
         with LOADING:
             self.default = self.config_of({}, None)
-            recipe = self._recipe_of(self.default)
+            self.recipe = recipe = self._recipe_of(self.default)
             self._check_known(recipe)
         single = source.layout.corpus("train-single")
         train = without_odd_rows(corpora["train"], recipe, single, cluster)
         train = with_pseudo_labels(train, self.unscored, source, cluster)
         self._splitter = None if is_audit else Splitter(train, cluster)
-        self._corpora["train"] = train
+        self.corpora["train"] = train
         name = fingerprint([train.fingerprint, corpora["dev"].fingerprint])[:8]
         self._parent = source.layout.trials / name
 
@@ -85,25 +92,39 @@ class Planner:
                 (self._parent.parent / name).remove()
 
     def trials(self, recipes: list[Settings], seeds: int, folds: int | None) -> list[list[Trial]]:
-        """Return, for each recipe, a trial for each of its seeds on each fold."""
-        data: dict[int | None, dict[str, Corpus]] = {None: self._corpora}
-        if folds:
-            data = {number: self._fold(folds, number) for number in range(folds)}
+        """Return, for each recipe, a trial for each of its seeds on each fold. None is placed."""
+        self._folds.update({n: self._fold(folds or 0, n) for n in range(folds or 0)})
         first = self.default.interpolate()["training"].get("seed") or 0
-        with log.phase("Checking the recipes"):
-            return [
-                [
-                    self._placed(Trial(number, settings, seed, fold), corpora)
-                    for seed in range(first, first + seeds)
-                    for fold, corpora in data.items()
-                ]
-                for number, settings in enumerate(recipes)
+        return [
+            [
+                Trial(number, settings, seed, fold)
+                for seed in range(first, first + seeds)
+                for fold in (range(folds) if folds else [None])
             ]
+            for number, settings in enumerate(recipes)
+        ]
 
-    def like(self, trial: Trial, train: Corpus | None = None) -> Trial:
-        """Return a trial of the same recipe and seed on all the training data, or on `train`."""
-        corpora = self._corpora if train is None else {**self._corpora, "train": train}
-        return self._placed(Trial(trial.recipe_number, trial.settings, trial.seed, None), corpora)
+    def place(self, trial: Trial) -> None:
+        """Check a trial's recipe, and read how far it has come, unless that has been done.
+
+        That takes a while, so a search with a budget does it only when the trial's turn comes.
+        """
+        if not (trial.layout or trial.error):
+            self._placed(trial, self._folds[trial.fold])
+
+    def place_all(self, trials: Sequence[Trial]) -> None:
+        """Place some trials, so that a mistake in a recipe is said before the first one trains."""
+        with log.phase("Checking the recipes", len(trials), "trials") as shown:
+            for trial in trials:
+                self.place(trial)
+                shown.done += 1
+
+    def like(self, trial: Trial, quarters: int = 4) -> Trial:
+        """Return a trial of the same recipe and seed, on so many quarters of the training data."""
+        other = Trial(trial.recipe_number, trial.settings, trial.seed, None, quarters=quarters)
+        if quarters == 4:
+            return self._placed(other, self.corpora)
+        return self._placed(other, {**self.corpora, "train": self.part(4, tuple(range(quarters)))})
 
     def part(self, count: int, kept: tuple[int, ...]) -> Corpus:
         """Return some of `count` equal parts of the training data."""
@@ -111,11 +132,11 @@ class Planner:
         fold, name = Fold(count, kept), "Splitting the data"
         if self._splitter:
             return self._splitter.part(fold, output, name)
-        return derive(self._corpora["train"], Part(fold), output, self._cluster, name)
+        return derive(self.corpora["train"], Part(fold), output, self._cluster, name)
 
     def part_as_given(self, count: int, number: int) -> Corpus:
         """Return an audit's fold with all its documents, also those that no trial trains on."""
-        if self._given.fingerprint == self._corpora["train"].fingerprint:
+        if self._given.fingerprint == self.corpora["train"].fingerprint:
             return self.part(count, (number,))
         output = self._parent / f"corpus-{fingerprint(count, number, 'as given')[:8]}"
         fold = Part(Fold(count, (number,)))
@@ -128,6 +149,7 @@ class Planner:
 
     def plan_of(self, trial: Trial) -> tuple[TrainingPlan, list[str]]:
         """Check a trial that is about to run. Return the plan of its next steps, and warnings."""
+        self.has_planned = True
         material = self.material_of(trial)
         config = material.recipe.config.copy()
         if trial.upto and not material.recipe.solver:
@@ -159,7 +181,7 @@ class Planner:
 
     def _unchanged_config(self, asked: dict[str, Any], by_gradient: bool) -> Config:
         """Return the config that overrides apply to. Each kind is made once."""
-        source, train = self.source, self._corpora["train"]
+        source, train = self.source, self._gold or self.corpora["train"]
         kind = name_of({**asked, "by gradient": by_gradient}) if source.is_generated else ""
         if kind in self._configs:
             return self._configs[kind]
@@ -205,10 +227,11 @@ class Planner:
             if trial.fold is not None and len(recipe.roles_read_by_oarlock) < 2:
                 raise InputError("--folds cannot split what the config's own reader reads.")
             if self._gate:
-                check_gate(self._gate, recipe, self._corpora)
+                check_gate(self._gate, recipe, self.corpora)
             recipe = self.source.holding_out(recipe, corpora)
             plan = plan_of(recipe, corpora, self._options)
             name = fingerprint((plan.identity, plan.limits), self._options.ranks)[:12]
+            name += f"-{25 * trial.quarters}-percent" if trial.quarters < 4 else ""
             trial.layout, trial.most_steps = (
                 FolderLayout(self._parent / name),
                 plan.limits[MAX_STEPS],

@@ -55,6 +55,8 @@ class Runner:
         The trials are brought up to date. A trial's own failure is noted in it.
         """
         self._trials = trials
+        if deadline == math.inf:
+            self._planner.place_all(trials)
         waiting = deque(number for number, trial in enumerate(trials) if trial.is_due)
         with (
             stop_requests(self._cluster.began, self._max_time) as requested,
@@ -115,6 +117,9 @@ class Runner:
     def _start(self, number: int) -> bool:
         """Submit a trial, and say whether it is now under way. It may fail its checks instead."""
         trial = self._trials[number]
+        self._planner.place(trial)
+        if not trial.is_due:
+            return False
         try:
             plan, warnings = self._planner.plan_of(trial)
         except InputError as error:

@@ -1,6 +1,8 @@
 """A search in place of a run's training: many trials, and the winner as the run's own model."""
 
 import math
+import time
+from dataclasses import replace
 from itertools import chain, count
 
 from oarlock import log, spec
@@ -16,7 +18,7 @@ from oarlock.report.search import SearchSummary
 from oarlock.results import TrainResult
 from oarlock.run.data import Corpora
 from oarlock.run.opening import Run
-from oarlock.run.training import Trained, write_config
+from oarlock.run.training import Trained, is_cross_validated, train_config, write_config
 from oarlock.runtime.graph import Graph
 from oarlock.storage import owned
 from oarlock.train.stage import result_of
@@ -28,7 +30,9 @@ from oarlock.tune.trials import Trial
 
 RUNGS = (5, 15)
 """With a budget, the weaker half of the recipes stops after this many evaluations."""
-SEARCH, SEARCH_OF_FOLDS, WINNER, CURVE = 0.82, 0.6, 0.85, 0.95
+RUNG_ENDS = (0.4, 0.7)
+"""The part of the search's time by which each of those rounds ends, so that the best can finish."""
+SEARCH, SEARCH_OF_FOLDS, WINNER, CURVE = 0.85, 0.6, 0.85, 0.9
 """The part of the budget by which each phase ends. The rest is for the scores."""
 QUARTERS = (1, 2)
 """The learning curve has the winner trained on so many quarters of the data."""
@@ -46,7 +50,14 @@ def _search(run: Run, data: Corpora, restart: bool) -> Trained:
     for warning in overlaps(data.by_role):
         log.warning(warning)
         run.cluster.said.add(warning)
-    planner = Planner(run.source, data.by_role, run.cluster, tuple(job.tries or ()), job.gate)
+    planner = Planner(
+        run.source,
+        data.by_role,
+        run.cluster,
+        tuple(job.tries or ()),
+        job.gate,
+        gold=data.gold if data.teacher else None,
+    )
     if not job.dry_run:
         planner.delete_old_trials(restart)
     settings = (
@@ -58,33 +69,46 @@ def _search(run: Run, data: Corpora, restart: bool) -> Trained:
     for one in settings[:20]:
         log.info(f"  {name_of(one)}")
     if job.dry_run:
+        planner.place_all(trials)
         return Trained(TrainResult(None, None, None, None, None, 1, False))
 
-    before = [trial.training for trial in trials]
+    before = folder.state.training and folder.training.state.best
     try:
         order = _compete(run, planner, recipes)
     finally:
         with owned.replacing(folder.layout.trials_table) as stream:
             write_csv(choice.table(trials), stream, "utf-8")
     winner = _winner(run, planner, recipes[order[0]])
-    sizes, more_data = _learning_curve(run, planner, winner)
+    trained = _keep(run, data, planner, winner)
+    verdict = _verdict(run, planner, [recipes[number] for number in order], winner)
+    log.info(verdict)
+    sizes, more_data = _learning_curve(run, data, planner, winner)
+    log.info(more_data)
     summary = SearchSummary(
         settings=winner.settings,
-        verdict=_verdict(run, planner, [recipes[number] for number in order], winner),
+        verdict=verdict,
         recipes=choice.recipe_rows(recipes, order),
         curves=[(name_of(trial.settings), trial.curve) for trial in trials],
         sizes=sizes,
         more_data=more_data,
     )
-    log.info(summary.verdict)
-    log.info(summary.more_data)
+    is_reused = before == folder.training.best and not planner.has_planned
+    return replace(trained, result=replace(trained.result, reused=is_reused), search=summary)
+
+
+def _keep(run: Run, data: Corpora, planner: Planner, winner: Trial) -> Trained:
+    """Make the winner the folder's training. With few rows, a solver first learns all of them."""
     assert winner.layout and winner.training
-    folder.adopt(winner.layout, winner.training, job.keep, data.inputs)
-    if not job.config:
-        with LOADING:
-            write_config(run, planner.config_of(winner.settings, winner.seed))
-    is_reused = before == [trial.training for trial in trials]
-    return Trained(result_of(folder.training, folder.layout, is_reused), planner.unscored, summary)
+    with LOADING:
+        config = planner.config_of(winner.settings, winner.seed)
+    if run.source.is_generated and is_cross_validated(planner.material_of(winner).recipe, data):
+        return train_config(run, data, config)
+    folder = run.folder
+    folder.adopt(winner.layout, winner.training, run.job.keep, data.inputs)
+    if not run.job.config:
+        write_config(run, config)
+    log.info(f"The winner is {folder.layout.best}.")
+    return Trained(result_of(folder.training, folder.layout, False), planner.unscored)
 
 
 def _job(run: Run) -> spec.Tune:
@@ -99,11 +123,13 @@ def _deadline(run: Run, share: float) -> float:
 def _compete(run: Run, planner: Planner, recipes: list[list[Trial]]) -> list[int]:
     """Return the numbers of the recipes that have stayed in the search to its end, best first."""
     job = _job(run)
-    deadline = _deadline(run, SEARCH_OF_FOLDS if job.folds else SEARCH)
+    share = SEARCH_OF_FOLDS if job.folds else SEARCH
     every = planner.default["training"].get("eval_frequency", 200)
-    rungs = [every * n for n in RUNGS] if job.budget and isinstance(every, int) else []
+    rounds: list[tuple[int | None, float]] = [(None, 1)]
+    if job.budget and isinstance(every, int):
+        rounds[:0] = [(every * n, end) for n, end in zip(RUNGS, RUNG_ENDS, strict=True)]
     order = list(range(len(recipes)))
-    for upto in [*rungs, None]:
+    for upto, end in rounds:
         if upto and len(order) <= 2:
             continue
         # Each recipe's first seed comes first, in case the time runs out.
@@ -112,13 +138,19 @@ def _compete(run: Run, planner: Planner, recipes: list[list[Trial]]) -> list[int
             trial.upto = upto
         with Graph(run.cluster, "tune") as graph:
             name = f"Trials to step {upto:,}" if upto else "Trials"
-            order = Runner(planner, graph).rank(trials, name, deadline)
-        if upto and not any(trial.is_due for trial in trials):
-            order = order[: max(math.ceil(len(order) / 2), 2)]
+            ranked = Runner(planner, graph).rank(trials, name, _deadline(run, share * end))
+        order = _survivors(recipes, order, ranked) if upto else ranked
     if not order:
         errors = (trial.error for trial in chain(*recipes) if trial.error)
         raise next(errors, InputError("No trial had a score in time. Raise --budget."))
     return order
+
+
+def _survivors(recipes: list[list[Trial]], order: list[int], ranked: list[int]) -> list[int]:
+    """Return the better half of the recipes that a round has had time for, and at least two."""
+    judged = [number for number in ranked if not recipes[number][0].is_due]
+    unjudged = [number for number in order if recipes[number][0].is_due]
+    return [*judged, *unjudged][: max(math.ceil(len(judged) / 2), 2)]
 
 
 def _winner(run: Run, planner: Planner, trials: list[Trial]) -> Trial:
@@ -155,7 +187,7 @@ def _dev_error(run: Run, planner: Planner, recipes: list[list[Trial]]) -> float:
     scores = []
     for trial in pairs[0]:
         assert trial.layout
-        model = ModelSpec.of(trial.layout.best.url, run.job, run.source.code)
+        model = ModelSpec.of(trial.layout.best.url, run.source.options, run.source.code)
         dev = planner.material_of(trial).corpora["dev"]
         found = score(model, dev, run.cluster, planner.unscored)
         scores.append(weighted(found.estimates, found.weights) or NOTHING)
@@ -164,21 +196,25 @@ def _dev_error(run: Run, planner: Planner, recipes: list[list[Trial]]) -> float:
 
 
 def _learning_curve(
-    run: Run, planner: Planner, winner: Trial
+    run: Run, data: Corpora, planner: Planner, winner: Trial
 ) -> tuple[list[tuple[int, float]], str]:
     """Train the winner on parts of the data. Return its score at each size, and what that means."""
-    material = planner.material_of(winner)
+    if _job(run).no_curve or data.teacher:
+        return (
+            [],
+            f"There is no learning curve with --{'unlabelled' if data.teacher else 'no-curve'}.",
+        )
+    material, deadline = planner.material_of(winner), _deadline(run, CURVE)
     whole = material.corpora["train"]
     smaller: list[tuple[int, Trial]] = []
-    if "train" in material.recipe.roles_read_by_oarlock:
-        parts = (planner.part(4, tuple(range(kept))) for kept in QUARTERS)
-        smaller = [
-            (one.docs, planner.like(winner, one)) for one in parts if 0 < one.docs < whole.docs
-        ]
+    has_time = time.monotonic() < _deadline(run, SEARCH)
+    if has_time and "train" in material.recipe.roles_read_by_oarlock:
+        for quarters in QUARTERS:
+            if 0 < (docs := planner.part(4, tuple(range(quarters))).docs) < whole.docs:
+                smaller.append((docs, planner.like(winner, quarters)))
     trials = [trial for _, trial in smaller]
     with Graph(run.cluster, "tune", "curve") as graph:
-        name = "Training the winner on part of the data"
-        Runner(planner, graph).run(trials, name, _deadline(run, CURVE))
+        Runner(planner, graph).run(trials, "Training for the learning curve", deadline)
     sizes = [
         (docs, one.score) for docs, one in [*smaller, (whole.docs, winner)] if one.score is not None
     ]

@@ -46,7 +46,7 @@ class Trial:
     seed: int
     fold: int | None
     layout: FolderLayout | None = None
-    """Its folder. It has none if its recipe could not be made."""
+    """Its folder. It has none until it is placed, or if its recipe could not be made."""
     most_steps: int = 0
     """The config's own `max_steps`."""
     upto: int | None = None
@@ -54,16 +54,20 @@ class Trial:
     training: Training | None = None
     """Its training, as that stood when the trial last stopped."""
     error: OarlockError | None = None
+    quarters: int = 4
+    """How much of the training data it learns from. It is less only for the learning curve."""
 
     def __str__(self) -> str:
         fold = "" if self.fold is None else f", fold {self.fold}"
-        return f"{name_of(self.settings)} (seed {self.seed}{fold})"
+        part = f" on {25 * self.quarters}% of the data" if self.quarters < 4 else ""
+        return f"{name_of(self.settings)}{part} (seed {self.seed}{fold})"
 
     @property
     def key(self) -> str:
         """Its name in the keys of Dask's tasks."""
         fold = "" if self.fold is None else f"-fold{self.fold}"
-        return f"recipe{self.recipe_number}-seed{self.seed}{fold}"
+        part = f"-percent{25 * self.quarters}" if self.quarters < 4 else ""
+        return f"recipe{self.recipe_number}-seed{self.seed}{fold}{part}"
 
     def look(self) -> None:
         """Read how far it has come from its folder."""

@@ -21,6 +21,7 @@ from oarlock.accel.arrays.tokens import ArrayTokenizer, reads_only_words
 from oarlock.accel.shared import greedy
 from oarlock.accel.shared.batch import Encoded, Learner
 from oarlock.accel.shared.nodes import kind_of, on_arrays, split_rows
+from oarlock.patches.hiding import hidden
 
 ArrayExample = tuple[numpy.ndarray, ...]
 """A document's features, and then its gold for each learner. Each has a row for each token."""
@@ -37,6 +38,7 @@ class ArrayTok2Vec:
 
     def __call__(self, features: Any, ends: Any, is_train: bool) -> tuple[Encoded, Callable]:
         """Encode the tokens of documents that stop at `ends`."""
+        features = hidden(self._embed.extractor, features, is_train)
         embedded, backprop_embedding = self._embed.on_arrays(features, is_train)
         vectors, backprop = self._encode.on_arrays(embedded, ends, is_train)
         return Encoded(vectors), lambda d_vectors: backprop_embedding(backprop(d_vectors))

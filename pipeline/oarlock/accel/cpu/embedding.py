@@ -82,10 +82,10 @@ class Embedding:
         parts = _parts_of(model)
         assert parts
         self._target = target
-        self._extractor, tables, self._static, mixer = parts
+        self.extractor, tables, self._static, mixer = parts
         self._tables = [table.layers[1] for table in tables.layers]
         self._normed, self._dropout = mixer.layers
-        self.attributes = list(self._extractor.attrs["columns"])
+        self.attributes = list(self.extractor.attrs["columns"])
         """What it reads of each token. With static vectors, their key comes last."""
         if self._static:
             self.attributes.append(getattr(target.nlp.vocab.vectors, "attr", ORTH))
@@ -94,7 +94,7 @@ class Embedding:
         lengths = list(map(len, docs))
         if not any(lengths) or (self._static and docs[0].vocab is not self._target.nlp.vocab):
             return run_chain(model, docs, is_train)
-        features = numpy.concatenate(self._extractor(docs, is_train)[0])
+        features = numpy.concatenate(self.extractor(docs, is_train)[0])
         if self._static:
             keys = numpy.concatenate([doc.to_array(self.attributes[-1]) for doc in docs])
             features = numpy.column_stack([features, keys])

@@ -21,6 +21,7 @@ from oarlock.accel.shared.nodes import (
     layer,
     split_rows,
 )
+from oarlock.patches.hiding import hidden
 
 _HOST = NumpyOps()
 ROWS_PER_THREAD = 32
@@ -73,6 +74,7 @@ def _embed(model: Model, docs: Any, is_train: bool) -> tuple[Any, Callable]:
     mixer = model.layers[3].layers[0]
     tables = [chain.layers[1] for chain in chains]
     words = numpy.concatenate([doc.to_array(columns).reshape(-1, len(columns)) for doc in docs])
+    words = hidden(model.layers[0], words, is_train)
     keys = []
     for chain, table in zip(chains, tables, strict=True):
         ids = words[chain.layers[0].attrs["index"]].copy()

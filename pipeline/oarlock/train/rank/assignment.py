@@ -30,6 +30,8 @@ class Assignment:
     own: CustomReaders = field(default_factory=CustomReaders)
     solves: bool = False
     """A solver fits the classifier, and no gradient step is taken."""
+    cross_validates: bool = False
+    """The solver scores itself on folds of the training data, which includes the dev set."""
     directory: str = "."
     tag: str = "alone"
     """The mark in the name of each file that this group writes."""

@@ -4,12 +4,14 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import srsly
+from spacy.pipeline import EntityRecognizer
 from spacy.training import Example
 from spacy.training.loop import create_before_to_disk_callback, update_meta
 from thinc.api import set_dropout_rate
@@ -47,6 +49,12 @@ from oarlock.train.rank.step import Replica
 
 BLOCK_TOKENS = 50_000
 """Documents are sorted into batches this many tokens at a time, so that no rank holds them all."""
+LOW_RECALL = 0.8
+"""An NER whose recall is under this share of its precision may gain by finding more entities."""
+RECALL_SHIFTS = (1.0, 2.0, 3.0, 4.0)
+"""What is then taken from the score of its move `O`, for as long as the dev score rises."""
+Params = dict[tuple[int, str], Any] | None
+"""Weights that stand in for the model's own, under their layer's id and their name."""
 _CHANGING_EXAMPLES = ("gold_preproc", "max_length", "limit", "augmenter")
 
 
@@ -179,6 +187,20 @@ def weighted_score(scores: Mapping[str, Any], weights: Mapping[str, float | None
     return total
 
 
+@dataclass(frozen=True)
+class Scored:
+    """How some weights do on the dev set."""
+
+    params: Params
+    score: float
+    scores: dict[str, Any]
+    calibration: dict[str, Any]
+
+
+def _lacks_recall(scores: Mapping[str, Any]) -> bool:
+    return scores.get("ents_r", 1) < LOW_RECALL * scores.get("ents_p", 0)
+
+
 class Evaluator:
     """Scores the dev set and saves the model. Ranks and spare workers do that alike."""
 
@@ -205,32 +227,52 @@ class Evaluator:
         `due` is an entry of `TrainingState.pending`, whose weights the replica holds.
         """
         nlp = self._replica.nlp
-        with nlp.use_params(self._replica.optimizer.averages):
-            scores, fitted = dev.scores(self._activity)
-        scores = {name: value for name, value in scores.items() if value is not None}
-        score = weighted_score(scores, self._settings["score_weights"])
+        found = self._scored(dev, self._replica.optimizer.averages)
+        if nlp.config.get("oarlock", {}).get("balance_recall") and _lacks_recall(found.scores):
+            for shift in RECALL_SHIFTS:
+                bolder = self._scored(dev, self._with_rarer_outs(shift))
+                if bolder.score <= found.score:
+                    break
+                found = bolder
+        score, scores = found.score, found.scores
         with nlp.select_pipes(disable=self._settings["frozen_components"]):
             update_meta(self._settings, nlp, {"other_scores": scores, "losses": due["losses"]})
         performance = nlp.meta["performance"]
-        model = self.save(due["step"], score, performance, fitted)
+        model = self.save(due["step"], performance, found)
         return {"scores": scores, "score": score, "performance": performance, "model": model}
 
+    def _scored(self, dev: DevSet, params: Params) -> Scored:
+        with self._replica.nlp.use_params(params):
+            scores, fitted = dev.scores(self._activity)
+        scores = {name: value for name, value in scores.items() if value is not None}
+        weights = self._settings["score_weights"]
+        return Scored(params, weighted_score(scores, weights), scores, fitted)
+
+    def _with_rarer_outs(self, shift: float) -> Params:
+        """Return the weights to save, with a lower bias for each NER's move out of entities."""
+        params = dict(self._replica.optimizer.averages or {})
+        for ner in self._replica.parsers.values():
+            if isinstance(ner, EntityRecognizer) and ner.model.attrs["has_upper"]:
+                upper = ner.model.get_ref("upper")
+                moves = list(map(ner.moves.get_class_name, range(ner.moves.n_moves)))
+                bias = params.get((upper.id, "b"), upper.get_param("b")).copy()
+                bias[moves.index("O")] -= shift
+                params[upper.id, "b"] = bias
+        return params
+
     def save(
-        self,
-        step: int,
-        score: float | None,
-        performance: dict[str, Any],
-        fitted: dict[str, Any] | None = None,
+        self, step: int, performance: dict[str, Any], found: Scored | None = None
     ) -> SavedModel:
         """Save the model if this process leads, and return its description.
 
-        `fitted` is the calibration, which only a model that has just been scored has.
+        Only a model that has just been scored has a score and a calibration.
         """
         name = model_name(step, self._work.tag)
         nlp = self._replica.nlp
-        model = SavedModel(name=name, digest="", step=step, score=score)
+        model = SavedModel(name=name, digest="", step=step, score=found.score if found else None)
+        params = found.params if found else self._replica.optimizer.averages
         nlp.meta["performance"] = performance
-        nlp.meta["oarlock"] = {"calibration": fitted} if fitted else {}
+        nlp.meta["oarlock"] = {"calibration": found.calibration} if found else {}
         if self._work.options.precision != "fp32":
             nlp.meta["oarlock"]["precision"] = self._work.options.precision
         with self._activity.doing("saving the model", self._bytes, "bytes"):
@@ -238,12 +280,12 @@ class Evaluator:
                 self._replica.device.free_memory()  # spaCy makes several copies while it saves.
             if self._leads and self._saver:
                 self._saver.check(wait=True)
-                self._saver.finish_model(model, self._write(self._work.folder / name))
+                self._saver.finish_model(model, self._write(self._work.folder / name, params))
             elif self._leads:
-                model["digest"] = self._write(self._work.folder / name)()
+                model["digest"] = self._write(self._work.folder / name, params)()
         return model
 
-    def _write(self, target: Location) -> Callable[[], str]:
+    def _write(self, target: Location, params: Params) -> Callable[[], str]:
         """Write what needs the pipeline. Return a function that finishes and gives the digest."""
         with ExitStack() as stack:
             if target.is_local:
@@ -251,7 +293,7 @@ class Evaluator:
                 draft = target.parent / f".{target.name}"
             else:
                 draft = Location.of(stack.enter_context(TemporaryDirectory(prefix="oarlock-")))
-            complete = self._to_disk(draft)
+            complete = self._to_disk(draft, params)
             scratch = stack.pop_all()
 
         def finish() -> str:
@@ -269,13 +311,13 @@ class Evaluator:
 
         return finish
 
-    def _to_disk(self, folder: Location) -> Callable[[Path], None]:
+    def _to_disk(self, folder: Location, params: Params) -> Callable[[Path], None]:
         nlp = self._replica.nlp
         for tensor in self._replica.detached:
             tensor.write_back()
         prepare = create_before_to_disk_callback(self._settings["before_to_disk"])
         watching = every(0.5, lambda: self._watch(folder))
-        with watching, nlp.use_params(self._replica.optimizer.averages):
+        with watching, nlp.use_params(params):
             prepared = prepare(nlp)
             with left_out(self._replica.saved_later if self._saver else []) as put_in:
                 prepared.to_disk(folder.path)

@@ -19,10 +19,11 @@ from oarlock.model.device import Device
 from oarlock.runtime.rank import Rank
 from oarlock.storage.location import Location, on_local_disk
 from oarlock.threads import Background
-from oarlock.train.rank import checkpoints, linear
+from oarlock.train.rank import checkpoints
 from oarlock.train.rank.assignment import Assignment
 from oarlock.train.rank.checks import Health
 from oarlock.train.rank.evaluator import DevSet, Evaluator, ask_evaluators
+from oarlock.train.rank.linear import fitting
 from oarlock.train.rank.setup import set_up
 from oarlock.train.rank.step import Replica
 
@@ -47,7 +48,7 @@ def train(
     work.code.load()
     device = Device.current().activate(work.blas)
     if work.solves:
-        return linear.train(work, collective, rank, device)
+        return fitting.train(work, collective, rank, device)
     replica = set_up(work, collective, rank.activity)
     dev = None if work.evaluators else DevSet(work, replica, collective, rank.activity)
     devices = Counter(name.decode() for name in collective.allgather(device.encode()))
@@ -267,7 +268,7 @@ class Trainer:
         if state.pending:
             self._settle(0)
         if state.last is None or state.last["step"] != state.step - 1:
-            state.last = self._evaluator.save(state.step - 1, None, state.performance)
+            state.last = self._evaluator.save(state.step - 1, state.performance)
         state.finished = True
         self._checkpoint(ask=[])
 

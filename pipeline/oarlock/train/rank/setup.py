@@ -84,7 +84,15 @@ def set_up(
     if trains:
         with activity.doing("counting the examples"), blamed_on("The config"):
             _count_left_out(replica, work)
+            if strength := config.get("oarlock", {}).get("hide_words"):
+                replica.hide_rare_words(_training_texts(replica, work), strength)
     return replica
+
+
+def _training_texts(replica: Replica, work: Assignment) -> Iterator[str]:
+    if corpus := work.corpora.get("train"):
+        return (row["text"] for row in corpus.rows(["text"]))
+    return (example.text for example in replica.examples.scan(replica.nlp))
 
 
 def _for_labels(

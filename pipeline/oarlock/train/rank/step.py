@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sized
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
@@ -16,6 +16,7 @@ from oarlock.model.config import has_custom_components, training_settings
 from oarlock.model.device import Device
 from oarlock.patches import corrections
 from oarlock.patches.clipping import Clipping
+from oarlock.patches.hiding import RareWords
 from oarlock.patches.tensors import named_tensors, trained_pipes
 from oarlock.predict.predictor import Predictor
 from oarlock.runtime.rank import Activity
@@ -91,6 +92,7 @@ class Replica:
         for parser in parts.parsers.values():
             corrections.correct_parser(parser)
 
+        self._hiding: Callable[[], AbstractContextManager[None]] = nullcontext
         self.losses: Counter[str] = Counter()
         """The losses of this rank's shares since they were last gathered."""
         self.left_out = LeftOut(nlp.config.interpolate()["training"]["batcher"])
@@ -116,6 +118,12 @@ class Replica:
             self._stepper.start(collective)
             # A lone share is its own sum, and is cleared faster than it would be moved.
             self.gradients.drain = self._stepper.drain if self._shares > 1 else None
+
+    def hide_rare_words(self, texts: Iterable[str], strength: float) -> None:
+        """Have the updates hide the words that are rare in these texts."""
+        rare = RareWords(self.nlp, texts, strength)
+        rare.take_over(pipe.model for pipe in self.pipes.values())
+        self._hiding = rare.hiding
 
     def before_update(self, step: int, epoch: int) -> None:
         """Call the config's `before_update`, if it has one, with the same seeds on all ranks."""
@@ -143,7 +151,8 @@ class Replica:
 
         def update(part: MicroBatch, losses: Counter[str]) -> None:
             self._running = part
-            losses.update(self.update(part, drop, (self._seed, step, part.number)))
+            with self._hiding():
+                losses.update(self.update(part, drop, (self._seed, step, part.number)))
             tick()
 
         for share in self.gradients.shares:

@@ -1,4 +1,4 @@
-"""A linear classifier, which scikit-learn fits and which is stored as a plain spaCy model."""
+"""A solver's training: reading the texts, fitting the classifier, and saving it with its scores."""
 
 import time
 from collections.abc import Iterator
@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 import orjson
-from spacy.attrs import LOWER, ORTH
+from spacy.attrs import LOWER
 from spacy.language import Language
-from spacy.ml.extract_ngrams import extract_ngrams
 from spacy.pipeline.textcat import textcat_score
 from spacy.pipeline.textcat_multilabel import textcat_multilabel_score
 from spacy.tokens import Doc
@@ -21,10 +20,10 @@ from spacy.training.loop import create_before_to_disk_callback, update_meta
 
 from oarlock import log
 from oarlock.accel import Target
-from oarlock.accel.shared.bag_of_words import buckets_of
 from oarlock.collective.interface import Collective
 from oarlock.corpus.docs import unannotated_doc
 from oarlock.corpus.manifest import Corpus
+from oarlock.corpus.marks import teachers_doubts
 from oarlock.errors import InputError
 from oarlock.evaluate import calibration
 from oarlock.evaluate.categories import CategoryScoring, GoldCategories
@@ -32,8 +31,10 @@ from oarlock.model.config import blamed_on, parse_config, training_settings
 from oarlock.model.device import Device
 from oarlock.predict.confidence import Confidence, DocScores
 from oarlock.predict.predictor import Predictor
-from oarlock.recipe.recipe import corpus_block
+from oarlock.preprocess.splits import FEW_DEV_DOCS, stratified_folds
+from oarlock.recipe.recipe import BAG, reads_documents_as_they_are
 from oarlock.registry.layout import checkpoint_name, model_name
+from oarlock.registry.texts import store_cross_validated
 from oarlock.runtime.rank import Activity, Rank
 from oarlock.storage.fingerprint import folder_fingerprint
 from oarlock.storage.location import Location, copy_folder
@@ -43,10 +44,12 @@ from oarlock.train.rank.evaluator import weighted_score
 from oarlock.train.rank.setup import initialised, reader_of
 
 if TYPE_CHECKING:
-    from oarlock.train.rank.solvers import Fit
+    from oarlock.train.rank.linear.layers import Layers
 
 BLOCK_DOCS = 2000
-MOST_NGRAMS = 2
+FOLDS = 5
+TEACHER_WEIGHT = 0.5
+"""What a label of which a teacher is sure counts for, beside one that a person has given."""
 
 
 class _Stopped(Exception):
@@ -88,7 +91,9 @@ def train(work: Assignment, collective: Collective, rank: Rank, device: str) -> 
     )
     if work.options.dry_run:
         return {}
-    make = _Bags(nlp) if len(nlp.pipeline) == 1 else _Embeddings(nlp, work, collective)
+    make = _lower_case_words if len(nlp.pipeline) == 1 else _Embeddings(nlp, work, collective)
+    if work.cross_validates:
+        del readers["dev"]
     try:
         sets = {}
         for role, read in readers.items():
@@ -102,8 +107,11 @@ def train(work: Assignment, collective: Collective, rank: Rank, device: str) -> 
             activity.doing("fitting the classifier", unit="fits"),
             _alive_while_computing(activity),
         ):
-            fit = _fit(nlp, make, sets["train"], sets["dev"], work.seed, activity)
-            scores = _dev_scores(nlp, fit.dev_probabilities, sets["dev"], work.corpora.get("dev"))
+            predicted = _fit(nlp, sets, work, activity)
+            scored = "train" if work.cross_validates else "dev"
+            scores = _dev_scores(nlp, predicted, sets[scored], work.corpora.get(scored))
+        if work.cross_validates:
+            store_cross_validated(work.folder, predicted)
         with activity.doing("saving the model"):
             _save(nlp, scores, work)
         rank.send({"kind": "saved"})
@@ -125,9 +133,8 @@ def _alive_while_computing(activity: Activity) -> AbstractContextManager[object]
 
 def _labelled(nlp: Language, work: Assignment, role: str, read: Any) -> Iterator[tuple[Doc, Any]]:
     """Yield each Doc to predict on, and its categories. Most corpora need no gold Doc for that."""
-    block = corpus_block(nlp.config, role)
     corpus = work.corpora.get(role)
-    is_plain = not any(map(block.get, ("augmenter", "gold_preproc", "limit", "max_length")))
+    is_plain = reads_documents_as_they_are(nlp.config, role)
     if corpus is None or not is_plain or corpus.manifest.get("source_texts"):
         yield from ((example.x, example.y.cats) for example in read(nlp))
         return
@@ -151,32 +158,9 @@ def _read(examples: Any, nlp: Language, make: Any, rank: Rank, collective: Colle
     return _Set(numpy.concatenate(labels), blocks, unknown)
 
 
-class _Bags:
-    """spaCy's hashed n-grams, as each text is written and in lower case."""
-
-    def __init__(self, nlp: Language) -> None:
-        self._nlp = nlp
-        model = nlp.pipeline[-1][1].model  # type: ignore[attr-defined]
-        self.ngrams = next(node for node in model.walk() if node.name == "extract_ngrams")
-        self.layer = model.get_ref("output_layer")
-        given = self.ngrams.attrs["ngram_size"]
-        self.sizes = range(given, max(given, MOST_NGRAMS) + 1)
-
-    def __call__(self, docs: list[Doc], rank: Rank) -> dict[tuple[int, str], Any]:
-        from scipy.sparse import csr_matrix
-
-        matrices = {}
-        length = self.layer.get_dim("length")
-        for size in self.sizes:
-            for form, attribute in (("written", ORTH), ("lower", LOWER)):
-                keys, counts, lengths = extract_ngrams(size, attribute).predict(docs)
-                unique, places = numpy.unique(keys, return_inverse=True)
-                rows = numpy.repeat(numpy.arange(len(docs)), lengths)
-                columns = buckets_of(unique, length)[:, places.ravel()].ravel()
-                entries = numpy.tile(counts.ravel(), 2), (numpy.tile(rows, 2), columns)
-                matrices[size, form] = csr_matrix(entries, (len(docs), length), "float32")
-        rank.activity.reach(rank.activity.done + len(docs))
-        return matrices
+def _lower_case_words(docs: list[Doc], rank: Rank) -> list[numpy.ndarray]:
+    rank.activity.reach(rank.activity.done + len(docs))
+    return [doc.to_array(LOWER) for doc in docs]
 
 
 class _Embeddings:
@@ -189,10 +173,11 @@ class _Embeddings:
         self._predictor = Predictor(Target(nlp), Device.current())
         self._predictor.accelerate(work.options, allgather=collective.allgather)
         self._collective = collective
-        self.layer = nlp.pipeline[-1][1].model.get_ref("output_layer")  # type: ignore[attr-defined]
+        head = nlp.pipeline[-1][1].model.get_ref("output_layer")  # type: ignore[attr-defined]
+        self._width = head.get_dim("nI")
 
     def __call__(self, docs: list[Doc], rank: Rank) -> numpy.ndarray:
-        vectors = numpy.zeros((len(docs), self.layer.get_dim("nI")), "float32")
+        vectors = numpy.zeros((len(docs), self._width), "float32")
         batches = self._predictor.batches(list(map(len, docs)))
         size = self._collective.size
         before = rank.activity.done
@@ -206,39 +191,61 @@ class _Embeddings:
         return sum(others, vectors)
 
 
-def _fit(nlp: Language, make: Any, train: _Set, dev: _Set, seed: int, activity: Activity) -> "Fit":
-    """Put in the weights that do best on the dev set, and return their fit."""
-    from oarlock.train.rank import solvers
+def _fit(nlp: Language, sets: dict[str, _Set], work: Assignment, activity: Activity) -> Any:
+    """Put in the weights that learn all the training texts, with the settings that do best.
+
+    Returns the probabilities of the dev texts. Without those, it returns each training text's by
+    a classifier that has not learnt it.
+    """
+    from oarlock.train.rank.linear.solvers import Solver
+
+    labels = numpy.concatenate([one.labels for one in sets.values()])
+    train, dev = numpy.split(numpy.arange(len(labels)), [len(sets["train"].labels)])
+    corpus = work.corpora.get("train") if reads_documents_as_they_are(nlp.config, "train") else None
+    row_weights, is_gold = numpy.ones(len(labels)), numpy.ones(len(train), bool)
+    if corpus and (doubts := teachers_doubts(corpus)) is not None:
+        is_gold = numpy.isnan(doubts)
+        row_weights[train[~is_gold]] = TEACHER_WEIGHT * (1 - doubts[~is_gold])
+    solver = Solver(
+        nlp.config["oarlock"]["solver"],
+        _layers_of(nlp, [block for one in sets.values() for block in one.features], work.seed),
+        labels,
+        row_weights,
+        not nlp.pipeline[-1][1].model.attrs["multi_label"],  # type: ignore[attr-defined]
+        work.seed,
+        lambda: activity.reach(activity.done + 1),
+    )
+    solver.check(train)
+    splits = [(train, dev)]
+    has_few_rows = len(dev) < FEW_DEV_DOCS and len(train) < 10 * FEW_DEV_DOCS
+    if corpus and (work.cross_validates or has_few_rows):
+        folds = stratified_folds(corpus, FOLDS)
+        held_out = [train[is_gold & (folds == number)] for number in range(FOLDS)]
+        folded = [(numpy.setdiff1d(train, rows), rows) for rows in held_out if len(rows)]
+        splits = folded if len(folded) > 1 else splits
+    activity.total = len(splits) * (len(solver.choices) + 1) + 1
+    best = solver.choose(splits)
+    how = f"{len(splits)}-fold cross-validation" if len(splits) > 1 else "the dev set"
+    log.info(f"  Chosen by {how}: {best.settings}.")
+    validated = numpy.concatenate([rows for _, rows in splits])
+    slope, offset = solver.calibration(best.margins, validated)
+    stored = solver.fit(train, best.settings) if len(splits) > 1 else best.last_fit
+    stored.put_in(slope, offset)
+    margins = stored.margins(dev) if len(dev) else best.margins[validated.argsort()]
+    return solver.probabilities(margins * slope + offset)
+
+
+def _layers_of(nlp: Language, blocks: list[Any], seed: int) -> "Layers":
+    from oarlock.train.rank.linear.features import Counts
+    from oarlock.train.rank.linear.layers import Bag, Cosine, Head
 
     name, pipe = nlp.pipeline[-1]
-    exclusive = not pipe.model.attrs["multi_label"]  # type: ignore[attr-defined]
-    solver = solvers.Solver(
-        nlp.config["oarlock"]["solver"], exclusive, train.labels, dev.labels, seed, activity.reach
-    )
-    activity.total = solver.most_fits(len(make.sizes) if isinstance(make, _Bags) else 1)
-    if isinstance(make, _Bags):
-        fits: dict[int, solvers.Fit] = {}
-        for size in make.sizes:
-            stacked = [
-                solvers.stacked([block[size, form] for block in data.features])
-                for data, form in ((train, "written"), (train, "lower"), (dev, "written"))
-            ]
-            # Longer n-grams are tried at the strength that has suited the shorter ones.
-            fits[size] = solver.on_bags(stacked, only=[fit.strength for fit in fits.values()][:1])
-            log.info(f"  N-grams up to {size}: {fits[size]}")
-        size, fit = max(fits.items(), key=lambda item: item[1].score)
-        make.ngrams.attrs["ngram_size"] = size
-        nlp.config["components"][name]["model"]["ngram_size"] = size
-        weights = fit.weights.ravel()
-    else:
-        fit = solver.on_vectors(numpy.concatenate(train.features), numpy.concatenate(dev.features))
-        log.info(f"  {fit}")
-        weights = fit.weights
-    for key, values in (("W", weights), ("b", fit.bias)):
-        make.layer.set_param(
-            key, make.layer.ops.asarray(numpy.ascontiguousarray(values, "float32"))
-        )
-    return fit
+    model, settings = pipe.model, nlp.config["components"][name]["model"]  # type: ignore[attr-defined]
+    if len(nlp.pipeline) > 1:
+        return Head(model, numpy.concatenate(blocks))
+    is_bag = settings["@architectures"] == BAG
+    counts = Counts(list(chain(*blocks)), nlp.vocab.strings, has_pairs=is_bag)
+    return Bag(model, counts, settings) if is_bag else Cosine(model, counts, seed)
 
 
 def _dev_scores(
