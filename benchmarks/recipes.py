@@ -1,14 +1,16 @@
-"""`oarlock run` with no options on each corpus, beside a release, scikit-learn and `spacy train`.
+"""`oarlock run` with no options on each corpus, beside a release, a baseline and `spacy train`.
 
 Every spaCy model is scored by today's `oarlock evaluate`, so all are scored in one way.
 """
 
 import argparse
+import csv
 import json
+import random
 import tempfile
-import time
 from pathlib import Path
 
+from baselines import crf, scikit_learn
 from measuring import OARLOCK, SPACY, machine, measure, of_checkout
 from tasks import TASKS, Task
 
@@ -51,49 +53,42 @@ def scored(model: Path, corpus: Path) -> str:
     )
 
 
-def scikit_learn(train: Path, test: Path) -> str:
-    """TF-IDF of words and a linear SVM, both with their defaults."""
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.metrics import f1_score, roc_auc_score
-    from sklearn.pipeline import make_pipeline
-    from sklearn.svm import LinearSVC
-
-    from oarlock.corpus.manifest import Corpus
-    from oarlock.storage.location import Location
-
-    def read(folder: Path) -> tuple[list[str], list[str]]:
-        rows = list(Corpus.open(Location.of(folder)).rows(["text", "cats"]))
-        best = (max(row["cats"], key=lambda cat: cat["value"]) for row in rows)
-        return [row["text"] for row in rows], [cat["label"] * (cat["value"] > 0) for cat in best]
-
-    learnt, (texts, classes), start = read(train), read(test), time.perf_counter()
-    model = make_pipeline(TfidfVectorizer(), LinearSVC()).fit(*learnt)
-    if "" in classes:  # One label that holds or not, which spaCy scores by AUC.
-        score = roc_auc_score(classes, model.decision_function(texts))
-    else:
-        score = f1_score(classes, model.predict(texts), average="macro")
-    return f"{time.perf_counter() - start:.0f} s, cats_score {100 * score:.2f}"
+def with_rows(count: int, inputs: list[object], work: Path, seed: int) -> list[object]:
+    """The same options, with only so many rows of the training table."""
+    with Path(str(inputs[1])).open(newline="") as stream:
+        header, *rows = csv.reader(stream)
+    work.mkdir(parents=True, exist_ok=True)
+    with (file := work / "rows.csv").open("w", newline="") as stream:
+        csv.writer(stream).writerows([header, *random.Random(seed).sample(rows, count)])
+    return [inputs[0], file, *inputs[2:]]
 
 
-def compare(task: Task, options: argparse.Namespace, work: Path) -> None:
+def compare(task: Task, options: argparse.Namespace, work: Path, seed: int) -> None:
     given = [*task.inputs(options.data.resolve()), "--workers", options.workers]
-    overrides = ["--system.seed", options.seed]
+    if options.rows:
+        given = with_rows(options.rows, given, work, seed)
+    overrides = ["--system.seed", seed]
+    is_first = seed == options.seeds[0]
     if options.steps and not task.pipeline.startswith("textcat"):
         overrides += ["--training.max_steps", options.steps]
     sides = {"Oarlock": OARLOCK}
-    if options.release:
+    if options.release and is_first:
         sides["The release"] = of_checkout(options.release)
     corpora = work / "Oarlock" / "corpus"
     test = corpora / ("test" if task.files[2] else "dev")
 
     def show(name: str, result: str) -> None:
-        print(f"{task.folder} ({test.name}), {name}: {result}", flush=True)
+        print(f"{task.folder} ({test.name}), seed {seed}, {name}: {result}", flush=True)
 
     for name, program in sides.items():
         seconds = measure(*program, "run", *given, *overrides, "-o", work / name).seconds
         show(name, f"{seconds:.0f} s, {scored(work / name / 'model-best', test)}")
-    if task.pipeline.startswith("textcat"):
-        show("scikit-learn", scikit_learn(corpora / "train", test))
+    # A baseline has no use for a held-out dev set, and learns that too.
+    train = [corpora / "train", *([corpora / "dev"] if task.files[2] and not task.files[1] else [])]
+    if task.pipeline.startswith("textcat") and (is_first or options.rows):
+        show("scikit-learn", scikit_learn(train, test))
+    if task.pipeline == "ner" and is_first:
+        show("CRF", crf(train, test))
     if options.spacy:
         settings = [config := work / "config.cfg", *overrides]
         measure(*SPACY, "init", "config", "-F", "-l", task.lang, "-p", task.pipeline, config)
@@ -108,17 +103,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds each corpus's folder")
     parser.add_argument("--only", nargs="+", choices=CORPORA, default=list(CORPORA))
-    parser.add_argument("--release", type=Path, help="a checkout of an earlier release")
+    parser.add_argument(
+        "--release", type=Path, help="a checkout of an earlier release, for the first seed"
+    )
     parser.add_argument("--spacy", action="store_true", help="add `spacy train`, which takes hours")
     parser.add_argument("--steps", type=int, help="a limit for all but the classifiers")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rows", type=int, help="train on so many rows of a table, drawn by seed")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--keep", type=Path, help="a folder in which the models stay")
     options = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory() as work:
         for name in options.only:
-            compare(CORPORA[name], options, (options.keep or Path(work)) / f"{name}-{options.seed}")
+            for seed in options.seeds:
+                folder = (options.keep or Path(work)) / f"{name}-{options.rows or 'all'}-{seed}"
+                compare(CORPORA[name], options, folder, seed)
 
 
 if __name__ == "__main__":

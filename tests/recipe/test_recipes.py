@@ -48,8 +48,9 @@ def run(tmp_path):
 
 @pytest.mark.parametrize("multi", [False, True])
 def test_a_classifier_is_solved_and_spacy_gives_its_scores(run, tmp_path, multi):
-    result, config = run(jsonl(*topical(300, 0, multi)))
-    assert config["oarlock"]["solver"] == ("logistic" if multi else "svm") and result.last_step == 0
+    given = topics.save(topical(60, 1, multi), tmp_path / "dev.jsonl")
+    result, config = run(jsonl(*topical(300, 0, multi)), dev=given)
+    assert config["oarlock"]["solver"] == "svm" and result.last_step == 0
     nlp, dev = spacy.load(result.model_best), Corpus.open(Location.of(tmp_path / "out/corpus/dev"))
     golds = [to_doc(nlp.vocab, row) for row in dev.rows()]
     theirs = nlp.evaluate([Example(nlp.make_doc(gold.text), gold) for gold in golds])["cats_score"]
@@ -76,8 +77,8 @@ def test_a_network_is_kept_where_it_does_better(run, monkeypatch):
         theirs(config, *others)
         config["training"].update(max_steps=150, eval_frequency=50)
 
-    theirs = choices._use_network
-    monkeypatch.setattr(choices, "_use_network", shorter)
+    theirs = choices._limit_network
+    monkeypatch.setattr(choices, "_limit_network", shorter)
     draw = random.Random(0)
     pairs = [(draw.choice(["up", "down"]), draw.choice(["left", "right"])) for _ in range(300)]
     records = (
@@ -100,8 +101,8 @@ def test_a_stop_during_the_networks_turn_does_not_make_it_final(run, monkeypatch
     def stopped(_):
         raise oarlock.Interrupted("Stopped by SIGTERM.")
 
-    theirs, draw = choices._use_network, random.Random(0)
-    monkeypatch.setattr(choices, "_use_network", hopeless)
+    theirs, draw = choices._limit_network, random.Random(0)
+    monkeypatch.setattr(choices, "_limit_network", hopeless)
     records = topics.records("class", 600, 1)
     for record in draw.sample(records, 300):
         record["label"] = draw.choice(topics.LABELS)
@@ -129,7 +130,7 @@ def test_a_solver_shows_its_fits_and_stops_within_one(tmp_path):
     train = topics.save(topics.records("class", 200, 1), tmp_path / "train.jsonl")
     command = ["run", "--train", train, "--code", tmp_path / "code.py", "-o", tmp_path / "out"]
     with background(*OARLOCK, *command, "--lang", "en", log=tmp_path / "log") as running:
-        running.wait_for("1/5 fits")
+        running.wait_for("1/41 fits")
         running.process.terminate()
         assert running.process.wait(60) == 75
     assert "A solver saves no checkpoint" in running.output
@@ -182,7 +183,7 @@ def test_chinese_is_found_and_scored_without_spaces(run, tmp_path):
 def test_the_suggester_covers_long_spans_and_a_low_ceiling_is_said(run, tmp_path, capsys):
     text = "one two three four five six seven {}"
     nested = jsonl(
-        *({"text": text.format(n), "spans": [[0, 33, "ALL"], [4, 7, "TWO"]]} for n in range(60))
+        *({"text": text.format(n), "spans": [[0, 27, "ALL"], [4, 7, "TWO"]]} for n in range(60))
     )
     result, config = run(nested, overrides=steps(40))
     assert config["nlp"]["pipeline"][1:] == ["ner", "spancat"] and result.scores["spans_sc_f"] > 0.9
@@ -190,6 +191,24 @@ def test_the_suggester_covers_long_spans_and_a_low_ceiling_is_said(run, tmp_path
     run(nested, overrides={"training.max_steps": 1, "components.spancat.suggester.sizes": [1]})
     assert "suggester can produce only 50.0% of the gold spans" in capsys.readouterr().err
     assert "can produce only 50.0%" in (tmp_path / "out/report.html").read_text()
+
+
+def test_long_nested_spans_get_a_finder_and_land_in_doc_spans(run):
+    text = "one two three four five six seven eight nine {}"
+    nested = jsonl(
+        *({"text": text.format(n), "spans": [[0, 44, "ALL"], [4, 7, "TWO"]]} for n in range(60))
+    )
+    result, config = run(nested, overrides=steps(40))
+    assert config["nlp"]["pipeline"][1:] == ["ner", "span_finder", "spancat"]
+    doc = spacy.load(result.model_best)(text.format(99))
+    assert {(span.start, span.end, span.label_) for span in doc.spans["sc"]} == {
+        (0, 9, "ALL"),
+        (1, 2, "TWO"),
+    }
+    assert [ent.label_ for ent in doc.ents] == ["ALL"]
+    spans = 2 * result.data["dev"]["docs"]
+    assert result.scores["counts"]["spans_sc_f"] == {"tp": spans, "fp": 0, "fn": 0}
+    assert run(nested, overrides=steps(40))[0].reused
 
 
 def test_a_parser_learns_to_split_and_one_that_cannot_is_not_flattered(run, tmp_path):

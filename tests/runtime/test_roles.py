@@ -14,7 +14,7 @@ import oarlock
 from oarlock.errors import ClusterError
 from oarlock.model.device import Gpu
 from oarlock.runtime.workers import slots_of
-from support import clusters, commands, documents
+from support import clusters, commands, documents, topics
 from support.devices import environment, needs_compiler, stand_in
 from support.training import unsupervised
 
@@ -135,6 +135,28 @@ def test_predicting_waits_for_a_late_gpu_worker_and_survives_its_loss(model, tmp
     assert json.loads(job.output.splitlines()[-1])["docs"] == 12_000
     reading = json.loads((tmp_path / "out/_partitions.json").read_text())[1]["partitions"]
     assert len({partition["worker"] for partition in reading}) == 2
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize("task", ["ents", "class", "labels"])
+def test_a_teacher_trains_and_labels_on_the_gpus_for_a_small_student(mixed, tmp_path, task):
+    texts = [{"text": record["text"]} for record in topics.records(task, 50, 2)]
+    with get_task_stream(mixed) as stream:
+        result = oarlock.run(
+            train=topics.save(topics.records(task, 60, 1), tmp_path / "train.jsonl"),
+            unlabelled=topics.save(texts, tmp_path / "texts.jsonl"),
+            output=tmp_path / "out",
+            lang="xx",
+            overrides={"training.max_steps": 2} if task == "ents" else None,
+            gpus=1,
+            client=mixed,
+        )
+    for kind in ("distil-trial-", "annotate-read-"):
+        workers = {task["worker"] for task in stream.data if task["key"].startswith(kind)}
+        assert workers and workers <= set(slots_of(mixed, gpu=True))
+    assert "transformer" not in (tmp_path / "out/config.cfg").read_text()
+    assert result.scores["distillation"]["model_labelled_documents"] == 50
 
 
 @pytest.mark.slow

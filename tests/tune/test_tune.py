@@ -2,6 +2,7 @@
 
 import html
 import json
+import math
 import re
 import signal
 from types import SimpleNamespace
@@ -75,6 +76,35 @@ def test_a_budget_stops_weak_recipes_at_fixed_steps(tune):
         assert table["steps"].tolist() == [5, 12, 5, 12]
         assert table["status"].tolist() == ["stopped early", "finished"] * 2
     assert result.reused
+
+
+def test_a_budget_is_not_spent_on_checking_recipes_whose_turn_never_comes(tune, monkeypatch):
+    from oarlock.tune import planner, runner
+
+    def counted(self, trial, corpora):
+        checked.append(trial)
+        return placed(self, trial, corpora)
+
+    # The clock runs out once three recipes have been checked.
+    checked, placed = [], planner.Planner._placed
+    monkeypatch.setattr(planner.Planner, "_placed", counted)
+    clock = SimpleNamespace(monotonic=lambda: math.inf if len(checked) > 2 else 0)
+    monkeypatch.setattr(runner, "time", clock)
+    result, table = tune(
+        tries={RATE: [0.01 + n / 1000 for n in range(50)]}, budget="1h", no_curve=True
+    )
+    assert len(checked) == 3 and result.best_score > 0
+    assert table["status"].tolist() == ["finished"] * 3 + ["not started"] * 47
+
+
+def test_the_model_comes_before_the_learning_curve_whose_trials_have_names(tune, tmp_path, capsys):
+    tune(tries={RATE: [0.01]}, no_curve=True)
+    assert len(list(tmp_path.glob("out/trials/*/*/model-best"))) == 1
+    capsys.readouterr()
+    tune(tries={RATE: [0.01]})
+    said = capsys.readouterr().err
+    assert said.index("out/model-best") < said.index("learn_rate=0.01 on 25% of the data (seed 0)")
+    assert len(list(tmp_path.glob("out/trials/*/*-percent/model-best"))) == 2
 
 
 def test_the_default_is_among_the_recipes_of_a_task(tune, capsys):

@@ -214,7 +214,7 @@ class _Groups:
 
 def _stratified(sides: numpy.ndarray, groups: _Groups, dev: int, train: int) -> numpy.ndarray:
     """Return the sides, with the fewest groups moved that give dev its share of each label."""
-    sides = sides.copy()
+    given, sides = sides, sides.copy()
     for leaders in groups.strata(~groups.is_large):
         in_dev, in_train = (leaders[sides[leaders] == side] for side in (dev, train))
         due = int(len(leaders) * PERCENT / 100 + 0.5)
@@ -223,7 +223,7 @@ def _stratified(sides: numpy.ndarray, groups: _Groups, dev: int, train: int) -> 
         most = min(max(due + slack, 1), len(in_dev) + len(in_train) - 1)
         sides[in_train[: max(min(due - slack, most) - len(in_dev), 0)]] = dev
         sides[in_dev[max(most, 0) :]] = train
-    return sides[groups.leaders]
+    return sides[groups.leaders] if dev in sides[groups.leaders] else given
 
 
 def stratified_folds(corpus: Corpus, count: int) -> numpy.ndarray:

@@ -20,10 +20,15 @@ from oarlock.recipe.recipe import COSINE, LEAST_COSINE_WIDTH, cosine_model
 SAMPLE = 5000
 MANY_OVERLAPS = 0.05
 LONGEST_SPAN = 60
+MOST_SUGGESTED_SIZES = 6
+FINDER_THRESHOLD = 0.05
+"""It is low, because the spancat can reject a span that is suggested, but cannot add one."""
 PARSER_SENTENCES = 6
 ENTITY_SENTENCES = 3
 SHALLOW_TOKENS = 200_000
-NETWORK_STEPS_PER_TOKEN = 0.05
+ENTITY_EPOCHS, FEWEST_WORDS_SEEN = 50, 400_000
+"""After so many epochs of a smaller corpus, and so many words, a new best dev score is luck."""
+NETWORK_STEPS_PER_TOKEN, NETWORK_PATIENCE = 0.05, 600
 BAG_BYTES = 16 << 20
 MOST_COSINE_WIDTH = 96
 _INNER_END = re.compile(r"[^\W\d_]{3} ?[.!?] +[^\Wa-z\d_]")
@@ -72,9 +77,7 @@ def choose(corpus: Corpus, options: RecipeOptions) -> tuple[Config, list[str]]:
     if only_classifies and is_small and not needs_gradients:
         reasons.append(_use_solver(config, corpus, components[0]))
     elif options.network:
-        # It is only a rival of the linear model, and on few rows it soon knows them by heart.
-        steps = NETWORK_STEPS_PER_TOKEN * corpus.tokens
-        config["training"].update(patience=600, max_steps=int(min(max(steps, 600), 20_000)))
+        _limit_network(config, corpus)
     elif "tok2vec" in config["components"] and not only_classifies:
         reasons += _regularise(config, corpus, components)
     if "spancat" in components:
@@ -127,6 +130,13 @@ def _use_network(config: Config, options: RecipeOptions, components: list[str]) 
     parts["tok2vec"]["model"]["embed"]["include_static_vectors"] = bool(options.vectors)
 
 
+def _limit_network(config: Config, corpus: Corpus) -> None:
+    """Shorten the training of a linear model's rival, which soon knows a few rows by heart."""
+    training = config["training"]
+    steps = max(int(NETWORK_STEPS_PER_TOKEN * corpus.tokens), NETWORK_PATIENCE)
+    training.update(patience=NETWORK_PATIENCE, max_steps=min(steps, training["max_steps"]))
+
+
 def _regularise(config: Config, corpus: Corpus, components: list[str]) -> list[str]:
     """Make spaCy's CNN hold up on words that it has not seen, and return the reasons."""
     config["training"]["dropout"] = 0.2
@@ -137,6 +147,7 @@ def _regularise(config: Config, corpus: Corpus, components: list[str]) -> list[s
         config["oarlock"]["balance_recall"] = True
     if components == ["ner"] and corpus.tokens < SHALLOW_TOKENS:
         config["components"]["tok2vec"]["model"]["encode"]["depth"] = 2
+        config["training"]["max_epochs"] = max(ENTITY_EPOCHS, FEWEST_WORDS_SEEN // corpus.tokens)
         reasons.append("Two layers, because more learn no more entities from this much data.")
     return reasons
 
@@ -172,8 +183,35 @@ def _cover_spans(config: Config, corpus: Corpus) -> str:
     ends = numpy.quantile(ordered, [0.002, 0.995], method="nearest")
     least, most = (int(min(max(end, 1), LONGEST_SPAN)) for end in ends)
     part["suggester"]["sizes"] = list(range(max(least - 1, 1), max(most, 3) + 1))
-    covered = sum(lengths[size] for size in part["suggester"]["sizes"]) / len(ordered)
-    return f"Suggested spans of up to {max(most, 3)} tokens, because {covered:.1%} are that short."
+    sizes = part["suggester"]["sizes"]
+    covered = sum(lengths[size] for size in sizes) / len(ordered)
+    reason = f"Suggested spans of up to {sizes[-1]} tokens, because {covered:.1%} are that short."
+    if len(sizes) <= MOST_SUGGESTED_SIZES or "tok2vec" not in config["components"]:
+        return reason
+    _use_span_finder(config, sizes[-1])
+    return f"{reason} A span finder picks them, because trying all is slow."
+
+
+def _use_span_finder(config: Config, longest: int) -> None:
+    """Have the spancat label only the spans whose first and last tokens a span finder suggests."""
+    spancat, pipeline = config["components"]["spancat"], config["nlp"]["pipeline"]
+    key = spancat["spans_key"]
+    spancat["suggester"] = {"@misc": "spacy.preset_spans_suggester.v1", "spans_key": key}
+    config["components"]["span_finder"] = {
+        "factory": "span_finder",
+        "spans_key": key,
+        "threshold": FINDER_THRESHOLD,
+        "min_length": None,
+        "max_length": longest,
+        "scorer": None,  # Its scores would have the names of the spancat's.
+        "model": {
+            "@architectures": "spacy.SpanFinder.v1",
+            "scorer": {"@layers": "spacy.LinearLogistic.v1", "nO": 2},
+            "tok2vec": dict(spancat["model"]["tok2vec"]),
+        },
+    }
+    pipeline.insert(pipeline.index("spancat"), "span_finder")
+    config["training"]["annotating_components"] = ["tok2vec", "span_finder"]
 
 
 def _run_length(corpus: Corpus, components: list[str]) -> int:
@@ -206,7 +244,7 @@ def still_fits(before: Config, corpus: Corpus, options: RecipeOptions) -> bool:
     """Say whether a folder's generated config has been made for such data, and such options."""
     section = before.get("oarlock", {})
     parts = before["components"]
-    made = set(before["nlp"]["pipeline"]) - {"tok2vec", "transformer"}
+    made = set(before["nlp"]["pipeline"]) - {"tok2vec", "transformer", "span_finder"}
     if "ner" in made:
         # `choose` adds a spancat beside the NER, which `components_for` does not list.
         made.discard("spancat")

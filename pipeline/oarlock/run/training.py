@@ -29,7 +29,7 @@ NETWORK_ROWS = 100
 """With fewer rows than this for each label, it is the data that is lacking, and not the model."""
 MOST_NETWORK_LABELS = 128
 """A network's memory grows with its labels, by about 4 MB each."""
-_SHARED = ("tok2vec", "transformer")
+_SHARED = ("tok2vec", "transformer", "span_finder")
 _OF_MODEL = re.compile(r"components\.|oarlock\.")
 
 

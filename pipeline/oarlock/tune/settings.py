@@ -13,17 +13,31 @@ Settings = dict[str, Any]
 
 _AVERAGED = {"training.optimizer.use_averages": True}
 _TOK2VEC = "components.tok2vec.model"
+_LARGE_BATCHES = {
+    **_AVERAGED,
+    "training.dropout": 0.2,
+    "training.batcher.size.start": 500,
+    "training.batcher.size.stop": 2000,
+    "training.batcher.size.compound": 1.003,
+    "training.optimizer.learn_rate": 0.002,
+    "training.optimizer.beta2": 0.98,
+}
+_LARGER = {
+    **_LARGE_BATCHES,
+    f"{_TOK2VEC}.encode.width": 128,
+    f"{_TOK2VEC}.encode.depth": 4,
+    f"{_TOK2VEC}.embed.rows": [20000, 1000, 5000, 2500],
+}
+_MORE_ATTRIBUTES = {
+    f"{_TOK2VEC}.embed.attrs": ["NORM", "PREFIX", "SUFFIX", "SHAPE", "LENGTH", "IS_TITLE", "SPACY"],
+    f"{_TOK2VEC}.embed.rows": [20000, 1000, 5000, 2500, 100, 16, 16],
+}
 _FOR_NETWORKS: list[Settings] = [
-    {**_AVERAGED, "training.dropout": 0.25},
-    {**_AVERAGED, "training.dropout": 0.4},
-    {
-        **_AVERAGED,
-        "training.dropout": 0.3,
-        f"{_TOK2VEC}.encode.width": 128,
-        f"{_TOK2VEC}.encode.depth": 2,
-        f"{_TOK2VEC}.embed.rows": [20000, 1000, 5000, 2500],
-    },
+    {**_LARGER, "oarlock.hide_words": 2.0},
+    {**_LARGER, **_MORE_ATTRIBUTES},
+    {**_LARGER, f"{_TOK2VEC}.encode.depth": 6, "training.optimizer.L2": 0.1},
 ]
+"""Each learns more than the default in the end, and takes a few times as long."""
 
 
 def grid(tries: Mapping[str, Sequence[Any]]) -> list[Settings]:
@@ -40,12 +54,13 @@ def short_list(config: "Config", is_generated: bool) -> list[Settings]:
     if solver := section.get("solver"):
         found: list[Settings] = [{"oarlock.solver": "svm" if solver == "logistic" else "logistic"}]
         if is_generated and not section.get("encoder"):
-            found += [{"network": True}, {"network": True, **_FOR_NETWORKS[0]}]
+            found += [{"network": True}, {"network": True, **_AVERAGED, "training.dropout": 0.25}]
     elif rate := values.get(key := "training.optimizer.learn_rate.initial_rate"):
         found = [{key: rate * factor} for factor in (0.4, 2)]
     else:
-        rows = f"{_TOK2VEC}.embed.rows"
-        usable = values.keys() - ({rows} if len(values.get(rows, ())) != 4 else set())
+        usable = set(values)
+        if len(values.get(f"{_TOK2VEC}.embed.rows", ())) != 4:
+            usable -= _MORE_ATTRIBUTES.keys()
         found = [{key: one[key] for key in one if key in usable} for one in _FOR_NETWORKS]
     changed = ({k: v for k, v in one.items() if values.get(k) != v} for one in found)
     return list({name_of(settings): settings for settings in [{}, *changed]}.values())

@@ -27,8 +27,8 @@ class Settings:
 
     strength: float
     """The solver's C."""
+    has_pairs: bool = False
     has_idf: bool = True
-    has_pairs: bool = True
     is_normalised: bool = True
     is_balanced: bool = True
     punctuation: float = 0.2
@@ -37,7 +37,7 @@ class Settings:
     def __str__(self) -> str:
         changes = {
             "no IDF": not self.has_idf,
-            "no word pairs": not self.has_pairs,
+            "word pairs": self.has_pairs,
             "a bias in place of normalised counts": not self.is_normalised,
             "common classes weighing more": not self.is_balanced,
             "punctuation weighing as words": self.punctuation == 1,

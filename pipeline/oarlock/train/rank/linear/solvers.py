@@ -81,7 +81,7 @@ class Solver:
 
     def choose(self, splits: list[Split]) -> Validation:
         """Try one change after another, keep those that help, and return the best settings."""
-        best = self._validated(Settings(self._usual), splits)
+        best = self._validated(Settings(self._usual, self._layers.has_pairs), splits)
         lead = LEAD / len(best.margins) ** 0.5
         work_of_one = self._work
         for change in self.choices:
