@@ -48,7 +48,8 @@ def required(name):
 def test_each_flag_reaches_its_commands_options(name, one):
     text, expected = TYPED.get(one.metadata["metavar"], ("/y", "/y"))
     is_switch = one.type is bool
-    given = parse([*required(name), spec.flag_of(one), *[text] * (not is_switch)])
+    needed = ["--unlabelled", "/x"] if one.name == "teacher" else []
+    given = parse([*required(name), *needed, spec.flag_of(one), *[text] * (not is_switch)])
     del given["command"]
     is_job = issubclass(kind := spec.COMMANDS[name], spec.Job)
     options = make_job(None, given, kind) if is_job else spec.checked(kind, given)

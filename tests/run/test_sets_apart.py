@@ -50,12 +50,12 @@ def test_copies_of_dev_and_test_texts_are_left_out_and_counted(run, capsys):
 
 
 def test_held_out_sets_keep_near_duplicates_on_one_side_and_stay_as_data_comes(run, tmp_path):
-    first = topics.records("class", 300, 1)
+    first = topics.records("class", 500, 1)
     first += edited(first, lambda text: f"{text}!") + edited(first, lambda text: f"{text} ok")
     gate = {"min_documents": 20, "margin": 0.2}
     result = run(train=first, gate=gate)
     before = {name: texts(tmp_path, name) for name in ("train", "dev", "gate")}
-    assert sum(map(len, before.values())) == 900 == len(set().union(*before.values()))
+    assert sum(map(len, before.values())) == 1500 == len(set().union(*before.values()))
     assert f"Scored on {len(before['gate'])} documents" in result.gate["checks"][0]["text"]
     corpora = {name: Corpus.open(Location.of(tmp_path / "out/corpus" / name)) for name in before}
     for one, other in [("dev", "train"), ("gate", "train"), ("gate", "dev")]:

@@ -2,7 +2,7 @@
 
 A document's part follows from a hash of its text, so that it stays there as more documents come.
 The excerpts of one document stay together, and near duplicates follow the first of them. Only where
-chance gives a label too much or too little of a held-out dev set are a few documents moved.
+chance gives a rare label too much or too little of a held-out dev set are a few documents moved.
 """
 
 from dataclasses import dataclass, field, replace
@@ -26,8 +26,8 @@ PERCENT = 10
 """The size of a held-out part."""
 FEW_DEV_DOCS = 500
 """A classifier's dev set of fewer documents is too small to trust."""
-STRATUM_TOLERANCE = 0.1
-"""A label's documents in a held-out dev set may differ from their due number by this share."""
+LARGE_STRATUM = 100
+"""A label with so many documents gets about its share of a dev set by chance, and none is moved."""
 LARGE_GROUP = 0.05
 """A group of near duplicates that is more of the corpus than this would dominate a held-out set."""
 SMALL_GROUP_DOCS = 5
@@ -213,15 +213,16 @@ class _Groups:
 
 
 def _stratified(sides: numpy.ndarray, groups: _Groups, dev: int, train: int) -> numpy.ndarray:
-    """Return the sides, with the fewest groups moved that give dev its share of each label."""
+    """Return the sides, with the fewest groups moved that give dev its share of rare labels."""
     given, sides = sides, sides.copy()
     for leaders in groups.strata(~groups.is_large):
+        if len(leaders) >= LARGE_STRATUM:
+            continue
         in_dev, in_train = (leaders[sides[leaders] == side] for side in (dev, train))
         due = int(len(leaders) * PERCENT / 100 + 0.5)
-        slack = int(due * STRATUM_TOLERANCE)
         # Each label is left something to learn from.
-        most = min(max(due + slack, 1), len(in_dev) + len(in_train) - 1)
-        sides[in_train[: max(min(due - slack, most) - len(in_dev), 0)]] = dev
+        most = min(max(due, 1), len(in_dev) + len(in_train) - 1)
+        sides[in_train[: max(min(due, most) - len(in_dev), 0)]] = dev
         sides[in_dev[max(most, 0) :]] = train
     return sides[groups.leaders] if dev in sides[groups.leaders] else given
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -31,6 +31,7 @@ ENTITY_EPOCHS, FEWEST_WORDS_SEEN = 50, 400_000
 NETWORK_STEPS_PER_TOKEN, NETWORK_PATIENCE = 0.05, 600
 BAG_BYTES = 16 << 20
 MOST_COSINE_WIDTH = 96
+_OF_BAG = re.compile(r"components\.textcat_multilabel\.model\.(length|ngram_size|no_output_layer)")
 _INNER_END = re.compile(r"[^\W\d_]{3} ?[.!?] +[^\Wa-z\d_]")
 
 
@@ -47,7 +48,14 @@ class RecipeOptions:
     by_gradient: bool = False
     network: bool = False
     """Whether a classifier is to be spaCy's ensemble of a network and a bag of words."""
+    bag: bool = False
+    """Whether a linear classifier must be a bag of words, because its settings are overridden."""
     is_student: bool = False
+
+
+def names_a_bag(settings: Iterable[str]) -> bool:
+    """Say whether any of these settings is one that only a multi-label bag of words has."""
+    return any(map(_OF_BAG.fullmatch, settings))
 
 
 def choose(corpus: Corpus, options: RecipeOptions) -> tuple[Config, list[str]]:
@@ -75,7 +83,7 @@ def choose(corpus: Corpus, options: RecipeOptions) -> tuple[Config, list[str]]:
     only_classifies = len(components) == 1 and components[0].startswith("textcat")
     needs_gradients = options.by_gradient or options.vectors or options.network
     if only_classifies and is_small and not needs_gradients:
-        reasons.append(_use_solver(config, corpus, components[0]))
+        reasons.append(_use_solver(config, corpus, components[0], options.bag))
     elif options.network:
         _limit_network(config, corpus)
     elif "tok2vec" in config["components"] and not only_classifies:
@@ -152,7 +160,7 @@ def _regularise(config: Config, corpus: Corpus, components: list[str]) -> list[s
     return reasons
 
 
-def _use_solver(config: Config, corpus: Corpus, name: str) -> str:
+def _use_solver(config: Config, corpus: Corpus, name: str, is_bag: bool) -> str:
     """Make the classifier a linear model that a solver fits, and return the reason."""
     part = config["components"][name]
     section = config["oarlock"]
@@ -166,7 +174,7 @@ def _use_solver(config: Config, corpus: Corpus, name: str) -> str:
     labels = len(corpus.manifest["labels"]["cats"])
     width = math.ceil((labels + LEAST_COSINE_WIDTH) / 16) * 16
     # A bag's scores grow with a text's length. That does no harm where only the best one counts.
-    if name == "textcat_multilabel" and width <= MOST_COSINE_WIDTH:
+    if name == "textcat_multilabel" and width <= MOST_COSINE_WIDTH and not is_bag:
         part["model"] = cosine_model(width, BAG_BYTES // (4 * width))
     else:
         exponent = (BAG_BYTES // (4 * labels)).bit_length() - 1
@@ -232,12 +240,13 @@ def _run_length(corpus: Corpus, components: list[str]) -> int:
     return ENTITY_SENTENCES if are_lone and corpus.tokens < 50 * corpus.docs else 1
 
 
-def _has_room(model: dict[str, Any], corpus: Corpus) -> bool:
+def _has_room(model: dict[str, Any], corpus: Corpus, options: RecipeOptions) -> bool:
     """Say whether a model is wide enough for the labels, which may have become many more."""
     if model.get("@architectures") != COSINE:
         return True
     labels = len(corpus.manifest["labels"].get("cats", ()))
-    return model["tok2vec"]["embed"]["width"] - labels > LEAST_COSINE_WIDTH // 2
+    room = model["tok2vec"]["embed"]["width"] - labels
+    return room > LEAST_COSINE_WIDTH // 2 and not options.bag
 
 
 def still_fits(before: Config, corpus: Corpus, options: RecipeOptions) -> bool:
@@ -254,7 +263,7 @@ def still_fits(before: Config, corpus: Corpus, options: RecipeOptions) -> bool:
         made == needed
         and asked == (options.lang, options.encoder, options.vectors)
         and not (section.get("solver") and options.by_gradient)
-        and all(_has_room(part.get("model", {}), corpus) for part in parts.values())
+        and all(_has_room(part.get("model", {}), corpus, options) for part in parts.values())
         and not (options.is_student and "transformer" in parts)
         and not any("source" in part for part in parts.values())
     )

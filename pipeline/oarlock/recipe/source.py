@@ -16,7 +16,7 @@ from oarlock.model.loading import ModelSpec, TokenizerSpec
 from oarlock.patches.internals import init_config
 from oarlock.patches.special_cases import without_special_cases
 from oarlock.preprocess.language import language_of
-from oarlock.recipe.choices import RecipeOptions, choose
+from oarlock.recipe.choices import RecipeOptions, choose, names_a_bag
 from oarlock.recipe.generate import FineTuning, fine_tuning
 from oarlock.recipe.recipe import ROLES, Recipe, load_recipe, with_files
 from oarlock.recipe.vectors import language_of_vectors, loadable
@@ -100,6 +100,7 @@ class RecipeSource:
             self.start.encoder,
             self.start.vectors or self._overridden_vectors,
             by_gradient=self.options.asks_for_gradients or self._is_for_gpus,
+            bag=names_a_bag(self.options.overrides or ()),
             is_student=self.data.unlabelled is not None,
         )
 

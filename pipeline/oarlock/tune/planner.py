@@ -17,6 +17,7 @@ from oarlock.model.config import blamed_on, leaves, load_config, parse_config
 from oarlock.preprocess.derived import derive
 from oarlock.preprocess.splits import Fold, Part, Splitter
 from oarlock.recipe.checks import check_gate, check_overrides, check_training
+from oarlock.recipe.choices import names_a_bag
 from oarlock.recipe.classes import without_odd_rows
 from oarlock.recipe.pseudo_labels import with_pseudo_labels
 from oarlock.recipe.recipe import Recipe
@@ -193,6 +194,7 @@ class Planner:
         else:
             options = replace(source.recipe_options(), **asked)
             options = replace(options, by_gradient=options.by_gradient or by_gradient)
+            options = replace(options, bag=options.bag or names_a_bag(self._tried))
             config, reasons = source.generate(train, options)
             if not self._configs:
                 for reason in reasons:

@@ -94,7 +94,7 @@ def test_no_network_is_started_for_many_labels_of_few_rows(tmp_path, capsys):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_held_out_dev_set_has_its_share_of_every_class(tmp_path, seed):
-    records = topics.records("class", 300, seed)
+    records = topics.records("class", 290, seed)
     for number, record in enumerate(records):
         record["label"] = str(number % 20) if number < 200 else "common"
     run(tmp_path, records, dry_run=True)
@@ -102,5 +102,5 @@ def test_a_held_out_dev_set_has_its_share_of_every_class(tmp_path, seed):
     counts = pandas.Series(
         [one["label"] for cats in dev for one in cats if one["value"]]
     ).value_counts()
-    assert 9 <= counts.pop("common") <= 11
+    assert counts.pop("common") == 9
     assert counts.tolist() == [1] * 20
