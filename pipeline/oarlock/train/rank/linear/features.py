@@ -14,11 +14,9 @@ from sklearn.utils.extmath import row_norms
 from spacy.strings import StringStore
 from thinc.api import NumpyOps
 
-CHARACTERS = (2, 5)
+CHARACTERS = (2, 4)
 LONGEST_WORD = 40
 """The n-grams of a word are taken from this many of its first characters."""
-WORD_WEIGHT, NGRAM_WEIGHT, PAIR_WEIGHT = 1.0, 1.4, 0.7
-"""The length that each kind of feature has in a typical text."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Settings:
 
     strength: float
     """The solver's C."""
-    has_pairs: bool = False
+    has_pairs: bool = True
     has_idf: bool = True
     is_normalised: bool = True
     is_balanced: bool = True
@@ -37,7 +35,7 @@ class Settings:
     def __str__(self) -> str:
         changes = {
             "no IDF": not self.has_idf,
-            "word pairs": self.has_pairs,
+            "no word pairs": not self.has_pairs,
             "a bias in place of normalised counts": not self.is_normalised,
             "common classes weighing more": not self.is_balanced,
             "punctuation weighing as words": self.punctuation == 1,
@@ -75,13 +73,9 @@ class Counts:
         by_use = numpy.lexsort((is_pair, -texts_with_key * (scale > 0)))
         scale[by_use[most_keys:]] = 0
         keys = sparse.diags(scale, format="csc")
-        kinds = [
-            (keys[:, : self.words], WORD_WEIGHT),
-            (keys[:, : self.words] @ self._ngrams, NGRAM_WEIGHT),
-            (keys[:, self.words :], PAIR_WEIGHT),
-        ]
-        weighed = (_weighed(counts, kind, weight, settings.has_idf) for kind, weight in kinds)
-        return sparse.hstack(list(weighed), "csr")
+        words, pairs = keys[:, : self.words], keys[:, self.words :]
+        kinds = words, words @ self._ngrams, pairs
+        return sparse.hstack([_weighed(counts, kind, settings.has_idf) for kind in kinds], "csr")
 
 
 def typical_length(features: Any) -> float:
@@ -97,8 +91,8 @@ def _counted(texts: list[Any]) -> tuple[numpy.ndarray, Any]:
     return keys, sparse.csr_matrix(entries, (len(texts), len(keys)))
 
 
-def _weighed(counts: Any, of_keys: Any, weight: float, has_idf: bool) -> Any:
-    """Return the features that are in use, scaled so that a typical text's have this length."""
+def _weighed(counts: Any, of_keys: Any, has_idf: bool) -> Any:
+    """Return the features that are in use, scaled so that a typical text's have length 1."""
     of_keys = of_keys.tocsr()
     of_keys.eliminate_zeros()
     of_keys = of_keys[:, numpy.unique(of_keys.indices)]
@@ -107,4 +101,4 @@ def _weighed(counts: Any, of_keys: Any, weight: float, has_idf: bool) -> Any:
         idf = numpy.log((1 + counts.shape[0]) / (1 + features.getnnz(axis=0))) + 1
         rarity = sparse.diags(idf.astype("float32"), shape=(len(idf), len(idf)))
         features, of_keys = features @ rarity, of_keys @ rarity
-    return of_keys * (weight / typical_length(features))
+    return of_keys / typical_length(features)

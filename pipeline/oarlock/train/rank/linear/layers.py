@@ -15,8 +15,6 @@ from oarlock.accel.shared.bag_of_words import buckets_of
 from oarlock.errors import InputError
 from oarlock.train.rank.linear.features import Counts, Settings, typical_length
 
-TEXTS_FOR_PAIRS = 2000
-"""With fewer texts, word pairs are used only if they clearly help."""
 LEAST_PROJECTED = 8
 SPARE_DIMENSIONS = 3
 """A cosine model's last dimensions: two of ballast, and one that stays zero."""
@@ -48,8 +46,6 @@ class Design:
 class Layers(Protocol):
     """A spaCy model, with what it reads of all the training and dev texts."""
 
-    has_pairs: bool
-    """Whether word pairs are among the default settings."""
     choices: list[dict[str, Any]]
     """The changes to the default `Settings` that are worth a try, the likeliest first."""
 
@@ -61,7 +57,6 @@ class Head:
     """A linear layer on the mean of a frozen encoder's vectors."""
 
     def __init__(self, model: Model, vectors: numpy.ndarray) -> None:
-        self.has_pairs = False
         self.choices: list[dict[str, Any]] = []
         self._layer = model.get_ref("output_layer")
         self._vectors = vectors
@@ -88,9 +83,8 @@ class Bag:
 
     def __init__(self, model: Model, counts: Counts, settings_in_config: dict[str, Any]) -> None:
         self._is_exclusive = not model.attrs["multi_label"]
-        self.has_pairs = counts.matrix.shape[0] >= TEXTS_FOR_PAIRS
         self.choices: list[dict[str, Any]] = [
-            {"has_pairs": not self.has_pairs},
+            {"has_pairs": False},
             *([{"is_normalised": False}] if self._is_exclusive else []),
             {"has_idf": False},
             {"punctuation": 1.0},
@@ -140,7 +134,6 @@ class Cosine:
     """
 
     def __init__(self, model: Model, counts: Counts, seed: int) -> None:
-        self.has_pairs = False
         self.choices: list[dict[str, Any]] = [{"has_idf": False}, {"punctuation": 1.0}]
         self._model = model
         self._counts = counts

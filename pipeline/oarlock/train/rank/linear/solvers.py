@@ -17,15 +17,15 @@ from oarlock.errors import InputError
 from oarlock.train.rank.linear.features import Settings
 from oarlock.train.rank.linear.layers import Design, Layers, Stored
 
-STRENGTHS = {"svm": (1.0, 3.0, 0.3), "logistic": (100.0, 1000.0, 10.0)}
+STRENGTHS = {"svm": (2.0, 0.5, 8.0), "logistic": (100.0, 1000.0, 10.0)}
 """The values of C for rows of length 1. The usual one comes first."""
 NEVER = -30.0
 """The bias of a category that the training data gives no example of."""
-MOST_WORK = 6e8
+MOST_WORK = 4e8
 """No further settings are tried once the fits have met this many features, times the labels."""
 _WORK_OF_FEATURES = 20
 """Making the features takes as long as fitting so many labels."""
-LEAD = 0.2
+LEAD = 0.3
 """Other settings must lead by this, over the root of the number of texts, or it may be luck."""
 Split = tuple[numpy.ndarray, numpy.ndarray]
 """The rows to learn from, and the rows to predict."""
@@ -81,7 +81,7 @@ class Solver:
 
     def choose(self, splits: list[Split]) -> Validation:
         """Try one change after another, keep those that help, and return the best settings."""
-        best = self._validated(Settings(self._usual, self._layers.has_pairs), splits)
+        best = self._validated(Settings(self._usual), splits)
         lead = LEAD / len(best.margins) ** 0.5
         work_of_one = self._work
         for change in self.choices:
