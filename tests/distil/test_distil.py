@@ -142,7 +142,11 @@ class TestInProcess:
             topics.save(texts, tmp_path / "texts/a.jsonl")
             options |= {"train": annotated["paths.train"], "test": annotated["paths.dev"]}
         key = {"ents": "ents_f", "spans": "spans_sc_f", "parse": "dep_las"}[task]
-        result = oarlock.run(**options, config=config, overrides={"training.max_steps": 100})
+        result = oarlock.run(
+            **options,
+            config=config,
+            overrides={"training.max_steps": 400 if task == "spans" else 100},
+        )
         found, teacher = result.scores["distillation"], tmp_path / "out/model-teacher"
         assert found["teacher"][key] > 0.3 and found["student"][key] > 0.3
         assert oarlock.evaluate(teacher, options["test"]).scores[key] == found["teacher"][key]

@@ -133,7 +133,8 @@ class Runner:
         graph, gpu = self._graph, self._cluster.has_gpus
         if self._orders is None:
             roots = (corpus.root for corpus in plan.corpora.values())
-            self._cluster.check_visible([self._planner.source.layout.root, *roots], gpu)
+            output = self._planner.source.layout.root  # A distillation's is made by its trials.
+            self._cluster.check_visible([output if output.exists() else output.parent, *roots], gpu)
             graph.client(gpu)
             self._orders = graph.variable(graph.topic, "")
         corpora = [self._corpus(plan, role, trial) for role in ("train", "dev")]

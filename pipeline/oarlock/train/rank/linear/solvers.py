@@ -25,8 +25,8 @@ MOST_WORK = 4e8
 """No further settings are tried once the fits have met this many features, times the labels."""
 _WORK_OF_FEATURES = 20
 """Making the features takes as long as fitting so many labels."""
-LEAD = 0.3
-"""Other settings must lead by this, over the root of the number of texts, or it may be luck."""
+LEAD = 0.5
+"""Other settings must lead by a standard error: this, over the root of the number of texts."""
 Split = tuple[numpy.ndarray, numpy.ndarray]
 """The rows to learn from, and the rows to predict."""
 
