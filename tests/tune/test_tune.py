@@ -13,7 +13,7 @@ import spacy
 
 import oarlock
 from oarlock import InputError, spec
-from oarlock.tune import choice
+from oarlock.tune import choice, stage
 from support import clusters, commands, topics
 from support.commands import OARLOCK, background, run, wait_until
 from support.jobs import PREFECT, answers, prefect_server, write_job
@@ -105,6 +105,11 @@ def test_the_model_comes_before_the_learning_curve_whose_trials_have_names(tune,
     said = capsys.readouterr().err
     assert said.index("out/model-best") < said.index("learn_rate=0.01 on 25% of the data (seed 0)")
     assert len(list(tmp_path.glob("out/trials/*/*-percent/model-best"))) == 2
+
+
+def test_the_default_recipe_outlasts_a_round_that_it_loses():
+    recipes = [[SimpleNamespace(is_due=False, settings=one)] for one in ({}, *[{RATE: 1}] * 3)]
+    assert stage._survivors(recipes, [0, 1, 2, 3], [3, 1, 2, 0]) == [3, 1, 0]
 
 
 def test_the_default_is_among_the_recipes_of_a_task(tune, capsys):

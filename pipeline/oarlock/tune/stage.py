@@ -147,10 +147,15 @@ def _compete(run: Run, planner: Planner, recipes: list[list[Trial]]) -> list[int
 
 
 def _survivors(recipes: list[list[Trial]], order: list[int], ranked: list[int]) -> list[int]:
-    """Return the better half of the recipes that a round has had time for, and at least two."""
+    """Return the better half of the recipes that a round has had time for, and at least two.
+
+    The default stays too. Its batches are small at first, so its early scores say little.
+    """
     judged = [number for number in ranked if not recipes[number][0].is_due]
     unjudged = [number for number in order if recipes[number][0].is_due]
-    return [*judged, *unjudged][: max(math.ceil(len(judged) / 2), 2)]
+    standing = [*judged, *unjudged]
+    kept = max(math.ceil(len(judged) / 2), 2)
+    return [one for at, one in enumerate(standing) if at < kept or not recipes[one][0].settings]
 
 
 def _winner(run: Run, planner: Planner, trials: list[Trial]) -> Trial:

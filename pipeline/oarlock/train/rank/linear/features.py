@@ -15,6 +15,8 @@ from spacy.strings import StringStore
 from thinc.api import NumpyOps
 
 CHARACTERS = (2, 4)
+MOST_COUNTS = 10_000_000
+"""The n-grams of texts with more words and pairs would take gigabytes, and are left out."""
 LONGEST_WORD = 40
 """The n-grams of a word are taken from this many of its first characters."""
 
@@ -74,7 +76,7 @@ class Counts:
         scale[by_use[most_keys:]] = 0
         keys = sparse.diags(scale, format="csc")
         words, pairs = keys[:, : self.words], keys[:, self.words :]
-        kinds = words, words @ self._ngrams, pairs
+        kinds = [words, words @ self._ngrams, pairs] if counts.nnz < MOST_COUNTS else [words, pairs]
         return sparse.hstack([_weighed(counts, kind, settings.has_idf) for kind in kinds], "csr")
 
 
