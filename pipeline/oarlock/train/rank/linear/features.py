@@ -15,6 +15,8 @@ from spacy.strings import StringStore
 from thinc.api import NumpyOps
 
 CHARACTERS = (2, 4)
+FEW_TEXTS = 5000
+"""With fewer texts, n-grams weigh twice as much, because few words are met often."""
 MOST_COUNTS = 10_000_000
 """The n-grams of texts with more words and pairs would take gigabytes, and are left out."""
 LONGEST_WORD = 40
@@ -76,8 +78,11 @@ class Counts:
         scale[by_use[most_keys:]] = 0
         keys = sparse.diags(scale, format="csc")
         words, pairs = keys[:, : self.words], keys[:, self.words :]
-        kinds = [words, words @ self._ngrams, pairs] if counts.nnz < MOST_COUNTS else [words, pairs]
-        return sparse.hstack([_weighed(counts, kind, settings.has_idf) for kind in kinds], "csr")
+        kinds = [_weighed(counts, kind, settings.has_idf) for kind in (words, pairs)]
+        if counts.nnz < MOST_COUNTS:
+            ngrams = _weighed(counts, words @ self._ngrams, settings.has_idf)
+            kinds.insert(1, 2 * ngrams if len(rows) < FEW_TEXTS else ngrams)
+        return sparse.hstack(kinds, "csr")
 
 
 def typical_length(features: Any) -> float:
