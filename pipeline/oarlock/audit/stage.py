@@ -24,7 +24,7 @@ from oarlock.audit.suspects import (
 )
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.near_duplicates import find_near_duplicates
-from oarlock.errors import InputError, Interrupted
+from oarlock.errors import InputError
 from oarlock.evaluate.mistakes import highlighted
 from oarlock.formats.sheets import write_csv
 from oarlock.formats.sources import find_sources
@@ -162,10 +162,7 @@ def _cross_validate(
     with Graph(cluster, "audit") as graph:
         trained = Runner(planner, graph).run(trials, "Training the folds")
         for trial in trials:
-            if trial.error:
-                raise trial.error
-            if trial.is_due:
-                raise Interrupted("Stopped by a signal to a rank. The same command resumes.")
+            trial.check_ended()
         best_model = partial(best_model_of, source.options, source.code)
         models = [
             graph.call(f"model-fold{trial.fold}", best_model, node)

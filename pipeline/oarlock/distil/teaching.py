@@ -4,7 +4,6 @@ Each also has the student's recipe trained on the gold alone, to show what the t
 """
 
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,7 +11,6 @@ from spacy.util import get_package_path
 
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
-from oarlock.errors import Interrupted
 from oarlock.model.code import LOADING
 from oarlock.model.loading import MEMBERS, ModelSpec
 from oarlock.recipe.source import RecipeSource, StartingPoint
@@ -20,8 +18,8 @@ from oarlock.recipe.teachers import Lessons, fit_schedule, is_spacy_model, lesso
 from oarlock.registry.folder import OutputFolder
 from oarlock.run.data import Corpora, Teacher
 from oarlock.run.opening import Run
+from oarlock.run.training import write_config
 from oarlock.runtime.graph import Graph
-from oarlock.storage import owned
 from oarlock.storage.location import Location, copy_folder
 from oarlock.train.stage import run_training
 from oarlock.tune.planner import Planner
@@ -34,9 +32,7 @@ _SEEDS = ("system.seed", "training.seed")
 
 def teach(run: Run, data: Corpora) -> Teacher | None:
     """Train or take the teacher, and show it as `model-teacher`. A dry run only checks it."""
-    attempts = count()
-    # A retry resumes what --restart has begun.
-    return run.retrying(lambda: _teach(run, data, run.job.restart and next(attempts) == 0))
+    return run.restarting(lambda restart: _teach(run, data, restart))
 
 
 def _teach(run: Run, data: Corpora, restart: bool) -> Teacher | None:
@@ -90,8 +86,7 @@ def _fine_tune(run: Run, corpora: dict[str, Corpus], lang: str, restart: bool) -
             options = replace(options, ranks=job.ranks)
     log.info(f"Training the teacher on {job.teacher}, in {layout.root}.")
     with OutputFolder.open(layout) as folder:
-        with owned.replacing(layout.config) as stream:
-            stream.write(config.to_str().encode())
+        write_config(layout, config)
         with LOADING:
             recipe = source.load(layout.config.url)
         run_training(recipe, corpora, folder, options, run.cluster)
@@ -106,10 +101,7 @@ def _on_gold_alone(run: Run, planner: Planner, seeds: int) -> list[Location]:
 
 
 def _model_of(trial: Trial) -> Location:
-    if trial.error:
-        raise trial.error
-    if trial.is_due:
-        raise Interrupted("Stopped by a signal to a rank. The same command resumes.")
+    trial.check_ended()
     assert trial.layout
     return trial.layout.best
 

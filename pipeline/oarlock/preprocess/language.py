@@ -76,10 +76,8 @@ def foreign_language(corpus: Corpus, other: Corpus) -> tuple[str, str] | None:
     theirs, ours = (_votes(_sample_of(one)) for one in (corpus, other))
     if not (theirs and ours):
         return None
-    ((their_code, their_count),), ((our_code, our_count),) = (
-        theirs.most_common(1),
-        ours.most_common(1),
-    )
+    ((their_code, their_count),) = theirs.most_common(1)
+    ((our_code, our_count),) = ours.most_common(1)
     are_clear = min(their_count / theirs.total(), our_count / ours.total()) >= AGREEMENT
     return (their_code, our_code) if are_clear and not ours[their_code] else None
 

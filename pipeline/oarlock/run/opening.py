@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from itertools import chain
+from itertools import chain, count
 from typing import TypeVar
 
 from thinc.api import Config
@@ -47,6 +47,11 @@ class Run:
     def retrying(self, attempt: Callable[[], T]) -> T:
         """Do a stage's work, and try again after a fault of the cluster or the storage."""
         return self.cluster.retrying(attempt, self.job.retries)
+
+    def restarting(self, attempt: Callable[[bool], T]) -> T:
+        """Do as `retrying`, and tell each attempt whether to restart. A retry resumes the first."""
+        attempts = count()
+        return self.retrying(lambda: attempt(self.job.restart and next(attempts) == 0))
 
 
 def name_of(job: spec.Job) -> str:

@@ -15,6 +15,7 @@ from oarlock.recipe.choices import still_fits
 from oarlock.recipe.classes import without_odd_rows
 from oarlock.recipe.pseudo_labels import with_pseudo_labels
 from oarlock.recipe.recipe import Recipe, reads_documents_as_they_are
+from oarlock.registry.layout import FolderLayout
 from oarlock.report.search import SearchSummary
 from oarlock.results import TrainResult
 from oarlock.run.data import Corpora
@@ -51,9 +52,9 @@ def train(run: Run, data: Corpora) -> Trained:
     return run.retrying(lambda: _train(run, data))
 
 
-def write_config(run: Run, config: Config) -> None:
-    """Keep a generated config at the top of the output folder."""
-    with owned.replacing(run.folder.layout.config) as stream:
+def write_config(layout: FolderLayout, config: Config) -> None:
+    """Keep a generated config at the top of an output folder."""
+    with owned.replacing(layout.config) as stream:
         stream.write(config.to_str().encode())
 
 
@@ -92,7 +93,7 @@ def _trained_afresh(run: Run, data: Corpora) -> Trained:
             log.info("The network does better on the dev set, and is kept.")
         else:
             log.info("The network is not clearly better, so the linear model is kept.")
-            write_config(run, config)
+            write_config(run.folder.layout, config)
             trained = _trained(run, data, recipe)
             trained = replace(trained, result=replace(trained.result, reused=False))
     _note_choosing(run, False)
@@ -129,7 +130,7 @@ def _generated(run: Run, data: Corpora, network: bool) -> Config:
 
 
 def _recipe_of(run: Run, config: Config) -> Recipe:
-    write_config(run, config)
+    write_config(run.folder.layout, config)
     with LOADING:
         return run.source.load(run.folder.layout.config.url)
 
@@ -154,7 +155,9 @@ def _trained(run: Run, data: Corpora, recipe: Recipe) -> Trained:
         tied, corpora = _tied(run, recipe, data.by_role)
     result = run_training(tied, corpora, folder, options, run.cluster, data.inputs)
     learnt = corpora["train"] if tied.cross_validates else None
-    return Trained(result, recipe.unscored, None, is_on_earlier_split, learnt)
+    return Trained(
+        result, recipe.unscored, is_on_earlier_split=is_on_earlier_split, cross_validated=learnt
+    )
 
 
 def is_cross_validated(recipe: Recipe, data: Corpora) -> bool:

@@ -94,7 +94,8 @@ class Planner:
 
     def trials(self, recipes: list[Settings], seeds: int, folds: int | None) -> list[list[Trial]]:
         """Return, for each recipe, a trial for each of its seeds on each fold. None is placed."""
-        self._folds.update({n: self._fold(folds or 0, n) for n in range(folds or 0)})
+        if folds:
+            self._folds.update({number: self._fold(folds, number) for number in range(folds)})
         first = self.default.interpolate()["training"].get("seed") or 0
         return [
             [

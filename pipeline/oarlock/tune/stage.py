@@ -3,7 +3,7 @@
 import math
 import time
 from dataclasses import replace
-from itertools import chain, count
+from itertools import chain
 
 from oarlock import log, spec
 from oarlock.errors import InputError
@@ -40,9 +40,7 @@ QUARTERS = (1, 2)
 
 def search(run: Run, data: Corpora) -> Trained:
     """Train every recipe on the workers, and keep the one that does best on dev."""
-    attempts = count()
-    # A retry resumes the trials that --restart has begun.
-    return run.retrying(lambda: _search(run, data, run.job.restart and next(attempts) == 0))
+    return run.restarting(lambda restart: _search(run, data, restart))
 
 
 def _search(run: Run, data: Corpora, restart: bool) -> Trained:
@@ -106,7 +104,7 @@ def _keep(run: Run, data: Corpora, planner: Planner, winner: Trial) -> Trained:
     folder = run.folder
     folder.adopt(winner.layout, winner.training, run.job.keep, data.inputs)
     if not run.job.config:
-        write_config(run, config)
+        write_config(folder.layout, config)
     log.info(f"The winner is {folder.layout.best}.")
     return Trained(result_of(folder.training, folder.layout, False), planner.unscored)
 

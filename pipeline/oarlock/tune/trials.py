@@ -69,6 +69,13 @@ class Trial:
         part = f"-percent{25 * self.quarters}" if self.quarters < 4 else ""
         return f"recipe{self.recipe_number}-seed{self.seed}{fold}{part}"
 
+    def check_ended(self) -> None:
+        """Raise if it has failed or has been stopped, for a caller that needs its model."""
+        if self.error:
+            raise self.error
+        if self.is_due:
+            raise Interrupted("Stopped by a signal to a rank. The same command resumes.")
+
     def look(self) -> None:
         """Read how far it has come from its folder."""
         if self.layout and (state := read_state(self.layout)):

@@ -33,7 +33,7 @@ from oarlock.evaluate.entities import Block, EntityCounter
 from oarlock.evaluate.scoring import Scoring
 from oarlock.model.config import blamed_on, parse_config
 from oarlock.predict.confidence import DocScores
-from oarlock.recipe.recipe import corpus_block
+from oarlock.recipe.recipe import reads_documents_as_they_are
 from oarlock.registry.layout import model_name
 from oarlock.registry.state import SavedModel
 from oarlock.runtime.rank import Activity
@@ -55,7 +55,6 @@ RECALL_SHIFTS = (1.0, 2.0, 3.0, 4.0)
 """What is then taken from the score of its move `O`, for as long as the dev score rises."""
 Params = dict[tuple[int, str], Any] | None
 """Weights that stand in for the model's own, under their layer's id and their name."""
-_CHANGING_EXAMPLES = ("gold_preproc", "max_length", "limit", "augmenter")
 
 
 class DevSet:
@@ -80,8 +79,7 @@ class DevSet:
             annotated = dev.manifest["annotated"] if dev else ANNOTATIONS
             self._scoring = Scoring(replica.nlp, True, work.unscored, annotated)
             self._counter = EntityCounter.of(self._predictor, self._scoring)
-            reading = corpus_block(config, "dev")
-            if dev and self._counter and not any(map(reading.get, _CHANGING_EXAMPLES)):
+            if dev and self._counter and reads_documents_as_they_are(config, "dev"):
                 view = CorpusView.of(dev, config.get("oarlock", {}))
                 self._read_arrays(view, self._counter, replica.device.batch_tokens, activity)
                 return

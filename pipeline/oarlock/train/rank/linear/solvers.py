@@ -106,15 +106,14 @@ class Solver:
         An SVM's margins are not probabilities. Scaling them changes no exclusive class.
         """
         labels = self._labels[rows]
-        is_learnt = numpy.abs(margins) < -NEVER / 2 if not self._is_exclusive else margins != NEVER
         if not self._is_exclusive:
-            known = ~numpy.isnan(labels) & is_learnt
+            known = ~numpy.isnan(labels) & (numpy.abs(margins) < -NEVER / 2)
             if len(set(labels[known] >= 0.5)) < 2:
                 return 1.0, 0.0
             line = LogisticRegression().fit(margins[known][:, None], labels[known] >= 0.5)
             slope, offset = float(line.coef_[0, 0]), float(line.intercept_[0])
             return (slope, offset) if slope > 0 else (1.0, 0.0)
-        is_right = (labels >= 0.5) & is_learnt
+        is_right = (labels >= 0.5) & (margins != NEVER)
         if not is_right.any():
             return 1.0, 0.0
 
