@@ -7,7 +7,7 @@ from typing import Any
 
 from oarlock import log, spec
 from oarlock.errors import InputError
-from oarlock.registry.layout import FolderLayout
+from oarlock.registry.layout import GATE_SET, FolderLayout
 from oarlock.run.job import read_job
 from oarlock.storage.location import Location
 from oarlock.threads import every
@@ -121,6 +121,7 @@ def _stage_parameters(job: spec.Job, layout: FolderLayout) -> dict[str, dict[str
     """Return where each stage's deployment differs from the job. It has outputs of its own."""
     inputs, reading = job.data.inputs(), job.data.part(spec.Annotations).table()
     model = layout.current.url if job.gate else layout.best.url
+    held_out = inputs.get("dev") or [layout.corpus(GATE_SET if job.gate else "dev").url]
 
     def own(name: str) -> str:
         return layout.stage_output(name).url
@@ -135,7 +136,7 @@ def _stage_parameters(job: spec.Job, layout: FolderLayout) -> dict[str, dict[str
         },
         "evaluate": {
             "model": model,
-            "data": inputs.get("test") or inputs.get("dev") or [layout.corpus("dev").url],
+            "data": inputs.get("test") or held_out,
             "output": own(layout.metrics.name),
             "report": own(layout.report.name),
         },

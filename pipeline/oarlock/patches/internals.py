@@ -177,3 +177,10 @@ def init_config(**choices: Any) -> Any:
         module.has_spacy_transformers = lambda: find_spec("spacy_transformers") is not None
     with without_special_cases():
         return module.init_config(**choices)
+
+
+def floret_rows(vectors: Any, word: str) -> list[int]:
+    """Return the rows of a floret table whose mean is a word's vector."""
+    size = vectors.shape[0]
+    ngrams = vectors._get_ngrams(word)
+    return [code % size for ngram in ngrams for code in vectors._get_ngram_hashes(ngram)]

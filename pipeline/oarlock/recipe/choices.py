@@ -151,6 +151,11 @@ def _regularise(config: Config, corpus: Corpus, components: list[str]) -> list[s
     config["training"]["optimizer"]["use_averages"] = True
     config["oarlock"]["hide_words"] = 1.0
     reasons = ["Averaged weights, and rare words hidden at times, because new text has new words."]
+    if not config["oarlock"]["vectors"] and {"ner", "tagger", "morphologizer"} & set(components):
+        config["oarlock"]["spelling_vectors"] = True
+        reasons.append(
+            "Vectors fitted on the words' spelling, because that tells of new words too."
+        )
     if "ner" in components:
         config["oarlock"]["balance_recall"] = True
     if components == ["ner"] and corpus.tokens < SHALLOW_TOKENS:

@@ -47,7 +47,7 @@ NEEDS = {
 """For each kind of component, the annotations that it can learn from."""
 _SECTION: dict[str, Any] = {
     **dict.fromkeys(("solver", "encoder", "vectors"), str | None),
-    **dict.fromkeys(("real_text", "balance_recall", "cross_validate"), bool),
+    **dict.fromkeys(("real_text", "balance_recall", "cross_validate", "spelling_vectors"), bool),
     "sentences": int,
     "hide_words": int | float,
 }
@@ -101,7 +101,7 @@ class Recipe:
     """The dev set's scores leave out these entity labels."""
     own: CustomReaders = field(default_factory=CustomReaders)
     cross_validates: bool = False
-    """Whether its solver learns the held-out dev set too, and is scored on folds."""
+    """Whether its solver learns the held-out dev set too, once folds or that set have scored it."""
 
     @property
     def tokenizer(self) -> TokenizerSpec:
@@ -213,6 +213,11 @@ def _check_section(nlp: Language) -> None:
         raise ValueError("oarlock.sentences must be 1 or more.")
     if section.get("hide_words", 0) < 0:
         raise ValueError("oarlock.hide_words must be 0 or more.")
+    if section.get("spelling_vectors") and not _can_take_spelling_vectors(nlp.config):
+        raise ValueError(
+            "oarlock.spelling_vectors needs a shared tok2vec with MultiHashEmbed, no other vectors, "
+            "and the standard reader. Turn it off with --oarlock.spelling_vectors false."
+        )
     if solver := section.get("solver"):
         model = nlp.config["components"][nlp.pipe_names[-1]].get("model", {})
         pools = [name for name, is_on in model.items() if name.startswith("use_reduce") and is_on]
@@ -226,6 +231,16 @@ def _check_section(nlp: Language) -> None:
                 "oarlock.solver is svm or logistic. It fits a lone TextCatBOW.v3, a generated "
                 "TextCatParametricAttention.v1, or a TextCatReduce.v1 of the mean on a transformer."
             )
+
+
+def _can_take_spelling_vectors(config: Config) -> bool:
+    whole = config.interpolate()
+    embed = whole["components"].get("tok2vec", {}).get("model", {}).get("embed", {})
+    return (
+        ".MultiHashEmbed." in embed.get("@architectures", "")
+        and not whole["initialize"]["vectors"]
+        and corpus_block(config, "train").get("@readers") in _STANDARD_READERS
+    )
 
 
 def with_path(config: Config, role: str, path: str) -> Config:

@@ -87,7 +87,8 @@ def _preprocess(run: Run) -> Corpora:
     earlier = None
     if not (run.job.restart or unlabelled) and _has_same_test_set(run.last_sets, inputs.sets):
         earlier = earlier_split(layout, run.folder.state, read, by_role, run.cluster)
-    return Corpora(by_role, as_read, inputs, earlier, "dev" not in read, unlabelled)
+    is_dev_held_out = "dev" not in read or read["dev"].fingerprint == read["train"].fingerprint
+    return Corpora(by_role, as_read, inputs, earlier, is_dev_held_out, unlabelled)
 
 
 def _unlabelled(run: Run, read: dict[str, Corpus], by_role: dict[str, Corpus]) -> Unlabelled | None:

@@ -161,24 +161,27 @@ def _trained(run: Run, data: Corpora, recipe: Recipe) -> Trained:
 
 
 def is_cross_validated(recipe: Recipe, data: Corpora) -> bool:
-    """Say whether a solver is to do without the held-out dev set, which is too small to trust.
+    """Say whether a solver is to learn the held-out dev set too.
 
-    A student is not, because its teacher would pass on what it has learnt from each fold.
+    It does if that set is too small to trust, or if a test set gives the scores. A student does
+    not, because its teacher would pass on what it has learnt from each fold.
     """
     is_asked = recipe.solver and recipe.config["oarlock"].get("cross_validate")
-    is_small = data.is_dev_held_out and data.by_role["dev"].docs < FEW_DEV_DOCS
+    can_be_spared = data.by_role["dev"].docs < FEW_DEV_DOCS or "test" in data.by_role
     is_plain = len(recipe.roles_read_by_oarlock) == 2 and not data.unlabelled
-    return bool(
-        is_asked and is_small and is_plain and reads_documents_as_they_are(recipe.config, "train")
-    )
+    is_plain = is_plain and reads_documents_as_they_are(recipe.config, "train")
+    return bool(is_asked and data.is_dev_held_out and can_be_spared and is_plain)
 
 
 def _with_dev(run: Run, data: Corpora) -> Corpus:
     train, dev = data.by_role["train"], data.by_role["dev"]
-    log.info(
-        f"A dev set of {log.plural(dev.docs, 'document')} is too small to trust. The classifier is "
-        f"cross-validated, and then learns all {train.docs + dev.docs:,}."
-    )
+    how = "The dev set chooses the classifier's settings. It then"
+    if dev.docs < FEW_DEV_DOCS:
+        how = (
+            f"A dev set of {log.plural(dev.docs, 'document')} is too small to trust. The "
+            "classifier is cross-validated, and then"
+        )
+    log.info(f"{how} learns all {train.docs + dev.docs:,} documents.")
     output = run.folder.layout.corpus("train-and-dev")
     sources = [(train, Everything()), (dev, Everything())]
     return concatenated(sources, output, run.cluster, "Joining train and dev")

@@ -76,7 +76,7 @@ def run_training(
     measure = measure_of(recipe.weights, training.state.performance)
     said = f"Best dev score {best['score']:.4f} ({measure}), at step {best['step']}"
     if recipe.cross_validates:
-        said = f"Cross-validated score {best['score']:.4f} ({measure})"
+        said = f"Score {best['score']:.4f} ({measure}) on rows that were held out in choosing"
     log.info(f"{said}: {folder.layout.best}")
     return result_of(training, folder.layout, is_reused)
 

@@ -37,7 +37,7 @@ def test_spacy_gives_the_solvers_probabilities_in_any_letter_case(tmp_path, monk
     empty = [""] if task == "labels" else []  # spaCy's own word pairs fail on it in a batch.
     docs = list(nlp.pipe([*(record["text"].upper() for record in dev), *empty]))
     theirs = numpy.array([list(doc.cats.values()) for doc in docs])
-    assert theirs[: len(dev)] == pytest.approx(solved[0], abs=0.005)
+    assert theirs[: len(dev)] == pytest.approx(solved[0][1], abs=0.005)
     assert numpy.isfinite(theirs).all()
 
 
@@ -72,6 +72,20 @@ def test_near_duplicates_do_not_flatter_the_folds(tmp_path, monkeypatch):
         label = draw.choice(topics.LABELS)
         records += [{"text": f"{record['text']} {n}", "label": label} for n in range(3)]
     assert run(tmp_path, records).scores["cats_score"] < 0.5
+
+
+def test_a_large_held_out_dev_set_is_learnt_only_beside_a_test_set(tmp_path, monkeypatch):
+    for module in (training, fitting):
+        monkeypatch.setattr(module, "FEW_DEV_DOCS", 5)
+    monkeypatch.setattr(training, "WEAK", 0)
+    draw, records = random.Random(0), topics.records("class", 200, 1)
+    records = [{**record, "label": draw.choice(topics.LABELS)} for record in records]
+    test = topics.save(topics.records("class", 20, 2), tmp_path / "test.jsonl")
+    for sets, is_learnt in (({}, False), ({"test": test}, True)):
+        result = run(tmp_path, records, **sets)
+        on_dev = oarlock.evaluate(result.model_best, tmp_path / "out/corpus/dev").scores
+        assert result.best_score < 0.6
+        assert (on_dev["cats_score"] > 0.9) == is_learnt
 
 
 def test_a_given_dev_set_is_never_learnt(tmp_path):

@@ -34,7 +34,9 @@ class ArrayTok2Vec:
         self.pipe = pipe
         self._embed, self._encode = map(on_arrays, _layers_of(pipe))
         self.attributes = self._embed.attributes
-        self.tokenize = ArrayTokenizer(target.nlp, self.attributes)
+        self.tokenize = ArrayTokenizer(
+            target.nlp, self.attributes, self._embed.spellings, is_kept=bool(target.training)
+        )
 
     def __call__(self, features: Any, ends: Any, is_train: bool) -> tuple[Encoded, Callable]:
         """Encode the tokens of documents that stop at `ends`."""

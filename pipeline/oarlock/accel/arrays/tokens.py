@@ -64,8 +64,20 @@ class ArrayTokenizer:
     with white space in a word.
     """
 
-    def __init__(self, nlp: Language, attributes: list[Any]) -> None:
+    def __init__(
+        self,
+        nlp: Language,
+        attributes: list[Any],
+        spellings: dict[int, str] | None = None,
+        is_kept: bool = False,
+    ) -> None:
+        """`spellings` gets the string of each value of the last attribute.
+
+        They stay only until the next call, unless the arrays are of a training, which `is_kept`.
+        """
         self._nlp = nlp
+        self._spellings = spellings
+        self._is_kept = is_kept
         self._attributes = [attrs.intify_attr(name) for name in attributes]
         self._forget()
 
@@ -102,6 +114,8 @@ class ArrayTokenizer:
         return Tokenized(is_plain, some, features, ends, edges, gold_ends, gold_edges)
 
     def _forget(self) -> None:
+        if self._spellings and not self._is_kept:
+            self._spellings.clear()
         self._numbers: tuple[dict[str, int], dict[str, int]] = {}, {}
         """The number of each run that is cut, and of each that is one word. -1 is not plain."""
         self._runs_known = 0
@@ -158,6 +172,9 @@ class ArrayTokenizer:
     def _rows_of(self, doc: Any, words: list[str]) -> numpy.ndarray:
         rows = doc.to_array([*self._attributes, attrs.LENGTH])
         rows[:, -1] = [len(word.encode()) for word in words]
+        if self._spellings is not None:
+            keys = rows[:, -2].tolist()
+            self._spellings.update(zip(keys, map(doc.vocab.strings.__getitem__, keys), strict=True))
         return rows
 
     @cached_property

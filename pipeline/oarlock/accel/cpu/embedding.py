@@ -26,6 +26,7 @@ from oarlock.accel.shared.nodes import (
     split_rows,
     weights_of,
 )
+from oarlock.patches.hiding import hiding_in
 
 REMEMBERED = 40_000
 """So many words' vectors are kept, and then all are forgotten."""
@@ -87,8 +88,12 @@ class Embedding:
         self._normed, self._dropout = mixer.layers
         self.attributes = list(self.extractor.attrs["columns"])
         """What it reads of each token. With static vectors, their key comes last."""
+        self.spellings: dict[int, str] | None = None
+        """If static vectors are made from a word's letters: the words of keys that come as arrays."""
         if self._static:
-            self.attributes.append(getattr(target.nlp.vocab.vectors, "attr", ORTH))
+            table = target.nlp.vocab.vectors
+            self.attributes.append(getattr(table, "attr", ORTH))
+            self.spellings = None if _has_rows(table) else {}
 
     def __call__(self, model: Model, docs: Any, is_train: bool) -> tuple[Any, Callable]:
         lengths = list(map(len, docs))
@@ -97,6 +102,8 @@ class Embedding:
         features = numpy.concatenate(self.extractor(docs, is_train)[0])
         if self._static:
             keys = numpy.concatenate([doc.to_array(self.attributes[-1]) for doc in docs])
+            if rare := hiding_in(self._static, is_train):
+                keys = rare.hide_keys(keys)
             features = numpy.column_stack([features, keys])
         output, backprop = self.on_arrays(features, is_train)
 
@@ -168,16 +175,14 @@ class Embedding:
 
     def _projected(self, keys: numpy.ndarray, is_train: bool) -> tuple[Any, Callable]:
         """Return the words' static vectors in the layer's width. A word without one gets zeros."""
-        layer, table = self._static, self._target.nlp.vocab.vectors
+        layer = self._static
         assert layer
         found = products.room_for_rows(len(keys), layer.get_dim("nM"))
         vectors = found[: len(keys)]
-        if isinstance(table, Vectors) and table.mode == "default":
-            rows = table.find(keys=keys.tolist())
-            vectors[...] = table.data[rows]
-            vectors[rows < 0] = 0
+        if (rare := hiding_in(layer, is_train)) and rare.held_out:
+            vectors[...] = rare.held_out.look_up(keys, self._static_vectors)
         else:
-            vectors[...] = table.get_batch(keys)
+            vectors[...] = self._static_vectors(keys)
         panels = self._target.from_weights(
             layer, lambda: products.linear_panels(weights_of(layer, "W"))
         )
@@ -189,6 +194,20 @@ class Embedding:
             gradient_of(layer, "W")[...] += gemm(d_output * mask, vectors, trans1=True)
 
         return output * mask, backprop
+
+    def _static_vectors(self, keys: numpy.ndarray) -> numpy.ndarray:
+        table = self._target.nlp.vocab.vectors
+        if self.spellings is None:
+            rows = table.find(keys=keys.tolist())
+            vectors = table.data[rows]
+            vectors[rows < 0] = 0
+            return vectors
+        return table.get_batch([self.spellings.get(key, key) for key in keys.tolist()])
+
+
+def _has_rows(table: Any) -> bool:
+    """Say whether static vectors have a row for each key, so that they need not know its word."""
+    return isinstance(table, Vectors) and table.mode == "default"
 
 
 def _mask_of(layer: Model, is_train: bool) -> numpy.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from spacy import util
 from spacy.language import Language
@@ -45,6 +45,9 @@ from oarlock.train.rank.data import batches
 from oarlock.train.rank.examples import Examples, ReaderExamples, StagedRows, TableExamples, staged
 from oarlock.train.rank.step import Replica
 
+if TYPE_CHECKING:
+    from oarlock.train.rank.spelling import SpellingVectors
+
 _READER = "oarlock.ThisRank.v1"
 _BEFORE_INIT = "oarlock.BeforeInit.v1"
 _LISTED = "oarlock.Listed.v1"
@@ -68,7 +71,14 @@ def set_up(
         examples = _train_examples(config, work, name, kind, collective, activity.tick)
     with activity.doing("initialising the pipeline", manner="loads"), blamed_on("The config"):
         started, labelled = _for_labels(config, examples, work)
-        nlp = initialised(started, labelled, device, work.code)
+        spelling = None
+        if config.get("oarlock", {}).get("spelling_vectors"):
+            from oarlock.train.rank.spelling import SpellingVectors, with_static_vectors
+
+            limit = corpus_block(config, "train").get("limit", 0)
+            spelling = SpellingVectors.fit(work.corpora["train"], limit)
+            started = with_static_vectors(started)
+        nlp = initialised(started, labelled, device, work.code, spelling)
         nlp.config["initialize"]["components"] = config["initialize"]["components"]
         replica = Replica(nlp, examples, work, device, collective, labelled)
     if scalers_of(replica.tensors) and not device.has_mixed_precision:
@@ -85,7 +95,8 @@ def set_up(
         with activity.doing("counting the examples"), blamed_on("The config"):
             _count_left_out(replica, work)
             if strength := config.get("oarlock", {}).get("hide_words"):
-                replica.hide_rare_words(_training_texts(replica, work), strength)
+                held_out = spelling.held_out if spelling else None
+                replica.hide_rare_words(_training_texts(replica, work), strength, held_out)
     return replica
 
 
@@ -213,7 +224,11 @@ def _train_examples(
 
 
 def initialised(
-    config: Config, scan: Callable[[Language], Iterable[Example]], device: Device, code: Code
+    config: Config,
+    scan: Callable[[Language], Iterable[Example]],
+    device: Device,
+    code: Code,
+    spelling: "SpellingVectors | None" = None,
 ) -> Language:
     """Return the pipeline as spaCy initialises it, but on the examples that `scan` gives.
 
@@ -226,8 +241,18 @@ def initialised(
         require_vectors(nlp)
         return scan(nlp)
 
+    def before_init(own: Any) -> Callable[[Language], None]:
+        def prepare(nlp: Language) -> None:
+            if own:
+                own(nlp)
+            mend_encoders(nlp)
+            if spelling:
+                spelling.give_to(nlp)
+
+        return prepare
+
     util.registry.readers.register(_READER, func=lambda: examples)
-    util.registry.callbacks.register(_BEFORE_INIT, func=_before_init)
+    util.registry.callbacks.register(_BEFORE_INIT, func=before_init)
     util.registry.misc.register(_LISTED, func=_listed)
     ours = config.copy()
     ours["corpora"]["oarlock"] = {"@readers": _READER}
@@ -257,15 +282,6 @@ def _start_of(config: Config) -> dict[str, Any]:
             if is_read or name == "patterns":
                 settings[name] = {"@misc": _LISTED, "value": block}
     return start
-
-
-def _before_init(own: Any) -> Callable[[Language], None]:
-    def prepare(nlp: Language) -> None:
-        if own:
-            own(nlp)
-        mend_encoders(nlp)
-
-    return prepare
 
 
 def _listed(value: Any) -> Any:

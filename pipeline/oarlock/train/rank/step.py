@@ -16,7 +16,7 @@ from oarlock.model.config import has_custom_components, training_settings
 from oarlock.model.device import Device
 from oarlock.patches import corrections
 from oarlock.patches.clipping import Clipping
-from oarlock.patches.hiding import RareWords
+from oarlock.patches.hiding import HeldOutVectors, RareWords
 from oarlock.patches.tensors import named_tensors, trained_pipes
 from oarlock.predict.predictor import Predictor
 from oarlock.runtime.rank import Activity
@@ -119,9 +119,11 @@ class Replica:
             # A lone share is its own sum, and is cleared faster than it would be moved.
             self.gradients.drain = self._stepper.drain if self._shares > 1 else None
 
-    def hide_rare_words(self, texts: Iterable[str], strength: float) -> None:
+    def hide_rare_words(
+        self, texts: Iterable[str], strength: float, held_out: HeldOutVectors | None
+    ) -> None:
         """Have the updates hide the words that are rare in these texts."""
-        rare = RareWords(self.nlp, texts, strength)
+        rare = RareWords(self.nlp, texts, strength, held_out)
         rare.take_over(pipe.model for pipe in self.pipes.values())
         self._hiding = rare.hiding
 

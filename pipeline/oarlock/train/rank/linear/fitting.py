@@ -64,6 +64,10 @@ class _Set:
     unknown: list[list[str]]
     """For each document, the labels that apply to it and that the model does not have."""
 
+    def only(self, rows: numpy.ndarray) -> "_Set":
+        """Return the labels of some of the documents."""
+        return _Set(self.labels[rows], None, [self.unknown[row] for row in rows])
+
 
 def train(work: Assignment, collective: Collective, rank: Rank, device: str) -> dict[str, Any]:
     """Make the features on all ranks, and fit and save the classifier on rank 0.
@@ -107,10 +111,10 @@ def train(work: Assignment, collective: Collective, rank: Rank, device: str) -> 
             activity.doing("fitting the classifier", unit="fits"),
             _alive_while_computing(activity),
         ):
-            predicted = _fit(nlp, sets, work, activity)
-            scored = "train" if work.cross_validates else "dev"
-            scores = _dev_scores(nlp, predicted, sets[scored], work.corpora.get(scored))
-        if work.cross_validates:
+            rows, predicted = _fit(nlp, sets, work, activity)
+            role = "train" if work.cross_validates else "dev"
+            scores = _dev_scores(nlp, predicted, sets[role].only(rows), work.corpora.get(role))
+        if work.cross_validates and len(rows) == len(sets["train"].labels):
             store_cross_validated(work.folder, predicted)
         with activity.doing("saving the model"):
             _save(nlp, scores, work)
@@ -194,8 +198,8 @@ class _Embeddings:
 def _fit(nlp: Language, sets: dict[str, _Set], work: Assignment, activity: Activity) -> Any:
     """Put in the weights that learn all the training texts, with the settings that do best.
 
-    Returns the probabilities of the dev texts. Without those, it returns each training text's by
-    a classifier that has not learnt it.
+    Returns the numbers of the dev texts and their probabilities. Without a dev set, those are of
+    the training texts that were held out, each by a classifier that has not learnt it.
     """
     from oarlock.train.rank.linear.solvers import Solver
 
@@ -218,7 +222,10 @@ def _fit(nlp: Language, sets: dict[str, _Set], work: Assignment, activity: Activ
     solver.check(train)
     splits = [(train, dev)]
     has_few_rows = len(dev) < FEW_DEV_DOCS and len(train) < 10 * FEW_DEV_DOCS
-    if corpus and (work.cross_validates or has_few_rows):
+    if corpus and work.cross_validates and work.corpora["dev"].docs >= FEW_DEV_DOCS:
+        is_dev = numpy.isin(corpus.text_hashes(), work.corpora["dev"].text_hashes())
+        splits = [(train[~is_dev], train[is_dev])]
+    elif corpus and (work.cross_validates or has_few_rows):
         folds = stratified_folds(corpus, FOLDS)
         held_out = [train[is_gold & (folds == number)] for number in range(FOLDS)]
         folded = [(numpy.setdiff1d(train, rows), rows) for rows in held_out if len(rows)]
@@ -229,10 +236,12 @@ def _fit(nlp: Language, sets: dict[str, _Set], work: Assignment, activity: Activ
     log.info(f"  Chosen by {how}: {best.settings}.")
     validated = numpy.concatenate([rows for _, rows in splits])
     slope, offset = solver.calibration(best.margins, validated)
-    stored = solver.fit(train, best.settings) if len(splits) > 1 else best.last_fit
+    has_learnt_all = len(splits[-1][0]) == len(train)
+    stored = best.last_fit if has_learnt_all else solver.fit(train, best.settings)
     stored.put_in(slope, offset)
     margins = stored.margins(dev) if len(dev) else best.margins[validated.argsort()]
-    return solver.probabilities(margins * slope + offset)
+    rows = dev - len(train) if len(dev) else numpy.sort(validated)
+    return rows, solver.probabilities(margins * slope + offset)
 
 
 def _layers_of(nlp: Language, blocks: list[Any], seed: int) -> "Layers":
