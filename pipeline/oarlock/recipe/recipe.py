@@ -215,8 +215,8 @@ def _check_section(nlp: Language) -> None:
         raise ValueError("oarlock.hide_words must be 0 or more.")
     if section.get("spelling_vectors") and not _can_take_spelling_vectors(nlp.config):
         raise ValueError(
-            "oarlock.spelling_vectors needs a shared tok2vec with MultiHashEmbed, no other vectors, "
-            "and the standard reader. Turn it off with --oarlock.spelling_vectors false."
+            "oarlock.spelling_vectors needs a shared tok2vec with MultiHashEmbed, no other "
+            "vectors, and the standard reader. Give --oarlock.spelling_vectors false."
         )
     if solver := section.get("solver"):
         model = nlp.config["components"][nlp.pipe_names[-1]].get("model", {})

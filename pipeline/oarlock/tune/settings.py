@@ -28,14 +28,11 @@ _LARGER = {
     f"{_TOK2VEC}.encode.depth": 4,
     f"{_TOK2VEC}.embed.rows": [20000, 1000, 5000, 2500],
 }
-_MORE_ATTRIBUTES = {
-    f"{_TOK2VEC}.embed.attrs": ["NORM", "PREFIX", "SUFFIX", "SHAPE", "LENGTH", "IS_TITLE", "SPACY"],
-    f"{_TOK2VEC}.embed.rows": [20000, 1000, 5000, 2500, 100, 16, 16],
-}
+_DECAYED = {**_LARGER, "training.optimizer.learn_rate": 0.004, "training.optimizer.L2": 0.3}
 _FOR_NETWORKS: list[Settings] = [
     {**_LARGER, "oarlock.hide_words": 2.0},
-    {**_LARGER, **_MORE_ATTRIBUTES},
-    {**_LARGER, f"{_TOK2VEC}.encode.depth": 6, "training.optimizer.L2": 0.1},
+    _DECAYED,
+    {**_DECAYED, f"{_TOK2VEC}.encode.width": 192, "training.dropout": 0.3},
 ]
 """Each learns more than the default in the end, and takes a few times as long."""
 
@@ -60,7 +57,7 @@ def short_list(config: "Config", is_generated: bool) -> list[Settings]:
     else:
         usable = set(values)
         if len(values.get(f"{_TOK2VEC}.embed.rows", ())) != 4:
-            usable -= _MORE_ATTRIBUTES.keys()
+            usable.discard(f"{_TOK2VEC}.embed.rows")
         found = [{key: one[key] for key in one if key in usable} for one in _FOR_NETWORKS]
     changed = ({k: v for k, v in one.items() if values.get(k) != v} for one in found)
     return list({name_of(settings): settings for settings in [{}, *changed]}.values())

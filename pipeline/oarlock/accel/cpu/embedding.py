@@ -89,7 +89,7 @@ class Embedding:
         self.attributes = list(self.extractor.attrs["columns"])
         """What it reads of each token. With static vectors, their key comes last."""
         self.spellings: dict[int, str] | None = None
-        """If static vectors are made from a word's letters: the words of keys that come as arrays."""
+        """The word of each key that comes in an array, if static vectors need its letters."""
         if self._static:
             table = target.nlp.vocab.vectors
             self.attributes.append(getattr(table, "attr", ORTH))

@@ -15,7 +15,7 @@ from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 from spacy.attrs import LOWER
 from spacy.language import Language
-from spacy.strings import get_string_id  # type: ignore[import-not-found]
+from spacy.strings import get_string_id
 from spacy.vectors import Vectors  # type: ignore[import-not-found]
 from thinc.api import Config, get_current_ops
 
