@@ -26,6 +26,12 @@ GROUPS = {
     "Where the work runs": spec.Workers,
     "Debugging": spec.Command,
 }
+SECTIONS = {
+    "gate": spec.Gate,
+    "checks": spec.Checks,
+    "mlflow": spec.Mlflow,
+    "cluster": spec.ClusterOptions,
+}
 
 
 def own_fields(group: type) -> list[Field]:
@@ -70,10 +76,10 @@ def page() -> str:
     once = [f"`{one.name}`" for one in fields(spec.Job) if one.metadata.get("per_call")]
     parts.append(
         "## Sections of a job file\n\nThe top of the file takes the names of `run`'s options, "
-        f"except {', '.join(once)}.\n`[data]` takes `train`, `dev`, `test` and the options for "
-        "reading. `[overrides]` takes spaCy's dotted names.\n"
+        f"except {', '.join(once)}.\n`[data]` takes `train`, `dev`, `test`, `unlabelled` and the "
+        "options for reading. `[overrides]` takes spaCy's dotted names.\n"
     )
-    for name, section in (("gate", spec.Gate), ("cluster", spec.ClusterOptions)):
+    for name, section in SECTIONS.items():
         parts.append(f"### [{name}]\n\n{section.__doc__}\n\n{table(fields(section), False)}\n")
     return "\n".join(parts)
 

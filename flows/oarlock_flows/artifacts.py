@@ -1,4 +1,4 @@
-"""A flow run's artifacts, which show its progress, scores, gate and report, and its event."""
+"""A flow run's artifacts, which show its progress, scores, gate and report."""
 
 import re
 import threading
@@ -16,19 +16,16 @@ from prefect.artifacts import (
     create_progress_artifact,
     update_progress_artifact,
 )
-from prefect.events import emit_event
 
 from oarlock import log
 from oarlock.errors import describe
-from oarlock.evaluate.evaluation import headlines, markdown_table
-from oarlock.registry import outcome
+from oarlock.evaluate.evaluation import markdown_table
 from oarlock.registry.layout import FolderLayout
-from oarlock.results import EvaluateResult, RunResult
+from oarlock.results import DriftResult, EvaluateResult, RunResult
 from oarlock.storage.location import Location
 from oarlock_flows.engine import job_name
 
 FINISH_SECONDS = 10.0
-_EVENTS = {outcome.PROMOTED: "promoted", outcome.REJECTED: "rejected", outcome.TRAINED: "trained"}
 _PERCENT = {"preprocess": (0, 5), "train": (5, 95), "search": (5, 95), "evaluate": (95, 100)}
 """The part of the bar that each task of a whole job fills."""
 
@@ -85,7 +82,6 @@ def publish(result: Any, report: str | None) -> None:
     """Publish what a job or an evaluation has found. A server that refuses fails no run."""
     try:
         if isinstance(result, RunResult) and result.scores:
-            _emit_outcome(result)
             _publish_scores(result.scores, result.scores["intervals"])
             _publish_gate(result.gate)
             _publish_report(FolderLayout(Location.of(result.output)).report)
@@ -93,6 +89,8 @@ def publish(result: Any, report: str | None) -> None:
             _publish_scores(result.scores, result.intervals)
             if report:
                 _publish_report(Location.of(report))
+        elif isinstance(result, DriftResult) and report:
+            _publish_report(Location.of(report), "drift-report")
     except Exception as error:
         log.warning(f"Prefect has not taken this run's artifacts ({describe(error)}).")
 
@@ -113,27 +111,11 @@ def _publish_gate(verdict: dict[str, Any] | None) -> None:
     create_markdown_artifact("\n".join(lines), _key("gate"), title)
 
 
-def _publish_report(page: Location) -> None:
+def _publish_report(page: Location, topic: str = "report") -> None:
     """Browsers follow no link from a server's page to a file, so the link's text is the path."""
     link = Path(page.url).as_uri() if page.is_local else quote(str(page), safe=":/")
     about = "The report. A later run with the same output replaces it."
-    create_link_artifact(link, log.markdown(str(page)), _key("report"), about)
-
-
-def _emit_outcome(result: RunResult) -> None:
-    if not (kind := _EVENTS.get(result.outcome)):
-        return
-    name = job_name()
-    emit_event(
-        event=f"oarlock.model.{kind}",
-        resource={"prefect.resource.id": f"oarlock.model.{name}", "prefect.resource.name": name},
-        payload={
-            "message": result.message,
-            "version": result.version,
-            "output": result.output,
-            "scores": headlines(result.scores or {}),
-        },
-    )
+    create_link_artifact(link, log.markdown(str(page)), _key(topic), about)
 
 
 def _key(topic: str) -> str:

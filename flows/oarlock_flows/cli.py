@@ -8,12 +8,13 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, is_dataclass, replace
+from functools import partial
 from typing import Any, NoReturn
 
 from oarlock import api, log, spec
 from oarlock.errors import OarlockError, machine_fault
 from oarlock.patches.imports import collect_seldom, hide_torch, keep_pandas_unloaded
-from oarlock.results import HistoryResult
+from oarlock.results import DecisionResult, DriftResult, HistoryResult
 from oarlock.runtime.signals import on_stop_signals
 from oarlock_flows.arguments import parse
 from oarlock_flows.handover import Ending
@@ -56,8 +57,14 @@ class _Invocation:
         reporter.debug = options.debug
         with self._stack:
             if isinstance(options, spec.Workers):
-                return self._on_workers(options)
-            return _without_workers(options)
+                result = self._on_workers(options)
+            else:
+                result = _without_workers(options)
+        if isinstance(result, DecisionResult | DriftResult):
+            from oarlock_flows.events import emit_result, tell_standing_server
+
+            tell_standing_server(partial(emit_result, result.job, result))
+        return result
 
     def leave(self, ending: Ending) -> NoReturn:
         """Close what is open, say how the work has ended, and end the process, from any thread."""
@@ -134,9 +141,9 @@ def _checked(command: str, given: dict[str, Any]) -> spec.Command:
 
 def _without_workers(options: spec.Command) -> Any:
     if isinstance(options, spec.Serve):
-        from oarlock_flows.serve import serve_job
+        from oarlock_flows.serve import serve_jobs
 
-        return serve_job(options)
+        return serve_jobs(options)
     if isinstance(options, spec.Worker):
         from oarlock.runtime.local import offer_workers
 
@@ -146,9 +153,13 @@ def _without_workers(options: spec.Command) -> Any:
 
         return package(options)
     if isinstance(options, spec.Rollback):
-        from oarlock.registry.promotion import rollback
+        from oarlock.registry.decisions import rollback
 
         return rollback(options)
+    if isinstance(options, spec.Promote):
+        from oarlock.registry.decisions import promote
+
+        return promote(options)
     if isinstance(options, spec.History):
         from oarlock.registry.history import history
 

@@ -33,7 +33,7 @@ def job_name() -> str:
         return name
     parameters = runtime.flow_run.parameters
     is_evaluation = runtime.flow_run.flow_name == "oarlock-evaluate"
-    path = parameters.get("model" if is_evaluation else "output")
+    path = parameters.get("folder") or parameters.get("model" if is_evaluation else "output")
     return Path(str(path or "job")).name or "job"
 
 

@@ -56,6 +56,12 @@ def evaluate(run: Run, corpora: data.Corpora, trained: training.Trained) -> RunR
     return scoring.evaluate(run, corpora, trained, runtime.flow_run.id)
 
 
+@task(**TASK_SETTINGS)
+def track(run: Run) -> None:
+    """Tell MLflow of the trainings and the promoted models that it has not heard of."""
+    scoring.track(run)
+
+
 @flow(name="oarlock", **FLOW_SETTINGS)
 @with_parameters(fields(spec.Job))
 @reported
@@ -68,6 +74,8 @@ def pipeline(parameters: dict[str, Any]) -> RunResult:
             corpora = label(run, corpora, teacher)
         trained = train(run, corpora)
         result = evaluate(run, corpora, trained)
+        if run.job.mlflow:
+            track(run)
         return scoring.conclude(run, result)
 
 
@@ -83,6 +91,8 @@ def tune(parameters: dict[str, Any]) -> RunResult:
             corpora = label(run, corpora, teacher)
         trained = search(run, corpora)
         result = evaluate(run, corpora, trained)
+        if run.job.mlflow:
+            track(run)
         return scoring.conclude(run, result)
 
 

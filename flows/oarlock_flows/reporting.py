@@ -12,10 +12,12 @@ from prefect.exceptions import MissingContextError, TerminationSignal
 from prefect.states import Cancelled, Completed, Crashed, Failed
 
 from oarlock import log
-from oarlock.errors import OarlockError, machine_fault
-from oarlock.results import RunResult
-from oarlock_flows import artifacts, path_lists, unsent
-from oarlock_flows.engine import tasks_begun
+from oarlock.errors import OarlockError, describe, machine_fault
+from oarlock.registry.failures import is_failure
+from oarlock.results import DecisionResult, DriftResult, RunResult
+from oarlock.storage.location import Location
+from oarlock_flows import artifacts, events, path_lists, unsent
+from oarlock_flows.engine import job_name, tasks_begun
 from oarlock_flows.handover import HANDOVER, Ending
 from oarlock_flows.watch import ServerWatch
 
@@ -52,10 +54,13 @@ def reported(body: Callable[[dict[str, Any]], Any]) -> Callable[[dict[str, Any]]
                 handover.ending, handover.tasks = ending, tasks_begun()
             watch.count_down(ending)
             progress.finish(has_result=ending.result is not None)
+            is_stopped = watch.is_cancelled and ending.result is None
+            if not is_stopped:
+                _emit(ending, parameters)
             artifacts.publish(ending.result, parameters.get("report"))
             if ending.error is not None:
                 log.debug(log.traceback_of(ending.error))
-            if watch.is_cancelled and ending.result is None:
+            if is_stopped:
                 return Cancelled(message="The run was cancelled. The next one resumes it.")
             if handover and isinstance(ending.error, KeyboardInterrupt):
                 return Crashed(message="The run was interrupted. The next one resumes it.")
@@ -64,11 +69,27 @@ def reported(body: Callable[[dict[str, Any]], Any]) -> Callable[[dict[str, Any]]
     return reporting
 
 
+def _emit(ending: Ending, parameters: dict[str, Any]) -> None:
+    try:
+        if ending.error and is_failure(ending.error):
+            output = parameters.get("folder") or parameters.get("output")
+            events.emit_failure(job_name(), ending.error, output and str(Location.of(output)))
+        else:
+            events.emit_result(job_name(), ending.result)
+    except Exception as error:
+        log.warning(f"Prefect has not taken this run's event ({describe(error)}).")
+
+
 def _state_of(ending: Ending) -> State:
     """Return the state for a result or for an error of Oarlock's. Raise any other error."""
     outcome: dict[str, Any] = {}
     if isinstance(ending.result, RunResult) and ending.result.scores:
         outcome = {"name": ending.result.outcome, "message": log.printable(ending.result.message)}
+    elif isinstance(ending.result, DriftResult):
+        name = "Drifted" if ending.result.drifted else "Steady"
+        outcome = {"name": name, "message": log.printable(ending.result.message)}
+    elif isinstance(ending.result, DecisionResult):
+        outcome = {"message": log.printable(ending.result.message)}
     if ending.error is None:
         return Completed(data=asdict(ending.result), **outcome)
     error = machine_fault(ending.error) or ending.error

@@ -1,14 +1,16 @@
 """`oarlock run` and `oarlock tune`: a job's flow, called in the command's own process."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import NoReturn
 
 from oarlock import api, log, spec
 from oarlock.errors import OarlockError, describe
 from oarlock.formats.sources import find_sources
 from oarlock.results import RunResult
+from oarlock.run.job import name_of, noting_failure
 from oarlock.runtime.child import without_collections
 from oarlock.storage.location import Location
 from oarlock_flows.handover import HANDOVER, Ending, Handover
@@ -24,8 +26,9 @@ def run_job(job: spec.Job, stack: ExitStack, leave: Callable[[Ending], NoReturn]
     The server lives as long as `stack`. If the server is lost, `leave` may end the command.
     """
     log.info(f"Running {job.name or 'the job'}, with its output in {Location.of(job.output)}")
-    for inputs in job.data.inputs().values():
-        find_sources(inputs)
+    with _telling_of_failure(job), noting_failure(job):
+        for inputs in job.data.inputs().values():
+            find_sources(inputs)
     quieten()
     server = stack.enter_context(PrefectServer())
     with ExitStack() as resources, ExitStack() as waiting:
@@ -33,7 +36,8 @@ def run_job(job: spec.Job, stack: ExitStack, leave: Callable[[Ending], NoReturn]
             import oarlock.tune.stage  # noqa: F401
             from oarlock.run.opening import open_run
 
-        run = resources.enter_context(open_run(job))
+        with _telling_of_failure(job):
+            run = resources.enter_context(open_run(job))
         handover = Handover(run, resources, waiting, is_embedded=False, leave=leave)
         _call_flow(server, handover)
         if handover.ending is None:
@@ -42,6 +46,20 @@ def run_job(job: spec.Job, stack: ExitStack, leave: Callable[[Ending], NoReturn]
     if handover.ending.error is not None:
         raise handover.ending.error
     return handover.ending.result
+
+
+@contextmanager
+def _telling_of_failure(job: spec.Job) -> Iterator[None]:
+    """Emit the event of a run that fails before its flow has begun."""
+    try:
+        yield
+    except Exception as error:
+        if not job.dry_run:
+            from oarlock_flows.events import emit_failure, tell_standing_server
+
+            output = str(Location.of(job.output))
+            tell_standing_server(partial(emit_failure, name_of(job), error, output))
+        raise
 
 
 def _call_flow(server: PrefectServer, handover: Handover) -> None:

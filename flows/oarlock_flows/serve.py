@@ -1,7 +1,8 @@
-"""`oarlock serve`: a job and each of its stages as deployments, run by this process."""
+"""`oarlock serve`: jobs and each of their stages as deployments, run by this process."""
 
 import os
 import shlex
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -17,18 +18,16 @@ from oarlock_flows.server import PrefectServer, check_answers, quieten, why_unus
 WATCH_SECONDS = 5.0
 
 
-def serve_job(options: spec.Serve) -> None:
-    """Check the job, create its deployments, and run them until the process is stopped."""
-    job = read_job(options.job)
-    job = replace(job, debug=job.debug or options.debug)
-    if job.gpu_id is not None:
-        raise InputError("A served job takes gpus, not gpu_id. CUDA_VISIBLE_DEVICES chooses them.")
+def serve_jobs(options: spec.Serve) -> None:
+    """Check the jobs, create their deployments, and run them until the process is stopped."""
+    jobs = _read(options)
     quieten()
     with PrefectServer(standing=True) as server:
         with log.phase("Checking the job"):
             from oarlock.run.opening import check_job
 
-            check_job(job)
+            for job in jobs.values():
+                check_job(job)
         with log.phase("Starting Prefect"):
             server.configure()
 
@@ -36,20 +35,43 @@ def serve_job(options: spec.Serve) -> None:
 
             from oarlock_flows import engine, unsent
 
-            deployments = _deployments(job, options)
+            deployments = [
+                one for file, job in jobs.items() for one in _deployments(job, file, options.cron)
+            ]
             server.wait()
         if server.url is None:
             check_answers()
         unsent.send(is_embedded=server.url is not None)
-        _announce(job, server)
+        _announce(jobs.values(), server)
         engine.keep_polling()
         with every(WATCH_SECONDS, _Outages().check):
             serve(*deployments, print_starting_message=False)
 
 
-def _announce(job: spec.Job, server: PrefectServer) -> None:
+def _read(options: spec.Serve) -> dict[str, spec.Job]:
+    """Return each file's job. No two may have one name or one output."""
+    jobs: dict[str, spec.Job] = {}
+    for file in spec.as_list(options.job):
+        job = read_job(file)
+        if job.gpu_id is not None:
+            raise InputError(
+                f"{file}: a served job takes gpus, not gpu_id. CUDA_VISIBLE_DEVICES chooses them."
+            )
+        for other, earlier in jobs.items():
+            for key in ("name", "output"):
+                if getattr(job, key) == getattr(earlier, key):
+                    raise InputError(
+                        f"{other} and {file} have the same {key}, {getattr(job, key)}. Give each "
+                        "its own."
+                    )
+        jobs[file] = replace(job, debug=job.debug or options.debug)
+    return jobs
+
+
+def _announce(jobs: Iterable[spec.Job], server: PrefectServer) -> None:
     """Say how to reach the server. The lines name where its password is, and never hold it."""
-    commands = [f"prefect deployment run {shlex.quote(f'oarlock/{job.name}')} --watch"]
+    names = (shlex.quote(f"oarlock/{job.name}") for job in jobs)
+    commands = [f"prefect deployment run {name} --watch" for name in names]
     if server.url:
         exports = [f"export PREFECT_API_URL={server.url}"]
         if server.password_file:
@@ -81,18 +103,21 @@ class _Outages:
         self._is_out = bool(fault)
 
 
-def _deployments(job: spec.Job, options: spec.Serve) -> list[Any]:
+def _deployments(job: spec.Job, file: str, cron: str | None) -> list[Any]:
     from oarlock_flows import flows, stages
 
     layout = FolderLayout(Location.of(job.output))
     try:
-        deployments = [_deployment(flows.pipeline, job, {}, options.cron)]
+        deployments = [_deployment(flows.pipeline, job, {}, cron)]
     except ValueError:
         raise InputError(
-            f"{options.cron!r} is not a cron expression. '0 3 * * *' is 03:00 UTC daily."
+            f"{cron!r} is not a cron expression. '0 3 * * *' is 03:00 UTC daily."
         ) from None
-    tuned = replace(read_job(options.job, spec.Tune), debug=job.debug)
-    deployments.append(_deployment(flows.tune, tuned, {"output": layout.stage_output("tuned").url}))
+    tuned = replace(read_job(file, spec.Tune), debug=job.debug)
+    apart: dict[str, Any] = {"output": layout.stage_output("tuned").url}
+    if job.mlflow:  # Its promotions must not move the alias of the job's own model.
+        apart["mlflow"] = {"uri": job.mlflow.uri, "name": f"{job.mlflow.name or job.name}-tuned"}
+    deployments.append(_deployment(flows.tune, tuned, apart))
     for name, own in _stage_parameters(job, layout).items():
         deployments.append(_deployment(getattr(stages, name), job, own))
     return deployments
@@ -141,6 +166,15 @@ def _stage_parameters(job: spec.Job, layout: FolderLayout) -> dict[str, dict[str
             "report": own(layout.report.name),
         },
         "annotate": {"model": model, "output": own("annotated")},
+        "drift": {
+            "folder": layout.root.url,
+            "data": None,
+            "code": None,
+            "output": own("drift.json"),
+            "report": own("drift.html"),
+        },
+        "promote": {"folder": layout.root.url},
+        "rollback": {"folder": layout.root.url},
         "audit": {
             "data": inputs["train"],
             "test": inputs.get("test"),

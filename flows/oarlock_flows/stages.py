@@ -4,9 +4,11 @@ from dataclasses import Field, dataclass, fields
 from typing import Any
 
 from prefect import flow, task
+from prefect.context import FlowRunContext
 
 from oarlock import api, spec
 from oarlock.errors import InputError
+from oarlock.registry import decisions
 from oarlock_flows.engine import FLOW_SETTINGS, TASK_SETTINGS, check_lasting
 from oarlock_flows.parameters import with_parameters
 from oarlock_flows.reporting import reported
@@ -92,3 +94,37 @@ def annotate(parameters: dict[str, Any]) -> Any:
 def audit(parameters: dict[str, Any]) -> Any:
     """List the labels that are most likely wrong, with models that never saw them."""
     return _execute(spec.Audit, parameters)
+
+
+@flow(name="oarlock-drift", **FLOW_SETTINGS)
+@with_parameters(_options(spec.Drift, spec.Texts))
+@reported
+def drift(parameters: dict[str, Any]) -> Any:
+    """Compare new text with what the current model was trained and tested on."""
+    return _execute(spec.Drift, parameters)
+
+
+@flow(name="oarlock-promote", **FLOW_SETTINGS)
+@with_parameters(fields(spec.Promote))
+@reported
+def promote(parameters: dict[str, Any]) -> Any:
+    """Make any version that the folder keeps the current one."""
+    given = {**parameters, "version": str(parameters["version"])}
+    return decisions.promote(spec.checked(spec.Promote, given), _asker())
+
+
+@flow(name="oarlock-rollback", **FLOW_SETTINGS)
+@with_parameters(fields(spec.Rollback))
+@reported
+def rollback(parameters: dict[str, Any]) -> Any:
+    """Make the previous model the current one again."""
+    return decisions.rollback(spec.checked(spec.Rollback, parameters), _asker())
+
+
+def _asker() -> str | None:
+    """Name who has started a deployment's run. It is not the user under whom that runs."""
+    context = FlowRunContext.get()
+    if not (context and (run := context.flow_run) and run.deployment_id):
+        return None
+    name = run.created_by and run.created_by.display_value
+    return name or f"Prefect's flow run {run.id}"

@@ -6,17 +6,19 @@ What is named here is the public interface. Importing it loads none of spaCy, Da
 from importlib import import_module as _import_module
 
 # A package's first import sets its name here, so that must come before the function of that name.
-for _package in ("audit", "evaluate", "preprocess", "run", "train", "tune"):
+for _package in ("audit", "drift", "evaluate", "preprocess", "run", "train", "tune"):
     _import_module(f"{__name__}.{_package}")
 
 from oarlock.api import (
     annotate,
     audit,
     compare,
+    drift,
     evaluate,
     export,
     map,
     preprocess,
+    promote,
     run,
     train,
     tune,
@@ -26,6 +28,8 @@ from oarlock.results import (
     AuditResult,
     CompareResult,
     CorpusResult,
+    DecisionResult,
+    DriftResult,
     EvaluateResult,
     ExportResult,
     MapResult,
@@ -39,6 +43,8 @@ __all__ = [
     "ClusterError",
     "CompareResult",
     "CorpusResult",
+    "DecisionResult",
+    "DriftResult",
     "EvaluateResult",
     "ExportResult",
     "GateFailed",
@@ -52,10 +58,12 @@ __all__ = [
     "annotate",
     "audit",
     "compare",
+    "drift",
     "evaluate",
     "export",
     "map",
     "preprocess",
+    "promote",
     "run",
     "train",
     "tune",

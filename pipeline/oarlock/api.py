@@ -15,6 +15,8 @@ from oarlock.results import (
     AuditResult,
     CompareResult,
     CorpusResult,
+    DecisionResult,
+    DriftResult,
     EvaluateResult,
     ExportResult,
     MapResult,
@@ -126,13 +128,15 @@ def run_stages(opened: "Run") -> RunResult:
         trained = search(opened, corpora)
     else:
         trained = training.train(opened, corpora)
-    return scoring.conclude(opened, scoring.evaluate(opened, corpora, trained))
+    result = scoring.evaluate(opened, corpora, trained)
+    scoring.track(opened)
+    return scoring.conclude(opened, result)
 
 
 @_stage(spec.Preprocess)
 def preprocess(options: spec.Preprocess, cluster: "Cluster") -> CorpusResult:
     """Read files, folders, globs or URLs into a Parquet corpus. A rerun reads only what changed."""
-    from oarlock.preprocess.stage import preprocess
+    from oarlock.preprocess.command import preprocess
 
     return preprocess(options, cluster)
 
@@ -210,6 +214,25 @@ def audit(options: spec.Audit, cluster: "Cluster") -> AuditResult:
     from oarlock.audit.stage import audit
 
     return audit(options, cluster)
+
+
+@_stage(spec.Drift)
+def drift(options: spec.Drift, cluster: "Cluster") -> DriftResult:
+    """Compare unlabelled text with what a folder's current model was trained and tested on.
+
+    `output` is a JSON file to write, and `report` an HTML page.
+    """
+    from oarlock.drift.stage import drift
+
+    return drift(options, cluster)
+
+
+def promote(folder: spec.File, version: str | int) -> DecisionResult:
+    """Make any version that an output folder keeps its `model-current`."""
+    from oarlock.registry.decisions import promote
+
+    with log.Reporter():
+        return promote(spec.checked(spec.Promote, {"folder": folder, "version": str(version)}))
 
 
 def map(

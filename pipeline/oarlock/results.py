@@ -1,6 +1,6 @@
 """What the public functions return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -22,6 +22,8 @@ class CorpusResult:
     warnings: list[str]
     reused: bool
     """Nothing had changed, so no input was read."""
+    corrections: dict[str, int] | None = None
+    """How many of the corrections were `matched`, `unmatched` and `unusable`, if there are any."""
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,16 @@ class RunResult(TrainResult):
     unchanged: bool = False
     """Nothing had changed, so the scores are those of an earlier run."""
     outcome: str = "Completed"
-    """The name of the flow run's state: "Completed", "Promoted", "Rejected" or "Unchanged"."""
+    """The flow run's state: "Completed", "Promoted", "Waiting", "Rejected" or "Unchanged"."""
     message: str = ""
     """The outcome and its reason, in words."""
     version: str | None = None
+    current: str | None = None
+    """The version of `model-current`, if there is one."""
+    report: str | None = None
+    """The address of this model's own report, which later trainings do not replace."""
+    corrections: dict[str, int] | None = None
+    """How many of the corrections were `matched`, `unmatched` and `unusable`, if there are any."""
 
     def _rows(self) -> list[tuple[str, str, str]]:
         scores = self.scores or {"intervals": {}}
@@ -108,6 +116,8 @@ class EvaluateResult:
     """The true positives, false positives and false negatives of the scores that have them."""
     docs: int
     tokens: int
+    slices: dict[str, Any] = field(default_factory=dict)
+    """For each column of `by` and each value: `documents`, the scores and their `intervals`."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +130,14 @@ class Difference:
     """B's score less A's."""
     interval: tuple[float, float]
     """The 95% interval of the difference, by a paired bootstrap."""
+
+
+@dataclass(frozen=True)
+class SliceDifference:
+    """How two models differ on the documents that have one value in a column."""
+
+    documents: int
+    scores: dict[str, Difference]
 
 
 @dataclass(frozen=True)
@@ -148,6 +166,11 @@ class CompareResult:
     worst: list[WorseDocument]
     cats_measure: str | None = None
     """What `cats_score` is for both models, such as "macro F"."""
+    slices: dict[str, dict[str, SliceDifference]] = field(default_factory=dict)
+    """For each column of `by` and each value. The slice in which B loses most comes first."""
+    speed: dict[str, float] = field(default_factory=dict)
+    """The words a second of `a` and of `b`, in plain spaCy on one worker."""
+    megabytes: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -180,7 +203,7 @@ class HistoryResult:
     """The trainings that an output folder has had."""
 
     trainings: list[dict[str, Any]]
-    """An entry for each training, the oldest first."""
+    """An entry for each training and each failed run, the oldest first."""
 
     def lines(self) -> list[str]:
         """Return the lines that `oarlock history` prints."""
@@ -194,15 +217,57 @@ class HistoryResult:
                 f"{name_of_score(name, entry['cats_measure'])} {100 * value:.2f}"
                 for name, value in scores.items()
             )
-            place = f"trainings/{entry['training']}" if entry["kept"] else "files deleted"
+            place = f"(trainings/{entry['training']})" if entry["kept"] else "(files deleted)"
             verdict = entry["verdict"]
             if entry["current"]:
                 verdict += ", current"
-            lines.append(f"{entry['version']:8} {date}  {verdict:17}  {listed}  ({place})")
+            facts = "" if verdict == "failed" else f"{listed}  {place}"
+            lines.append(f"{entry['version'] or '-':8} {date}  {verdict:17}  {facts}".rstrip())
             lines += [f"    Changed: {change}" for change in entry["changes"][:12]]
             if entry["message"] and verdict != "trained":
-                lines.append(f"    {entry['message']}")
+                lines += [f"    {line}" for line in entry["message"].splitlines()]
+            lines += [f"    {decision['message']}" for decision in entry["decisions"]]
         return lines
+
+
+@dataclass(frozen=True)
+class DecisionResult(HistoryResult):
+    """A folder's history after `promote` or `rollback`, and what that has changed."""
+
+    output: str
+    job: str
+    current: str
+    """The version of `model-current`."""
+    action: str | None
+    """This is "promoted" or "rolled back", or None if nothing had to change."""
+    version: str | None
+    """The version to which that was done."""
+    by: str | None
+    message: str
+
+
+@dataclass(frozen=True)
+class DriftResult:
+    """How new text differs from what a model was trained and tested on. `drift.json` has this."""
+
+    drifted: bool
+    message: str
+    version: str | None
+    """The version of the model."""
+    documents: int
+    baseline_documents: int
+    measures: dict[str, dict[str, Any]]
+    """For `confidence`, `unseen_words` and `length`: the `baseline`, the `new` value and their
+    `difference`, the `intervals` of those three, and whether it has `drifted`."""
+    labels: dict[str, dict[str, Any]]
+    """The same for each label's rate, those that differ most first."""
+    label_mix: dict[str, Any]
+    """The `share` of the predictions that would need another label, and whether that `drifted`."""
+    texts: list[dict[str, Any]]
+    """The texts that differ most, each with its `file`, `line` and `unseen_words`."""
+    output: str
+    job: str
+    report: str | None = None
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,11 @@ def _like(kind: type, name: str) -> Any:
     return field(default=one.default, metadata=one.metadata)
 
 
+def _by() -> Any:
+    about = "Also score the documents with each value of this column of the data."
+    return option((), "COLUMN", about, repeat=True)
+
+
 def _tool(what: str) -> Any:
     return option(None, "TOOL", f"Write {what} for prodigy, label-studio or doccano to import.")
 
@@ -178,7 +183,15 @@ class Annotations(Texts):
         (), "LABEL", "Remove these labels.", flag="--drop-label", repeat=True, edits=True
     )
     drop_unlabelled: bool = switch("Leave out records that have no labels.", edits=True)
-    dedupe: bool = switch("Keep one copy of each text: the one with the most labels.", edits=True)
+    dedupe: bool = switch(
+        "Keep one copy of each text. Where the copies disagree, the later one.", edits=True
+    )
+    corrections: Files | None = option(
+        None,
+        "DATA",
+        "Reviewed records. Each replaces the one with its text or id, in whichever set that is.",
+        edits=True,
+    )
     max_tokens: int | None = option(
         None,
         "N",
@@ -257,10 +270,59 @@ class Gate(Options):
         100, "", "How many test documents it takes to promote a model.", ge=1
     )
 
+    slice_floors: dict[str, float] = option(
+        {}, "", 'The lowest acceptable score of some slices, as "channel=email" = 0.8.'
+    )
+    min_speed: float | None = option(
+        None, "", "The fewest words a second, as a share of the current model's.", gt=0
+    )
+    max_megabytes: float | None = option(None, "", "The most that the model may take.", gt=0)
+    approval: Literal["automatic", "manual"] = option(
+        "automatic", "", "With manual, a model that passes waits for `oarlock promote`."
+    )
+
     def __post_init__(self) -> None:
-        for name, floor in [*self.floors.items(), *self.label_floors.items()]:
-            if not 0 <= floor <= 1:
-                raise ValueError(f"the floor of {name} is {floor:g}. Give one between 0 and 1")
+        for floors in (self.floors, self.label_floors, self.slice_floors):
+            for name, floor in floors.items():
+                if not 0 <= floor <= 1:
+                    raise ValueError(f"the floor of {name} is {floor:g}. Give one between 0 and 1")
+        for name in self.slice_floors:
+            if not all(map(str.strip, name.partition("="))):
+                raise ValueError(f'{name!r} is no slice. Write it as "COLUMN=VALUE"')
+
+    @property
+    def slices(self) -> dict[tuple[str, str], float]:
+        """The floor of each slice, under its column and its value."""
+        parted = ((name.partition("="), floor) for name, floor in self.slice_floors.items())
+        return {(column.strip(), value.strip()): floor for (column, _, value), floor in parted}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checks(Options):
+    """What stops a run before it trains. A job with a gate has them even without this section."""
+
+    new_labels: Literal["alike", "fail", "warn"] = option(
+        "alike",
+        "",
+        "With alike, the default, a new label stops the run if it looks like an old one. With "
+        "fail, any new label does. With warn, none does.",
+    )
+    lost_labels: Literal["fail", "warn"] = option(
+        "fail", "", "With fail, the default, a label that training has lost stops the run. Or warn."
+    )
+    max_rejected: float = option(
+        0.01, "", "The share of a new or changed file's records that may be rejected.", ge=0, le=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlflow(Options):
+    """The MLflow server that is told of each training and promotion. It needs the extra mlflow."""
+
+    uri: str = option(MISSING, "", "The tracking server, such as http://localhost:5000.")
+    name: str | None = option(
+        None, "", "The experiment and the registered model. By default, the job's name."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -294,7 +356,11 @@ class Pipeline(Options):
     """How spaCy runs."""
 
     code: File | None = option(
-        None, "FILE", "A Python file that registers custom spaCy functions.", short="-c"
+        None,
+        "FILE",
+        "A Python file or package that registers custom spaCy functions. It may import modules "
+        "beside it.",
+        short="-c",
     )
     no_accel: bool = switch(
         "Run spaCy's own code in place of Oarlock's faster paths.", changes_weights=True
@@ -392,6 +458,9 @@ class Job(Workers, TrainingOptions):
     gate: Gate | None = option(
         None, "", "What the model must reach to become model-current.", flag=None
     )
+    checks: Checks | None = option(None, "", "What stops the run before it trains.", flag=None)
+    by: Sequence[str] = _by()
+    mlflow: Mlflow | None = option(None, "", "Where to track the trainings.", flag=None)
     retries: int = option(
         2, "", "How often to try again after losing the cluster or the storage.", ge=0, flag=None
     )
@@ -507,6 +576,7 @@ class Evaluate(Workers, Prediction):
     output: File | None = _output("FILE", "A JSON file for the scores.", None)
     _: KW_ONLY
     report: File | None = option(None, "FILE", "An HTML file for the report.")
+    by: Sequence[str] = _by()
 
 
 @dataclass(frozen=True)
@@ -518,6 +588,7 @@ class Compare(Workers, Prediction):
     data: Files = _data()
     _: KW_ONLY
     show: int = option(10, "N", "List the N documents on which B is worst beside A.", ge=0)
+    by: Sequence[str] = _by()
 
 
 @dataclass(frozen=True)
@@ -533,6 +604,16 @@ class Annotate(Workers, Prediction, Texts):
     to: Tool | None = _tool("the file")
     pick: int | None = option(
         None, "N", "Keep only the N texts that are most worth labelling.", ge=1, le=10_000
+    )
+    min_score: float | None = option(
+        None, "P", "Leave out the entities, spans and classes that score under P.", ge=0, le=1
+    )
+    columns: Sequence[str] = option(
+        (),
+        "A,B,...",
+        "Further columns: words, lemmas, tags, pos, morphs, deps, ent_ids, ent_kb_ids, or a "
+        "custom extension as _.NAME.",
+        parse=lambda text: [name.strip() for name in text.split(",")],
     )
 
 
@@ -564,6 +645,24 @@ class Rollback(History):
 
 
 @dataclass(frozen=True)
+class Promote(History):
+    """Make any version that the folder keeps the current one."""
+
+    version: str = option(MISSING, "VERSION", "A version that `oarlock history` lists, as 3.0.0.")
+
+
+@dataclass(frozen=True)
+class Drift(Workers, Prediction, Texts):
+    """Compare new text with what the current model was trained and tested on."""
+
+    folder: File = _like(History, "folder")
+    data: Files = _data()
+    output: File | None = _output("FILE", "A JSON file for the measures.", None)
+    _: KW_ONLY
+    report: File | None = _like(Evaluate, "report")
+
+
+@dataclass(frozen=True)
 class Package(History):
     """Make a wheel of the current model, or else of the best one."""
 
@@ -576,11 +675,11 @@ class Package(History):
 
 @dataclass(frozen=True)
 class Serve(Command):
-    """Make a job a Prefect deployment, and run it when asked or on a schedule."""
+    """Make jobs Prefect deployments, and run them when asked or on a schedule."""
 
-    job: File = option(MISSING, "JOB.toml", "A job file.")
+    job: Files = option(MISSING, "JOB.toml", "One job file or several.")
     _: KW_ONLY
-    cron: str | None = option(None, "EXPR", "Run the job on this cron schedule, in UTC.")
+    cron: str | None = option(None, "EXPR", "Run each job on this cron schedule, in UTC.")
 
 
 @dataclass(frozen=True)
@@ -604,8 +703,8 @@ COMMANDS: dict[str, type[Command]] = {
     "run": Job,
     "tune": Tune,
     **{kind.__name__.lower(): kind for kind in (Preprocess, Export, Train, Evaluate, Compare)},
-    **{kind.__name__.lower(): kind for kind in (Annotate, Audit, History, Rollback, Package)},
-    **{kind.__name__.lower(): kind for kind in (Serve, Worker, Doctor)},
+    **{kind.__name__.lower(): kind for kind in (Annotate, Audit, Drift, History, Promote)},
+    **{kind.__name__.lower(): kind for kind in (Rollback, Package, Serve, Worker, Doctor)},
 }
 NOT_PARAMETERS = ("client", "dry_run", "gpu_id", "name", "workers")
 """Of a flow. A deployment has its own name, and has its workers in `cluster`."""
@@ -676,7 +775,7 @@ def checked(
     keys, siblings = _path_to(fault, kind)
     field_at_fault = siblings.get(keys[-1]) if keys else None
     name = ".".join(keys)
-    if field_at_fault and not place and keys[0] not in ("gate", "cluster"):
+    if field_at_fault and not place and keys[0] not in ("gate", "checks", "mlflow", "cluster"):
         name = flag_of(field_at_fault) or name
     choices = [key for key, one in siblings.items() if not (place and one.metadata.get("per_call"))]
     cause = _cause_of(fault, name, choices)
@@ -717,7 +816,8 @@ def _cause_of(fault: Any, name: str, choices: list[str]) -> str:
 def _prepared(kind: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options as pydantic takes them.
 
-    Python and job files may give a time as its flag does, and a cluster as its address.
+    Python and job files may give a time as its flag does, a cluster as its address, and one column
+    without a list.
     """
     table = _plain(given)
     for one in fields(kind):
@@ -726,6 +826,9 @@ def _prepared(kind: Any, given: Mapping[str, Any]) -> dict[str, Any]:
                 table[one.name] = duration(table[one.name])
             except ValueError as error:
                 raise InputError(f"{one.name}: {error}.") from None
+    for name in ("by", "columns"):
+        if isinstance(table.get(name), str):
+            table[name] = [table[name]]
     if issubclass(kind, Workers):
         cluster = table.get("cluster", {})
         table["cluster"] = cluster = {"address": cluster} if isinstance(cluster, str) else cluster

@@ -12,8 +12,8 @@ import pytest
 
 import oarlock
 from oarlock import spec
+from oarlock.registry.decisions import rollback
 from oarlock.registry.history import history
-from oarlock.registry.promotion import rollback
 from support import topics
 from support.training import unsupervised, weights
 

@@ -9,8 +9,8 @@ import spacy
 
 import oarlock
 from oarlock import InputError, spec
+from oarlock.registry.decisions import rollback
 from oarlock.registry.history import history
-from oarlock.registry.promotion import rollback
 from oarlock.registry.wheel import package
 from oarlock.storage.fingerprint import folder_fingerprint
 from oarlock.storage.location import Location

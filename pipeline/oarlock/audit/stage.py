@@ -30,10 +30,11 @@ from oarlock.formats.sheets import write_csv
 from oarlock.formats.sources import find_sources
 from oarlock.formats.tools import TOOLS, beside, columns_of
 from oarlock.formats.writers import OutputFile
+from oarlock.preprocess.corrections import with_corrections
 from oarlock.preprocess.stage import as_corpus
 from oarlock.recipe.source import RecipeSource, StartingPoint
 from oarlock.registry.folder import OutputFolder
-from oarlock.registry.layout import FolderLayout
+from oarlock.registry.layout import UNCORRECTED, FolderLayout
 from oarlock.report.pages import write_page
 from oarlock.results import AuditResult
 from oarlock.run.job import dotted
@@ -77,9 +78,12 @@ def audit(options: spec.Audit, cluster: Cluster) -> AuditResult:
     with OutputFolder.open(source.layout):
         cluster.keep(forking_children(options))
         cluster.start()
+        paths, work = source.data.inputs(), source.layout.corpus(UNCORRECTED)
+        every = [file for files in paths.values() for file in files]
+        reading, _ = with_corrections(reading, source.data, every, work, cluster)
         corpora = {
             role: as_corpus(files, source.layout.corpus(role), reading, cluster)
-            for role, files in source.data.inputs().items()
+            for role, files in paths.items()
         }
         corpus = corpora["train"]
         if not corpus.manifest["annotated"].keys() & {"ents", "spans", "cats"}:
@@ -218,7 +222,11 @@ def _for_review(suspect: Suspect) -> dict[str, Any]:
         "file": suspect.row["file"],
         "line": suspect.row["line"],
     }
-    return {**suspect.row, "meta": orjson.dumps(beside({"meta": said}, columns_of(suspect.row)))}
+    columns = columns_of(suspect.row)
+    if isinstance(own := columns.get("meta"), dict):  # Prodigy shows it on the card.
+        del columns["meta"]
+        said = own | {f"audit_{key}" if key in own else key: one for key, one in said.items()}
+    return {**suspect.row, "meta": orjson.dumps(beside({"meta": said}, columns))}
 
 
 def _write(file: Location, header: str, rows: Iterable[Iterable[Any]]) -> None:

@@ -201,6 +201,8 @@ class Counts:
     """The number of excerpts, which are the parts of documents that were split."""
     source_texts: int = 0
     """A sum of hashes of the real texts, which the corpus's fingerprint leaves out."""
+    other_columns: int = 0
+    """A like sum for the documents' ids, files and further columns."""
     not_exclusive: int = 0
     """The number of documents that have categories, of which not exactly one applies."""
 
@@ -227,6 +229,7 @@ class Counts:
             "parsed_tokens": self.parsed_tokens,
             "pieces": self.pieces,
             "source_texts": self.source_texts % 2**53,
+            "other_columns": self.other_columns % 2**53,
             "exclusive_cats": bool(self.annotated["cats"]) and not self.not_exclusive,
         }
 
@@ -247,6 +250,11 @@ def count(table: pa.Table) -> Counts:
     counts.source_texts = sum(
         hash_of(text.encode()) for text in table["source_text"].drop_null().to_pylist()
     )
+    for name in ("id", "file", "meta"):
+        encoded = table[name].combine_chunks().dictionary_encode()
+        hashes = [hash_of(value.encode()) for value in encoded.dictionary.to_pylist()]
+        by_row = numpy.array([*hashes, 0], "uint64")[encoded.indices.fill_null(-1).to_numpy()]
+        counts.other_columns += int(by_row.dot(table["text_hash"].to_numpy() | 1))
 
     groups = pc.list_flatten(table["spans"])
     for name, _ in _tally(pc.struct_field(groups, "name")):

@@ -13,8 +13,8 @@ from oarlock.corpus.manifest import Corpus, in_blocks, to_rows
 from oarlock.corpus.schema import DOC_COLUMNS, SCHEMA, TOKEN_COLUMNS, Row, joined, to_batch
 
 SOURCE_COLUMNS = ["source_text", "source_starts"]
-_UNSPACED = "\u0e00-\u0e7f\u3001-\u30ff\u3400-\u9fff\uff01-\uff60"
-_IS_UNSPACED = re.compile(f"[{_UNSPACED}]")
+UNSPACED = "\u0e00-\u0e7f\u3001-\u30ff\u3400-\u9fff\uff01-\uff60"
+_IS_UNSPACED = re.compile(f"[{UNSPACED}]")
 """This matches Thai, Chinese and Japanese, which are written without spaces."""
 
 

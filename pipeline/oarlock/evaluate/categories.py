@@ -15,7 +15,7 @@ from spacy.pipeline import MultiLabel_TextCategorizer, TextCategorizer
 from spacy.scorer import PRFScore, ROCAUCScore
 from spacy.training import Example
 
-from oarlock.evaluate.counts import GROUPS, RESAMPLES, SEPARATOR, Estimate, GroupedCounts
+from oarlock.evaluate.counts import RESAMPLES, SEPARATOR, Estimate, GroupedCounts
 from oarlock.evaluate.evaluation import MACRO_AUC, MACRO_F
 
 TABLE = "cats_f_per_type"
@@ -121,7 +121,7 @@ class CategoryScoring:
         result["macro_auc"] = _mean([areas[name] or 0.0 for name in in_gold])
         if not self._is_exclusive:
             result.update(score=result["macro_auc"], score_desc=MACRO_AUC)
-        elif len(self._pipe.labels) == 2 and (positive := self._pipe.cfg.get("positive_label")):
+        elif positive := self._positive_label:
             result.update(score=table[positive]["f"], score_desc=f"F ({positive})")
         else:
             result.update(score=result["macro_f"], score_desc=MACRO_F)
@@ -165,6 +165,32 @@ class CategoryScoring:
             for label in self._rows(blocks)
         )
         return _macro_f(counts, groups, grouped, only_gold=True)
+
+    def of_slice(
+        self, grouped: GroupedCounts, block: Block, groups: numpy.ndarray
+    ) -> dict[str, Estimate]:
+        """Return the estimates of some documents' micro F, macro F and `cats_score`."""
+        if not (block[1] >= 0).any():
+            return {}
+        counts = [label.counts() for label in self._rows([block])]
+        own = GroupedCounts(len(grouped.docs))
+        own.docs = grouped.docs
+        own.count_all("cats_micro_f", "fscore", groups, numpy.sum(counts, axis=0).T)
+        if positive := self._positive_label:
+            of_label = numpy.array(counts[self.labels.index(positive)], int)
+            own.count_all("cats_score", "fscore", groups, of_label.T)
+        estimates = own.estimates()
+        estimates["cats_macro_f"] = _macro_f(counts, groups, grouped, only_gold=False)
+        if not self._is_exclusive:
+            estimates |= self.means(self.scores([block]), grouped, [block], groups)
+        elif not positive:
+            estimates["cats_score"] = estimates["cats_macro_f"]
+        return estimates
+
+    @property
+    def _positive_label(self) -> str | None:
+        is_binary = self._is_exclusive and len(self._pipe.labels) == 2
+        return self._pipe.cfg.get("positive_label") if is_binary else None
 
     def _by_label(self, cats: list[dict[str, float]]) -> numpy.ndarray:
         """Return a row for each label and a column for each document. NaN is a missing value."""
@@ -228,9 +254,9 @@ def _macro_f(
     is made up of the groups' effects on the mean, which are found by leaving out one at a time.
     """
     # Entry g is without group g, and the last entry is of all groups.
-    sums, numbers = numpy.zeros((2, GROUPS + 1))
+    sums, numbers = numpy.zeros((2, size := len(grouped.docs) + 1))
     for counts in labels:
-        by_group = (numpy.bincount(groups[documents], minlength=GROUPS + 1) for documents in counts)
+        by_group = (numpy.bincount(groups[documents], minlength=size) for documents in counts)
         tp, fp, fn = (one.sum() - one for one in by_group)
         occurs = tp + fn > 0 if only_gold else tp + fp + fn > 0
         sums += 2 * tp / (2 * tp + fp + fn).clip(1)
@@ -248,8 +274,8 @@ def _auc_shift(label: _Label, groups: numpy.ndarray, drawn: numpy.ndarray) -> nu
         return shift
     for mine, others, sign in ((label.has, label.lacks, 1), (label.lacks, label.has, -1)):
         beaten = _beaten(label.values[mine], label.values[others])
-        sums = numpy.bincount(groups[mine], beaten - beaten.mean(), GROUPS)
-        sizes = numpy.bincount(groups[mine], minlength=GROUPS)
+        sums = numpy.bincount(groups[mine], beaten - beaten.mean(), drawn.shape[1])
+        sizes = numpy.bincount(groups[mine], minlength=drawn.shape[1])
         shift += sign * (drawn @ sums.astype("float32")) / (drawn @ sizes.astype("float32")).clip(1)
     return shift
 

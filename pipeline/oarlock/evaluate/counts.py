@@ -4,7 +4,9 @@ A document's group follows from its text, and resampling draws whole groups. Mem
 same for any number of documents, and two models on the same documents get the same resamples.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from operator import add
 from typing import Any
 
@@ -122,8 +124,8 @@ def weighted(estimates: dict[str, Estimate], weights: dict[str, float]) -> Estim
 class GroupedCounts:
     """Each score's counts in each group of documents, from which resamples are drawn."""
 
-    def __init__(self) -> None:
-        self.docs = numpy.zeros(GROUPS, "int64")
+    def __init__(self, groups: int = GROUPS) -> None:
+        self.docs = numpy.zeros(groups, "int64")
         self._measures: dict[str, str] = {}
         self._counts: dict[str, dict[int, list[int]]] = {}
         self._tables: dict[str, numpy.ndarray] = {}
@@ -141,12 +143,16 @@ class GroupedCounts:
         if counts.any():
             self._measures[name] = measure
             if name not in self._tables:
-                self._tables[name] = numpy.zeros((GROUPS, 3), "int64")
+                self._tables[name] = numpy.zeros((len(self.docs), 3), "int64")
             numpy.add.at(self._tables[name], groups, counts)
 
-    def count_tree(self, group: int, tree: CountTree) -> None:
+    def count_tree(
+        self, group: int, tree: CountTree, is_wanted: Callable[[str], bool] | None = None
+    ) -> None:
         """Add a scorer's counts to one group. Of a table of labels, only each F is counted."""
         for key, node in tree.items():
+            if is_wanted and not is_wanted(key):
+                continue
             if isinstance(node, dict):
                 for label, measures in node.items():
                     self.count(f"{key}{SEPARATOR}{label}", "fscore", group, measures["f"][1:])
@@ -163,24 +169,36 @@ class GroupedCounts:
             self._measures[name] = other._measures[name]
             self._tables[name] = self._tables.get(name, 0) + table
 
+    def parts(self, size: int) -> list["GroupedCounts"]:
+        """Return the counts of each run of so many groups."""
+        tables = {name: self._table(name) for name in self._measures}
+        parts = []
+        for start in range(0, len(self.docs), size):
+            parts.append(part := GroupedCounts(size))
+            part.docs = self.docs[start : start + size]
+            for name, table in tables.items():
+                part.count_all(name, self._measures[name], slice(None), table[start : start + size])
+        return parts
+
+    def _table(self, name: str) -> numpy.ndarray:
+        table = numpy.zeros((len(self.docs), 3), "int64") + self._tables.get(name, 0)
+        if listed := self._counts.get(name):
+            table[list(listed)] += list(listed.values())
+        return table
+
     def draws(self) -> numpy.ndarray:
         """Return how often each resample holds each group."""
         filled = numpy.flatnonzero(self.docs)
-        drawn = numpy.zeros((RESAMPLES, GROUPS))
-        probabilities = numpy.full(len(filled), 1 / len(filled))
-        drawn[:, filled] = numpy.random.default_rng(0).multinomial(
-            len(filled), probabilities, RESAMPLES
-        )
-        return drawn
+        drawn = numpy.zeros((len(self.docs), RESAMPLES))
+        drawn[filled] = _draws(len(filled))
+        return drawn.T
 
     def estimates(self) -> dict[str, Estimate]:
         """Return each score that has any counts, with its value in each resample."""
-        by_group = self.draws().T.copy()
+        by_group = self.draws().T if self._measures else numpy.empty(0)
         estimates = {}
         for name in sorted(self._measures):
-            table = numpy.zeros((GROUPS, 3), "int64") + self._tables.get(name, 0)
-            if listed := self._counts.get(name):
-                table[list(listed)] += list(listed.values())
+            table = self._table(name)
             groups = numpy.flatnonzero(table.any(axis=1))
             counts = table[groups]
             measure = self._measures[name]
@@ -190,6 +208,13 @@ class GroupedCounts:
             resampled_counts = counts.T.astype(float).dot(by_group[groups]).T
             estimates[name] = Estimate(value, _score(measure, resampled_counts), (tp, fp, fn))
         return estimates
+
+
+@lru_cache(maxsize=4)
+def _draws(groups: int) -> numpy.ndarray:
+    """Return a row for each of so many groups, with how often each resample holds it."""
+    drawn = numpy.random.default_rng(0).multinomial(groups, [1 / groups] * groups, RESAMPLES)
+    return drawn.T.astype("uint8", order="C")
 
 
 def _score(measure: str, counts: numpy.ndarray) -> numpy.ndarray:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from oarlock.evaluate import calibration
 from oarlock.evaluate.ceilings import Reachable
 from oarlock.evaluate.counts import SEPARATOR, CountTree, GroupedCounts, Tally
 from oarlock.evaluate.scoring import TOKENIZER, Scoring
+from oarlock.evaluate.slices import is_counted_in_slices
 from oarlock.predict.predictor import Predictor
 
 _MEASURES = {"p": "precision", "r": "recall", "f": "fscore"}
@@ -66,10 +68,13 @@ class EntityCounter:
     def tally(
         self,
         block: Block,
-        grouped: tuple[GroupedCounts, numpy.ndarray] | None = None,
+        grouped: Sequence[tuple[GroupedCounts, numpy.ndarray]] = (),
         with_confidence: bool = False,
     ) -> Tally:
-        """Predict a block and return its tally. `grouped` has the group of each document."""
+        """Predict a block and return its tally.
+
+        `grouped` has the counts of the whole and of each slicing, with each document's group there.
+        """
         tokens, name = block.tokens, self.scoring.entity_scorer
         if not len(tokens.ends):
             return Tally()
@@ -87,13 +92,12 @@ class EntityCounter:
         tally.counts[name]["ents_per_type"] = {
             label: _tree(dict.fromkeys(_MEASURES, counts)) for label, counts in by_label.items()
         }
-        if grouped:
+        for number, (total, groups) in enumerate(grouped):
             for key, counts in (block.token_counts | own).items():
-                grouped[0].count_all(key, _measure_of(key), grouped[1], counts)
-            for label, counts in by_label.items():
-                grouped[0].count_all(
-                    f"ents_per_type{SEPARATOR}{label}", "fscore", grouped[1], counts
-                )
+                if number == 0 or is_counted_in_slices(key):
+                    total.count_all(key, _measure_of(key), groups, counts)
+            for label, counts in by_label.items() if number == 0 else ():
+                total.count_all(f"ents_per_type{SEPARATOR}{label}", "fscore", groups, counts)
         if with_confidence:
             tally.confidence[ENTS] = self._histogram(found, probabilities, block)
         return tally

@@ -1,14 +1,15 @@
 """A model's scores on a corpus, with their uncertainty."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
 import orjson
 
 from oarlock import log
-from oarlock.evaluate.counts import SEPARATOR, Estimate
+from oarlock.evaluate.counts import SEPARATOR, Estimate, weighted
 from oarlock.evaluate.mistakes import Mistakes
 from oarlock.results import name_of_score
 
@@ -30,11 +31,19 @@ class Evaluation:
     weights: dict[str, float]
     """The model's `score_weights`, without those that are zero."""
     estimates: dict[str, Estimate]
-    about: dict[str, Any]
-    mistakes: Mistakes
-    mistake_counts: numpy.ndarray | None
+    about: dict[str, Any] = field(default_factory=dict)
+    mistakes: Mistakes = field(default_factory=Mistakes)
+    mistake_counts: numpy.ndarray | None = None
     gold_macro_f: Estimate | None = None
     """A classifier's macro F over the labels of the gold, by which any two can be compared."""
+    slices: dict[str, dict[str, "Evaluation"]] = field(default_factory=dict)
+    """For each column and value, the scores of its documents alone. The worst come first."""
+
+    @property
+    def rank(self) -> float:
+        """The weighted score, or infinity if the documents give none."""
+        own = weighted(self.estimates, self.weights or dict.fromkeys(self.headlines, 1))
+        return own.value if own else math.inf
 
     @property
     def cats_measure(self) -> str | None:
@@ -69,9 +78,21 @@ class Evaluation:
         """Return the true and false positives and the false negatives behind each score."""
         return self._nested(_named_counts)
 
+    def slice_scores(self) -> dict[str, Any]:
+        """Return for each column and value its `documents`, its scores and their `intervals`."""
+        return {
+            column: {
+                value: {"documents": one.docs, **one.scores, "intervals": one.intervals()}
+                for value, one in slices.items()
+            }
+            for column, slices in self.slices.items()
+        }
+
     def metrics(self) -> dict[str, Any]:
         """Return the content of `metrics.json`: spaCy's scores, `intervals` and `counts`."""
         ours = {"intervals": self.intervals(), "counts": self.counts()}
+        if self.slices:
+            ours["slices"] = self.slice_scores()
         options = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
         return orjson.loads(orjson.dumps(self.scores | ours, default=str, option=options))
 
@@ -95,16 +116,21 @@ def on_equal_terms(*evaluations: Evaluation) -> list[Evaluation]:
     names = ["cats_macro_f"]
     if len(measures) > 1 or measures == {MACRO_F}:
         names.append("cats_score")
-    alike = []
-    for one in evaluations:
-        if macro_f := one.gold_macro_f:
-            scores = one.scores | dict.fromkeys(names, macro_f.value)
-            if "cats_score" in names:
-                scores["cats_score_desc"] = MACRO_F
-            estimates = one.estimates | dict.fromkeys(names, macro_f)
-            one = replace(one, scores=scores, estimates=estimates)
-        alike.append(one)
-    return alike
+    return [_with_gold_macro_f(one, names) for one in evaluations]
+
+
+def _with_gold_macro_f(evaluation: Evaluation, names: list[str]) -> Evaluation:
+    if not (macro_f := evaluation.gold_macro_f):
+        return evaluation
+    scores = evaluation.scores | dict.fromkeys(names, macro_f.value)
+    if "cats_score" in names:
+        scores["cats_score_desc"] = MACRO_F
+    slices = {
+        column: {value: _with_gold_macro_f(one, names) for value, one in own.items()}
+        for column, own in evaluation.slices.items()
+    }
+    estimates = evaluation.estimates | dict.fromkeys(names, macro_f)
+    return replace(evaluation, scores=scores, estimates=estimates, slices=slices)
 
 
 def measure_of(weights: Mapping[str, float], scores: Mapping[str, Any]) -> str:

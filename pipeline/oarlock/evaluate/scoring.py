@@ -161,6 +161,19 @@ class Scoring:
         scores["speed"] = total.words / max(total.seconds, 1e-9)
         return scores
 
+    def central_scores(self, examples: list[Example]) -> dict[str, Any]:
+        """Return the scores of those scorers that are not sums, on some of the examples."""
+        results = (self._scorers[name](examples) for name in self._central if examples)
+        return {key: _plain(value) for result in results for key, value in result.items()}
+
+    def opaque_estimates(
+        self, examples: list[Example], scores: dict[str, Any], weights: Iterable[str]
+    ) -> dict[str, Estimate]:
+        """Return estimates of the headline scores whose scorers give no counts."""
+        named = {name: scores.get(name) for name in (*weights, "nel_score")}
+        wanted = {name: value for name, value in named.items() if isinstance(value, int | float)}
+        return _opaque_estimates(self.opaque, examples, wanted)
+
     def _pack(self, doc: Doc) -> dict[str, Any]:
         return {**to_row(doc), "tensor": doc.tensor if self._needs_tensor else None}
 
@@ -233,7 +246,7 @@ def _value(node: CountTree | ScoreCounts) -> Any:
     return getattr(PRFScore(tp=tp, fp=fp, fn=fn), measure)
 
 
-def opaque_estimates(
+def _opaque_estimates(
     scorers: Iterable[Callable[[Sequence[Example]], Any]],
     examples: Sequence[Example],
     wanted: dict[str, float],
@@ -242,9 +255,7 @@ def opaque_estimates(
 
     `wanted` holds the values of those scores on all the examples.
     """
-    if not wanted:
-        return {}
-    if not examples:
+    if not (wanted and examples):
         return {}
     estimates = {}
     size = min(len(examples), MOST_DOCS)

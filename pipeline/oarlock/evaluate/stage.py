@@ -15,9 +15,11 @@ from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.views import has_lone_sentences
 from oarlock.evaluate.evaluation import Evaluation
-from oarlock.evaluate.mistakes import Mistake
+from oarlock.evaluate.mistakes import Mistake, shortened
 from oarlock.evaluate.novelty import TrainOverlap
-from oarlock.evaluate.tasks import Detail, LoadTask, PredictTask, ScoreTask, add_up
+from oarlock.evaluate.scores import ScoreTask
+from oarlock.evaluate.slices import ByColumn
+from oarlock.evaluate.tasks import Detail, LoadTask, PredictTask, add_up
 from oarlock.model.device import Cpu, Device, Gpu
 from oarlock.model.loading import ModelSpec
 from oarlock.predict.annotate import needs_all_workers
@@ -44,6 +46,7 @@ def score(
     mistakes: Detail = "unwanted",
     trained_on: Corpus | None = None,
     categories: numpy.ndarray | None = None,
+    by: tuple[ByColumn, ...] = (),
 ) -> Evaluation:
     """Score a model on a corpus, without the documents at the positions that are `skipped`.
 
@@ -52,12 +55,17 @@ def score(
     cluster.check_visible([corpus.root, *model.locations], cluster.has_gpus)
     task = PredictTask(model, corpus, _device(cluster), unscored, skipped, mistakes)
     overlap = TrainOverlap.of(corpus, trained_on) if trained_on else None
-    found = _scored(replace(task, overlap=overlap, categories=categories), cluster)
+    found = _scored(replace(task, overlap=overlap, categories=categories, by=by), cluster)
+    found.about["megabytes"] = model.megabytes()
     if found.scores.get("sents_f") is not None and has_lone_sentences(corpus) and corpus.docs > 1:
         # A model that never splits would be right about every lone sentence.
         runs = _scored(replace(task, sentences=SENTENCES, mistakes="unwanted"), cluster)
         for own, other in ((found.scores, runs.scores), (found.estimates, runs.estimates)):
             own.update({name: one for name, one in other.items() if name.startswith("sents_")})
+        for part in (one for slices in found.slices.values() for one in slices.values()):
+            for name in ("sents_p", "sents_r", "sents_f"):
+                part.scores.pop(name, None)
+                part.estimates.pop(name, None)
         found.about["sentences"] = SENTENCES
     return found
 
@@ -102,15 +110,10 @@ def _counted(task: PredictTask, work: list[Chunk], graph: Graph) -> Node:
 
 def announce(evaluation: Evaluation) -> None:
     """Write the headline scores to the log, with whatever limits or flatters them."""
-    listed = ", ".join(
-        f"{name_of_score(name, evaluation.cats_measure)} {100 * one.value:.2f} "
-        f"({100 * one.interval[0]:.2f} to {100 * one.interval[1]:.2f})"
-        for name, one in evaluation.headlines.items()
-    )
     nothing = "the data annotates nothing that this model predicts"
     log.info(
         f"Scores on {log.plural(evaluation.docs, 'document')}, with 95% intervals: "
-        f"{listed or nothing}"
+        f"{_listed(evaluation) or nothing}"
     )
     if count := evaluation.about.get("sentences"):
         log.info(f"  Each document is one sentence, so sents_f is of runs of {count}.")
@@ -128,8 +131,24 @@ def announce(evaluation: Evaluation) -> None:
                 for name, value in rest.items()
             )
         )
+    for column, slices in evaluation.slices.items():
+        lines = [
+            f"  {shortened(value, 60)}, {log.plural(one.docs, 'document')}: "
+            + (_listed(one, without="token_f") or "nothing to score")
+            for value, one in slices.items()
+        ]
+        log.info("\n".join([f"By {column}, the worst first:", *lines]))
     for ceiling in evaluation.about["ceilings"]:
         log.warning(ceiling)
+
+
+def _listed(evaluation: Evaluation, without: str = "") -> str:
+    return ", ".join(
+        f"{name_of_score(name, evaluation.cats_measure)} {100 * one.value:.2f} "
+        f"({100 * one.interval[0]:.2f} to {100 * one.interval[1]:.2f})"
+        for name, one in evaluation.headlines.items()
+        if name != without
+    )
 
 
 def write_metrics(metrics: dict[str, Any], output: Location) -> None:

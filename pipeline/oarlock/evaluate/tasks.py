@@ -1,9 +1,9 @@
-"""The tasks of an evaluation: predicting and counting, adding up the counts, and scoring them."""
+"""The tasks of an evaluation: predicting and counting, and adding up the counts."""
 
 import time
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,11 +13,10 @@ from oarlock.corpus.manifest import Corpus, in_blocks, to_rows
 from oarlock.corpus.schema import DOC_COLUMNS, Row
 from oarlock.corpus.views import SOURCE_COLUMNS, in_real_text, in_real_texts, join_in_groups
 from oarlock.errors import OarlockError
-from oarlock.evaluate import calibration
-from oarlock.evaluate.counts import GROUPS, SEPARATOR, Estimate, GroupedCounts, Tally
-from oarlock.evaluate.evaluation import HEADLINES, Evaluation
+from oarlock.evaluate import slices
+from oarlock.evaluate.counts import GROUPS, CountTree, GroupedCounts, Tally
 from oarlock.evaluate.mistakes import Mistake, Mistakes, Outcome, highlighted, outcomes
-from oarlock.evaluate.novelty import TrainOverlap
+from oarlock.evaluate.novelty import MENTIONS, TrainOverlap
 from oarlock.model.device import Device
 from oarlock.model.loading import ModelSpec
 from oarlock.patches.imports import keep_pandas_unloaded
@@ -51,8 +50,14 @@ class Counted:
     mistake_counts: list[numpy.ndarray] = field(default_factory=list)
     """For each block, a row of positions and a row of the number of mistakes at each."""
     reach: Counter[tuple[str, bool]] = field(default_factory=Counter)
-    without_near_duplicates: Tally = field(default_factory=Tally)
-    recalled: Counter[tuple[bool, bool]] = field(default_factory=Counter)
+    sliced: dict[int | str, GroupedCounts] = field(default_factory=dict)
+    """The counts of each slicing under its number, and those of seen and unseen `MENTIONS`."""
+
+    def slices(self, key: int | str, values: Sequence[str]) -> GroupedCounts:
+        """Return the counts of some slices, which start empty."""
+        if key not in self.sliced:
+            self.sliced[key] = slices.new_counts(values)
+        return self.sliced[key]
 
 
 def add_up(total: Counted, *others: Counted) -> Counted:
@@ -64,8 +69,8 @@ def add_up(total: Counted, *others: Counted) -> Counted:
         total.by_document.update(other.by_document)
         total.mistake_counts += other.mistake_counts
         total.reach.update(other.reach)
-        total.without_near_duplicates.add(other.without_near_duplicates)
-        total.recalled.update(other.recalled)
+        for key, counts in other.sliced.items():
+            total.sliced.setdefault(key, GroupedCounts(len(counts.docs))).add(counts)
     return total
 
 
@@ -108,6 +113,17 @@ class PredictTask:
     overlap: TrainOverlap | None = None
     categories: numpy.ndarray | None = field(default=None, compare=False)
     """A classifier's probabilities for each document, which are scored in place of its own."""
+    by: tuple[slices.ByColumn, ...] = ()
+
+    @property
+    def slicings(self) -> tuple[slices.Slicing, ...]:
+        """The slicings that were asked for, and then that of the texts that training has met."""
+        return (*self.by, self.overlap) if self.overlap else self.by
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns of the corpus that it reads."""
+        return list(dict.fromkeys([*_COLUMNS, *slices.COLUMNS])) if self.by else _COLUMNS
 
     @property
     def isolation(self) -> str:
@@ -155,7 +171,7 @@ class PredictTask:
             if self._needs_only_counts and (counter := EntityCounter.of(predictor, scoring)):
                 self._count_as_arrays(start, stop, counter, findings)
                 continue
-            rows = enumerate(self.corpus.gold_rows(_COLUMNS, start, stop), start)
+            rows = enumerate(self.corpus.gold_rows(self.columns, start, stop), start)
             while block := list(islice(rows, self.block_docs)):
                 kept = {at: in_real_text(row) for at, row in block if at not in self.skipped}
                 runs = join_in_groups(kept.values(), [self.sentences])
@@ -172,19 +188,37 @@ class PredictTask:
         self, start: int, stop: int, counter: "EntityCounter", findings: Counted
     ) -> None:
         """Count a range of blocks. Only their documents that are not plain are made Docs."""
-        for table in in_blocks(self.corpus.tables(_COLUMNS, start, stop), self.block_docs):
+        for table in in_blocks(self.corpus.tables(self.columns, start, stop), self.block_docs):
             positions = numpy.arange(start, start + len(table))
             start += len(table)
             is_kept = numpy.array([at not in self.skipped for at in positions.tolist()])
             block = counter.prepared(in_real_texts(table), is_kept)
-            groups = block.tokens.table["text_hash"].to_numpy() % GROUPS
-            numpy.add.at(findings.grouped.docs, groups, 1)
-            findings.tally.add(counter.tally(block, grouped=(findings.grouped, groups)))
+            plain = block.tokens.table
+            rows = to_rows(plain.select(slices.COLUMNS)) if self.by else []
+            hashes = plain["text_hash"].to_numpy()
+            grouped = self._grouped(rows, positions[block.tokens.is_plain], hashes, findings)
+            findings.tally.add(counter.tally(block, grouped))
             findings.reach.update(block.reach)
             if (is_left := is_kept & ~block.tokens.is_plain).any():
                 left = map(in_real_text, to_rows(table.filter(is_left)))
-                rows = dict(zip(positions[is_left].tolist(), left, strict=True))
-                self._predict(rows, counter.predictor, counter.scoring, findings)
+                placed = dict(zip(positions[is_left].tolist(), left, strict=True))
+                self._predict(placed, counter.predictor, counter.scoring, findings)
+
+    def _grouped(
+        self, rows: Iterable[Row], positions: Any, text_hashes: Any, findings: Counted
+    ) -> list[tuple[GroupedCounts, numpy.ndarray]]:
+        """Count the documents into their groups, of the whole and then of each slicing.
+
+        Returns each set of counts, with the documents' groups in it.
+        """
+        groups = (numpy.asarray(text_hashes, "uint64") % GROUPS).astype(int)
+        grouped = [(findings.grouped, groups)]
+        for number, slicing in enumerate(self.slicings):
+            own = slices.groups_of(slicing.numbers(rows, positions), groups)
+            grouped.append((findings.slices(number, slicing.values), own))
+        for counts, own in grouped:
+            numpy.add.at(counts.docs, own, 1)
+        return grouped
 
     def _predict(
         self, rows: dict[int, Row], predictor: Predictor, scoring: "Scoring", findings: Counted
@@ -203,27 +237,25 @@ class PredictTask:
         predicted = predictor.predict(blanks, doc_scores)
         seconds = time.perf_counter() - began
         if self.categories is not None:
-            doc_scores = _recategorize(predicted, self.categories[positions], predictor)
+            doc_scores = recategorize(predicted, self.categories[positions], predictor)
         examples = [
             predictor.example(doc, gold) for doc, gold in zip(predicted, golds, strict=True)
         ]
-        groups = [row["text_hash"] % GROUPS for row in rows.values()]
-        numpy.add.at(findings.grouped.docs, groups, 1)
-        tally = scoring.tally(
-            examples,
-            list(zip(positions, groups, strict=True)),
-            seconds,
-            lambda index, counts: findings.grouped.count_tree(groups[index], counts),
-            doc_scores,
-        )
+        hashes = [row["text_hash"] for row in rows.values()]
+        grouped = self._grouped(rows.values(), positions, hashes, findings)
+        placed = list(zip(positions, *(groups.tolist() for _, groups in grouped), strict=True))
+
+        def count(index: int, counts: CountTree) -> None:
+            _, group, *in_slices = placed[index]
+            findings.grouped.count_tree(group, counts)
+            for number, own in enumerate(in_slices):
+                findings.sliced[number].count_tree(own, counts, slices.is_counted_in_slices)
+
+        tally = scoring.tally(examples, placed, seconds, count, doc_scores)
         findings.tally.add(tally)
         if self.overlap:
-            findings.recalled.update(self.overlap.recalled(examples))
-        if self.overlap and len(self.overlap.near_duplicates):
-            new = numpy.flatnonzero(~numpy.isin(positions, self.overlap.near_duplicates))
-            findings.without_near_duplicates.add(
-                scoring.tally([examples[at] for at in new], [positions[at] for at in new], seconds)
-            )
+            mentions = findings.slices(MENTIONS, self.overlap.values)
+            self.overlap.count_mentions(examples, grouped[0][1], mentions)
         categorized = _categories(examples, tally, scoring, findings)
         if self.mistakes != "unwanted":
             made = {}
@@ -244,7 +276,7 @@ class PredictTask:
         )
 
 
-def _recategorize(
+def recategorize(
     docs: list["Doc"], probabilities: numpy.ndarray, predictor: Predictor
 ) -> list[DocScores]:
     """Give each document a row of probabilities as its categories, and return their scores."""
@@ -294,122 +326,3 @@ def _inspect(
             mistakes.append(mistake)
         findings.mistakes.note(outcome, mistake)
     return mistakes
-
-
-@dataclass(frozen=True)
-class ScoreTask:
-    """Turns the sum of all counts into scores, where the model and the user's code are loaded."""
-
-    predicted_by: PredictTask
-
-    @property
-    def isolation(self) -> str:
-        """The name of the user's code that the model loads. See `Task.isolation`."""
-        return self.predicted_by.isolation
-
-    def prepare(self) -> None:
-        """Load the model, whose scorers are needed."""
-        self.predicted_by.prepare()
-
-    def run(self, _: Partition, total: Counted) -> Evaluation:
-        """Return the evaluation that follows from the findings of all partitions."""
-        task = self.predicted_by
-        predictor = Predictor.of(task.model)
-        scoring = task.scoring(predictor)
-        examples = scoring.examples(total.tally)
-        scores = scoring.scores(total.tally, examples)
-        stated = scoring.nlp.config.interpolate()["training"].get("score_weights", {})
-        weights = {name: weight for name, weight in stated.items() if weight}
-        about = self._about(predictor, total)
-        if task.overlap:
-            about["novelty"] = task.overlap.summary(
-                total.recalled, _without_near_duplicates(scoring, total, weights)
-            )
-        mistake_counts = None
-        if task.mistakes == "by document":
-            mistake_counts = numpy.zeros(task.corpus.docs, "int32")
-            for positions, counts in total.mistake_counts:
-                mistake_counts[positions] = counts
-        estimates = _estimates(scoring, total, examples, scores, weights)
-        docs = task.corpus.docs - len(task.skipped)
-        gold_macro_f = None
-        if scoring.categories and "cats" in task.corpus.manifest["annotated"]:
-            gold_macro_f = scoring.categories.gold_macro_f(total.grouped, *_category_blocks(total))
-        return Evaluation(
-            docs, scores, weights, estimates, about, total.mistakes, mistake_counts, gold_macro_f
-        )
-
-    def give_up(self, chunk: Chunk, cause: str, _: Counted) -> None:
-        """Fail, because no one document is to blame."""
-        raise OarlockError(f"The process that ran the scorers {cause}, twice. Check its memory.")
-
-    def _about(self, predictor: Predictor, total: Counted) -> dict[str, Any]:
-        from oarlock.evaluate.ceilings import ceilings, described
-
-        nlp = predictor.nlp
-        confidence = predictor.confidence
-        return {
-            "config": nlp.config.to_str(),
-            "pipeline": list(nlp.pipe_names),
-            "language": nlp.lang,
-            "trained in": nlp.meta.get("oarlock", {}).get("precision", "fp32"),
-            "predicted in": self.predicted_by.model.options.precision,
-            "made with spaCy": nlp.meta.get("spacy_version"),
-            "versions": {name: version(name) for name in ("oarlock", "spacy", "thinc", "numpy")},
-            "ceilings": [described(*low) for low in ceilings(total.reach).items()],
-            "confidence": {
-                kind: calibration.summary(histogram, kind in confidence.fits)
-                for kind, histogram in sorted(total.tally.confidence.items())
-                if kind in confidence.kinds and histogram[:-1].any()
-            },
-        }
-
-
-def _estimates(
-    scoring: "Scoring",
-    total: Counted,
-    examples: Any,
-    scores: dict[str, Any],
-    weights: dict[str, float],
-) -> dict[str, Estimate]:
-    """Return each score with its resampled values, from which its interval follows."""
-    from oarlock.evaluate.scoring import opaque_estimates
-
-    resampled = total.grouped.estimates()
-    if scoring.categories and scoring.scores_categories and scores.get("cats_score") is not None:
-        resampled |= scoring.categories.means(scores, total.grouped, *_category_blocks(total))
-    numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
-    wanted = {name: numbers[name] for name in {*weights, "nel_score"} & numbers.keys()}
-    resampled |= opaque_estimates(scoring.opaque, examples, wanted)
-    estimates = {}
-    for name, estimate in resampled.items():
-        table, separator, label = name.partition(SEPARATOR)
-        if separator:
-            by_label = scores.get(table) or {}
-            measures = by_label.get(label) or {}
-            value = measures.get("f")
-        else:
-            value = scores.get(name)
-        # On partly parsed data spaCy's score is not quite the sum over documents. It stands.
-        if value is not None:
-            estimates[name] = estimate.at(value)
-    return estimates
-
-
-def _category_blocks(total: Counted) -> tuple[list[Any], numpy.ndarray]:
-    """Return the blocks of categories, and the group of each document in them."""
-    # In the corpus's order, so that sums are rounded alike for any workers.
-    batches = sorted(total.tally.categories, key=lambda batch: batch[0][0, 0])
-    groups = numpy.concatenate([positions[:, 1] for positions, _ in batches])
-    return [block for _, block in batches], groups
-
-
-def _without_near_duplicates(
-    scoring: "Scoring", total: Counted, weights: dict[str, float]
-) -> dict[str, Any]:
-    if not total.without_near_duplicates.words:
-        return {}
-    scores = scoring.scores(total.without_near_duplicates)
-    # Sentence F may be that of runs of documents, which the near duplicates are part of.
-    names = [name for name in (*weights, *HEADLINES) if name != "sents_f"]
-    return {name: scores[name] for name in names if scores.get(name) is not None}

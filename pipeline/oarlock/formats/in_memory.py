@@ -12,7 +12,10 @@ from oarlock import log
 from oarlock.errors import InputError, describe
 from oarlock.storage.location import Location, copy_folder, unique_name
 
-_DATA = ("train", "dev", "test", "unlabelled", "inputs", "data", "paths.train", "paths.dev")
+_DATA = (
+    *("train", "dev", "test", "unlabelled", "corrections"),
+    *("inputs", "data", "paths.train", "paths.dev"),
+)
 _MODELS = ("model", "model_a", "model_b", "base", "teacher")
 _FRAME_CLASSES = {
     "pandas": {"pandas.DataFrame", "pandas.Series"},

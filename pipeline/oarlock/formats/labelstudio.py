@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from oarlock.formats.record import Problem, Record, Rejected, shown
+from oarlock.formats.record import NOT_ACCEPTED, Problem, Record, Rejected, shown
 from oarlock.formats.shapes import objects_in
 from oarlock.formats.values import are_spans, first, folded, label_of, read_spans
 
@@ -120,7 +120,7 @@ def read_annotation(task: dict[str, Any], record: Record, wanted: Sequence[str])
     annotations = objects_in(first(task, _RESULTS))
     done = [annotation for annotation in annotations if not annotation.get("was_cancelled")]
     if not done:
-        raise Rejected("not-accepted", "the task was skipped, or nobody has annotated it")
+        raise Rejected(NOT_ACCEPTED, "the task was skipped, or nobody has annotated it")
     chosen = next((annotation for annotation in done if annotation.get("ground_truth")), done[-1])
     if any(_values(annotation) != _values(chosen) for annotation in done):
         which = "the ground truth" if chosen.get("ground_truth") else "the last"

@@ -9,7 +9,15 @@ from typing import Any
 import orjson
 
 from oarlock.formats import keys, labelstudio, shapes, tokens
-from oarlock.formats.record import Layout, ReadOptions, Record, Rejected, shown
+from oarlock.formats.record import (
+    NOT_ACCEPTED,
+    Declined,
+    Layout,
+    ReadOptions,
+    Record,
+    Rejected,
+    shown,
+)
 from oarlock.formats.sources import Source
 from oarlock.formats.tags import are_tag_names, join_tagged_spans, spelling_of
 from oarlock.formats.values import EVERYWHERE, folded, is_span, label_of, read_cats, read_spans
@@ -102,6 +110,7 @@ def parse(raw: Any, layout: Layout) -> Record:
     if record.spans and "span_spelling" in details:
         join_tagged_spans(record, details["span_spelling"])
     # A record that was submitted without labels is annotated: none of them applies.
+    record.is_submitted = submitted
     kinds = details.get("kinds", ())
     if submitted and record.spans is None and "spans" in kinds and "ents" not in record.row:
         record.spans = []
@@ -145,8 +154,12 @@ def _read_labels(fields: dict[str, Any], details: dict[str, Any], record: Record
             record.spans = (record.spans or []) + read_spans(value, record)
     # In Prodigy's yes-or-no tasks, "reject" is the negative class.
     binary = answer and isinstance(fields.get("label"), str) and not record.spans
-    if answer == "ignore" or (answer == "reject" and not binary):
-        raise Rejected("not-accepted", f"the annotator answered {answer!r}")
+    if answer == "ignore":
+        raise Rejected(NOT_ACCEPTED, "the annotator answered 'ignore'")
+    if answer == "reject" and not binary:
+        if isinstance(fields.get("id"), str | int):
+            record.row["id"] = str(fields["id"])
+        raise Declined(record)
     if answer and record.spans and _asks_about_a_span(fields):
         record.unknown.append(EVERYWHERE)
         record.groups = record.groups or {}  # A group of spans would claim to be complete.

@@ -8,6 +8,8 @@ from oarlock.errors import InputError
 
 MAX_RECORD_BYTES = 16 << 20
 TOO_LARGE = f"the record is over {MAX_RECORD_BYTES >> 20} MB. Split it into smaller ones"
+NOT_ACCEPTED = "not-accepted"
+"""The kind of problem of a record that an annotator has rejected or passed over."""
 
 
 class Entry(Enum):
@@ -82,6 +84,8 @@ class Record:
     cats: dict[str, float] | None = None
     only_positive: bool = False
     """`cats` lists the labels that apply, so every other label of the corpus does not."""
+    is_submitted: bool = False
+    """Whether the file says that someone has finished it, if only without any label."""
     problems: list[Problem] = field(default_factory=list)
     edited: frozenset[str] = frozenset()
     """The record's labels that an option has renamed or dropped."""
@@ -93,6 +97,18 @@ class Rejected(Exception):
     def __init__(self, kind: str, detail: str) -> None:
         super().__init__(kind, detail)
         self.problem = Problem(kind, detail)
+
+
+class Declined(Rejected):
+    """An annotator has rejected the record. As a correction, that removes it from the data."""
+
+    def __init__(self, record: Record) -> None:
+        super().__init__(NOT_ACCEPTED, "the annotator answered 'reject'")
+        self.record = record
+
+
+class Dropped(Rejected):
+    """The record is left out because the user has asked for that."""
 
 
 class NotAnnotations(InputError):

@@ -14,9 +14,10 @@ from oarlock.formats.keys import SPAN_KEYS
 
 JsonRecord = dict[str, Any]
 
+_OF_PRODIGY = {"_input_hash", "_task_hash", "_view_id"}
 _ANNOTATING = {
     *("tokens", "cats", "label", "labels", "answer", "accept", "options", *SPAN_KEYS),
-    *("_input_hash", "_task_hash", "_view_id"),
+    *_OF_PRODIGY,
 }
 """A tool would take these keys for annotation, as would Oarlock in the tool's export."""
 
@@ -50,7 +51,9 @@ class Contents:
             if cats := row.get("cats"):
                 contents.categories.update(dict.fromkeys(cat["label"] for cat in cats))
                 sums_to_one = abs(sum(cat["value"] for cat in cats) - 1) < 1e-3
-                if not sums_to_one or len(_classes(marks)) != 1:
+                # With --min-score, a single-label classifier may give a text no class.
+                counts = (1,) if row.get("predictions") is None or len(cats) == 1 else (0, 1)
+                if not sums_to_one or len(_classes(marks)) not in counts:
                     contents.is_exclusive = False
         return contents
 
@@ -181,7 +184,9 @@ def prodigy(row: Row, contents: Contents) -> JsonRecord:
     if (lowest := _lowest_score(marks)) is not None:
         shown = others.pop("meta") if isinstance(others.get("meta"), dict) else {}
         record["meta"] = {**shown, "confidence": lowest}
-    return beside(record, others, _ANNOTATING)
+    # With a model's labels it is another task, which Prodigy must not take for the answered one.
+    is_same_task = row.get("predictions") is None
+    return beside(record, others, _ANNOTATING - _OF_PRODIGY if is_same_task else _ANNOTATING)
 
 
 def doccano(row: Row, contents: Contents) -> JsonRecord:

@@ -1,6 +1,7 @@
 """Loading and checking spaCy configs, with errors that name the file."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +26,8 @@ _FACTORIES = {
     *("textcat", "textcat_multilabel", "entity_linker"),
     *("attribute_ruler", "entity_ruler", "span_ruler"),
 }
+_URL_SECRETS = re.compile(r"(?<=://)[^/\s@\"]+@|(?<=\w)\?[^\s\"]*=[^\s\"]*")
+_SECRET_SETTING = re.compile(r"(?im)^(\w*(?:password|secret|api_?key|_token)|token) = .*$")
 
 
 @contextmanager
@@ -148,3 +151,8 @@ def training_settings(nlp: Language) -> dict[str, Any]:
     """Return the `[training]` section with its functions made. Schedules in it start afresh."""
     section = nlp.config.interpolate()["training"]
     return util.registry.resolve(section, schema=ConfigSchemaTraining)
+
+
+def without_secrets(config: str) -> str:
+    """Return a config's text without credentials in URLs, and without settings named as secrets."""
+    return _SECRET_SETTING.sub(r"\1 = (left out)", _URL_SECRETS.sub("", config))

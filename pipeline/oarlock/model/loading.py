@@ -98,6 +98,12 @@ class ModelSpec:
     def __str__(self) -> str:
         return str(Location(self.name))
 
+    def megabytes(self) -> float:
+        """Return the size of the model's folder, or of its package's files."""
+        if locations := self.locations:
+            return sum(locations[0].files().values()) / 1e6
+        return sum(file.size or 0 for file in metadata.files(self.name) or ()) / 1e6
+
     def meta(self) -> dict[str, Any]:
         """Return the model's `meta.json`, or an empty dict for a package that has none."""
         return json.loads(self._read("meta.json") or "{}")

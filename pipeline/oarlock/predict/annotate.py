@@ -1,8 +1,10 @@
 """A model's predictions over any amount of text, as a corpus or a file."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any
+
+import orjson
 
 from oarlock import spec
 from oarlock.corpus.manifest import Corpus, count, to_rows
@@ -11,8 +13,10 @@ from oarlock.errors import InputError
 from oarlock.formats.detect import check_options
 from oarlock.formats.record import ReadOptions, Record
 from oarlock.formats.sources import find_sources
+from oarlock.formats.tools import beside, columns_of
 from oarlock.formats.writers import OutputFile
 from oarlock.model.loading import ModelSpec, loaded
+from oarlock.predict.columns import check_columns, columns_for, drop_unsure
 from oarlock.predict.picking import labelled_texts, pick
 from oarlock.predict.predictor import Predictor
 from oarlock.preprocess.convert import check_runs, text_of
@@ -32,7 +36,9 @@ def annotate(options: spec.Annotate, model: ModelSpec, cluster: Cluster) -> Corp
     """Write a model's predictions to the output, which is a corpus or a file."""
     assert options.output is not None  # Without one, Python annotates a frame.
     read_options = replace(options.part(ReadOptions), text_only=True)
-    reading = Reading(Annotator(model), read_options, strict=options.strict, predicts=True)
+    check_columns(options.columns)
+    annotator = Annotator(model, min_score=options.min_score, columns=tuple(options.columns))
+    reading = Reading(annotator, read_options, strict=options.strict, predicts=True)
     inputs = spec.as_list(options.inputs)
     check_options(inputs, reading.options)
     cluster.check_visible(model.locations)
@@ -102,6 +108,9 @@ class Annotator:
     """The conversion of records to rows with a model's annotation in place of their own."""
 
     model: ModelSpec
+    _: KW_ONLY
+    min_score: float | None = None
+    columns: tuple[str, ...] = ()
 
     @property
     def isolation(self) -> str:
@@ -111,7 +120,8 @@ class Annotator:
     @property
     def digest(self) -> str:
         """A text that changes whenever the model or the options of its predictions do."""
-        return f"rated by {self.model.digest}{self.model.options.changes() or ''}"
+        asked = f"{self.min_score} {self.columns}" if self.min_score or self.columns else ""
+        return f"rated by {self.model.digest}{self.model.options.changes() or ''}{asked}"
 
     def describe(self) -> dict[str, Any]:
         """Return the entry about the model for the corpus's manifest."""
@@ -147,6 +157,11 @@ class Annotator:
         ]
         predicted, doc_scores = predictor.predict_with_scores(docs)
         for row, doc, scored in zip(rows, predicted, doc_scores, strict=True):
+            if self.min_score:
+                drop_unsure(doc, scored, self.min_score)
+            if self.columns:
+                own = columns_for(doc, self.columns)
+                row["meta"] = orjson.dumps(beside(own, columns_of(row))).decode()
             # A transformer's activations dwarf the annotation, and are of no use once saved.
             doc.user_data.pop(TRANSFORMER_DATA, None)  # type: ignore[call-overload]
             marks = [mark._asdict() for mark in scored.marks]

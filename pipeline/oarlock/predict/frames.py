@@ -2,11 +2,12 @@
 
 import atexit
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import orjson
 import pyarrow as pa
 
 from oarlock import log, spec
@@ -17,6 +18,7 @@ from oarlock.formats.keys import TEXT_KEYS, listed
 from oarlock.formats.record import Record, Rejected
 from oarlock.formats.tools import class_columns, input_name, span_records
 from oarlock.model.loading import ModelSpec
+from oarlock.predict.columns import EXTENSION, check_columns, columns_for, drop_unsure
 from oarlock.predict.predictor import Predictor
 from oarlock.preprocess.convert import check_runs, text_of
 from oarlock.runtime.cluster import Cluster
@@ -46,7 +48,7 @@ def annotate_frame(given: Mapping[str, Any]) -> Any:
         options = spec.checked(spec.Annotate, {**given, "model": saved, "inputs": "frame"})
         _refuse_unused(options)
         model = ModelSpec.of(options.model, options)
-        task = TextTask(model, _schema(model))
+        task = TextTask(model, _schema(model, options.columns), options.min_score, options.columns)
         names = list(frame.columns if kind in ("pandas", "dask") else frame.column_names)
         column = _text_column(names, options.text_column)
         if kind == "dask":
@@ -67,7 +69,7 @@ def _refuse_unused(options: spec.Annotate) -> None:
             raise InputError(f"{name} has no effect on a frame. Give an output, or leave it out.")
 
 
-def _schema(model: ModelSpec) -> pa.Schema:
+def _schema(model: ModelSpec, further: Sequence[str]) -> pa.Schema:
     """Return the columns that a model adds.
 
     They come from its config, since a lazy graph must know them before any model is loaded.
@@ -82,6 +84,9 @@ def _schema(model: ModelSpec) -> pa.Schema:
         columns.update(label=pa.string(), score=pa.float64())
     elif classifiers:
         columns.update(label=pa.list_(pa.string()), score=pa.list_(pa.float64()))
+    check_columns(further)
+    for name in further:  # An extension may hold anything, and is given as JSON.
+        columns[name] = pa.string() if name.startswith(EXTENSION) else pa.list_(pa.string())
     return pa.schema(columns)
 
 
@@ -177,6 +182,8 @@ class TextTask:
 
     model: ModelSpec
     schema: pa.Schema
+    min_score: float | None = None
+    columns: Sequence[str] = ()
 
     @property
     def isolation(self) -> str:
@@ -230,13 +237,19 @@ class TextTask:
                 ) from None
         rows: list[dict[str, Any]] = [{} if text is None else {ENTS: []} for text in block.texts]
         docs = [predictor.nlp.make_doc(text) for text in texts.values()]
-        _, doc_scores = predictor.predict_with_scores(docs)
+        predicted, doc_scores = predictor.predict_with_scores(docs)
         is_exclusive = (
             "label" in self.schema.names and self.schema.field("label").type == pa.string()
         )
-        for (at, text), scored in zip(texts.items(), doc_scores, strict=True):
+        for (at, text), doc, scored in zip(texts.items(), predicted, doc_scores, strict=True):
+            if self.min_score:
+                drop_unsure(doc, scored, self.min_score)
             rows[at] = class_columns(scored.marks, is_exclusive)
             rows[at][ENTS] = span_records(text, span_marks(scored.marks))
+            for name, value in columns_for(doc, self.columns).items():
+                rows[at][name] = (
+                    orjson.dumps(value).decode() if name.startswith(EXTENSION) else value
+                )
         return pa.Table.from_pylist(rows, self.schema)
 
     def give_up(self, chunk: Chunk, cause: str) -> None:

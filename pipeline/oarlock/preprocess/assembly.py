@@ -186,14 +186,18 @@ def show_corpus(writer: commits.Writer) -> None:
             shutil.copyfileobj(source, target)
 
 
-def summarise(
-    output: Location, manifest: dict[str, Any], reused: bool, scratch: bool
-) -> CorpusResult:
-    """Say what the corpus holds and what was wrong with its input, and return the same."""
+def result_of(output: Location, manifest: dict[str, Any], reused: bool) -> CorpusResult:
+    """Return what the corpus holds, and what became of its input's records."""
     counts = ("docs", "tokens", "records", "repaired", "rejected", "dropped", "labels", "warnings")
-    result = CorpusResult(str(output), reused=reused, **{name: manifest[name] for name in counts})
+    return CorpusResult(str(output), reused=reused, **{name: manifest[name] for name in counts})
+
+
+def summarise(
+    result: CorpusResult, output: Location, manifest: dict[str, Any], scratch: bool
+) -> None:
+    """Say what the corpus holds, and what was wrong with its input."""
     size = f"{log.plural(result.docs, 'document')}, {log.plural(result.tokens, 'token')}"
-    if reused:
+    if result.reused:
         size += " (unchanged)"
     fates = f"{result.repaired:,} repaired, {result.rejected:,} rejected"
     if result.dropped:
@@ -213,4 +217,3 @@ def summarise(
         log.info(f"  For every problem, see {table}")
     for warning in result.warnings:
         log.warning(warning)
-    return result

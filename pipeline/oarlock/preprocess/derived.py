@@ -153,9 +153,7 @@ def derive_if_needed(
     noted: dict[str, Any] | None = None,
 ) -> Corpus:
     """Do as `derive`, with a derivation that is costly to make, and that `described` determines."""
-    wanted = fingerprint(source.fingerprint, described)
-    if source_texts := source.manifest.get("source_texts"):
-        wanted = fingerprint(wanted, source_texts)
+    wanted = fingerprint(source.fingerprint, described, _beyond_fingerprint(source))
     return _made(wanted, lambda: [(source, make())], output, cluster, name, noted)
 
 
@@ -167,8 +165,13 @@ def concatenated(
     noted: dict[str, Any] | None = None,
 ) -> Corpus:
     """Make one corpus of what is derived from several, unless `output` has it already."""
-    each = [(fingerprint_of(*one), one[0].manifest.get("source_texts")) for one in sources]
+    each = [(fingerprint_of(*one), _beyond_fingerprint(one[0])) for one in sources]
     return _made(fingerprint(each, noted), lambda: sources, output, cluster, name, noted)
+
+
+def _beyond_fingerprint(corpus: Corpus) -> list[Any]:
+    """Return the sums of what a corpus's fingerprint leaves out, and a derived one must follow."""
+    return [corpus.manifest.get(name) or 0 for name in ("source_texts", "other_columns")]
 
 
 def _made(

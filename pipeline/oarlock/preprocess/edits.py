@@ -76,7 +76,7 @@ class Edits:
 
 
 def label_count(row: Row) -> int:
-    """Count what an annotator has marked. Of duplicates, the copy with the most is kept."""
+    """Count what an annotator has marked."""
     marked = len(row.get("cats") or ()) + sum(map(bool, map(row.get, _GRAMMAR)))
     if ents := row.get("ents"):
         unknown = 0 if all(ents) else ents.count(None)

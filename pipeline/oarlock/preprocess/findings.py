@@ -80,9 +80,12 @@ def duplicate_texts(duplicates: Duplicates, sequence: Sequence, removed: bool) -
         )
     if duplicates.first_conflict is not None:
         file, line = sequence.place_of(duplicates.first_conflict)
+        remedy = "If some copies correct the others, give those as --corrections"
+        if removed:
+            remedy = "The later copy of each is kept"
         warnings.append(
             f"{plural(duplicates.conflicts, 'text', 'are')} annotated in more than one way, "
-            f"such as {file}, line {line}."
+            f"such as {file}, line {line}. {remedy}."
         )
     return warnings
 

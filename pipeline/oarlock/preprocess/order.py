@@ -13,7 +13,7 @@ import numpy
 import orjson
 
 from oarlock.errors import InputError, OarlockError
-from oarlock.formats.record import ReadOptions
+from oarlock.formats.record import NOT_ACCEPTED, ReadOptions
 from oarlock.preprocess import findings, plausibility
 from oarlock.preprocess.sequence import Placed, Sequence, find_duplicates
 from oarlock.runtime.journal import Segment, Segments
@@ -94,6 +94,8 @@ class OrderTask:
             "problems_file": self.problems_file,
             "fingerprint": _content_fingerprint(sequence, keep),
         }
+        if unusable := _unusable_records(sequence):
+            entries["unusable"] = unusable
         categories: set[str] = set()
         for placed in sequence.placed:
             categories.update(placed.segment.facts.get("categories", ()))
@@ -168,10 +170,25 @@ def _write_problems(
             write(problem)
         for row in removed.tolist():
             file, line = sequence.place_of(row)
-            detail = "another document has the same text, and at least as many labels"
+            detail = "another document has the same text, with the same labels or later ones"
             what = {"kind": "duplicate", "action": "dropped", "detail": detail}
             write({"file": file, "line": line, **what})
     return list(kinds.values())
+
+
+def _unusable_records(sequence: Sequence) -> dict[str, dict[str, Any]]:
+    """Count each file's records that are rejected, other than by an annotator. Name the first."""
+    records = Counter[str]()
+    files: dict[str, dict[str, Any]] = {}
+    for placed in sequence.placed:
+        records[placed.file] += placed.segment.facts.get("records", 0)
+        if count := placed.segment.facts.get("unusable"):
+            if placed.file not in files:
+                rejected = (p for p in sequence.problems_in(placed) if p["action"] == "rejected")
+                first = next(problem for problem in rejected if problem["kind"] != NOT_ACCEPTED)
+                files[placed.file] = {"count": 0, "first": findings.where(first)}
+            files[placed.file]["count"] += count
+    return {file: {**found, "records": records[file]} for file, found in files.items()}
 
 
 def _content_fingerprint(sequence: Sequence, keep: numpy.ndarray) -> str:

@@ -16,7 +16,7 @@ from oarlock.runtime.journal import damage_in
 from oarlock.storage.location import Location
 
 PIECE_SCHEMA = SCHEMA.append(pa.field("only_positive", pa.bool_()))
-KEY = numpy.dtype([("text", "<u8"), ("annotation", "<u8"), ("labels", "<u4"), ("line", "<i8")])
+KEY = numpy.dtype([("text", "<u8"), ("annotation", "<u8"), ("labels", "<i4"), ("line", "<i8")])
 CONVERTED_CHARACTERS = 20_000
 """Rows go to Arrow in small batches, while they are still in the processor's cache."""
 WRITTEN_BYTES = 4 << 20
@@ -32,7 +32,7 @@ OBJECTS_BETWEEN_COLLECTIONS = 50_000
 def key_of(row: Row) -> tuple[int, int, int]:
     """Return the hash of a row's text, the hash of its annotation, and its number of labels.
 
-    A row that Arrow could not store is rejected here.
+    The number is -1 if it is not annotated. A row that Arrow could not store is rejected here.
     """
     try:
         annotation = _hash(row, _HASHED)
@@ -43,7 +43,8 @@ def key_of(row: Row) -> tuple[int, int, int]:
     except (TypeError, UnicodeError):
         detail = "a label or id is not valid in the file's encoding. Check --encoding"
         raise Rejected("bad-encoding", detail) from None
-    return text, annotation, label_count(row)
+    is_annotated = any(row.get(kind) is not None for kind in ANNOTATIONS)
+    return text, annotation, label_count(row) if is_annotated else -1
 
 
 def _hash(row: Row, columns: tuple[str, ...]) -> int:

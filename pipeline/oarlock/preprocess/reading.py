@@ -11,6 +11,8 @@ from typing import Any, Protocol
 from oarlock.corpus.schema import Row
 from oarlock.formats.detect import READERS, detect
 from oarlock.formats.record import (
+    NOT_ACCEPTED,
+    Dropped,
     Entry,
     Layout,
     NotAnnotations,
@@ -184,6 +186,9 @@ class _Tally:
         try:
             record = parse(raw, layout)
             rows = self.conversion.convert(record)
+        except Dropped as dropping:
+            self._drop(line, dropping.problem)
+            return
         except Rejected as rejection:
             self.reject(line, rejection.problem)
             return
@@ -191,8 +196,7 @@ class _Tally:
         if record.spans:
             self.counts["spans"] += len(record.spans)
         if not rows:
-            self.counts.update(("records", "dropped"))
-            self._note(line, "dropped", Problem("unlabelled", "the record has no labels"))
+            self._drop(line, Problem("unlabelled", "the record has no labels"))
             return
         self._group.append((line, rows, record.problems))
         for row in rows:
@@ -202,7 +206,13 @@ class _Tally:
 
     def reject(self, line: int, problem: Problem) -> None:
         self.counts.update(("records", "rejected"))
+        if problem.kind != NOT_ACCEPTED:
+            self.counts["unusable"] += 1
         self._note(line, "rejected", problem)
+
+    def _drop(self, line: int, problem: Problem) -> None:
+        self.counts.update(("records", "dropped"))
+        self._note(line, "dropped", problem)
 
     def flush(self) -> None:
         finished = iter(self.conversion.finish([row for _, rows, _ in self._group for row in rows]))

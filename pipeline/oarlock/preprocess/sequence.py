@@ -91,7 +91,7 @@ class Duplicates:
     """The documents that repeat another's text, and the texts whose copies disagree."""
 
     surplus: numpy.ndarray = field(default_factory=lambda: numpy.zeros(0, dtype="int64"))
-    """The rows that are not the best copy of their text, in order."""
+    """The rows that are not the copy of their text to keep, in order."""
     conflicts: int = 0
     """The number of texts that are labelled in more than one way."""
     first_conflict: int | None = None
@@ -105,13 +105,17 @@ def find_duplicates(sequence: Sequence) -> Duplicates:
     surplus = [duplicates.surplus]
     for bucket in range(passes):
         keys, rows = _bucket(sequence, bucket, passes)
-        # Within each text: the copy with most labels first, and of those the earliest.
-        order = numpy.lexsort((rows, -keys["labels"].astype("int64"), keys["text"]))
+        # Within each text, the last copy that has any annotation comes first.
+        order = numpy.lexsort((-rows, keys["labels"] < 0, keys["text"]))
         keys, rows = keys[order], rows[order]
-        repeats = numpy.flatnonzero(keys["text"][1:] == keys["text"][:-1]) + 1
-        surplus.append(rows[repeats])
+        _, firsts, texts = numpy.unique(keys["text"], return_index=True, return_inverse=True)
         labels = keys["annotation"] >> LABEL_BITS
-        differing = repeats[labels[repeats] != labels[repeats - 1]]
+        agrees = labels == labels[firsts][texts]
+        # Of the copies that agree with it, the earliest is kept, so that a repeat changes nothing.
+        kept = rows[firsts]
+        numpy.minimum.at(kept, texts[agrees], rows[agrees])
+        surplus.append(rows[rows != kept[texts]])
+        differing = numpy.flatnonzero(~agrees)
         if len(differing):
             duplicates.conflicts += len(numpy.unique(keys["text"][differing]))
             first = int(rows[differing].min())

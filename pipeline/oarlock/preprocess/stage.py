@@ -15,11 +15,10 @@ from typing import Any
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus, is_corpus
 from oarlock.errors import InputError
-from oarlock.formats.detect import READERS, check_options, detect, format_named
+from oarlock.formats.detect import READERS, detect, format_named
 from oarlock.formats.record import NotAnnotations, ReadOptions, Rejected
 from oarlock.formats.sources import Source, find_sources
 from oarlock.formats.view import View
-from oarlock.model.code import Code
 from oarlock.model.loading import ModelSpec, TokenizerSpec
 from oarlock.preprocess import assembly, findings
 from oarlock.preprocess.assembly import AssemblyTask, Part
@@ -39,7 +38,7 @@ from oarlock.storage.commits import CORPUS
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location, unique_name
 
-RULES = 4
+RULES = 5
 """Raise this when a file would be read differently, so that finished ranges are read again."""
 _PRETOKENIZED = ("columns", "conllu", "word-tag", "spacy", "webanno")
 MOST_FILES = 20
@@ -61,6 +60,8 @@ class Reading:
     """The labels are a model's, so oddities in them are not worth a warning."""
     scratch: bool = False
     """The corpus is deleted after use, so messages do not point into it."""
+    is_quiet: bool = False
+    """The files are about to be read again, and their problems are said then."""
 
     @classmethod
     def of(
@@ -80,14 +81,6 @@ class Reading:
             format_named(self.options.format)
         if self.options.delimiter is not None and len(self.options.delimiter) != 1:
             raise InputError(f"--delimiter must be one character, not {self.options.delimiter!r}.")
-
-
-def preprocess(options: spec.Preprocess, cluster: Cluster) -> CorpusResult:
-    """Make a corpus of files, as `oarlock preprocess` does."""
-    tokenizer = TokenizerSpec.of(options.config, options.lang, Code.read(options.code))
-    reading = Reading.of(options, tokenizer, options.no_accel)
-    check_options(spec.as_list(options.inputs), reading.options)
-    return make_corpus(spec.as_list(options.inputs), Location.of(options.output), reading, cluster)
 
 
 def make_corpus(
@@ -116,7 +109,10 @@ def make_corpus(
                 _build(writer, items, reading, graph, wanted)
         assert writer.state
         assembly.show_corpus(writer)
-        return assembly.summarise(output, writer.state, reused, reading.scratch)
+        result = assembly.result_of(output, writer.state, reused)
+        if not reading.is_quiet:
+            assembly.summarise(result, output, writer.state, reading.scratch)
+        return result
 
 
 def _key(source: Source, settings: str) -> str:
@@ -236,6 +232,7 @@ def _manifest(predicts: bool, order: Order, *written: Part) -> dict[str, Any]:
 def as_corpus(inputs: list[str], output: Location, reading: Reading, cluster: Cluster) -> Corpus:
     """Return the inputs as a corpus. One is taken as it is, unless an option changes it."""
     is_plain = reading.edits == Edits() and not reading.dedupe and not reading.options.format
+    is_plain = is_plain and isinstance(reading.conversion, Converter)
     if len(inputs) == 1 and is_plain and is_corpus(root := Location.of(inputs[0])):
         return Corpus.open(root)
     make_corpus(inputs, output, reading, cluster)
@@ -243,7 +240,7 @@ def as_corpus(inputs: list[str], output: Location, reading: Reading, cluster: Cl
 
 
 @contextmanager
-def _scratch_folder(cluster: Cluster, beside: Location | None) -> Iterator[Location]:
+def scratch_folder(cluster: Cluster, beside: Location | None) -> Iterator[Location]:
     """Give a folder that is deleted afterwards. Other machines need it on shared storage."""
     parent = Location.of(tempfile.gettempdir())
     if cluster.is_given:
@@ -263,7 +260,7 @@ def check_inputs(inputs: list[str], reading: Reading) -> None:
             # Reading it for real gives the message.
             with (
                 Cluster(spec.ClusterOptions(workers=1)) as cluster,
-                _scratch_folder(cluster, None) as scratch,
+                scratch_folder(cluster, None) as scratch,
             ):
                 make_corpus([source.file.url], scratch, reading, cluster)
 
@@ -285,5 +282,5 @@ def temporary_corpus(
     data: spec.Files, converter: Converter, cluster: Cluster, beside: Location | None
 ) -> Iterator[Corpus]:
     """Give the data as a corpus, which is deleted afterwards unless the data was one."""
-    with _scratch_folder(cluster, beside) as scratch:
+    with scratch_folder(cluster, beside) as scratch:
         yield as_corpus(spec.as_list(data), scratch, Reading(converter, scratch=True), cluster)

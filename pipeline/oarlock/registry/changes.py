@@ -1,6 +1,7 @@
 """How a run's data differs from that of the folder's last training."""
 
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from difflib import SequenceMatcher
@@ -87,12 +88,15 @@ def sets_of_training(layout: FolderLayout, training: Training | None) -> Sets:
 
 
 def inputs_of(paths: dict[str, list[str]], corpora: dict[str, Corpus], before: Sets) -> Inputs:
-    """Record each role's files and labels, and how they differ from those `before`."""
+    """Record each role's files and labels, and how they differ from those `before`.
+
+    The corrections have files, and no corpus of their own.
+    """
     with log.phase("Looking for changed files"):
         sets: Sets = {
             role: {
-                "labels": _counts(corpora[role]),
-                "files": _files(given, corpora[role], before.get(role, {}).get("files", {})),
+                "labels": _counts(corpora[role]) if role in corpora else {},
+                "files": _files(given, corpora.get(role), before.get(role, {}).get("files", {})),
             }
             for role, given in paths.items()
         }
@@ -104,9 +108,11 @@ def _counts(corpus: Corpus) -> dict[str, int]:
     return {label: count for counts in kinds for label, count in counts.items() if count}
 
 
-def _files(given: list[str], corpus: Corpus, known: dict[str, list[str]]) -> dict[str, list[str]]:
+def _files(
+    given: list[str], corpus: Corpus | None, known: dict[str, list[str]]
+) -> dict[str, list[str]]:
     """Return each file's version and digest. A file is read only if its version is new."""
-    if given == [corpus.root.url]:
+    if corpus and given == [corpus.root.url]:
         return {str(corpus.root): ["", corpus.fingerprint]}
     found = {}
     for source in find_sources(given):
@@ -124,7 +130,7 @@ def _compare(before: Sets, now: Sets, corpora: dict[str, Corpus]) -> Changes:
         old, new = (sets.get(role, {}) for sets in (before, now))
         if all("files" in one for one in before.values()):
             found.files += _file_changes(role, old.get("files", {}), new.get("files", {}))
-        if old and new:
+        if old and new and role in corpora:
             a, b = Counter[str](old["labels"]), Counter[str](new["labels"])
             found.labels += [
                 (role, name, a[name], b[name]) for name in sorted(a | b) if a[name] != b[name]
@@ -146,9 +152,9 @@ def _label_warnings(
     role: str, before: Counter[str], now: Counter[str], corpus: Corpus
 ) -> list[str]:
     warnings, new = [], [label for label in now if label not in before][:FEWEST]
-    for label, files in _files_with(new, corpus).items():
+    for label, files in files_with(new, corpus).items():
         said = f"The label {label} is new in the {role} data: {now[label]:,} in {listed(files, 3)}."
-        if other := next((other for other in before if _are_alike(label, other)), None):
+        if other := look_alike_of(label, before):
             said += (
                 f" It looks like {other}. If it is, fix the file, or use --rename {label}={other}."
             )
@@ -166,13 +172,19 @@ def _label_warnings(
     return warnings
 
 
+def look_alike_of(label: str, others: Iterable[str]) -> str | None:
+    """Return the first of the other labels that this one may be a misspelling of."""
+    return next((other for other in others if _are_alike(label, other)), None)
+
+
 def _are_alike(label: str, other: str) -> bool:
     short, long = sorted((label.casefold(), other.casefold()), key=len)
     is_abbreviation = len(short) > 2 and long.startswith(short)
     return is_abbreviation or SequenceMatcher(None, short, long).ratio() >= 0.8
 
 
-def _files_with(labels: list[str], corpus: Corpus) -> dict[str, list[str]]:
+def files_with(labels: list[str], corpus: Corpus) -> dict[str, list[str]]:
+    """Return the files that have each of these labels."""
     found: dict[str, dict[str, None]] = {label: {} for label in labels}
     with log.phase("Looking for the new labels", corpus.docs, "documents") as shown:
         for row in corpus.rows([*MARK_COLUMNS[:-1], "file"]) if labels else ():

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from oarlock import log
 from oarlock.errors import InputError
+from oarlock.model.code import Code
 from oarlock.registry import migration
 from oarlock.registry.changes import Inputs, write_inputs
 from oarlock.registry.layout import (
@@ -15,6 +16,7 @@ from oarlock.registry.layout import (
     CONFIG,
     CURRENT,
     LAST,
+    MODULES,
     PREVIOUS,
     PROMOTED,
     REPORT,
@@ -150,11 +152,10 @@ class OutputFolder:
         taken += [int(name) for name in (self.layout.root / TRAININGS).names() if name.isdecimal()]
         return f"{max(taken, default=0) + 1:04}"
 
-    def store_recipe(self, training: Training, config: str, code: str) -> None:
+    def store_recipe(self, training: Training, config: str, code: Code) -> None:
         """Keep a training's config, and the user's code if there is any, beside its models."""
         (self.place_of(training) / CONFIG).write(config.encode())
-        if code:
-            (self.place_of(training) / CODE).write(code.encode())
+        code.store(self.place_of(training) / CODE, self.place_of(training) / MODULES)
 
     def make_current(self, training: Training, keep: int, inputs: Inputs | None = None) -> None:
         """Show this training's models. Of all trainings, the `keep` that were used last stay."""
@@ -164,6 +165,8 @@ class OutputFolder:
             self._add_entry(training, self._changes_to(training), inputs)
         elif entry.digest and not training.state.finished:
             self._add_entry(training, ["the number of steps"], inputs)
+        elif entry.version is None:
+            entry.version = state.next_version
         state.trainings = [other for other in state.trainings if other is not training]
         state.trainings.append(training)
         for old in state.trainings[:-keep]:
@@ -172,6 +175,14 @@ class OutputFolder:
         del state.trainings[:-keep]
         self.commit()
         self._show()
+
+    def release_version(self) -> None:
+        """Take back the newest version, if the run that has begun its training has failed."""
+        entry = self.state.entry_of(self.training) if self.state.training else None
+        newest = f"{int(self.state.next_version.partition('.')[0]) - 1}.0.0"
+        if entry and entry.verdict == "unfinished" and entry.version == newest:
+            entry.version = None
+            self.commit()
 
     def adopt(self, other: FolderLayout, training: Training, keep: int, inputs: Inputs) -> None:
         """Make a training of another folder the current one here."""

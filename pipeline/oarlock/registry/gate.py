@@ -32,6 +32,8 @@ class Verdict:
     """The score, and what it shows beside the current model's."""
     labels: list[tuple[str, float, float, float]] = field(default_factory=list)
     """How each label's F differs from the current model's, with the ends of the interval."""
+    waits: bool = False
+    """Whether the model has passed, and waits for someone's approval."""
 
     @property
     def passed(self) -> bool:
@@ -40,7 +42,9 @@ class Verdict:
 
     def as_dict(self) -> dict[str, Any]:
         """Return the form that is stored, and that `RunResult.gate` has."""
-        found = {"summary": self.summary, "labels": list(map(list, self.labels))}
+        found: dict[str, Any] = {"summary": self.summary, "labels": list(map(list, self.labels))}
+        if self.waits:
+            found["waits"] = True
         return {"passed": self.passed, "checks": list(map(asdict, self.checks)), **found}
 
 
@@ -78,7 +82,7 @@ def decide(
     rivals = dict(zip(rivals, others, strict=True))
     # A floor was set for the measure of the model in use, and a new one must not slip past it.
     floored = new if alike.cats_measure == new.cats_measure else alike
-    checks = [enough_documents(gate, new.docs), *_floors(gate, floored)]
+    checks = [enough_documents(gate, new.docs), *_floors(gate, floored), *_size(gate, new)]
     weights = _weights(gate, alike, alike)
     if (own := weighted(alike.estimates, weights)) is None:
         checks += _lost(gate, alike, rivals["current"]) if rivals else []
@@ -136,7 +140,30 @@ def _floors(gate: spec.Gate, new: Evaluation) -> list[Check]:
         with_gold = [one for one in found if one.counts and one.counts[0] + one.counts[2]]
         lowest = min(with_gold, key=lambda one: one.value, default=None)
         checks.append(_floor(f"F of {label}", lowest, floor))
+    for (column, value), floor in gate.slices.items():
+        own = new.slices.get(column, {}).get(value)
+        weights = _weights(gate, own, own) if own else {}
+        name = f"{measure_of(weights, new.scores) if weights else 'score'} for {column}={value}"
+        checks.append(_floor(name, weighted(own.estimates, weights) if own else None, floor))
     return checks
+
+
+def _size(gate: spec.Gate, new: Evaluation) -> list[Check]:
+    if gate.max_megabytes is None:
+        return []
+    size = new.about["megabytes"]
+    side = "within" if (passed := size <= gate.max_megabytes) else "over"
+    return [Check(passed, f"It takes {size:,.1f} MB: {side} the limit of {gate.max_megabytes:g}.")]
+
+
+def fast_enough(least: float, new: float, current: float) -> Check:
+    """Check a model's words a second, as a share of the current model's."""
+    side = "reaches" if (passed := new >= least * current) else "is below"
+    return Check(
+        passed,
+        f"It does {new:,.0f} words a second in plain spaCy, and the current model {current:,.0f}. "
+        f"That share of {new / current:.2f} {side} its floor of {least:g}.",
+    )
 
 
 def _weights(gate: spec.Gate, model: Evaluation, new: Evaluation) -> dict[str, float]:

@@ -3,9 +3,13 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from oarlock import spec
-from oarlock.registry.layout import TRAININGS, FolderLayout
+from oarlock import log, spec
+from oarlock.errors import InputError
+from oarlock.model.code import Code
+from oarlock.registry.failures import failures_in
+from oarlock.registry.layout import CODE, MODULES, TRAININGS, FolderLayout
 from oarlock.registry.migration import read_state, require_state
+from oarlock.registry.state import FolderState, HistoryEntry
 from oarlock.results import HistoryResult
 from oarlock.storage import commits
 from oarlock.storage.fingerprint import folder_fingerprint
@@ -15,15 +19,56 @@ from oarlock.storage.location import Location
 def history(options: spec.History) -> HistoryResult:
     """List a folder's trainings. This takes no lease, so it can be asked while a run goes on."""
     layout = FolderLayout(Location.of(options.folder))
-    state = require_state(layout)
+    return HistoryResult(rows_of(layout, require_state(layout)))
+
+
+def rows_of(layout: FolderLayout, state: FolderState) -> list[dict[str, Any]]:
+    """Return a row for each training and each failed run, the oldest first."""
+    entries = list(state.history)
+    for failure in reversed(failures_in(layout)):
+        failed = HistoryEntry(None, None, failure.date, verdict="failed", message=failure.reason)
+        entries.insert(failure.after, failed)
     current, kept = state.promotions.current, set((layout.root / TRAININGS).names())
     rows = []
-    for entry in state.history:
-        is_current = bool(
-            current and entry.verdict == "promoted" and entry.digest == current.digest
-        )
-        rows.append({**asdict(entry), "current": is_current, "kept": entry.training in kept})
-    return HistoryResult(rows)
+    for entry in entries:
+        row = asdict(entry)
+        del row["is_new_reference"]
+        is_promoted = entry.verdict == "promoted"
+        row["current"] = bool(current and is_promoted and entry.digest == current.digest)
+        row["kept"] = entry.training in kept
+        decisions = (one for one in state.decisions if one.version == entry.version)
+        row["decisions"] = [{**asdict(one), "message": str(one)} for one in decisions]
+        rows.append(row)
+    return rows
+
+
+def is_kept(entry: HistoryEntry, layout: FolderLayout, state: FolderState) -> bool:
+    """Say whether the folder still has an entry's model."""
+    if any(model.digest == entry.digest for model in state.promotions.models):
+        return True
+    training = state.training_with(entry.digest)
+    return bool(training and (layout.training(training.name) / training.best["name"]).exists())
+
+
+def model_in_use(layout: FolderLayout) -> tuple[Location, HistoryEntry]:
+    """Return the current model, or else the best one, and its entry.
+
+    Its code and its scores lie beside it.
+    """
+    state = require_state(layout)
+    if current := state.promotions.current:
+        return layout.promoted_model(current.name), state.entries_with(current.digest)[-1]
+    training = state.training
+    if not (training and training.state.finished):
+        raise InputError(f"The training in {layout.root} is not finished. Its command resumes it.")
+    log.info(f"No model has been promoted in {layout.root}, so the best one is taken.")
+    entry = state.entries_with(training.best["digest"])[-1]
+    return layout.training(training.name) / training.best["name"], entry
+
+
+def code_beside(model: Location) -> Code:
+    """Return the user's code that a training's model or a promoted one needs."""
+    return Code.stored(model.parent / CODE, model.parent / MODULES)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from oarlock.storage.commits import STATE
 from oarlock.storage.location import Location
 
 BEST, LAST, CURRENT, PREVIOUS = "model-best", "model-last", "model-current", "model-previous"
@@ -16,6 +17,10 @@ REPORTS = (METRICS, REPORT)
 CONFIG = "config.cfg"
 CODE = "functions.py"
 """The user's code, beside the models that need it."""
+MODULES = "modules-1"
+"""The folder beside it for the modules that it imports. The number is its format."""
+UNCORRECTED = "uncorrected"
+"""The corpus of all the data as its files have it, in which the corrections are looked for."""
 TRAINED_ON = "trained-on.npy"
 """The hashes of a model's training texts, beside the model."""
 MODEL_LABELLED = "model-labelled-1.npy"
@@ -30,6 +35,12 @@ GATE_SET = "gate"
 """The documents that are held out for the gate, among the corpora and beside a promoted model."""
 GIVEN_TEXTS = "given-texts-1"
 """The hashes of the texts of corpora that lie elsewhere. The number is their format."""
+FOR_THE_GATE = "for-the-gate-1"
+"""A training's folder for what later gates need if it is promoted. The number is its format."""
+BASELINE = "baseline-1"
+"""The folder beside a model with what drift is measured from. The number is its format."""
+TRIALS = "trials-1.json"
+"""The trials of the search that a training has won. The number is its format."""
 INPUTS = "inputs.json"
 """The files and labels that a training's data had."""
 TRAININGS, PROMOTED = "trainings", "promoted"
@@ -52,6 +63,11 @@ class FolderLayout:
     def log(self) -> Location:
         """The log of every run in the folder."""
         return self.root / "oarlock.log"
+
+    @property
+    def failures(self) -> Location:
+        """The folder with a file for each run that has failed. The number is their format."""
+        return self.root / STATE / "failures-1"
 
     @property
     def metrics(self) -> Location:

@@ -1,11 +1,14 @@
 """How a run has ended, in a word and in a sentence."""
 
+import shlex
 from typing import Any
 
-from oarlock.registry.state import FolderState, HistoryEntry
+from oarlock.registry.state import FolderState, HistoryEntry, Standing
 from oarlock.results import name_of_score
 
 PROMOTED, UNCHANGED, REJECTED, TRAINED = "Promoted", "Unchanged", "Rejected", "Completed"
+WAITING = "Waiting"
+_STANDINGS: dict[str, Standing] = {PROMOTED: "promoted", REJECTED: "rejected", WAITING: "waiting"}
 
 
 def settle(
@@ -21,32 +24,49 @@ def settle(
     if state.was("rolled back", entry.digest):
         entry.verdict = "rolled back"
         return UNCHANGED
-    if verdict["passed"] and state.was("promoted", entry.digest) and not has_moved:
+    if verdict["passed"] and not (has_moved or verdict.get("waits")):
         return UNCHANGED
     entry.message = _reason(verdict)
+    word = REJECTED
+    if verdict["passed"]:
+        word = PROMOTED if has_moved else WAITING
     if entry.verdict != "promoted":
-        entry.verdict = "promoted" if verdict["passed"] else "rejected"
-    return PROMOTED if verdict["passed"] else REJECTED
+        entry.verdict = _STANDINGS[word]
+    return word
 
 
-def rollback_stands(state: FolderState, entry: HistoryEntry) -> bool:
-    """Say whether a rollback is later than the gate's verdict on the model of this entry."""
+def decision_stands(state: FolderState, entry: HistoryEntry) -> bool:
+    """Say whether someone's decision is later than the gate's verdict on this entry's model."""
     if not (state.assessment and state.assessment.gate):
         return False
-    return entry.verdict == "rolled back" or state.assessment.before_rollback is not None
+    return entry.verdict == "rolled back" or state.assessment.before_decision is not None
 
 
-def message_of(outcome: str, state: FolderState, entry: HistoryEntry) -> str:
+def message_of(outcome: str, state: FolderState, entry: HistoryEntry, folder: str) -> str:
     """Return the outcome and its reason in words."""
     verdict = state.assessment.gate if state.assessment else None
     model, scores = f"Version {entry.version}", _scores_in_words(entry)
-    if rollback_stands(state, entry):
-        return f"There is no new model, and the rollback stands. {model} is not promoted. {scores}"
+    in_use = f"Version {state.current_version} is current."
+    if decision_stands(state, entry):
+        why = f"{in_use} {state.decisions[-1]}" if state.decisions else in_use
+        if state.current_version == entry.version:
+            return f"There is no new model. {why} {scores}"
+        is_promotion = state.decisions and state.decisions[-1].action == "promoted"
+        stands = "promotion" if is_promotion else "rollback"
+        return f"There is no new model, and the {stands} stands. {why} {model} is not. {scores}"
+    if verdict and verdict.get("waits"):
+        command = f"oarlock promote {shlex.quote(folder)} {entry.version}"
+        waits = f"{model} has passed its gate, and waits for `{command}`."
+        if outcome == UNCHANGED:
+            return f"Nothing has changed. {waits}"
+        return f"{waits} {entry.message}"
     if verdict and not verdict["passed"]:
         rejection = f"The model was not promoted. {_reason(verdict)}"
         return f"Nothing has changed. {rejection}" if outcome == UNCHANGED else rejection
     if outcome == UNCHANGED:
-        still = "The current one stays" if verdict else f"{model} is still the best"
+        still = (
+            f"The current one stays, {model.lower()}" if verdict else f"{model} is still the best"
+        )
         return f"There is no new model. {still}. {scores}"
     return f"{model} is promoted. {entry.message}" if verdict else f"{model} is trained. {scores}"
 

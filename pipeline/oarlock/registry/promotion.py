@@ -1,4 +1,4 @@
-"""Which model is current: putting a new one through the gate, and `oarlock rollback`."""
+"""Putting a new model through the gate, and giving it the copy that a promoted model has."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -6,29 +6,30 @@ from dataclasses import replace
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.passages import find_repeated, find_seen
-from oarlock.errors import InputError
 from oarlock.evaluate.evaluation import Evaluation
 from oarlock.preprocess.splits import find_copies
+from oarlock.registry.baseline import Baseline
 from oarlock.registry.folder import OutputFolder
 from oarlock.registry.gate import (
     Check,
     Verdict,
     decide,
     enough_documents,
+    fast_enough,
     holds_on_earlier_set,
     mostly_leaked,
     summary,
 )
-from oarlock.registry.history import history
-from oarlock.registry.layout import CODE, FolderLayout
-from oarlock.registry.migration import require_state
-from oarlock.registry.state import PromotedModel, Promotions
-from oarlock.registry.texts import gate_set_of, seen_by, store_for_the_gate
-from oarlock.results import HistoryResult
+from oarlock.registry.history import code_beside
+from oarlock.registry.layout import BASELINE, CODE, MODULES, FolderLayout
+from oarlock.registry.state import PromotedModel, Promotions, Training
+from oarlock.registry.texts import copy_for_the_gate, gate_set_of, seen_by, store_for_the_gate
 from oarlock.storage.location import Location, copy_folder, unique_name
 
 Score = Callable[[Location, Corpus, frozenset[int]], Evaluation]
 """Scores a model on a corpus, without the documents at some positions."""
+Time = Callable[[list[Location]], list[float]]
+"""Gives the words a second of some models."""
 
 
 def apply_gate(
@@ -37,6 +38,7 @@ def apply_gate(
     corpora: Mapping[str, Corpus],
     whole: Evaluation,
     score: Score,
+    time: Time,
 ) -> tuple[Verdict, Promotions]:
     """Judge the best model, whose scores on all of the test set are `whole`.
 
@@ -46,15 +48,23 @@ def apply_gate(
     if folder.state.was("rolled back", digest):
         return Verdict([Check(False, "This model has been rolled back.")]), promotions
     is_current = promotions.current is not None and promotions.current.digest == digest
-    verdict = _judged(
-        gate, folder, corpora, whole, score, {} if is_current else _rivals(promotions)
-    )
+    rivals = {} if is_current else _rivals(promotions)
+    verdict = _judged(gate, folder, corpora, whole, score, time, rivals)
     if verdict.passed and is_current:
         checks = [*verdict.checks[:-1], Check(True, "It is the current model already.")]
         return replace(verdict, checks=checks), promotions
-    if verdict.passed:
-        return verdict, _promoted(folder, corpora, verdict.is_new_reference)
-    return verdict, promotions
+    # Any model that has been judged may be promoted later, when the data has changed.
+    test = corpora.get("test", corpora["dev"])
+    is_held_out = folder.layout.is_held_out_for_gate(test.root)
+    store_for_the_gate(folder.place_of(folder.training), corpora["train"], test, is_held_out)
+    folder.entry.is_new_reference = verdict.is_new_reference
+    if not verdict.passed:
+        return verdict, promotions
+    if gate.approval == "manual":
+        return replace(verdict, waits=True), promotions
+    model = promoted_copy(folder, folder.training)
+    reference = model if verdict.is_new_reference else promotions.reference
+    return verdict, Promotions(current=model, previous=promotions.current, reference=reference)
 
 
 def _rivals(promotions: Promotions) -> dict[str, PromotedModel]:
@@ -70,6 +80,7 @@ def _judged(
     corpora: Mapping[str, Corpus],
     whole: Evaluation,
     score: Score,
+    time: Time,
     rivals: dict[str, PromotedModel],
 ) -> Verdict:
     # Only a model of 0.1.0 that has been promoted already can be without a test set here.
@@ -88,6 +99,9 @@ def _judged(
         for role, model in rivals.items()
     }
     further = _on_earlier_set(gate, layout, corpora, score, rivals["current"]) if rivals else []
+    if rivals and gate.min_speed:
+        speeds = time([layout.best, layout.promoted_model(rivals["current"].name)])
+        further.append(fast_enough(gate.min_speed, *speeds))
     return decide(gate, new, further, **others)
 
 
@@ -119,54 +133,15 @@ def _on_earlier_set(
     return [holds_on_earlier_set(gate, *(score(model, earlier, skipped) for model in models))]
 
 
-def _promoted(
-    folder: OutputFolder, corpora: Mapping[str, Corpus], is_reference: bool
-) -> Promotions:
-    """Give the best model a copy of its own, which outlives its training. Return the new roles."""
-    layout, before, test = folder.layout, folder.state.promotions, corpora["test"]
-    model = PromotedModel(unique_name(), folder.training.best["digest"])
-    place = layout.promotion(model.name)
-    with log.phase("Promoting the model", sum(layout.best.files().values()), "bytes") as shown:
-        copy_folder(layout.best, layout.promoted_model(model.name), shown.reach, durable=True)
-    store_for_the_gate(place, corpora["train"], test, layout.is_held_out_for_gate(test.root))
-    if (code := folder.place_of(folder.training) / CODE).exists():
-        (place / CODE).write(code.read())
-    reference = model if is_reference else before.reference
-    return Promotions(current=model, previous=before.current, reference=reference)
-
-
-def rollback(options: spec.Rollback) -> HistoryResult:
-    """Make the previous model the current one again, and return the folder's history."""
-    layout = FolderLayout(Location.of(options.folder))
-    require_state(layout)
-    with OutputFolder.open(layout) as folder:
-        state, before = folder.state, folder.state.promotions
-        current, previous = before.current, before.previous
-        if current is None or previous is None:
-            raise InputError(
-                f"{layout.root} has no previous model to go back to. It gets one when a job with "
-                "a gate has promoted two."
-            )
-        if state.was("rolled back", previous.digest) and folder.has_finished_promotion:
-            log.info("An earlier rollback was cut off, and is now finished.")
-            return history(options)
-        if state.was("rolled back", previous.digest):
-            raise InputError(
-                f"{layout.root} has been rolled back already, and keeps no older model. The one "
-                f"that was taken back is {layout.previous}."
-            )
-        reference = previous if before.reference == current else before.reference
-        after = Promotions(current=previous, previous=current, reference=reference)
-        folder.stage(after)
-        taken_back = state.entries_with(current.digest)
-        for entry in taken_back:
-            entry.verdict = "rolled back"
-        assert state.assessment
-        state.assessment = replace(state.assessment, before_rollback=before)
-        folder.promote(after)
-        restored = state.entries_with(previous.digest)[-1]
-        log.info(
-            f"{layout.current} is version {restored.version} again. "
-            f"Version {taken_back[-1].version} is rolled back, and no run will promote it."
-        )
-    return history(options)
+def promoted_copy(folder: OutputFolder, training: Training) -> PromotedModel:
+    """Give a training's best model a copy of its own, which outlives the training."""
+    layout, source = folder.layout, folder.place_of(training)
+    model = PromotedModel(unique_name(), training.best["digest"])
+    best, place = source / training.best["name"], layout.promotion(model.name)
+    with log.phase("Promoting the model", sum(best.files().values()), "bytes") as shown:
+        copy_folder(best, layout.promoted_model(model.name), shown.reach, durable=True)
+    copy_for_the_gate(source, place)
+    if Baseline(source / BASELINE).exists:
+        copy_folder(source / BASELINE, place / BASELINE, durable=True)
+    code_beside(best).store(place / CODE, place / MODULES)
+    return model

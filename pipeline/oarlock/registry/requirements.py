@@ -18,7 +18,8 @@ _CATCHING = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 def requirements(config: Config, code: Code) -> set[str]:
     """Return a requirement for each package that the model's language or its code needs."""
     packages = set(language_packages(config.interpolate()))
-    modules = set(_needed([ast.parse(code.source)])) - {*sys.stdlib_module_names, "spacy"}
+    modules = set(_needed(map(ast.parse, [code.source, *dict(code.modules).values()])))
+    modules -= {*sys.stdlib_module_names, *code.names, "spacy"}
     providers = metadata.packages_distributions() if modules else {}
     for module in sorted(modules):
         if module in providers:

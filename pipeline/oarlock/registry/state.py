@@ -4,7 +4,14 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, TypedDict
 
-Standing = Literal["unfinished", "trained", "promoted", "rejected", "rolled back"]
+Standing = Literal[
+    "unfinished", "trained", "waiting", "promoted", "rejected", "rolled back", "failed"
+]
+
+
+def now() -> str:
+    """Return the date and time as the history has them."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 class SavedModel(TypedDict):
@@ -95,7 +102,8 @@ class HistoryEntry:
 
     training: str | None
     """Its folder's name. A finished training that is given more steps gets another entry."""
-    version: str
+    version: str | None
+    """A training whose run has failed gives its version back, and gets one when it is resumed."""
     date: str | None
     changes: list[str] = field(default_factory=list)
     verdict: Standing = "unfinished"
@@ -108,6 +116,23 @@ class HistoryEntry:
     cats_measure: str | None = None
     """What its `cats_score` is, such as "macro F"."""
     flow_run: str | None = None
+    is_new_reference: bool = False
+    """Whether the gate has found it clearly better than the reference model."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A promotion or a rollback that someone has asked for."""
+
+    action: str
+    """This is "promoted" or "rolled back"."""
+    version: str
+    by: str
+    date: str
+
+    def __str__(self) -> str:
+        when = self.date[:16].replace("T", " ")
+        return f"Version {self.version} was {self.action} by {self.by}, on {when} UTC."
 
 
 @dataclass(frozen=True)
@@ -157,8 +182,8 @@ class Assessment:
     """The verdict, as `RunResult.gate` has it."""
     read_from: dict[str, str] = field(default_factory=dict, kw_only=True)
     """Only where the first release has left no `gate_inputs`: each corpus's inputs at the time."""
-    before_rollback: Promotions | None = None
-    """The models that were promoted at the time, if a rollback has changed them since."""
+    before_decision: Promotions | None = None
+    """The models that were promoted at the time, if a `Decision` has changed them since."""
     unreported: str | None = None
     """The outcome of a run that has decided, and has yet to write its report."""
 
@@ -179,8 +204,8 @@ class Assessment:
         }
         if self.read_from:
             found["read_from"] = self.read_from
-        if self.before_rollback:
-            found["before_rollback"] = self.before_rollback.stored()
+        if self.before_decision:
+            found["before_rollback"] = self.before_decision.stored()
         if self.unreported:
             found["unreported"] = self.unreported
         return found
@@ -204,6 +229,11 @@ class FolderState:
     """Whether a run has begun to choose among recipes, so that `config.cfg` is only a candidate."""
     teachers: list[str] = field(default_factory=list)
     """The digests that `model-teacher` may have. Any other is not Oarlock's to replace."""
+    decisions: list[Decision] = field(default_factory=list)
+    job: str | None = None
+    """The name of the job that has run here last."""
+    mlflow: dict[str, str] | None = None
+    """The `uri` and the `name` under which that job is tracked."""
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "FolderState":
@@ -221,6 +251,9 @@ class FolderState:
             stored.get("replacing"),
             stored.get("is_choosing", False),
             stored.get("teachers", []),
+            [Decision(**decision) for decision in stored.get("decisions", ())],
+            stored.get("job"),
+            stored.get("mlflow"),
         )
 
     def stored(self) -> dict[str, Any]:
@@ -234,12 +267,36 @@ class FolderState:
             "replacing": self.replacing,
             "is_choosing": self.is_choosing,
             "teachers": self.teachers,
+            "decisions": list(map(asdict, self.decisions)),
+            "job": self.job,
+            "mlflow": self.mlflow,
         }
 
     @property
     def training(self) -> Training | None:
         """The current training, whose models are shown at the top."""
         return self.trainings[-1] if self.trainings else None
+
+    @property
+    def current_version(self) -> str | None:
+        """The version of `model-current`, if there is one."""
+        entries = (
+            self.entries_with(self.promotions.current.digest) if self.promotions.current else []
+        )
+        promoted = [entry for entry in entries if entry.verdict == "promoted"] or entries
+        return promoted[-1].version if promoted else None
+
+    @property
+    def next_version(self) -> str:
+        """The version that follows those which the history has."""
+        return f"{sum(entry.version is not None for entry in self.history) + 1}.0.0"
+
+    def training_with(self, digest: str | None) -> Training | None:
+        """Return the latest of the kept trainings that has ended with this best model."""
+        finished = (
+            one for one in reversed(self.trainings) if one.state.finished and one.state.best
+        )
+        return next((one for one in finished if one.best["digest"] == digest), None)
 
     def entry_of(self, training: Training) -> HistoryEntry | None:
         """Return a training's latest entry in the history."""
@@ -255,8 +312,7 @@ class FolderState:
 
     def add_entry(self, training: str | None, changes: list[str]) -> HistoryEntry:
         """Add an entry with today's date and the next version, and return it."""
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        self.history.append(HistoryEntry(training, f"{len(self.history) + 1}.0.0", now, changes))
+        self.history.append(HistoryEntry(training, self.next_version, now(), changes))
         return self.history[-1]
 
 

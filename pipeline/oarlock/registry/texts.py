@@ -13,6 +13,7 @@ from oarlock.corpus.passages import find_repeated
 from oarlock.errors import InputError
 from oarlock.registry.layout import (
     CROSS_VALIDATED,
+    FOR_THE_GATE,
     GATE_SET,
     GIVEN_TEXTS,
     MODEL_LABELLED,
@@ -24,7 +25,7 @@ from oarlock.registry.layout import (
     FolderLayout,
 )
 from oarlock.storage.commits import CORPUS
-from oarlock.storage.location import Location
+from oarlock.storage.location import Location, copy_folder
 
 
 def store_trained_on(place: Location, train: Corpus) -> None:
@@ -50,13 +51,15 @@ def cross_validated(place: Location) -> numpy.ndarray:
     return _load(place / CROSS_VALIDATED)
 
 
-def store_for_the_gate(place: Location, train: Corpus, test: Corpus, is_held_out: bool) -> None:
-    """Keep what later gates need beside a promoted model.
+def store_for_the_gate(training: Location, train: Corpus, test: Corpus, is_held_out: bool) -> None:
+    """Keep in a training's folder what later gates need, if its model is promoted.
 
     That is what shows near duplicates of its training texts, which test texts stand in them, and
     the test set itself if it was held out.
     """
-    store_trained_on(place, train)
+    place = training / FOR_THE_GATE
+    (place / TRAINED_ON).remove()  # It is written last, and so says that the rest is whole.
+    place.remove()
     with (place / SIGNATURES).writing() as stream:
         save_signatures(train, stream)
     with (place / SEEN).writing() as stream:
@@ -67,6 +70,24 @@ def store_for_the_gate(place: Location, train: Corpus, test: Corpus, is_held_out
                 shutil.copyfileobj(source, target)
         manifest = {"format_version": CORPUS.version, **test.manifest}
         (place / GATE_SET / MANIFEST_FILE).write_json(manifest)
+    store_trained_on(place, train)
+
+
+def copy_for_the_gate(training: Location, place: Location) -> None:
+    """Put beside a promoted model what later gates need.
+
+    Of a model that no gate has judged, only the exact training texts are known.
+    """
+    if (training / FOR_THE_GATE / TRAINED_ON).exists():
+        copy_folder(training / FOR_THE_GATE, place, durable=True)
+        return
+    with (place / TRAINED_ON).writing() as stream:
+        numpy.save(stream, trained_on(training))
+
+
+def trained_on(place: Location) -> numpy.ndarray:
+    """Return the hashes of the training texts beside a model, or none if it has no record."""
+    return _load(place / TRAINED_ON) if (place / TRAINED_ON).exists() else numpy.empty(0, "uint64")
 
 
 def gate_set_of(place: Location) -> Corpus | None:

@@ -16,7 +16,8 @@ from oarlock.errors import InputError, OarlockError
 from oarlock.evaluate.evaluation import headlines, markdown_table
 from oarlock.model.code import Code
 from oarlock.model.config import load_config
-from oarlock.registry.layout import CODE, CONFIG, FolderLayout
+from oarlock.registry.history import code_beside, model_in_use
+from oarlock.registry.layout import CODE, CONFIG, MODULES, FolderLayout
 from oarlock.registry.local_paths import remove_local_paths
 from oarlock.registry.migration import metrics_beside, require_state
 from oarlock.registry.provenance import package_name
@@ -30,6 +31,14 @@ from oarlock.storage.location import Location, copy_folder
 BUILD_SECONDS = 1800
 # spaCy's own `--build wheel` would fetch its tools from the network.
 _BUILD = "import setuptools.build_meta as backend; backend.build_wheel('dist')"
+_FINDER = "find_modules.py"
+_FIND_MODULES = f"""\
+import sys
+from pathlib import Path
+
+sys.path[:0] = map(str, Path(__file__).parent.glob("*/{MODULES}"))
+"""
+"""A wheel runs this before the user's code, whose modules lie in the model's own folder."""
 
 
 def package(options: spec.Package) -> PackageResult:
@@ -55,9 +64,10 @@ def _lease_on(root: Location) -> Iterator[None]:
 
 
 def _package(layout: FolderLayout, options: spec.Package) -> PackageResult:
-    source, entry = _chosen(layout)
-    kept_code = source.parent / CODE
-    code = Code.read(options.code or (kept_code.url if kept_code.exists() else None))
+    source, entry = model_in_use(layout)
+    if entry.verdict in ("rejected", "waiting"):
+        raise _not_promoted(layout, entry)
+    code = Code.read(options.code) if options.code else code_beside(source)
     metrics = metrics_beside(layout, source.parent).read_json() if entry.scores else {}
     with TemporaryDirectory(prefix="oarlock-") as name, log.phase("Packaging the model"):
         scratch = Path(name)
@@ -68,8 +78,10 @@ def _package(layout: FolderLayout, options: spec.Package) -> PackageResult:
         meta["requirements"] = sorted({*meta.get("requirements", ()), *needed})
         (model / META).write_text(json.dumps(meta, indent=2))
         (model / "README.md").write_text(_card(meta, entry, metrics), "utf-8")
-        (scratch / CODE).write_text(code.source, "utf-8")
-        given = ["--code", CODE] if code.source else []
+        code.store(Location.of(scratch / CODE), Location.of(model / MODULES))
+        (scratch / _FINDER).write_text(_FIND_MODULES, "utf-8")
+        files = [_FINDER, CODE] if code.modules else [CODE]
+        given = ["--code", ",".join(files)] if code.source else []
         _python(scratch, "-m", "spacy", "package", "model", ".", "--build", "none", *given)
         (project,) = (setup.parent for setup in scratch.glob("*/setup.py"))
         _python(project, "-c", _BUILD)
@@ -81,22 +93,16 @@ def _package(layout: FolderLayout, options: spec.Package) -> PackageResult:
     return PackageResult(str(wheel), loaded_as, meta["version"], headlines(metrics))
 
 
-def _chosen(layout: FolderLayout) -> tuple[Location, HistoryEntry]:
-    """Return the model to package, whose code and scores lie beside it, and its entry."""
-    state = require_state(layout)
-    if current := state.promotions.current:
-        return layout.promoted_model(current.name), state.entries_with(current.digest)[-1]
-    training = state.training
-    if not (training and training.state.finished):
-        raise InputError(f"The training in {layout.root} is not finished. Its command resumes it.")
-    entry = state.entries_with(training.best["digest"])[-1]
-    if entry.verdict == "rejected":
-        raise InputError(
-            f"{layout.root} has no current model, and its best one did not pass its gate. "
-            f"{entry.message}\nRun the job again with better data, or with a gate that it can pass."
+def _not_promoted(layout: FolderLayout, entry: HistoryEntry) -> InputError:
+    if entry.verdict == "waiting":
+        return InputError(
+            f"Version {entry.version} waits for approval. Run `oarlock promote {layout.root} "
+            f"{entry.version}` first."
         )
-    log.info(f"No model has been promoted in {layout.root}, so the best one is packaged.")
-    return layout.training(training.name) / training.best["name"], entry
+    return InputError(
+        f"{layout.root} has no current model, and its best one did not pass its gate. "
+        f"{entry.message}\nRun the job again with better data, or with a gate that it can pass."
+    )
 
 
 def _meta(meta: dict[str, Any], root: Location, entry: HistoryEntry) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 from oarlock import spec
+from oarlock.evaluate.slices import slicings_of
 from oarlock.evaluate.stage import announce, loading_meanwhile, score, write_metrics
 from oarlock.model.loading import ModelSpec
 from oarlock.preprocess.convert import Converter
@@ -26,7 +27,10 @@ def evaluate(options: spec.Evaluate, model: ModelSpec, cluster: Cluster) -> Eval
     with ExitStack() as stack:
         with loading_meanwhile(model, options.data, cluster):
             corpus = stack.enter_context(temporary_corpus(options.data, converter, cluster, beside))
-        evaluation = score(model, corpus, cluster, mistakes="sampled" if page else "unwanted")
+        by = slicings_of(corpus, options.by)
+        evaluation = score(
+            model, corpus, cluster, mistakes="sampled" if page else "unwanted", by=by
+        )
     announce(evaluation)
     if metrics:
         write_metrics(evaluation.metrics(), metrics)
@@ -35,6 +39,5 @@ def evaluate(options: spec.Evaluate, model: ModelSpec, cluster: Cluster) -> Eval
         title = "/".join(str(model).split("/")[-2:])
         report = Report(title, evaluation, {"test": corpus}, "test", curve, cluster.timeline)
         write_report(report, page)
-    return EvaluateResult(
-        evaluation.scores, evaluation.intervals(), evaluation.counts(), corpus.docs, corpus.tokens
-    )
+    found = evaluation.scores, evaluation.intervals(), evaluation.counts()
+    return EvaluateResult(*found, corpus.docs, corpus.tokens, evaluation.slice_scores())

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.resources import files
@@ -14,6 +13,7 @@ from oarlock import log
 from oarlock.corpus.manifest import Corpus
 from oarlock.evaluate.evaluation import Evaluation
 from oarlock.evaluate.mistakes import shortened
+from oarlock.model.config import without_secrets
 from oarlock.registry.changes import Changes
 from oarlock.registry.history import LearningCurve
 from oarlock.report import charts, tables
@@ -22,9 +22,6 @@ from oarlock.report.search import SearchSummary
 from oarlock.runtime.cluster import Timeline
 from oarlock.storage import owned
 from oarlock.storage.location import Location
-
-_URL_SECRETS = re.compile(r"(?<=://)[^/\s@\"]+@|(?<=\w)\?[^\s\"]*=[^\s\"]*")
-_SECRET_SETTING = re.compile(r"(?im)^(\w*(?:password|secret|api_?key|_token)|token) = .*$")
 
 
 @dataclass(frozen=True)
@@ -47,8 +44,6 @@ class Report:
 def write_report(report: Report, output: Location) -> None:
     """Write the page about one model. Secrets are left out of the config that it shows."""
     evaluation, learning_curve = report.evaluation, report.learning_curve
-    config = _URL_SECRETS.sub("", evaluation.about["config"])
-    config = _SECRET_SETTING.sub(r"\1 = (left out)", config)
     curves = []
     if learning_curve and len(learning_curve.evaluations) > 1:
         curves = charts.learning_curves(learning_curve, evaluation.weights)
@@ -65,7 +60,7 @@ def write_report(report: Report, output: Location) -> None:
         label_tables=tables.label_tables(evaluation),
         matrices=tables.matrices(evaluation.mistakes),
         mistakes=evaluation.mistakes.sample(),
-        config=config,
+        config=without_secrets(evaluation.about["config"]),
     )
 
 

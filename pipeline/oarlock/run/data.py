@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
+from oarlock.evaluate.slices import ByColumn, slicings_of
 from oarlock.model.loading import ModelSpec
+from oarlock.preprocess.corrections import files_of, with_corrections
 from oarlock.preprocess.splits import PERCENT, Fold, Side, Splitter, find_copies, without_copies
 from oarlock.preprocess.stage import as_corpus
 from oarlock.preprocess.unlabelled import Unlabelled, check_language, read_unlabelled
 from oarlock.recipe.teachers import Lessons
 from oarlock.registry.changes import Inputs, Sets, inputs_of
-from oarlock.registry.layout import GATE_SET
+from oarlock.registry.layout import GATE_SET, UNCORRECTED
 from oarlock.registry.migration import earlier_split
 from oarlock.registry.texts import remember_given
+from oarlock.run.checks import check_data
 from oarlock.run.opening import Run
 from oarlock.storage.location import Location
 
@@ -46,6 +49,8 @@ class Corpora:
     """The same files as a release has split them, if the folder has a training on that split."""
     is_dev_held_out: bool = False
     unlabelled: Unlabelled | None = None
+    corrections: dict[str, int] | None = None
+    """What `RunResult.corrections` holds."""
     teacher: Teacher | None = None
     """It is set once its labels are among the training data."""
 
@@ -72,23 +77,38 @@ def preprocess(run: Run) -> Corpora:
 
 def _preprocess(run: Run) -> Corpora:
     layout, paths = run.folder.layout, run.job.data.inputs()
+    every = [file for files in paths.values() for file in files]
+    reading, corrections = with_corrections(
+        run.reading, run.job.data, every, layout.corpus(UNCORRECTED), run.cluster
+    )
     read = {}
     for role, given in paths.items():
         name = "all" if role == "train" and "dev" not in paths else role
-        read[role] = as_corpus(given, layout.corpus(name), run.reading, run.cluster)
+        read[role] = as_corpus(given, layout.corpus(name), reading, run.cluster)
     remember_given(layout, read)
     by_role, as_read = _kept_apart(run, read), dict(read)
     if unlabelled := _unlabelled(run, read, by_role):
         paths["unlabelled"], as_read["unlabelled"] = unlabelled.files, unlabelled.corpus
+    if corrections:
+        paths["corrections"] = files_of(run.job.data.corrections)
     inputs = inputs_of(paths, as_read, run.last_sets)
     inputs.changes.announce()
+    check_data(run, read, inputs)
+    slicings(
+        run, by_role.get("test", by_role["dev"])
+    )  # A misspelt column must not cost a training.
     if "dev" not in read:
         as_read["train and dev"] = as_read.pop("train")
     earlier = None
     if not (run.job.restart or unlabelled) and _has_same_test_set(run.last_sets, inputs.sets):
         earlier = earlier_split(layout, run.folder.state, read, by_role, run.cluster)
     is_dev_held_out = "dev" not in read or read["dev"].fingerprint == read["train"].fingerprint
-    return Corpora(by_role, as_read, inputs, earlier, is_dev_held_out, unlabelled)
+    return Corpora(by_role, as_read, inputs, earlier, is_dev_held_out, unlabelled, corrections)
+
+
+def slicings(run: Run, scored: Corpus) -> tuple[ByColumn, ...]:
+    """Return the slicings that the job and its gate ask for."""
+    return slicings_of(scored, run.job.by, run.job.gate.slices if run.job.gate else ())
 
 
 def _unlabelled(run: Run, read: dict[str, Corpus], by_role: dict[str, Corpus]) -> Unlabelled | None:

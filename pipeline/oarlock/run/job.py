@@ -1,14 +1,16 @@
-"""A job from its TOML file, from options, or from both."""
+"""A job from its TOML file, from options, or from both, and the note that it has failed."""
 
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from oarlock.errors import InputError
+from oarlock.errors import InputError, OarlockError
 from oarlock.spec import Data, File, Job, Tune, as_list, checked
+from oarlock.storage.commits import LeaseHeld
 from oarlock.storage.location import Location, is_url
 
 
@@ -68,6 +70,30 @@ def job_of(
     return replace(job, overrides=dotted(job.overrides or {}))
 
 
+def name_of(job: Job) -> str:
+    """Return the job's name, which by default is that of its output folder."""
+    return job.name or Location.of(job.output).name
+
+
+@contextmanager
+def noting_failure(job: Job) -> Iterator[None]:
+    """Give an error in the block a row in the history of the job's folder, and tell MLflow."""
+    try:
+        yield
+    except Exception as error:
+        from oarlock.registry.failures import is_failure, note_failure
+        from oarlock.registry.layout import FolderLayout
+        from oarlock.registry.tracking import track
+
+        if is_failure(error) and not job.dry_run:
+            note_failure(layout := FolderLayout(Location.of(job.output)), error)
+            # The run that holds the folder will send it.
+            if job.mlflow and not isinstance(error, LeaseHeld):
+                with suppress(OSError, OarlockError):
+                    track(layout)
+        raise
+
+
 def _anchored(job: Job, folder: Path) -> Job:
     """Return the job with its relative paths starting at a folder."""
 
@@ -80,8 +106,9 @@ def _anchored(job: Job, folder: Path) -> Job:
             named[name] = given  # Otherwise it names a package, or a model of Hugging Face.
     paths: dict[str, Any] = {name: anchor(path) for name, path in named.items() if path}
     inputs: dict[str, Any] = {r: list(map(anchor, some)) for r, some in job.data.inputs().items()}
-    if job.data.unlabelled is not None:
-        inputs["unlabelled"] = list(map(anchor, as_list(job.data.unlabelled)))
+    for name in ("unlabelled", "corrections"):
+        if (files := getattr(job.data, name)) is not None:
+            inputs[name] = list(map(anchor, as_list(files)))
     return replace(job, **paths, data=replace(job.data, **inputs))
 
 

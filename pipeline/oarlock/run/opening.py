@@ -1,7 +1,7 @@
 """A job that has passed its checks, and holds its workers and its output folder."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import chain, count
@@ -10,18 +10,22 @@ from typing import TypeVar
 from thinc.api import Config
 
 from oarlock import log, spec
-from oarlock.errors import InputError
+from oarlock.errors import InputError, OarlockError
 from oarlock.formats.detect import check_options
 from oarlock.formats.sources import find_sources
 from oarlock.model.config import parse_config
 from oarlock.model.loading import TokenizerSpec
+from oarlock.preprocess.corrections import files_of
 from oarlock.preprocess.stage import Reading, check_inputs
 from oarlock.recipe.source import RecipeSource, StartingPoint
 from oarlock.recipe.teachers import is_spacy_model
 from oarlock.registry.changes import Sets, sets_of_training
+from oarlock.registry.failures import is_failure
 from oarlock.registry.folder import OutputFolder, check_output, check_teacher
 from oarlock.registry.layout import FolderLayout
 from oarlock.registry.migration import read_state
+from oarlock.registry.tracking import check_installed
+from oarlock.run.job import name_of, noting_failure
 from oarlock.runtime.cluster import Cluster
 from oarlock.storage import owned
 from oarlock.storage.location import Location
@@ -54,15 +58,10 @@ class Run:
         return self.retrying(lambda: attempt(self.job.restart and next(attempts) == 0))
 
 
-def name_of(job: spec.Job) -> str:
-    """Return the job's name, which by default is that of its output folder."""
-    return job.name or Location.of(job.output).name
-
-
 @contextmanager
 def open_run(job: spec.Job) -> Iterator[Run]:
     """Check the job, reach its cluster and hold its folder. Local workers start meanwhile."""
-    with Cluster.of(job) as cluster:
+    with noting_failure(job), Cluster.of(job) as cluster:
         with log.phase("Checking the job"):
             source, reading, kept_config = check_job(job)
         cluster.connect()
@@ -71,7 +70,24 @@ def open_run(job: spec.Job) -> Iterator[Run]:
             cluster.keep(forking_children(job, lang))
             cluster.start()
             last_sets = sets_of_training(folder.layout, folder.state.training)
-            yield Run(job, source, reading, kept_config, last_sets, folder, cluster)
+            if not job.dry_run:
+                _remember(job, folder)
+            try:
+                yield Run(job, source, reading, kept_config, last_sets, folder, cluster)
+            except Exception as error:
+                if is_failure(error) and not job.dry_run:
+                    with suppress(OSError, OarlockError):
+                        folder.release_version()
+                raise
+
+
+def _remember(job: spec.Job, folder: OutputFolder) -> None:
+    """Keep what `promote`, `rollback` and `drift` need of a job, since they get only its folder."""
+    state, name = folder.state, name_of(job)
+    mlflow = {"uri": job.mlflow.uri, "name": job.mlflow.name or name} if job.mlflow else None
+    if (state.job, state.mlflow) != (name, mlflow):
+        state.job, state.mlflow = name, mlflow
+        folder.commit()
 
 
 def check_job(job: spec.Job) -> tuple[RecipeSource, Reading, Config | None]:
@@ -94,6 +110,10 @@ def check_job(job: spec.Job) -> tuple[RecipeSource, Reading, Config | None]:
         check_teacher(layout, read_state(layout))
         find_sources(spec.as_list(job.data.unlabelled))
         options = replace(options, precision="fp32")  # The job's precision is the teacher's.
+    if corrections := files_of(job.data.corrections):
+        find_sources(corrections)
+    if job.mlflow:
+        check_installed()
     if job.teacher and not is_spacy_model(job.teacher) and not find_spec("spacy_transformers"):
         raise InputError(
             "An encoder as --teacher needs Oarlock's extra `transformers`. Install it."

@@ -8,22 +8,26 @@ from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import GateFailed
 from oarlock.evaluate.evaluation import Evaluation, headlines, on_equal_terms
+from oarlock.evaluate.speed import speeds_of
 from oarlock.evaluate.stage import announce, score, write_metrics
 from oarlock.model.loading import ModelSpec
 from oarlock.recipe.pseudo_labels import only_pseudo_labels
-from oarlock.registry import outcome
+from oarlock.registry import outcome, tracking
+from oarlock.registry.baseline import Baseline
 from oarlock.registry.changes import read_inputs, write_inputs
 from oarlock.registry.history import curve_of
+from oarlock.registry.layout import BASELINE, REPORT
 from oarlock.registry.migration import was_assessed_by_first_release
 from oarlock.registry.promotion import apply_gate
 from oarlock.registry.provenance import stamp_best
 from oarlock.registry.state import Assessment, Promotions
 from oarlock.registry.texts import cross_validated
-from oarlock.report.distillation import TITLES, Contestant, DistillationSummary
+from oarlock.report.distillation import TITLES, DistillationSummary
 from oarlock.report.pages import Report, write_report
 from oarlock.results import RunResult, TuneResult
-from oarlock.run.data import Corpora
-from oarlock.run.opening import Run, name_of
+from oarlock.run.data import Corpora, slicings
+from oarlock.run.job import name_of
+from oarlock.run.opening import Run
 from oarlock.run.training import Trained
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location
@@ -31,6 +35,8 @@ from oarlock.storage.location import Location
 RULES = "0.2.0"
 """The release whose scores are still right. Change it to have every folder's model scored again."""
 FEW_SCORED = 100
+_OPTIONAL_RULES = ("slice_floors", "min_speed", "max_megabytes", "approval")
+"""Unless a gate sets these, they are not in its fingerprint, so that a stored verdict holds."""
 
 
 def evaluate(run: Run, data: Corpora, trained: Trained, flow_run: str | None = None) -> RunResult:
@@ -41,6 +47,7 @@ def evaluate(run: Run, data: Corpora, trained: Trained, flow_run: str | None = N
     if trained.is_on_earlier_split and data.earlier_split:
         data = replace(data, by_role=data.earlier_split)
     fields = {**asdict(trained.result), "output": str(run.folder.layout.root), "data": data.sizes()}
+    fields["corrections"] = data.corrections
     if trained.cross_validated:
         data = replace(data, by_role={**data.by_role, "train": trained.cross_validated})
     if not run.job.dry_run:
@@ -50,10 +57,16 @@ def evaluate(run: Run, data: Corpora, trained: Trained, flow_run: str | None = N
     return TuneResult(**fields) if isinstance(run.job, spec.Tune) else RunResult(**fields)
 
 
+def track(run: Run) -> None:
+    """Tell MLflow of all that it has not heard of in the folder's history."""
+    if not run.job.dry_run:
+        tracking.track(run.folder.layout)
+
+
 def conclude(run: Run, result: RunResult) -> RunResult:
     """Say how the run has ended and return its result, or raise `GateFailed`."""
     is_rejected = result.gate and not result.gate["passed"]
-    if is_rejected and not outcome.rollback_stands(run.folder.state, run.folder.entry):
+    if is_rejected and not outcome.decision_stands(run.folder.state, run.folder.entry):
         raise GateFailed(result.message, result)
     if result.message:
         log.info(result.message)
@@ -66,7 +79,7 @@ def _assess(run: Run, data: Corpora, trained: Trained, flow_run: str | None) -> 
     if not data.teacher:
         folder.remove_teacher()
     last = state.assessment or Assessment()
-    promotions = last.before_rollback or state.promotions
+    promotions = last.before_decision or state.promotions
     inputs = _fingerprints(run, data, trained, promotions)
     manifests = [corpus.manifest for corpus in data.as_read.values()]
     settings = trained.unscored, _rules(run, promotions)
@@ -86,17 +99,19 @@ def _assess(run: Run, data: Corpora, trained: Trained, flow_run: str | None) -> 
         _report(run, data, trained, found, distillation, last.gate)
         inputs = _fingerprints(run, data, trained, state.promotions)
     word, verdict = last.unreported or outcome.UNCHANGED, last.gate
-    state.assessment = replace(inputs, gate=verdict, before_rollback=last.before_rollback)
+    state.assessment = replace(inputs, gate=verdict, before_decision=last.before_decision)
     folder.commit()
-    if verdict and not outcome.rollback_stands(state, folder.entry):
+    if verdict and not outcome.decision_stands(state, folder.entry):
         _announce_gate(verdict, layout.current)
     return {
         "scores": layout.metrics.read_json(),
         "gate": verdict,
         "unchanged": is_unchanged,
         "outcome": word,
-        "message": outcome.message_of(word, state, folder.entry),
+        "message": outcome.message_of(word, state, folder.entry, str(layout.root)),
         "version": folder.entry.version,
+        "current": state.current_version,
+        "report": str(folder.place_of(folder.training) / REPORT),
     }
 
 
@@ -120,14 +135,23 @@ def _fingerprints(run: Run, data: Corpora, trained: Trained, promotions: Promoti
     files = [(one.fingerprint, one.manifest["inputs"]) for one in data.as_read.values()]
     search = [trained.search.shown()] if trained.search else []
     teacher = [data.teacher.model.digest] if data.teacher else []
+    by = [list(run.job.by)] if run.job.by else []
+    if run.job.gate and run.job.gate.slice_floors:
+        contents += [str(one.manifest.get("other_columns")) for one in data.as_read.values()]
     return Assessment(
-        report_inputs=fingerprint(best, files, unscored, rules, RULES, *search, *teacher),
+        report_inputs=fingerprint(best, files, unscored, rules, RULES, *search, *teacher, *by),
         gate_inputs=fingerprint(best, contents, unscored, rules),
     )
 
 
 def _rules(run: Run, promotions: Promotions) -> tuple[dict[str, Any], ...] | None:
-    return (asdict(run.job.gate), promotions.stored()) if run.job.gate else None
+    if not run.job.gate:
+        return None
+    rules, defaults = asdict(run.job.gate), asdict(spec.Gate())
+    for name in _OPTIONAL_RULES:
+        if rules[name] == defaults[name]:
+            del rules[name]
+    return rules, promotions.stored()
 
 
 def _scored_on(data: Corpora, trained: Trained) -> tuple[str, Corpus]:
@@ -149,16 +173,19 @@ def _score(
     """Score the best model, and write its scores to the folder, the history and the model."""
     folder, train = run.folder, data.by_role["train"]
     model, (role, test) = _model(run, folder.layout.best), _scored_on(data, trained)
-    scored = partial(score, model, test, run.cluster, _unscored(trained, test), mistakes="sampled")
+    place, by, probabilities = folder.place_of(folder.training), slicings(run, test), None
+    scored = partial(score, model, test, run.cluster, _unscored(trained, test), by=by)
     if test is trained.cross_validated:
         log.info("Each document is scored by a classifier that has not learnt it.")
-        found = scored(categories=cross_validated(folder.place_of(folder.training)))
+        found = scored(mistakes="sampled", categories=(probabilities := cross_validated(place)))
     else:
-        found = scored(trained_on=train)
+        found = scored(mistakes="sampled", trained_on=train)
     announce(found)
+    Baseline(place / BASELINE).store(train, test, probabilities)
     if role == "dev" and test.docs < FEW_SCORED:
         log.warning(f"{log.plural(test.docs, 'dev document')} can tell little. Give a --test set.")
-    metrics = found.metrics() | {name: found.about.get(name) for name in ("confidence", "novelty")}
+    metrics = found.metrics()
+    metrics |= {name: found.about.get(name) for name in ("confidence", "novelty", "megabytes")}
     if trained.unscored:
         metrics["retained"] = _retained(run, data, trained, model)
     if distillation := _beside_teacher(run, data, trained, found):
@@ -178,18 +205,14 @@ def _beside_teacher(
     """Score the teacher, and the recipe on the gold alone, as the student has been scored."""
     if not ((teacher := data.teacher) and data.unlabelled):
         return None
-    (_, test), layout = _scored_on(data, trained), run.folder.layout
+    _, test = _scored_on(data, trained)
     scored = partial(score, corpus=test, cluster=run.cluster, mistakes="sampled")
     evaluations = on_equal_terms(
         scored(teacher.model, unscored=teacher.unscored),
         student,
         scored(_model(run, teacher.gold_only), unscored=_unscored(trained, test)),
     )
-    places = layout.teacher, layout.best, teacher.gold_only
-    models = {
-        role: Contestant(evaluation, sum(place.files().values()) / 1e6)
-        for role, evaluation, place in zip(TITLES, evaluations, places, strict=True)
-    }
+    models = dict(zip(TITLES, evaluations, strict=True))
     summary = DistillationSummary(teacher.name, data.unlabelled.docs, models)
     rows = summary.rows()
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -219,14 +242,24 @@ def _gate(
     if not run.job.gate:
         return None, run.folder.state.promotions
 
-    def score_without(place: Location, test: Corpus, skipped: frozenset[int]) -> Evaluation:
+    _, scored = _scored_on(data, trained)
+
+    def model_at(place: Location) -> ModelSpec:
         model = _model(run, place)
         # An earlier model may have no transformer for --precision to apply to.
         if not model.has_transformer:
             model = replace(model, options=replace(model.options, precision="fp32"))
-        return score(model, test, run.cluster, _unscored(trained, test), skipped)
+        return model
 
-    verdict, promotions = apply_gate(run.job.gate, run.folder, data.by_role, found, score_without)
+    def score_without(place: Location, test: Corpus, skipped: frozenset[int]) -> Evaluation:
+        by = slicings(run, test) if place == run.folder.layout.best and test is scored else ()
+        return score(model_at(place), test, run.cluster, _unscored(trained, test), skipped, by=by)
+
+    def time(places: list[Location]) -> list[float]:
+        return speeds_of(list(map(model_at, places)), scored, run.cluster)
+
+    gate, folder = run.job.gate, run.folder
+    verdict, promotions = apply_gate(gate, folder, data.by_role, found, score_without, time)
     return verdict.as_dict(), promotions
 
 
@@ -267,7 +300,7 @@ def _report(
 
 def _announce_gate(verdict: dict[str, Any], current: Location) -> None:
     lines = ["The gate's checks:"]
-    if verdict["passed"]:
+    if verdict["passed"] and not verdict.get("waits"):
         lines = [f"The model passed its gate, and is {current}:"]
     for check in verdict["checks"]:
         lines.append(f"  {'ok  ' if check['passed'] else 'FAIL'} {check['text']}")

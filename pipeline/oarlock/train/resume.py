@@ -56,7 +56,7 @@ def carry_out(
     if not options.dry_run:
         training.limits = plan.limits
         training.state.finished = is_reused
-        folder.store_recipe(training, plan.config, plan.code.source)
+        folder.store_recipe(training, plan.config, plan.code)
         if "train" in plan.corpora:
             store_trained_on(folder.place_of(training), plan.corpora["train"])
         folder.make_current(training, options.keep, inputs)

@@ -112,6 +112,20 @@ def recipe_rows(recipes: Sequence[Sequence[Trial]], order: Sequence[int]) -> lis
     return rows
 
 
+def records(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    """Return what a folder keeps of the trials that have begun, for MLflow."""
+    return [
+        {
+            "name": str(trial),
+            "settings": {**trial.settings, "seed": trial.seed, "fold": trial.fold},
+            "curve": trial.curve,
+            "status": status_of(trial),
+        }
+        for trial in trials
+        if trial.curve or trial.error
+    ]
+
+
 def table(trials: Sequence[Trial]) -> list[list[Any]]:
     """Return the rows of `trials.csv`, with its header."""
     keys = list(dict.fromkeys(key for trial in trials for key in trial.settings))

@@ -14,6 +14,7 @@ from oarlock.formats.sheets import write_csv
 from oarlock.model.code import LOADING
 from oarlock.model.loading import ModelSpec
 from oarlock.recipe.checks import overlaps
+from oarlock.registry.layout import TRIALS
 from oarlock.report.search import SearchSummary
 from oarlock.results import TrainResult
 from oarlock.run.data import Corpora
@@ -78,6 +79,7 @@ def _search(run: Run, data: Corpora, restart: bool) -> Trained:
             write_csv(choice.table(trials), stream, "utf-8")
     winner = _winner(run, planner, recipes[order[0]])
     trained = _keep(run, data, planner, winner)
+    (folder.place_of(folder.training) / TRIALS).write_json(choice.records(trials))
     verdict = _verdict(run, planner, [recipes[number] for number in order], winner)
     log.info(verdict)
     sizes, more_data = _learning_curve(run, data, planner, winner)

@@ -79,7 +79,6 @@ def _explain(rank: SupervisedRank, work: Assignment, error: Exception) -> str:
         )
     message = str(machine_fault(error) or message)
     place = traceback.extract_tb(error.__traceback__)[-1]
-    line = work.code.line_of(error)
-    where = f"{work.code.path}, line {line}" if line else f"{place.filename}, line {place.lineno}"
+    where = work.code.place_of(error) or f"{place.filename}, line {place.lineno}"
     step = "" if activity.step is None else f" at step {activity.step}"
     return f"Rank {rank.number} failed{step} while {activity.name} ({where}): {message}"
