@@ -57,3 +57,15 @@ deployments:
   - name: default
     entrypoint: oarlock_flows.stages.audit
     work_pool: *pool
+
+  - name: default
+    entrypoint: oarlock_flows.stages.drift
+    work_pool: *pool
+
+  - name: default
+    entrypoint: oarlock_flows.stages.promote
+    work_pool: *pool
+
+  - name: default
+    entrypoint: oarlock_flows.stages.rollback
+    work_pool: *pool

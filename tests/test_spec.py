@@ -18,6 +18,8 @@ ROOT = Path(__file__).parents[1]
 TYPED = {
     "N": ("3", 3),
     "ID": ("1", 1),
+    "P": ("0.5", 0.5),
+    "COLUMN": ("a", ["a"]),
     "K": ("2.5", 2.5),
     "TOOL": ("doccano", "doccano"),
     "TYPE": ("bf16", "bf16"),

@@ -30,8 +30,7 @@ def folder(request, tmp_path_factory):
 
 
 def measured(folder, records, tmp_path, **options):
-    texts = [{"text": one["text"]} for one in records]
-    return oarlock.drift(folder[0], topics.save(texts, tmp_path / "new.jsonl"), **options)
+    return oarlock.drift(folder[0], topics.save(records, tmp_path / "new.jsonl"), **options)
 
 
 def test_more_of_the_same_has_not_drifted(folder, tmp_path):

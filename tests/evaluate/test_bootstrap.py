@@ -62,7 +62,7 @@ def test_auc_and_custom_scores_get_the_spread_that_fresh_samples_have():
     categories = CategoryScoring(nlp, pipe, GoldCategories())
     for found in (
         categories.means(scores, grouped, [categories.block_of(examples)], groups),
-        scoring.opaque_estimates([score], examples, {"cats_score": scores["cats_score"]}),
+        scoring._opaque_estimates([score], examples, {"cats_score": scores["cats_score"]}),
     ):
         assert found["cats_score"].value == scores["cats_score"]
         assert found["cats_score"].error == pytest.approx(fresh, rel=0.25)

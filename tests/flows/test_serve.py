@@ -67,11 +67,11 @@ def test_a_deployment_run_trains_a_model_and_publishes_what_it_found(
     assert r"| ents\_per\_type: PER |" in artifacts["oarlock-served-scores"]["data"]
     for deployment in (deployments := server.find("deployments")):
         schema = deployment["parameter_openapi_schema"]
-        for section in (schema, *schema["definitions"].values()):
+        for section in (schema, *(defined := schema.get("definitions", {})).values()):
             for one in section["properties"].values():
-                named = schema["definitions"].get(one.get("$ref", "").rpartition("/")[2], one)
+                named = defined.get(one.get("$ref", "").rpartition("/")[2], one)
                 assert named.get("description"), one
-    assert len(deployments) == 7
+    assert len(deployments) == 10
 
 
 @pytest.mark.slow

@@ -47,6 +47,7 @@ def server(tmp_path_factory):
 
 def test_a_week(server, ner_config, annotated, tmp_path):
     keys = {"data": nights.begin(tmp_path), "gate": nights.GATE, "cluster": {"workers": 1}}
+    keys["checks"] = {"new_labels": "warn"}
     keys.update(name="week", code=FAULTS, overrides={"training.max_steps": 50})
     job, out = write_job(tmp_path / "job.toml", ner_config, annotated, **keys), tmp_path / "out"
 

@@ -51,7 +51,7 @@ def kinds(tmp_path):
 
 
 def test_these_tests_know_every_option():
-    known = {*EDITS, *READING, "format", "strict", "lang"}
+    known = {*EDITS, *READING, "format", "strict", "lang", "corrections"}
     assert {one.name for one in fields(spec.Annotations)} == known
 
 
@@ -65,8 +65,10 @@ def test_a_run_edits_every_kind_of_input(kinds, kind, tmp_path):
             return preprocess(run).by_role["train"].fingerprint
 
     plain = fingerprint("plain")
+    (fixes := tmp_path / "fixes.jsonl").write_text(jsonl({**RECORDS[2], "spans": [[0, 6, "PER"]]}))
+    edits = {**EDITS, "corrections": fixes}
     assert [
-        name for name, value in EDITS.items() if fingerprint(name, **{name: value}) == plain
+        name for name, value in edits.items() if fingerprint(name, **{name: value}) == plain
     ] == []
 
 

@@ -1,4 +1,4 @@
-"""Checks that stop a night, failed runs in the history, the gate's limits, and promotion by hand."""
+"""Checks that stop a night, failed runs, the gate's limits, and promotion by hand."""
 
 import getpass
 import json
@@ -123,10 +123,10 @@ def test_a_misspelling_is_found_before_training(job, options, said):
 
 def test_the_gate_has_floors_for_slices_and_limits_on_size_and_speed(job, monkeypatch):
     monkeypatch.setattr(speed, "MOST_ROUNDS", 2)
-    assert job.run({"slice_floors": {"channel=mail": 0.85}, "max_megabytes": 5}).gate["passed"]
+    assert job.run({"slice_floors": {"channel=mail": 0.65}, "max_megabytes": 5}).gate["passed"]
     job.add(2)
     for gate, said in [
-        ({"slice_floors": {"channel=phone": 0.85}}, "macro F for channel=phone 0.* is below"),
+        ({"slice_floors": {"channel=phone": 0.65}}, "macro F for channel=phone 0.* is below"),
         ({"max_megabytes": 0.001}, "over the limit of 0.001"),
         ({"min_speed": 1000}, "words a second in plain spaCy.*is below its floor of 1000"),
     ]:

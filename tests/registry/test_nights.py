@@ -26,6 +26,7 @@ def night(in_process, ner_config, tmp_path):
 
     def call(**options):
         given = {"config": ner_config, "gate": nights.GATE, "name": "Harbour news", **options}
+        given["checks"] = {"new_labels": "warn"}
         try:
             result = oarlock.run(**data, output=tmp_path / "out", workers=1, **given)
         except oarlock.GateFailed as failure:
@@ -99,12 +100,12 @@ def test_an_unfinished_training_has_no_papers_and_a_finished_one_gets_its_own_ba
     with pytest.raises(Exception, match="a bug in the callback"):
         night(gate=None, code=FAULTS, overrides=fault("raise", 0, 25, tmp_path / "marker"))
     assert (out / "model-best").exists() and not (out / "metrics.json").exists()
-    assert verdicts(out) == ["trained", "unfinished"]
+    assert verdicts(out) == ["trained", "unfinished", "failed"]
     with pytest.raises(InputError, match="not finished"):
         package(spec.Package(out, tmp_path / "dist"))
     again = night(gate=None)[0]
     assert (again.outcome, again.version, again.scores) == ("Unchanged", "1.0.0", first.scores)
-    assert night(gate=None, overrides={"training.max_steps": 50})[0].version == "3.0.0"
+    assert night(gate=None, overrides={"training.max_steps": 50})[0].version == "2.0.0"
 
 
 def test_a_stamp_keeps_a_models_identity_and_an_edit_does_not(night, tmp_path):

@@ -14,6 +14,8 @@ from support import configs, topics
 from support.marks import slow
 from support.training import unsupervised, weights
 
+UNCHECKED = {"new_labels": "warn", "lost_labels": "warn"}
+"""The gate alone is under test."""
 MARGIN = 0.05
 OTHER_TASK = {"ents": "class", "spans": "ents", "class": "labels", "labels": "class"}
 
@@ -77,7 +79,9 @@ class Night:
         else:
             given["overrides"] = {"components." + self._classifier(records) + ".model.length": 4096}
         try:
-            return oarlock.run(output=self.folder / "out", gate={"margin": MARGIN}, **given)
+            return oarlock.run(
+                output=self.folder / "out", gate={"margin": MARGIN}, checks=UNCHECKED, **given
+            )
         except oarlock.GateFailed as failure:
             return failure.result
 

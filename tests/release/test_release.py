@@ -39,6 +39,8 @@ def test_every_name_argument_field_flag_and_flow_parameter_is_still_there(made):
     for name, before in recorded(made, "interface").items():
         if name == "annotate":  # Its output has become optional.
             before = [re.sub("output=.*", "output=None", one) for one in before]
+        if name == "oarlock serve":  # It takes further jobs.
+            before = [one.replace("job takes None", "job takes +") for one in before]
         before = [one.replace("=Cluster(", "=ClusterOptions(") for one in before]
         if name.startswith("flow "):  # A flow takes by position only what its function does.
             before, now[name] = (

@@ -64,7 +64,7 @@ def check(sequence: Sequence, options: ReadOptions) -> list[str]:
         rows = sequence.first_rows(group, SAMPLE)
         name = group[0].segment.facts["format"]
         for doubt in chain(
-            _lost_spans(sequence, group), _in_rows(rows, name), _classes(sequence, rows)
+            _lost_spans(sequence, group), _in_rows(rows, name, options), _classes(sequence, rows)
         ):
             said = f"{doubt.row['file']}, line {doubt.row['line']}: {doubt.cause}."
             if doubt.stops and not is_told:
@@ -85,7 +85,7 @@ def _most(rows: list[Row], test: Callable[[str], object], share: float = 0.8) ->
     return passing[0] if passing and len(passing) >= share * len(rows) else None
 
 
-def _in_rows(rows: list[Row], name: str) -> Iterator[Doubt]:
+def _in_rows(rows: list[Row], name: str, options: ReadOptions) -> Iterator[Doubt]:
     """Yield the doubts that a sample of rows raises. `name` is that of their format."""
     column = "Name the column that holds the text with --text-column"
     if row := _most(rows, lambda text: _LIST.fullmatch(text) and literal(text) != text):
@@ -107,7 +107,7 @@ def _in_rows(rows: list[Row], name: str) -> Iterator[Doubt]:
     yield from _labels(rows)
     if name == "text":
         yield from _in_prose(rows)
-    if not any(row.get("ents") or row.get("spans") for row in rows):
+    if not options.text_only and not any(row.get("ents") or row.get("spans") for row in rows):
         yield from _unread(rows)
 
 
