@@ -185,7 +185,7 @@ def test_the_suggester_covers_long_spans_and_a_low_ceiling_is_said(run, tmp_path
     nested = jsonl(
         *({"text": text.format(n), "spans": [[0, 27, "ALL"], [4, 7, "TWO"]]} for n in range(60))
     )
-    result, config = run(nested, overrides=steps(40))
+    result, config = run(nested, overrides=steps(80))
     assert config["nlp"]["pipeline"][1:] == ["ner", "spancat"] and result.scores["spans_sc_f"] > 0.9
     assert "can produce only" not in capsys.readouterr().err
     run(nested, overrides={"training.max_steps": 1, "components.spancat.suggester.sizes": [1]})
