@@ -15,6 +15,7 @@ class CorpusResult:
     records: int
     """Every record of the input: each was kept (perhaps repaired), rejected or dropped."""
     repaired: int
+    """This counts those with nested spans too, since their entities cannot hold the inner ones."""
     rejected: int
     dropped: int
     """The number of records that were left out because an option asked for it."""
@@ -181,6 +182,8 @@ class ExportResult:
     docs: int
     left_out: list[str]
     """Kinds of annotation in the corpus that the format has no place for."""
+    left_out_docs: dict[str, int] = field(default_factory=dict)
+    """For each of those kinds, the number of documents that have lost it."""
 
 
 @dataclass(frozen=True)

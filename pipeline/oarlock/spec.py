@@ -161,7 +161,7 @@ class Annotations(Texts):
         None,
         "CODE",
         "The language, if no config or base model gives it. By default, run and tune find it from "
-        "the texts, and preprocess takes en.",
+        "the texts, and preprocess takes en unless they are written without spaces.",
     )
     label_columns: Sequence[str] = option(
         (),
@@ -554,7 +554,7 @@ class Export(Command):
     output: File = _output("FILE", "The file to write. Its ending picks the format.")
     _: KW_ONLY
     lang: str | None = option(
-        None, "CODE", "The language of input that is not tokenized. By default, en."
+        None, "CODE", "The language of input that is not tokenized. By default, as in preprocess."
     )
     to: Tool | None = _tool("the file")
 

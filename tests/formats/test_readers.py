@@ -63,10 +63,10 @@ def test_faults_in_columns_are_reported_with_their_lines(tmp_path):
 
 
 def test_two_columns_of_tags_need_an_option(tmp_path):
-    text = "Oslo B-ORG B-LOC\nBank I-ORG O\n"
+    text = "Oslo B-ORG B-LOC\nBank I-ORG I-LOC\n"
     with pytest.raises(InputError, match=r"columns 2 and 3 hold entity tags.*--label-column"):
         read(tmp_path, "a.conll", text)
-    assert read(tmp_path, "a.conll", text, label_columns=["3"]).ents == [[("Oslo", "LOC")]]
+    assert read(tmp_path, "a.conll", text, label_columns=["3"]).ents == [[("Oslo Bank", "LOC")]]
 
 
 CONLLU = """\
@@ -181,8 +181,8 @@ def test_bad_lines_are_rejected_alone(tmp_path):
     good = '{"text": "fine", "score": NaN}\n'
     bad = ['{"text": "cut', "[" * 100_000, '{"text": "' + "x" * (17 << 20) + '"}', '{"text": " "}']
     bad += ['{"text": "\\ud800"}', '{"text": "x", "deep": ' + "[" * 400 + "]" * 400 + "}", "7"]
-    got = read(tmp_path, "a.jsonl", good + "\n".join(bad) + "\n" + good)
-    assert got.column("line") == [1, 9]
+    got = read(tmp_path, "a.jsonl", good + "\n".join(bad) + "\n" + good * 6)
+    assert got.column("line") == [1, *range(9, 15)]
     assert [kind for _, kind, _ in got.kinds] == [
         "bad-json",
         "too-deep",

@@ -97,7 +97,8 @@ def test_tables_as_spreadsheets_save_them(tmp_path, content):
 
 def test_one_broken_character_rejects_one_record(tmp_path):
     content = "Zoë\nbad \udcff\nÅse\n".encode(errors="surrogateescape")
-    assert "Windows-1252" in read(tmp_path, "a.txt", content).result.warnings[0]
+    with pytest.raises(InputError, match=r"line 2: the file looks like UTF-8.*--encoding utf-8"):
+        read(tmp_path, "a.txt", content)
     got = read(tmp_path, "a.txt", content, encoding="utf-8")
     assert got.column("text") == ["Zoë", "Åse"] and got.kinds == [(2, "bad-encoding", "rejected")]
 

@@ -12,26 +12,9 @@ CASES = sorted(
     file.parent.name for file in Path(__file__).parents[3].glob("shared/cases/*/expected.json")
 )
 LOST = ("span-inside-token", "span-not-found", "overlap")
-NOT_READ_RIGHTLY = {
-    "chinese-offsets-no-lang",
-    "csv-single-quoted",
-    "header-named-after-a-class",
-    "header-with-unknown-names",
-    "label-surface-offsets-mapping",
-    "span-offsets-as-pair",
-    "span-word-start-stop",
-    "tags-outer-and-nested-columns",
-    "token-rows-empty-word-between-sentences",
-}
-"""Known gaps of the readers. A case that begins to pass fails its test until it leaves this set."""
 
 
-def expecting(case):
-    is_gap = case in NOT_READ_RIGHTLY
-    return pytest.param(case, marks=pytest.mark.xfail(is_gap, reason="a known gap", strict=True))
-
-
-@pytest.mark.parametrize("case", [expecting(case) for case in CASES])
+@pytest.mark.parametrize("case", CASES)
 def test_case(shared, tmp_path, case):
     folder = shared / "cases" / case
     expected, (given,) = json.loads((folder / "expected.json").read_text()), folder.glob("input*")

@@ -171,9 +171,9 @@ def test_offsets_count_as_each_tool_does(tmp_path):
     record = {"text": "🙂 in Port Ellen", "spans": [[5, 15, 'A"<&>']]}
     (source := tmp_path / "gold.jsonl").write_text(jsonl(record))
     for tool in ("prodigy", "doccano", "label-studio"):
-        oarlock.export(source, tmp_path / f"{tool}.json", to=tool)
+        oarlock.export(source, tmp_path / f"{tool}.{ending}", to=tool)
     prodigy, doccano, studio = (
-        json.loads((tmp_path / f"{tool}.json").read_text())[0]
+        json.loads((tmp_path / f"{tool}.{ending}").read_text())[0]
         for tool in ("prodigy", "doccano", "label-studio")
     )
     (span,) = prodigy["spans"]

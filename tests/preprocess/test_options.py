@@ -135,7 +135,7 @@ def test_advice_for_an_option_that_the_command_lacks_can_be_followed(tmp_path):
         lambda data: oarlock.evaluate(tmp_path / "model", data),
         lambda data: oarlock.export(data, tmp_path / "out.jsonl"),
     ):
-        with pytest.raises(InputError, match="Give --text-column to `oarlock preprocess`"):
+        with pytest.raises(InputError, match="--label-column to `oarlock preprocess`"):
             call(tmp_path / "a.csv")
         assert call(read_path(tmp_path, tmp_path / "a.csv", text_column="phrase").folder).docs == 1
     with pytest.raises(InputError) as caught:
@@ -152,7 +152,7 @@ def test_a_run_of_marks_that_would_stall_the_tokenizer_is_rejected(tmp_path, no_
         "a:" * 50_000,
         f"a{'.' * 90_000}a",
     ]
-    plain = ["(" + "aB3+/" * 2000 + ").", "字" * 9000, "( " * 9000]
+    plain = ["(" + "aB3+/" * 2000 + ").", "字" * 9000, "( " * 9000, "a", "b"]
     content = jsonl(*({"text": text} for text in tangled + plain))
     found = read(tmp_path, "a.jsonl", content, no_accel=no_accel)
     assert found.column("text") == plain

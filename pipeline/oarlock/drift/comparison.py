@@ -64,16 +64,16 @@ class _Groups:
         return numpy.array([sums[name, one] for sums, own in self._sides for one in own], float)
 
     def ratio(self, above: str | Label, below: str, scale: float = 1) -> tuple[Any, numpy.ndarray]:
-        """Return a measure's values and intervals, and the size of Welch's t in each deal."""
+        """Return a measure's values and intervals, and Welch's t in each deal."""
         x, y = self.sums(above) * scale, self.sums(below)
         terms = numpy.column_stack([numpy.ones(len(x)), x, y, x * x, x * y, y * y])
         in_new = self.deals @ terms
         (before, a), (now, b) = map(_estimate, (terms.sum(axis=0) - in_new, in_new))
         with numpy.errstate(invalid="ignore", divide="ignore"):
-            sizes = numpy.nan_to_num(abs(now - before) / numpy.sqrt(a + b + 1e-18))
+            t = numpy.nan_to_num((now - before) / numpy.sqrt(a + b + 1e-18))
         values = {"baseline": (before, a), "new": (now, b), "difference": (now - before, a + b)}
         if numpy.isnan(now[0] - before[0]):
-            return None, sizes
+            return None, t
         found: dict[str, Any] = {name: float(value[0]) for name, (value, _) in values.items()}
         found["intervals"] = {}
         for name, (value, variance) in values.items():
@@ -82,7 +82,7 @@ class _Groups:
                 float(low if name == "difference" else max(low, 0)),
                 float(high),
             ]
-        return found, sizes
+        return found, t
 
 
 def _estimate(terms: numpy.ndarray) -> tuple[numpy.ndarray, numpy.ndarray]:
@@ -94,8 +94,13 @@ def _estimate(terms: numpy.ndarray) -> tuple[numpy.ndarray, numpy.ndarray]:
         return ratio, residuals / y**2 * count / (count - 1).clip(1)
 
 
-def _is_beyond_luck(size: float, by_deal: numpy.ndarray) -> bool:
-    return bool((by_deal >= size * (1 - 1e-9)).mean() <= LEVEL)
+def _is_beyond_luck(size: float, by_deal: numpy.ndarray, level: float = LEVEL) -> bool:
+    return bool((by_deal >= size - 1e-9).mean() <= level)
+
+
+def _stands_out(t: float, highest: numpy.ndarray, lowest: numpy.ndarray) -> bool:
+    """Each direction is tested by itself, because with rare things luck is lopsided."""
+    return _is_beyond_luck(t, highest, LEVEL / 2) or _is_beyond_luck(-t, -lowest, LEVEL / 2)
 
 
 def _has_changed_much(found: dict[str, Any]) -> bool:
@@ -106,7 +111,7 @@ def compare(baseline: Measured, new: Measured) -> Comparison:
     """Return each measure of both sets, and whether it has drifted."""
     groups, measures = _Groups(baseline, new), {}
     for name, (above, below) in _MEASURES.items():
-        found, sizes = groups.ratio(above, below, 1e-4 if above == SCORES else 1)
+        found, t = groups.ratio(above, below, 1e-4 if above == SCORES else 1)
         if found:
             matters = {
                 "confidence": -found["difference"] >= LEAST_CONFIDENCE,
@@ -114,7 +119,7 @@ def compare(baseline: Measured, new: Measured) -> Comparison:
                 and _has_changed_much(found),
                 "length": _has_changed_much(found),
             }[name]
-            measures[name] = {**found, "drifted": matters and _is_beyond_luck(sizes[0], sizes)}
+            measures[name] = {**found, "drifted": matters and _stands_out(t[0], t, t)}
     known = sorted({name for name, _ in baseline.sums + new.sums if isinstance(name, tuple)})
     return Comparison(measures, *_labels(groups, known))
 
@@ -122,17 +127,18 @@ def compare(baseline: Measured, new: Measured) -> Comparison:
 def _labels(groups: _Groups, known: list[Label]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Compare each label's rate, and all of them together, which shows many small changes."""
     rates: dict[str, dict[str, Any]] = {}
-    largest, squares = numpy.zeros((2, DEALS + 1))
+    highest, lowest, squares = numpy.zeros((3, DEALS + 1))
     for kind, label in known:
-        found, sizes = groups.ratio((kind, label), DOCUMENTS if kind == CATS else WORDS)
+        found, t = groups.ratio((kind, label), DOCUMENTS if kind == CATS else WORDS)
         if found:
             per = "document" if kind == CATS else "word"
             name = f"{label} (spans)" if label in rates else label
-            rates[name] = {**found, "per": per, "size": sizes[0]}
-            largest, squares = numpy.maximum(largest, sizes), squares + sizes**2
-    rates = dict(sorted(rates.items(), key=lambda item: -item[1]["size"]))
+            rates[name] = {**found, "per": per, "t": t[0]}
+            highest, lowest = numpy.maximum(highest, t), numpy.minimum(lowest, t)
+            squares += t**2
+    rates = dict(sorted(rates.items(), key=lambda item: -abs(item[1]["t"])))
     for found in rates.values():
-        found["drifted"] = _is_beyond_luck(found.pop("size"), largest) and _has_changed_much(found)
+        found["drifted"] = _stands_out(found.pop("t"), highest, lowest) and _has_changed_much(found)
     shares = []
     for per in ("document", "word"):
         own = numpy.array(

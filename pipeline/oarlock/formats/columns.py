@@ -5,15 +5,26 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, islice
-from operator import eq
+from operator import and_, eq
 from typing import Any
 
+from oarlock.corpus.schema import SPANS_KEY, entities
 from oarlock.corpus.views import note_source
 from oarlock.errors import InputError
 from oarlock.formats.conllu import TEXT
-from oarlock.formats.record import TOO_LARGE, Entry, Layout, ReadOptions, Record, Rejected, shown
+from oarlock.formats.record import (
+    NESTED,
+    TOO_LARGE,
+    Entry,
+    Layout,
+    ReadOptions,
+    Record,
+    Rejected,
+    Remark,
+    shown,
+)
 from oarlock.formats.sources import Source
-from oarlock.formats.tags import are_tags, is_tag, respelt, scheme_of, to_iob2
+from oarlock.formats.tags import OUTSIDE, are_tags, is_tag, respelt, scheme_of, to_iob2
 from oarlock.formats.view import OVERSIZE, View, blocks
 
 ENTRY = Entry.BLOCK
@@ -96,7 +107,9 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
     width = len(columns)
     tagged = _tag_columns(rows)
     chunks = [at for at in tagged[:-1] if _are_chunks(columns[at])]
-    tag = _entity_column(source, options, columns, [at for at in tagged if at not in chunks])
+    candidates = [at for at in tagged if at not in chunks]
+    inner = None if options.label_columns else _inner_column(columns, candidates)
+    tag = _entity_column(source, options, columns, [at for at in candidates if at != inner])
     others = [at for at in range(width) if at != tag and (at == 0 or at not in tagged)]
     ids = [at for at in others[:-1] if _is_sentence_id(columns[at])]
     if options.text_column:
@@ -104,6 +117,8 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
     else:
         word = next((at for at in others if at not in ids and not _are_numbers(columns[at])), 0)
     details = {"separator": separator, "width": width, "word": word, "tag": tag}
+    if inner:
+        details["inner"] = inner
     ids_before_word = [at for at in ids if at < word]
     if len(sentences) == 1 and ids_before_word:
         details["ids"] = ids_before_word
@@ -117,6 +132,18 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
     return replace(layout, details=details)
 
 
+def _inner_column(columns: list[tuple[str, ...]], candidates: list[int]) -> int | None:
+    """Return the second of two columns of tags, if it marks a few entities inside the first's."""
+    if len(candidates) != 2 or not all(_labels_in(columns[at]) for at in candidates):
+        return None
+    outer, inner = ([tag != "O" for tag in columns[at]] for at in candidates)
+    inside = sum(map(and_, outer, inner))
+    is_nested = 0.9 * sum(inner) <= inside <= 0.5 * sum(outer)
+    # A column of a weak model's predictions lies inside the gold too, but has the same tags.
+    same = sum(a == b != "O" for a, b in zip(*(columns[at] for at in candidates), strict=True))
+    return candidates[1] if is_nested and same <= 0.5 * inside else None
+
+
 def _entity_column(
     source: Source, options: ReadOptions, columns: list[tuple[str, ...]], candidates: list[int]
 ) -> int:
@@ -128,12 +155,16 @@ def _entity_column(
     with_entities = [
         at for at in candidates if _labels_in(columns[at]) or are_tags(columns[at], bare=False)
     ]
-    likely = with_entities or candidates[-1:]
+    with_labels = [at for at in candidates if set(columns[at]) - {*OUTSIDE}]
+    likely = with_entities or with_labels or candidates[-1:]
     if len(likely) == 1:
         return likely[0]
     numbers = " and ".join(str(at + 1) for at in likely)
     cause = f"columns {numbers} hold" if likely else "no column holds"
-    raise InputError(f"{source}: {cause} entity tags. Choose one with --label-column NUMBER.")
+    example = likely[0] + 1 if likely else len(columns)
+    raise InputError(
+        f"{source}: {cause} entity tags. Choose one, as with --label-column {example}."
+    )
 
 
 def _labels_in(tags: Sequence[str]) -> set[str]:
@@ -230,8 +261,22 @@ def parse(given: tuple[list[str], str | None], layout: Layout) -> Record:
     record = Record(row={"words": [fields[word] for fields in rows]})
     tags = [fields[tag] for fields in rows]
     record.row["ents"] = to_iob2(tags, details["scheme"], record.problems)
+    if "inner" in details:
+        inner = [fields[details["inner"]] for fields in rows]
+        _add_nested(record, to_iob2(inner, details["scheme"], record.problems))
     if text:
         note_source(record.row, text, record.row["words"])
     if "pos" in details:
         record.row["tags"] = [fields[details["pos"]] for fields in rows]
     return record
+
+
+def _add_nested(record: Record, inner_tags: list[str | None]) -> None:
+    """Keep the entities and those of a second column as spans."""
+    row, inner = record.row, entities(inner_tags)
+    spans = sorted({*entities(row["ents"]), *inner})
+    listed = [{"start": start, "end": end, "label": label} for start, end, label in spans]
+    row["spans"] = [{"name": SPANS_KEY, "spans": listed}]
+    for start, end, label in inner:
+        words = shown(" ".join(row["words"][start:end]))
+        record.problems.append(Remark("overlap", f"{shown(label)} ({words}) {NESTED}"))

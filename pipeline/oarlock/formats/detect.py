@@ -160,7 +160,7 @@ def _text_format(source: Source, layout: Layout, options: ReadOptions) -> str:
     for name in ("webanno", "pubtator", "conllu", "fasttext", "word-tag"):
         if READERS[name].matches(lines):
             return name
-    header_line, delimiter, names = table.find_columns(lines, options) or (0, "", [])
+    header_line, delimiter, names, _ = table.find_columns(lines, options) or (0, "", [], False)
     names = [name.strip().lower() for name in names]
     # Token columns with a header are a table too, but one in which quotes are only characters.
     has_ids = len(names) > 2 and any(map(rows.SENTENCE_KEY.fullmatch, set(names) - {"id"}))

@@ -1,7 +1,9 @@
 """The names of a table's columns: from its header, or else from what the columns hold."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from statistics import median
+from typing import NamedTuple
 
 from oarlock.errors import InputError
 from oarlock.formats.keys import LABEL_KEYS, TEXT_KEYS
@@ -48,30 +50,95 @@ def checked(source: Source, number: int, cells: list[str]) -> list[str]:
     return names
 
 
-def missing(source: Source, number: int, opening: str) -> InputError:
+def missing(
+    source: Source, number: int, opening: str, rows: Iterable[list[str]] = ()
+) -> InputError:
     """Return the error for a table in which no column is known to hold the text."""
+    sample = _filled(rows)
+    width = len(sample[0]) if sample else 0
+    columns = list(zip(*(row for row in sample if len(row) == width), strict=True))
+    text = max(range(width), key=lambda at: _length(columns[at]), default=0)
+    classes = [str(at + 1) for at in range(width) if at != text and _are_classes(columns[at])]
+    if len(classes) > 1:
+        return InputError(
+            f"{source}, line {number}: the table has no header, and columns "
+            f"{' and '.join(classes)} could each hold the labels. Add a header such as text,label, "
+            f"or give --text-column {text + 1} --label-column {classes[0]}."
+        )
     return InputError(
         f"{source}, line {number}: no column of {shown(opening)} is known to hold the text. "
-        "Name the one that does with --text-column, or add a header such as text,label."
+        "Add a header such as text,label, or give --text-column and --label-column the columns' "
+        "names or, if there is no header, their numbers."
     )
 
 
-def without_header(given: Sequence[list[str]], options: ReadOptions) -> list[str] | None:
-    """Return column names for a table whose first row is a record.
+class Inferred(NamedTuple):
+    """The names of a table's columns, from what they hold."""
 
-    The result is None if the first row may be a header, or if what the columns hold is in doubt.
+    names: list[str]
+    has_header: bool
+    """Whether the first row is a header, though its names are none of the known ones."""
+
+
+def _filled(rows: Iterable[list[str]]) -> list[list[str]]:
+    return [[cell.strip() for cell in row] for row in rows if any(map(str.strip, row))]
+
+
+def _length(column: Sequence[str]) -> int:
+    return sum(map(len, set(column)))
+
+
+def inferred(given: Sequence[list[str]], options: ReadOptions) -> Inferred | None:
+    """Return column names for a table that has no header, or one whose names say nothing.
+
+    The result is None if the header may have known names, or if what the columns hold is in doubt.
     """
-    rows = [[cell.strip() for cell in row] for row in given if any(map(str.strip, row))]
+    rows = _filled(given)
     if not rows or len(rows[0]) < 2:
         return None
     width = len(rows[0])
     if options.text_column or options.label_columns:
         roles = _roles_from_options(options, width)
+    elif names := _unknown_header(rows):
+        return Inferred(names, True)
     else:
         roles = _roles_from_cells(rows, width)
     if roles is None:
         return None
-    return [roles.get(at, f"column {at + 1}") for at in range(width)]
+    return Inferred([roles.get(at, f"column {at + 1}") for at in range(width)], False)
+
+
+def _unknown_header(rows: list[list[str]]) -> list[str] | None:
+    """Return the names of a table whose first row only names its texts and its classes.
+
+    The label's column may be named after a class. The text's name must then be its one lone word.
+    """
+    first, body = rows[0], [row for row in rows[1:] if row != rows[0]]
+    if {cell.lower() for cell in first} & {*TEXT_KEYS, *WORD_KEYS} or not body:
+        return None
+    roles = {role: at for at, role in (_roles_from_cells(body, len(first), True) or {}).items()}
+    if roles.keys() != {"text", "label"}:
+        return None
+    name, label = first[roles["text"]], first[roles["label"]]
+    body = [row for row in body if len(row) == len(first)]
+    texts, classes = ([row[roles[role]] for row in body] for role in ("text", "label"))
+    if label in classes:
+        has_lone_words = any(" " not in text for text in texts)
+        is_known = name.lower().removesuffix("s") in TEXT_KEYS
+        is_header = is_known or (name.isidentifier() and name.isascii() and not has_lone_words)
+    else:
+        is_header = len(name.split()) <= 3 and name[-1:] not in ("", *".!?")
+        is_header = is_header and len(name) < median(map(len, texts))
+    if not is_header:
+        return None
+    names = [f"input_{cell}" if cell.lower() in LABEL_KEYS else cell for cell in first]
+    names[roles["text"]], names[roles["label"]] = "text", "label"
+    return names
+
+
+def note_on(number: int, cells: list[str]) -> str:
+    """Return the note on a header that was known only by what stands below it."""
+    return f"line {number}, {shown(', '.join(filter(None, cells)))}, was taken for a header"
 
 
 def _roles_from_options(options: ReadOptions, width: int) -> dict[int, str] | None:
@@ -87,7 +154,9 @@ def _roles_from_options(options: ReadOptions, width: int) -> dict[int, str] | No
     return roles
 
 
-def _roles_from_cells(rows: list[list[str]], width: int) -> dict[int, str] | None:
+def _roles_from_cells(
+    rows: list[list[str]], width: int, is_body: bool = False
+) -> dict[int, str] | None:
     """Return the roles of columns that plainly hold words and tags, or texts and classes."""
     complete = [row for row in rows if len(row) == width]
     # Repeats of the first row are left out, because it may be a header that comes again.
@@ -105,8 +174,8 @@ def _roles_from_cells(rows: list[list[str]], width: int) -> dict[int, str] | Non
         if numbered:
             roles[numbered[0]] = "sentence"
     else:
-        text = max(range(width), key=lambda at: sum(map(len, set(columns[at]))))
-        classes = [at for at in range(width) if at != text and _are_classes(columns[at])]
+        text = max(range(width), key=lambda at: _length(columns[at]))
+        classes = [at for at in range(width) if at != text and _are_classes(columns[at], is_body)]
         is_prose = spaced[text] > 0.3 or not "".join(columns[text]).isascii()
         if len(classes) != 1 or not is_prose:
             return None
@@ -120,16 +189,16 @@ def _opens_with_tag(cells: Sequence[str]) -> bool:
     return cells[0] in cells[1:] or is_tag(respelt(cells[0], spelling_of(cells)))
 
 
-def _are_classes(cells: Sequence[str]) -> bool:
+def _are_classes(cells: Sequence[str], is_body: bool = False) -> bool:
     """Say whether a column holds classes, which are short and repeat.
 
-    The first cell must come again, or it could be the column's name.
+    Unless they are the rows below a header, the first cell must come again, or it could be a name.
     """
     counts = Counter(cells)
     is_short = all(0 < len(cell) <= _LONGEST_CLASS for cell in counts)
     return (
         is_short
-        and counts[cells[0]] > 1
+        and (is_body or counts[cells[0]] > 1)
         and (len(counts) > 1 or len(cells) > 50)
         and len(counts) <= 0.7 * len(cells)
     )

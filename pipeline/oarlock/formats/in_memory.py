@@ -194,15 +194,22 @@ def _write_lines(frame: Any, file: Location) -> int:
     """
     if not frame.columns.is_unique:
         raise InputError("Two columns of the frame have one name. Rename or drop one.")
-    if frame.index.name and frame.index.name not in frame.columns:
-        frame = frame.reset_index()
+    if named := [name for name in frame.index.names if name and name not in frame.columns]:
+        frame = frame.reset_index(named)
     if len(frame):
-        settings = {"date_format": "iso", "double_precision": 15, "default_handler": str}
+        settings = {"date_format": "iso", "double_precision": 15, "default_handler": _plain}
         with file.writing(durable=False) as stream:
             for start in range(0, len(frame), BATCH_ROWS):
                 batch = frame.iloc[start : start + BATCH_ROWS]
                 stream.write(batch.to_json(orient="records", lines=True, **settings).encode())
     return len(frame)
+
+
+def _plain(value: Any) -> Any:
+    """Return what JSON can hold for a value that pandas cannot write, such as NumPy's strings."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return sorted(value, key=str) if isinstance(value, set | frozenset) else str(value)
 
 
 @contextmanager

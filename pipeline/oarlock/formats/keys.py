@@ -7,6 +7,7 @@ from typing import Any
 from oarlock.errors import InputError
 from oarlock.formats import labelstudio, tokens
 from oarlock.formats.record import NotAnnotations, ReadOptions, Rejected, shown
+from oarlock.formats.shapes import is_record
 from oarlock.formats.sources import Source
 from oarlock.formats.tags import scheme_of
 from oarlock.formats.values import are_spans, label_of, literal, whole
@@ -110,6 +111,14 @@ def _text_key(source: Source, objects: Sample, keys: list[str]) -> str:
     for key in (*TEXT_KEYS[:-1], "tokenized_text"):
         if key in lists:
             return key
+    sets = [
+        key for key in keys if key in lists and is_record(next(iter(objects[0].get(key, ())), None))
+    ]
+    if len(objects) == 1 and len(sets) > 1:
+        raise NotAnnotations(
+            f"{source} holds several lists of records: {listed(sets)}. Save each as a file of its "
+            "own, so that they stay apart."
+        )
     raise NotAnnotations(
         f"{source}: none of {listed(keys)} is known to hold the text. "
         "Name the one that does with --text-column."

@@ -20,7 +20,17 @@ from oarlock.formats.record import (
 )
 from oarlock.formats.sources import Source
 from oarlock.formats.tags import are_tag_names, join_tagged_spans, spelling_of
-from oarlock.formats.values import EVERYWHERE, folded, is_span, label_of, read_cats, read_spans
+from oarlock.formats.values import (
+    EVERYWHERE,
+    checked_cell,
+    folded,
+    is_span,
+    label_of,
+    literal,
+    read_cats,
+    read_spans,
+    spans_by_phrase,
+)
 
 OPTIONS = ("text_column", "label_columns", "label_names")
 SAMPLE = 1000
@@ -49,9 +59,25 @@ def settle(source: Source, layout: Layout, options: ReadOptions, raws: Iterable[
                 records.append(record)
                 break
     details["kinds"] = sorted(set().union(*map(_kinds, records)))
+    if len(details["kinds"]) > 1:  # An empty list then speaks only of its own key's kind.
+        details["class_keys"] = [
+            key
+            for key in ("cats", *details["labels"])
+            if any(_holds_classes(fields.get(key)) for fields in objects)
+        ]
     labels = {span.label for record in records for span in record.spans or ()}
     if are_tag_names(labels):
         details["span_spelling"] = spelling_of(labels)
+    passed_over = [key for key in keys.LABEL_KEYS if key in keys.keys_of(objects)]
+    passed_over = [
+        key for key in passed_over if key not in (*details["labels"], details.get("tags"))
+    ]
+    if passed_over and details["labels"] and not options.label_columns:
+        hint = (
+            f"the labels were read from {keys.listed(details['labels'])}, and not from "
+            f"{keys.listed(passed_over)}. --label-column chooses"
+        )
+        return replace(layout, notes=[*layout.notes, hint])
     known = {details["text"], "id", "meta", *keys.SPAN_KEYS, *tokens.WORD_KEYS}
     unused = [key for key in keys.keys_of(objects) if key not in known]
     has_labels = details["kinds"] or details.get("studio") or details.get("tags") or shape
@@ -61,6 +87,11 @@ def settle(source: Source, layout: Layout, options: ReadOptions, raws: Iterable[
         )
         return replace(layout, notes=[*layout.notes, hint])
     return layout
+
+
+def _holds_classes(value: Any) -> bool:
+    items = literal(value) if isinstance(value, str) else value
+    return bool(items) and not (isinstance(items, list) and any(map(is_span, items)))
 
 
 def _parse_or_empty(raw: Any, layout: Layout) -> Record:
@@ -130,7 +161,7 @@ def _unread(given: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
 def _text(value: Any) -> str | None:
     """Return a text as it is and a number as text, and reject anything else but None."""
     if value is None or isinstance(value, str):
-        return value
+        return value and checked_cell(value)
     if isinstance(value, int | float) and value == value:
         return orjson.dumps(value).decode() if abs(value) < 1 << 63 else str(value)
     raise Rejected("bad-record", f"the text is {shown(value)}, not a string")
@@ -145,13 +176,15 @@ def _read_labels(fields: dict[str, Any], details: dict[str, Any], record: Record
     if fields.get("answer") in ("accept", "reject", "ignore"):
         answer = fields.pop("answer")
     for key in (*keys.SPAN_KEYS, *details["spans"]):
-        value = _strings_as_list(fields.pop(key, None), record)
+        value = fields.pop(key, None)
+        value = spans_by_phrase(value) or _strings_as_list(value, record)
         if isinstance(value, dict) and (key == "spans" or any(value.values())):
             record.groups = {str(name): read_spans(group, record) for name, group in value.items()}
         elif isinstance(value, dict):
             record.spans = record.spans or []
         elif value is not None:
             record.spans = (record.spans or []) + read_spans(value, record)
+            record.counts_utf16 |= _is_doccanos(value, fields)
     # In Prodigy's yes-or-no tasks, "reject" is the negative class.
     binary = answer and isinstance(fields.get("label"), str) and not record.spans
     if answer == "ignore":
@@ -168,7 +201,7 @@ def _read_labels(fields: dict[str, Any], details: dict[str, Any], record: Record
         if name:
             record.cats = {name: 1.0 if answer == "accept" else 0.0}
             return False
-    if answer and isinstance(fields.get("accept"), list):
+    if (answer or fields.get("options")) and isinstance(fields.get("accept"), list):
         offered = fields.pop("options", None)
         if not isinstance(offered, list):
             offered = []
@@ -184,8 +217,17 @@ def _read_labels(fields: dict[str, Any], details: dict[str, Any], record: Record
     for key in ("cats", *details["labels"]):
         if key in fields:
             is_empty_list = _read_label(fields.pop(key), details, record)
-            submitted = submitted or is_empty_list
+            if is_empty_list and key in details.get("class_keys", ()):
+                record.cats, record.only_positive = record.cats or {}, True
+            else:
+                submitted = submitted or is_empty_list
     return submitted
+
+
+def _is_doccanos(spans: list[Any], fields: dict[str, Any]) -> bool:
+    """Say whether a record with these spans under `entities` has one of doccano's shapes."""
+    has_offsets = any(isinstance(span, dict) and "start_offset" in span for span in spans[:1])
+    return has_offsets or any(isinstance(fields.get(key), list) for key in ("comments", "cats"))
 
 
 def _asks_about_a_span(fields: dict[str, Any]) -> bool:
@@ -227,14 +269,19 @@ def _read_label(value: Any, details: dict[str, Any], record: Record) -> bool:
     Return whether the value is an empty list, which says that no label applies.
     """
     names = details["names"]
+    if value == {}:
+        value = []
     if not isinstance(value, str) and (choices := labelstudio.choices_of(value)) is not None:
         value = choices
     elif details.get("joined") and isinstance(value, str) and all(value.split("#")):
         value = value.split("#")
+    if spans := spans_by_phrase(value):
+        value = spans
     if isinstance(value, dict):
         record.cats = {**(record.cats or {}), **read_cats(value)}
     elif isinstance(value, list) and any(map(is_span, value)):
         record.spans = (record.spans or []) + read_spans(value, record)
+        record.counts_utf16 |= isinstance(value[0], list)
     else:
         items = value if isinstance(value, list) else [value]
         if not items:

@@ -8,6 +8,7 @@ from oarlock.errors import InputError
 
 MAX_RECORD_BYTES = 16 << 20
 TOO_LARGE = f"the record is over {MAX_RECORD_BYTES >> 20} MB. Split it into smaller ones"
+NESTED = "lies inside another. Both are kept as spans, and the longer one is the entity"
 NOT_ACCEPTED = "not-accepted"
 """The kind of problem of a record that an annotator has rejected or passed over."""
 
@@ -57,6 +58,10 @@ class Problem(NamedTuple):
     detail: str
 
 
+class Remark(Problem):
+    """Something that is worth knowing of a record, though nothing of it is lost or changed."""
+
+
 class CharSpan(NamedTuple):
     """A labelled span, by its character offsets in a record's text."""
 
@@ -84,6 +89,8 @@ class Record:
     cats: dict[str, float] | None = None
     only_positive: bool = False
     """`cats` lists the labels that apply, so every other label of the corpus does not."""
+    counts_utf16: bool = False
+    """Whether it has the shape of doccano's records, whose offsets count UTF-16 units."""
     is_submitted: bool = False
     """Whether the file says that someone has finished it, if only without any label."""
     problems: list[Problem] = field(default_factory=list)

@@ -29,6 +29,8 @@ _TAG_KEYS = ("ner", "ner_tag", "ner_tags", "tag", "tags", "label", "labels", "en
 _GRAMMAR_KEYS = ("pos", "upos", "pos_tag", "xpos", "tag")
 _QUOTE_KEYS = ("entity", "entity_text", "mention", "span", "span_text")
 _SENTENCE_ENDS = (".", "!", "?", "。", "！", "？")
+LONGEST_SENTENCE = 100
+"""Rows without a word part the sentences if they are no longer than this on average."""
 _REJECTED = "\0rejected"
 
 Rows = Iterator[tuple[int, Any]]
@@ -139,8 +141,12 @@ def _token_unit(
             unit["columns"]["pos"] = grammar[0]
     lines = [number for number, _ in sample]
     has_gaps = layout.format != "json" and lines[-1] - lines[0] >= len(lines)
+    blank = [at for at, fields in enumerate(rows) if not _cell(fields, word)]
+    are_untagged = all(columns[key][at] in ("", *OUTSIDE) for key in tagged for at in blank)
     if ids:
         unit["ends"] = "id"
+    elif not has_gaps and are_untagged and len(blank) * LONGEST_SENTENCE >= len(rows):
+        unit["ends"] = "blank"
     elif has_gaps:
         unit["ends"] = "gap"
     else:
@@ -187,11 +193,19 @@ def _sentences(rows: Rows, unit: dict[str, Any]) -> Rows:
     for number, row in rows:
         fields = _fields(row)
         given = {key: cell for key in unit["ids"] if (cell := _cell(fields, key))}
+        word = _cell(fields, unit["word"])
+        if word == "-DOCSTART-" or (
+            unit["ends"] == "blank" and not word and _REJECTED not in fields
+        ):
+            if sentence:
+                yield first, sentence
+            sentence = {}
+            continue
         if not sentence:
             is_new = True
         elif unit["ends"] == "id":
             is_new = not given.items() <= ids.items()
-        elif unit["ends"] == "gap":
+        elif unit["ends"] in ("gap", "blank"):
             is_new = number > last + 1
         else:
             is_new = sentence["tokens"][-1] in _SENTENCE_ENDS
@@ -204,7 +218,7 @@ def _sentences(rows: Rows, unit: dict[str, Any]) -> Rows:
         last = number
         if _REJECTED in fields:
             sentence[_REJECTED] = fields[_REJECTED]
-        elif not _cell(fields, unit["word"]):
+        elif not word:
             sentence[_REJECTED] = ["bad-tokens", f"the word at line {number} is empty. Fill it in"]
         for name, key in {"tokens": unit["word"], **unit["columns"]}.items():
             sentence[name].append(_cell(fields, key))

@@ -5,6 +5,7 @@ import io
 import os
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from oarlock.storage.commits import STATE
 from oarlock.storage.location import Location, version_of
 
 _COMPRESSION = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f": "zstd"}
+_STAGED = re.compile(r"/\.(?:[^/]+\.inputs|oarlock-[0-9a-f]{16})/(\w+)(?:/(\d+))?\.(\w+)$")
+"""The file to which a frame or Docs have been written. Messages name the object instead."""
 _NOT_DATA = re.compile(
     r"~\$.*|(readme|license|licence|changelog|citation)(\.\w+)?|.*\.(md|conf|cfg|toml|ya?ml|py|ini)",
     re.I,
@@ -43,7 +46,17 @@ class Source:
     """Whether the folder in which it was found also holds folders."""
 
     def __str__(self) -> str:
-        return str(self.location)
+        if not (staged := _STAGED.search(self.location.url)):
+            return str(self.location)
+        role, part, ending = staged.groups()
+        name = f"the {role} {'Docs' if ending == 'spacy' else 'frame'}"
+        if part is None:
+            return name
+        return (
+            f"{name} from number {int(part)}"
+            if ending == "spacy"
+            else f"{name}'s partition {int(part)}"
+        )
 
     @property
     def file(self) -> Location:
@@ -148,11 +161,18 @@ def _unzipped(source: Source) -> list[Source]:
     """Return a zip archive's files, other than hidden ones. Any other file stands for itself."""
     if not source.location.name.lower().endswith(".zip"):
         return [source]
-    sizes = {
-        member.filename: member.file_size
+    members = [
+        member
         for member in archive.opened(source.location, source.version).infolist()
         if not member.filename.endswith("/") and not re.search(r"(^|/)(\.[^/]|__)", member.filename)
-    }
+    ]
+    sizes = {member.filename: member.file_size for member in members}
+    if len(sizes) < len(members):
+        ((name, _),) = Counter(member.filename for member in members).most_common(1)
+        raise InputError(
+            f"{source} has several files called {name!r}. Unpack it with a tool that renames "
+            "them, and give the folder."
+        )
     with_folders = {posixpath.dirname(posixpath.dirname(name)) for name in sizes if "/" in name}
     return [
         Source(

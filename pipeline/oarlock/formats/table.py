@@ -1,9 +1,10 @@
 """CSV and TSV, as spreadsheets and data frames save them."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock.errors import InputError
 from oarlock.formats import header
@@ -25,35 +26,63 @@ OPTIONS = ("encoding", "delimiter")
 _DELIMITERS = ("\t", ",", ";", "|")
 
 
-def _cells(line: str, delimiter: str, padded: bool = True) -> list[str]:
+def _cells(line: str, delimiter: str, padded: bool = True, quote: str = '"') -> list[str]:
     """Return the cells of a single line, or none if it is not valid CSV."""
-    has_lone_quote = delimiter == "\t" and line.count('"') % 2 == 1
+    has_lone_quote = delimiter == "\t" and line.count(quote) % 2 == 1
     quoting: Any = csv.QUOTE_NONE if has_lone_quote else csv.QUOTE_MINIMAL
+    dialect: dict[str, Any] = {"delimiter": delimiter, "quotechar": quote, "quoting": quoting}
     try:
-        reader = csv.reader([line], delimiter=delimiter, skipinitialspace=padded, quoting=quoting)
-        return next(reader, [])
+        return next(csv.reader([line], skipinitialspace=padded, **dialect), [])
     except csv.Error:
         return []
 
 
-def find_columns(lines: list[str], options: ReadOptions) -> tuple[int, str, list[str]] | None:
-    """Return the header's line number, the delimiter and the columns' names.
+def _quote_of(lines: list[str], delimiter: str) -> str:
+    """Return the single quote if it is what makes the rows equally long, and else the double."""
 
-    The number is 0 for a table without a header. The result is None if no column is known to hold
-    the text.
-    """
+    def widths(quote: str) -> Counter[int]:
+        filled = (line for line in lines if delimiter in line)
+        return Counter(len(_cells(line, delimiter, quote=quote)) for line in filled)
+
+    if not any(line.startswith("'") or f"{delimiter}'" in line for line in lines):
+        return '"'
+    return "'" if len(widths("'")) == 1 < len(widths('"')) else '"'
+
+
+def _rows(lines: list[str], delimiter: str) -> list[list[str]]:
+    quote = _quote_of(lines, delimiter)
+    return [_cells(line, delimiter, False, quote) for line in lines if line.strip()]
+
+
+class Columns(NamedTuple):
+    """A table's header, and the names under which its columns are read."""
+
+    line: int
+    """The header's line, which is 0 if there is none."""
+    delimiter: str
+    names: list[str]
+    is_inferred: bool = False
+
+
+def find_columns(lines: list[str], options: ReadOptions) -> Columns | None:
+    """Return a table's columns, or None if none of them is known to hold the text."""
     delimiters = [options.delimiter] if options.delimiter else _DELIMITERS
-    for delimiter in delimiters:
-        rows = [_cells(line, delimiter, padded=False) for line in lines if line.strip()]
-        # In prose, a space follows a comma or a semicolon.
-        last_cell = rows[0][-1] if rows and rows[0] else ""
-        is_prose = delimiter != "\t" and last_cell.startswith(" ")
-        if not is_prose and (names := header.without_header(rows, options)):
-            return 0, delimiter, names
     numbered = enumerate(lines[: header.HEADER_LINES], 1)
     tried = [(number, mark, _cells(line, mark)) for number, line in numbered for mark in delimiters]
     at = header.find_header([(number, cells) for number, _, cells in tried], options)
-    return None if at is None else tried[at]
+    for delimiter in delimiters:
+        rows = _rows(lines, delimiter)
+        # In prose, a space follows a comma or a semicolon.
+        last_cell = rows[0][-1] if rows and rows[0] else ""
+        is_prose = delimiter != "\t" and last_cell.startswith(" ")
+        if is_prose or not (found := header.inferred(rows, options)):
+            continue
+        if not found.has_header:
+            return Columns(0, delimiter, found.names, True)
+        if at is None or tried[at][0] > 4:  # Otherwise the first row is a title.
+            first = next(n for n, line in enumerate(lines, 1) if line.strip(f" {delimiter}"))
+            return Columns(first, delimiter, found.names, True)
+    return None if at is None else Columns(*tried[at])
 
 
 def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
@@ -62,16 +91,24 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
     lines = View(source, layout).head(header.SAMPLE_LINES)
     if (columns := find_columns(lines, options)) is None:
         number, opening = next(((n, line) for n, line in enumerate(lines, 1) if line), (1, ""))
-        raise header.missing(source, number, opening)
-    number, delimiter, cells = columns
+        delimiter = options.delimiter or max(
+            _DELIMITERS, key=lambda mark: sum(mark in line for line in lines)
+        )
+        raise header.missing(source, number, opening, _rows(lines, delimiter))
+    number, delimiter, cells, is_inferred = columns
     names = header.checked(source, number, cells)
     header_line = lines[number - 1] if number else ""
     details = {"header": number, "delimiter": delimiter, "columns": names, "quoted": True}
     # Spaces after delimiters are padding if the header has them, and else part of the cells.
     delimiters = header_line.count(delimiter)
     details["padded"] = delimiters > 0 and delimiters == header_line.count(f"{delimiter} ")
-    if not number:
+    details["quote"] = quote = _quote_of(lines[max(number - 1, 0) :], delimiter)
+    if is_inferred:
         details["numbered"] = True
+    if is_inferred and number:
+        given = [cell.strip() for cell in _cells(header_line, delimiter, quote=quote)]
+        details["repeated"] = given
+        layout.notes.append(header.note_on(number, given))
     if is_guarded(names):
         details["guarded"] = True
     layout = replace(layout, details=details)
@@ -106,12 +143,14 @@ def scan(view: View) -> Iterator[tuple[int, list[str]]]:
     # With one column there is nothing to separate, and a comma is part of the text.
     delimiter = details["delimiter"] if len(details["columns"]) > 1 else "\x1f"
     dialect: dict[str, Any] = {"quoting": quoting, "skipinitialspace": details["padded"]}
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, **dialect)
+    reader = csv.reader(
+        lines, delimiter=delimiter, quotechar=details["quote"], strict=True, **dialect
+    )
     number = details["header"] + 1
     try:
         for cells in reader:
             names = [cell.strip() for cell in cells]
-            if any(names) and names != details["columns"]:
+            if any(names) and names != details.get("repeated", details["columns"]):
                 yield number, cells
             number = details["header"] + reader.line_num + 1
     except csv.Error as error:

@@ -1,6 +1,7 @@
 """Documents as a spreadsheet shows them, and as Prodigy, Label Studio and doccano import them."""
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +35,9 @@ class Contents:
     categories: dict[str, None] = field(default_factory=dict)
     has_spans: bool = False
     has_ids: bool = False
+    docs: int = 0
+    given: Counter[str] = field(default_factory=Counter)
+    """How many rows have an id, and how many have each column with a value."""
     is_exclusive: bool = True
 
     @classmethod
@@ -42,9 +46,13 @@ class Contents:
         contents = cls()
         for row in rows:
             marks = marks_of(row)
-            contents.columns.update(dict.fromkeys(columns_of(row)))
+            contents.columns.update(dict.fromkeys(columns := columns_of(row)))
+            contents.docs += 1
+            contents.given.update(
+                key for key, one in (columns | text_and_id(row)).items() if one is not None
+            )
             contents.span_labels.update(dict.fromkeys(mark.label for mark in span_marks(marks)))
-            if row.get("ents") or row.get("spans"):
+            if has_spans(row):
                 contents.has_spans = True
             if row.get("id"):
                 contents.has_ids = True
@@ -81,6 +89,11 @@ def input_name(name: str, taken: Container[str]) -> str:
     """Return a free name for a column of the input, whose own name a prediction needs."""
     free = f"input_{name}"
     return input_name(free, taken) if free in taken else free
+
+
+def has_spans(row: Row) -> bool:
+    """Say whether a row's entities or spans are annotated, if only as absent."""
+    return bool(row.get("ents") or row.get("spans"))
 
 
 def text_and_id(row: Row) -> JsonRecord:
@@ -140,7 +153,7 @@ def table(rows: Iterable[Row], contents: Contents) -> Iterator[list[Any]]:
     for row in rows:
         marks = marks_of(row)
         cells = {**text_and_id(row), "score": _lowest_score(marks)}
-        if row.get("ents") or row.get("spans"):
+        if has_spans(row):
             cells[ENTS] = span_records(row["text"], span_marks(marks))
         if row.get("cats"):
             cells.update(class_columns(marks, contents.is_exclusive))
@@ -172,13 +185,20 @@ def prodigy(row: Row, contents: Contents) -> JsonRecord:
             }
             for number, (start, end, next_start) in enumerate(edges)
         ]
-        record["spans"] = span_records(text, span_marks(marks))
-        for span in record["spans"]:
+        for token, tag in zip(record["tokens"], row.get("ents") or (), strict=False):
+            if tag is None:
+                token["ent_unknown"] = True
+        if has_spans(row):
+            record["spans"] = span_records(text, span_marks(marks))
+        for span in record.get("spans", ()):
             span["token_start"] = bisect_right(starts, span["start"]) - 1
             span["token_end"] = bisect_left(ends, span["end"])
     if contents.categories:
-        record["options"] = [{"id": label, "text": label} for label in contents.categories]
-        record["accept"] = [mark.label for mark in _classes(marks)]
+        # A choice that is offered and not accepted does not apply.
+        offered = [cat["label"] for cat in row.get("cats") or ()] or contents.categories
+        record["options"] = [{"id": label, "text": label} for label in offered]
+        if row.get("cats"):
+            record["accept"] = [mark.label for mark in _classes(marks)]
     others = columns_of(row)
     # Prodigy shows `meta` on the card. There, a `score` would mark a yes-or-no question.
     if (lowest := _lowest_score(marks)) is not None:
@@ -202,9 +222,18 @@ def doccano(row: Row, contents: Contents) -> JsonRecord:
         record.update(entities=spans, cats=classes)
     else:
         record["label"] = spans if contents.has_spans else classes
-    if (lowest := _lowest_score(marks)) is not None:
-        record["score"] = lowest
-    return beside(record, columns_of(row), _ANNOTATING)
+    if row.get("predictions") is not None:
+        record["score"] = 1.0 if (lowest := _lowest_score(marks)) is None else lowest
+    # doccano's whole import fails on a key that some rows lack or have as null.
+    columns = columns_of(row)
+    if record.get("id") and contents.given["id"] < contents.docs:
+        columns["id"] = record.pop("id")
+    regular = {key: one for key, one in columns.items() if contents.given[key] == contents.docs}
+    if any(contents.given[key] < contents.docs for key in contents.columns) or (
+        0 < contents.given["id"] < contents.docs
+    ):
+        record["extra"] = {key: one for key, one in columns.items() if key not in regular}
+    return beside(record, regular, _ANNOTATING)
 
 
 def _utf16_offset(text: str, offset: int) -> int:
@@ -220,7 +249,8 @@ def label_studio(row: Row, contents: Contents) -> JsonRecord:
         value = {"start": mark.start, "end": mark.end, "text": row["text"][mark.start : mark.end]}
         about = {"from_name": "label", "type": "labels", **_scored(mark)}
         results.append({**about, "value": {**value, "labels": [mark.label]}})
-    if classes := [mark.label for mark in _classes(marks)]:
+    if row.get("cats"):
+        classes = [mark.label for mark in _classes(marks)]
         results.append({"from_name": "category", "type": "choices", "value": {"choices": classes}})
     prediction: JsonRecord = {
         "model_version": "oarlock",

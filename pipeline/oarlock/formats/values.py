@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from oarlock.formats.record import CharSpan, Problem, Record, Rejected, shown
@@ -15,12 +16,18 @@ EVERYWHERE = (0, 1 << 31)
 _SEQUENCES = (list, tuple)
 _NESTED = (dict, list, tuple)
 STARTS = ("start", "start_offset", "startoffset", "start_char", "begin", "start_idx", "start_index")
-ENDS = ("end", "end_offset", "endoffset", "end_char", "end_idx", "end_index")
+ENDS = ("end", "end_offset", "endoffset", "end_char", "end_idx", "end_index", "stop")
+PLACES = ("span", "offset", "offsets", "position", "pos", "range", "char_span", "location")
+"""Under these keys, a span may give its start and its end as a pair."""
 SPAN_LABELS = (
     *("label", "labels", "type", "entity_type", "entity_label"),
     *("entity", "entity_group", "tag", "category"),
 )
 QUOTES = ("text", "entity_text", "mention", "span", "word", "value", "name", "entity")
+NO_SAVED_VALUE = "#NO-SAVED-VALUE!"
+"""This stands in a workbook's cell for a formula that has never been calculated."""
+_CELL_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!"}
+_NUMPY_SCALAR = re.compile(r"""np\.\w+\(('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?[\d.]+)\)""")
 # NumPy prints an array with spaces, and Python would join its strings into one.
 _NUMPY_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+""")
 _NUMPY_ARRAY = re.compile(rf"\[\s*(?:(?:{_NUMPY_ITEM.pattern})\s+)+(?:{_NUMPY_ITEM.pattern})\s*\]")
@@ -66,7 +73,7 @@ def label_of(value: Any, names: Sequence[str] = ()) -> str | None:
             raise Rejected("bad-label", f"label {number} has no name. Check --label-names")
         return names[number] if number >= 0 else None
     if isinstance(value, str):
-        return value.strip() or None
+        return checked_cell(value).strip() or None
     if isinstance(value, float):
         if math.isnan(value):
             return None
@@ -74,6 +81,17 @@ def label_of(value: Any, names: Sequence[str] = ()) -> str | None:
     if isinstance(value, int):
         return str(value).lower()
     raise Rejected("bad-label", f"{shown(value)} is not a label")
+
+
+def checked_cell(cell: str) -> str:
+    """Return a cell's text, or reject what a spreadsheet has left in the place of its value."""
+    if cell == NO_SAVED_VALUE:
+        raise Rejected(
+            "bad-cell", "a formula has no saved value. Open the file in a spreadsheet, and save it"
+        )
+    if cell in _CELL_ERRORS:
+        raise Rejected("bad-cell", f"a cell holds the error {cell}. Mend its formula")
+    return cell
 
 
 def is_span(value: Any) -> bool:
@@ -89,6 +107,8 @@ def literal(cell: str) -> Any:
     text = cell.strip()
     if not text.startswith(("[", "{")):
         return cell or None
+    if "np." in text:
+        text = _NUMPY_SCALAR.sub(r"\1", text)
     if _NUMPY_ARRAY.fullmatch(text):
         text = f"[{','.join(_NUMPY_ITEM.findall(text))}]"
     for read in (json.loads, ast.literal_eval):
@@ -102,10 +122,52 @@ def are_spans(values: Any) -> bool:
     match values:
         case [dict() as span, *_]:
             fields = folded(span)
-            return all(fields.keys() & keys for keys in (STARTS, ENDS, SPAN_LABELS))
+            return None not in _offsets(fields) and bool(fields.keys() & SPAN_LABELS)
         case [[int(), int(), str(), *_], *_]:
             return True
     return False
+
+
+def _offsets(fields: dict[str, Any]) -> tuple[Any, Any]:
+    """Return a span's start and end, which it gives apart or as a pair."""
+    start, end = first(fields, STARTS), first(fields, ENDS)
+    if start is None and end is None:
+        for key in PLACES:
+            match fields.get(key):
+                case [int(start), int(end)]:
+                    return start, end
+    return start, end
+
+
+def _in_characters(start: int, end: int, quote: str, text: str) -> tuple[int, int]:
+    """Return offsets that count words as characters, if those words are the span's quote."""
+    if text[start:end] == quote or end - start + 1 < len(quote.split()):
+        return start, end
+    words = [match.span() for match in islice(re.finditer(r"\S+", text), end + 1)]
+    for last in (end, end - 1):
+        if 0 <= start <= last < len(words) and text[words[start][0] : words[last][1]] == quote:
+            return words[start][0], words[last][1]
+    return start, end
+
+
+def spans_by_phrase(value: Any) -> list[dict[str, Any]] | None:
+    """Return `{label: {phrase: [[start, end]]}}` as a list of spans, or None for any other value.
+
+    The phrase's length shows whether the end is that of its last character.
+    """
+    if not (isinstance(value, dict) and value and all(type(v) is dict for v in value.values())):
+        return None
+    spans = []
+    for label, phrases in value.items():
+        for phrase, places in phrases.items():
+            for place in places if isinstance(places, list) else [None]:
+                match place:
+                    case [int(start), int(end)]:
+                        stop = end + 1 if end + 1 - start == len(phrase) else end
+                        spans.append({"start": start, "end": stop, "label": label, "text": phrase})
+                    case _:
+                        return None
+    return spans
 
 
 def read_spans(values: Any, record: Record) -> list[CharSpan]:
@@ -121,7 +183,7 @@ def read_spans(values: Any, record: Record) -> list[CharSpan]:
         quote = kb_id = start = end = label = None
         if isinstance(value, dict):
             fields = folded(value)
-            start, end = first(fields, STARTS), first(fields, ENDS)
+            start, end = _offsets(fields)
             label = first(fields, SPAN_LABELS)
             quote = fields.get("text")
             kb_id = label_of(fields.get("kb_id"))
@@ -144,6 +206,8 @@ def read_spans(values: Any, record: Record) -> list[CharSpan]:
             record.problems.append(Problem("bad-span", detail))
             record.unknown.append(EVERYWHERE if start is None or end is None else (start, end))
             continue
+        if quote and record.text and 0 <= start <= end:
+            start, end = _in_characters(start, end, quote, record.text)
         for name in labels:
             spans.append(CharSpan(start, end, name, quote, kb_id))
     if quoted:

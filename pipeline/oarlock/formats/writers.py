@@ -1,9 +1,9 @@
 """Documents as one file: for spaCy, a treebank's tools, a spreadsheet or an annotation tool."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import IO, Any
 
@@ -12,7 +12,16 @@ import orjson
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.marks import ENTS, SPANS, marks_of
-from oarlock.corpus.schema import DOC_COLUMNS, LABELLED_BY, Row, entities, joined, offsets
+from oarlock.corpus.schema import (
+    DOC_COLUMNS,
+    LABELLED_BY,
+    SPANS_KEY,
+    Row,
+    entities,
+    joined,
+    offsets,
+)
+from oarlock.corpus.views import SOURCE_COLUMNS, in_real_text
 from oarlock.errors import InputError
 from oarlock.formats import tools
 from oarlock.formats.conllu import escaped
@@ -25,7 +34,8 @@ _WHITE = re.compile(r"[\t\n\r]")
 _LOST_WHITE = re.compile(r"[\t\n\r]|  |^ ")
 
 
-COLUMNS = [*DOC_COLUMNS, "id", "meta", "predictions"]
+COLUMNS = [*DOC_COLUMNS, "id", "meta", "predictions", *SOURCE_COLUMNS]
+UNKNOWN_ENTITIES, UNKNOWN_CATEGORIES = "unannotated tokens", "unannotated categories"
 _HIDDEN = ("ent_ids", "norms", "user_data")
 _GRAMMAR = ("tags", "pos", "morphs", "lemmas", "deps", "sent_starts", "ent_kb_ids")
 _LACKS = {
@@ -83,29 +93,25 @@ class OutputFile:
         name = f"{self.location.name.rpartition('.')[0]}.xml"
         return self.location.parent / name if self.tool == "label-studio" else None
 
-    def write_corpus(self, corpus: Corpus, labels: Iterable[str] = ()) -> list[str]:
+    def write_corpus(self, corpus: Corpus, labels: Iterable[str] = ()) -> dict[str, int]:
         """Write all documents of a corpus, and return what the format had no place for."""
-        return self.write(partial(corpus.rows, COLUMNS), corpus.docs, labels)
+        return self.write(lambda: map(_with_real_spaces, corpus.rows(COLUMNS)), corpus.docs, labels)
 
     def write(
         self, read: Callable[[], Iterable[Row]], docs: int, labels: Iterable[str] = ()
-    ) -> list[str]:
-        """Write the rows that `read` gives, and return what the format had no place for.
+    ) -> dict[str, int]:
+        """Write the rows that `read` gives. Return what has no place, with its number of rows.
 
         `read` is called twice if the format must know all columns and labels first. A tool offers
         the span labels in `labels` even if no row uses them.
         """
-        lacks = set(_LACKS[".csv" if self.tool else self.ending])
-        if self.is_annotated:
-            lacks.discard("norms")  # The norms are only the tokenizer's.
-        lost: set[str] = set()
-        is_surveyed = self.tool or self.ending == ".csv" or self.is_annotated
+        lost = Counter[str]()
+        is_surveyed = self.tool or self.ending in (".csv", ".conllu") or self.is_annotated
 
-        def rows() -> Iterator[Row]:
+        def rows(contents: Contents | None = None) -> Iterator[Row]:
             for row in read():
-                lost.update(filter(row.get, lacks))
-                if self.ending == ".conllu" and _LOST_WHITE.search(row["text"]):
-                    lost.add("line breaks, tabs or repeated spaces")
+                if contents:
+                    lost.update(self._losses(row, contents))
                 progress.done += 1
                 yield row
 
@@ -115,21 +121,51 @@ class OutputFile:
         ):
             contents = Contents.of(rows()) if is_surveyed else Contents()
             contents.span_labels.update(dict.fromkeys(labels))
-            self._write(rows(), contents, stream)
+            if self.tool == "doccano" and contents.has_spans and self.ending == ".json":
+                raise InputError(f"doccano imports spans only from .jsonl. Rename {self.location}.")
+            self._write(rows(contents), contents, stream)
         log.info(f"Wrote {log.plural(docs, 'document')} to {self.location}")
         if self._config:
             with owned.replacing(self._config) as stream:
                 stream.write(tools.labelling_config(contents))
             log.info(f"  Its labelling config is {self._config}")
-        if lost:
-            log.info(f"  This format has no place for: {', '.join(sorted(lost))}.")
-        return sorted(lost)
+        left_out = dict(sorted(lost.items()))
+        if named := [f"{what} ({count:,})" for what, count in left_out.items()]:
+            log.info(f"  This format has no place for, in so many documents: {', '.join(named)}.")
+        if lost.keys() & {UNKNOWN_ENTITIES, UNKNOWN_CATEGORIES}:
+            log.warning(
+                f"what is not annotated reads as a negative example from {self.location}. A .jsonl "
+                "or .spacy file keeps the difference."
+            )
+        return left_out
+
+    def _losses(self, row: Row, contents: Contents) -> Iterator[str]:
+        """Yield the name of each thing of a row that the file cannot hold."""
+        is_flat = bool(self.tool) or self.ending == ".csv"
+        for column in (*_LACKS[".csv" if is_flat else self.ending], "source_text"):
+            # A model's norms are only its tokenizer's.
+            if row.get(column) and not (self.is_annotated and column == "norms"):
+                yield column
+        if self.ending == ".conllu" and _LOST_WHITE.search(row["text"]):
+            yield "line breaks, tabs or repeated spaces"
+        if not is_flat:
+            return
+        if any(group["name"] != SPANS_KEY for group in row.get("spans") or ()):
+            yield "names of span groups"
+        if self.tool == "prodigy":
+            return
+        # A spreadsheet's empty cell says nothing, and an empty list in a tool's file says "none".
+        lacks_spans = self.tool and contents.has_spans and not tools.has_spans(row)
+        if lacks_spans or None in (row.get("ents") or ()):
+            yield UNKNOWN_ENTITIES
+        if len(cats := row.get("cats") or ()) < len(contents.categories) and (cats or self.tool):
+            yield UNKNOWN_CATEGORIES
 
     def _write(self, rows: Iterator[Row], contents: Contents, stream: IO[bytes]) -> None:
         if self.ending == ".spacy":
             _write_spacy(rows, stream)
         elif self.ending == ".conllu":
-            _write_conllu(rows, stream)
+            _write_conllu(rows, contents, stream)
         elif self.ending == ".csv":
             write_csv(tools.table(rows, contents), stream)
         else:
@@ -149,6 +185,13 @@ class OutputFile:
         stream.write(b"[\n" + next(lines, b""))
         stream.writelines(b",\n" + line for line in lines)
         stream.write(b"\n]\n")
+
+
+def _with_real_spaces(row: Row) -> Row:
+    """Return the row in its source's text, if that differs from its words only in the spaces."""
+    if row.get("source_text") and (real := in_real_text(row))["words"] == row["words"]:
+        return {**real, "source_text": None}
+    return row
 
 
 def _write_spacy(rows: Iterator[Row], stream: IO[bytes]) -> None:
@@ -224,8 +267,10 @@ def _sentences(row: Row) -> list[tuple[int, int]]:
     return list(pairwise([0, *starts, len(row["words"])]))
 
 
-def _write_conllu(rows: Iterator[Row], stream: IO[bytes]) -> None:
+def _write_conllu(rows: Iterator[Row], contents: Contents, stream: IO[bytes]) -> None:
     for row in rows:
+        if contents.has_spans and not row.get("ents"):  # A word without a tag would read as O.
+            row = {**row, "ents": [None] * len(row["words"])}
         lines = [f"# newdoc id = {' '.join(row['id'].split())}" if row.get("id") else "# newdoc"]
         if teacher := tools.columns_of(row).get(LABELLED_BY):
             lines.append(f"# {LABELLED_BY} = {' '.join(str(teacher).split())}")

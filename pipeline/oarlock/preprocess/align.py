@@ -7,11 +7,12 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from oarlock.corpus.schema import Row, token_starts
-from oarlock.formats.record import CharSpan, Problem, shown
+from oarlock.formats.record import NESTED, CharSpan, Problem, Remark, shown
 from oarlock.formats.values import EVERYWHERE
 
 QUOTE_REACH = 2
 """How far from its offsets a span's quoted text is looked for, in characters."""
+_UTF16 = "UTF-16 units"
 _PLACE_AND_LABEL = itemgetter(0, 1, 2)
 Fits = Callable[[CharSpan], bool]
 
@@ -36,7 +37,8 @@ class _Lost(Exception):
 class Aligner:
     """Aligns the spans of one record, noting its problems and where entities are unknown."""
 
-    def __init__(self, row: Row, problems: list[Problem]) -> None:
+    def __init__(self, row: Row, problems: list[Problem], counts_utf16: bool = False) -> None:
+        self._counts_utf16 = counts_utf16
         self._row = row
         self._text: str = row["text"]
         self._words: list[str] = row["words"]
@@ -49,10 +51,22 @@ class Aligner:
         if not spans:
             return []
         self._locate_tokens()
+        if self._counts_utf16 and not self._text.isascii():
+            spans = self._from_utf16(spans)
         placed = list(filter(None, map(self._as_given, spans)))
         if len(set(placed)) < len(spans):
             placed = self._repaired(spans)
         return sorted(placed, key=_PLACE_AND_LABEL)
+
+    def _from_utf16(self, spans: list[CharSpan]) -> list[CharSpan]:
+        """Return the spans as UTF-16 offsets mean them, unless more of them fit as they are."""
+        if (widths := _widths(self._text).get(_UTF16)) is None:
+            return spans
+        moved = _recounted(spans, widths)
+        if moved == spans or sum(map(self._fits, moved)) < max(sum(map(self._fits, spans)), 1):
+            return spans
+        self._problems.append(Problem("offsets-recounted", f"offsets were counted in {_UTF16}"))
+        return moved
 
     def _as_given(self, span: CharSpan) -> TokenSpan | None:
         """Return the span in tokens, or None if it needs a repair."""
@@ -88,7 +102,12 @@ class Aligner:
             size = stop - first
             if tags[first:stop].count("O") < size:
                 chars = CharSpan(self._starts[first], self._end_of(stop - 1), label)
-                self._report("overlap", chars, "overlaps a longer span, which is the entity")
+                if tags[first] != "O" and all(
+                    tag and tag[0] == "I" for tag in tags[first + 1 : stop]
+                ):
+                    self._report("overlap", chars, NESTED, Remark)
+                else:
+                    self._report("overlap", chars, "overlaps a longer span, which is the entity")
                 self.unknown.append(chars[:2])
                 continue
             tags[first:stop] = [f"B-{label}"] + [f"I-{label}"] * (size - 1)
@@ -168,10 +187,12 @@ class Aligner:
         self._report(kind, span, f"{outcome}, so it is left out and {what} unannotated")
         self.unknown.append(where)
 
-    def _report(self, kind: str, span: CharSpan, outcome: str) -> None:
+    def _report(
+        self, kind: str, span: CharSpan, outcome: str, what: type[Problem] = Problem
+    ) -> None:
         surface = shown(self._text[max(span.start, 0) : max(span.end, 0)])
         detail = f"span {span.start}-{span.end} {shown(span.label)} ({surface}) {outcome}"
-        self._problems.append(Problem(kind, detail))
+        self._problems.append(what(kind, detail))
 
 
 def _widths(text: str) -> dict[str, list[int]]:
@@ -179,7 +200,7 @@ def _widths(text: str) -> dict[str, list[int]]:
     ways = {}
     if not text.isascii():
         if max(text) > "\uffff":
-            ways["UTF-16 units"] = [2 if char > "\uffff" else 1 for char in text]
+            ways[_UTF16] = [2 if char > "\uffff" else 1 for char in text]
         ways["UTF-8 bytes"] = [len(char.encode(errors="surrogatepass")) for char in text]
     if "\r\n" in text:
         following = zip(text, text[1:] + " ", strict=True)

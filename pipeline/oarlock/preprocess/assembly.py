@@ -4,6 +4,7 @@ import shutil
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy
@@ -13,7 +14,7 @@ import pyarrow.parquet as pq
 
 from oarlock import log
 from oarlock.corpus.manifest import MANIFEST_FILE, PROBLEMS_FILE, Corpus, Counts, count
-from oarlock.corpus.schema import SCHEMA, completed
+from oarlock.corpus.schema import SCHEMA, SPANS_KEY, completed
 from oarlock.errors import OarlockError
 from oarlock.patches.imports import keep_pandas_unloaded
 from oarlock.preprocess import findings
@@ -104,12 +105,27 @@ class AssemblyTask:
             if rows.keep is not None:
                 table = table.filter(rows.keep[first : first + chunk.units])
             if len(table):
+                table = _with_blanks_annotated(table, order)
                 yield completed(_with_zeros(table, order.categories), SCHEMA.names)
+
+
+def _with_blanks_annotated(table: pa.Table, order: Order) -> pa.Table:
+    """Give the rows that only say they have no labels the kind of annotation that others have."""
+    is_blank = pc.and_(table["only_positive"].fill_null(False), table["cats"].is_null())
+    if not ((order.has_spans or order.categories) and pc.any(is_blank).as_py()):
+        return table
+    rows = table.to_pylist()
+    for row in compress(rows, is_blank.to_pylist()):
+        if order.has_spans:
+            row.update(ents=["O"] * len(row["words"]), spans=[{"name": SPANS_KEY, "spans": []}])
+        else:
+            row["cats"] = []
+    return pa.Table.from_pylist(rows, table.schema)
 
 
 def _with_zeros(table: pa.Table, categories: tuple[str, ...]) -> pa.Table:
     """Where a file lists only the labels that apply, write the zeros of all others."""
-    closed = table["only_positive"].fill_null(False).to_numpy()
+    closed = pc.and_(table["only_positive"].fill_null(False), table["cats"].is_valid()).to_numpy()
     if not closed.any():
         return table
     cats = table["cats"].combine_chunks()
@@ -199,7 +215,10 @@ def summarise(
     size = f"{log.plural(result.docs, 'document')}, {log.plural(result.tokens, 'token')}"
     if result.reused:
         size += " (unchanged)"
-    fates = f"{result.repaired:,} repaired, {result.rejected:,} rejected"
+    nested = manifest.get("nested", 0)
+    fates = f"{result.repaired - nested:,} repaired, {result.rejected:,} rejected"
+    if nested:
+        fates += f", {nested:,} with nested spans"
     if result.dropped:
         fates += f", {result.dropped:,} dropped"
     subject = "Read" if scratch else f"{output}:"

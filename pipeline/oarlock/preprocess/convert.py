@@ -8,7 +8,7 @@ from typing import Any
 
 from oarlock import log
 from oarlock.accel.shared.tokenizer import Affixes, Splitter, Tokens
-from oarlock.corpus.schema import SPANS_KEY, TOKEN_COLUMNS, Row, joined
+from oarlock.corpus.schema import ANNOTATIONS, SPANS_KEY, TOKEN_COLUMNS, Row, joined
 from oarlock.corpus.views import note_unspaced
 from oarlock.formats.record import Record, Rejected, shown
 from oarlock.model.loading import ModelSpec, TokenizerSpec, loaded
@@ -72,10 +72,12 @@ class Converter:
         if not (text.isascii() or row.keys() & {"spaces", "source_text"} or record.spans):
             note_unspaced(row)
         if record.spans is not None or record.groups is not None:
-            _add_spans(record, Aligner(row, record.problems))
+            _add_spans(record, Aligner(row, record.problems, record.counts_utf16))
         if record.cats is not None:
             row["cats"] = [{"label": label, "value": value} for label, value in record.cats.items()]
             row["only_positive"] = record.only_positive
+        elif record.is_submitted and not any(row.get(kind) for kind in ANNOTATIONS):
+            row["only_positive"] = True
         if not self.edits.apply_to_row(record):
             return []
         return split_row(row, self.edits.max_tokens) if self.edits.max_tokens else [row]

@@ -122,7 +122,7 @@ class Corrected:
 
 
 def _placed(problem: Problem, correction: Correction) -> Problem:
-    return Problem(problem.kind, f"as corrected in {correction.place}, {problem.detail}")
+    return type(problem)(problem.kind, f"as corrected in {correction.place}, {problem.detail}")
 
 
 def _correct(record: Record, new: Record) -> None:
@@ -145,6 +145,7 @@ def _correct(record: Record, new: Record) -> None:
     else:
         if new.spans is not None or new.groups is not None:
             record.spans, record.groups, record.unknown = new.spans, new.groups, new.unknown
+            record.counts_utf16 = new.counts_utf16
             record.row = {name: value for name, value in row.items() if name not in _ENTITIES}
         if new.cats is not None:
             _correct_categories(record, new)

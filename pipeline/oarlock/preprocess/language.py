@@ -9,19 +9,39 @@ from itertools import islice
 
 from oarlock import log
 from oarlock.corpus.manifest import Corpus
+from oarlock.errors import InputError
 from oarlock.formats.detect import READERS, detect
 from oarlock.formats.record import NotAnnotations, ReadOptions, Rejected
 from oarlock.formats.sources import find_sources
 from oarlock.formats.view import View
-from oarlock.model.loading import BY_CHARACTER, DEFAULT_LANGUAGE, UNSPACED_LANGUAGES
+from oarlock.model.code import Code
+from oarlock.model.loading import (
+    BY_CHARACTER,
+    DEFAULT_LANGUAGE,
+    UNSPACED_LANGUAGES,
+    TokenizerSpec,
+    loaded,
+)
 from oarlock.preprocess.convert import text_of
 
 MOST_FILES = 30
-MOST_RECORDS = 600
+MOST_RECORDS, FEW_RECORDS = 600, 60
 PASSAGE_BYTES = 500
 MOST_PASSAGES = 200
 AGREEMENT = 0.7
-_SPACY_CODES = {"no": "nb", "wuu": "zh", "yue": "zh", "bs": "hr"}
+_SPACY_CODES = {
+    "no": "nb",
+    "bs": "hr",
+    "ku": "kmr",
+    "hbo": "he",
+    "ltg": "lv",
+    "dz": "bo",
+    "wuu": "zh",
+    "yue": "zh",
+    "arz": "ar",
+    "ary": "ar",
+}
+"""py3langid's codes for which spaCy has another, or has the rules of the standard language."""
 _UNSPACED_SCRIPTS = {
     # Kana, Han and Yi.
     re.compile("[\u3040-\u30ff\u3400-\u9fff\ua000-\ua48f\uff66-\uff9f\U00020000-\U000323af]"): 4,
@@ -71,6 +91,22 @@ def language_of(inputs: list[str], options: ReadOptions) -> str:
     return code
 
 
+def tokenizer_for(inputs: list[str], options: ReadOptions, code: Code) -> TokenizerSpec:
+    """Return the English tokenizer, unless the texts are written without spaces."""
+    texts = []
+    with suppress(InputError):  # Reading the files says what is wrong with them.
+        texts = [text[:PASSAGE_BYTES] for text in _texts(inputs, options, FEW_RECORDS)]
+    if 2 * sum(has_uncut_words(text.split()) for text in texts) <= len(texts):
+        return TokenizerSpec(code=code)
+    tokenizer = TokenizerSpec(language_of(inputs, options), code=code)
+    try:
+        loaded(tokenizer)
+    except InputError:
+        log.info("Its tokenizer is not installed, so each character is a token.")
+        return TokenizerSpec(BY_CHARACTER, code=code)
+    return tokenizer
+
+
 def foreign_language(corpus: Corpus, other: Corpus) -> tuple[str, str] | None:
     """Return the languages of two corpora, if each has one and the other has none of the first."""
     theirs, ours = (_votes(_sample_of(one)) for one in (corpus, other))
@@ -105,13 +141,13 @@ def _sample_of(corpus: Corpus) -> list[str]:
     return [row["text"][:PASSAGE_BYTES] for row in rows]
 
 
-def _texts(inputs: list[str], options: ReadOptions) -> Iterator[str]:
+def _texts(inputs: list[str], options: ReadOptions, most: int = MOST_RECORDS) -> Iterator[str]:
     sources = find_sources(inputs)
-    sources = sources[:: len(sources) // MOST_FILES + 1]
+    sources = sources[:: len(sources) * (MOST_RECORDS // MOST_FILES) // most + 1]
     for source in sources:
         with suppress(NotAnnotations):
             layout = detect(source, options)
             reader = READERS[layout.format]
-            for _, raw in islice(reader.scan(View(source, layout)), MOST_RECORDS // len(sources)):
+            for _, raw in islice(reader.scan(View(source, layout)), most // len(sources)):
                 with suppress(Rejected):
                     yield text_of(reader.parse(raw, layout), None)

@@ -6,7 +6,7 @@ It puts the rows in order, finds duplicates, and lists the problems.
 import hashlib
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import numpy
@@ -19,6 +19,14 @@ from oarlock.preprocess.sequence import Placed, Sequence, find_duplicates
 from oarlock.runtime.journal import Segment, Segments
 from oarlock.runtime.partitions import Chunk, Partition
 from oarlock.storage.location import Location
+
+_REMEDIES = {
+    "empty": " Remove those, or name the column that holds the text with --text-column.",
+    "bad-record": " Give every record the shape of the others.",
+    "bad-tokens": " Give each record a list of its words, and a tag for each.",
+    "bad-span": " Give spans as [[start, end, label]].",
+}
+"""What to do about a kind of rejection whose own description may not say."""
 
 
 @dataclass
@@ -47,6 +55,7 @@ class Order:
 
     ranges: list[RowRange]
     categories: tuple[str, ...]
+    has_spans: bool
     entries: dict[str, Any]
     """The manifest's entries that do not depend on the written parts."""
     file_warnings: list[str]
@@ -78,6 +87,7 @@ class OrderTask:
         """Check what was read, write the table of problems, and return the order."""
         sequence = Sequence(self.files, Segments(chain(*read)), self.folder)
         _check_every_file_gave_records(sequence)
+        _check_few_are_rejected(sequence, self.options)
         doubts = [] if self.predicts else plausibility.check(sequence, self.options)
         duplicates = find_duplicates(sequence)
         removed = duplicates.surplus if self.dedupe else duplicates.surplus[:0]
@@ -85,6 +95,7 @@ class OrderTask:
         keep[removed] = False
         entries = {
             **{fact: sequence.total(fact) for fact in ("records", "repaired", "rejected")},
+            "nested": sequence.total("nested"),
             "dropped": sequence.total("dropped") + len(removed),
             "duplicates": len(duplicates.surplus),
             "conflicting_duplicates": duplicates.conflicts,
@@ -104,6 +115,7 @@ class OrderTask:
         return Order(
             _ranges_of(sequence, keep),
             tuple(sorted(categories)),
+            bool(sequence.total("spans")),
             entries,
             file_warnings=doubts + findings.file_notes(sequence),
             label_warnings=[
@@ -152,6 +164,32 @@ def _check_every_file_gave_records(sequence: Sequence) -> None:
         raise InputError(f"No document is left for the corpus. {findings.where(first)}")
 
 
+def _check_few_are_rejected(sequence: Sequence, options: ReadOptions) -> None:
+    """Refuse a file of which over half is rejected. What an annotator has rejected is no fault."""
+    harmless = {NOT_ACCEPTED, "empty"} if options.text_only else {NOT_ACCEPTED}
+    for file, segments in groupby(sequence.placed, lambda placed: placed.file):
+        own = list(segments)
+        records, rejected = (
+            sum(placed.segment.facts.get(fact, 0) for placed in own)
+            for fact in ("records", "rejected")
+        )
+        if 2 * rejected <= records:
+            continue
+        kinds = Counter[str]()
+        firsts: dict[str, dict[str, Any]] = {}
+        for problem in chain.from_iterable(map(sequence.problems_in, own)):
+            if problem["action"] == "rejected" and problem["kind"] not in harmless:
+                kinds[problem["kind"]] += 1
+                firsts.setdefault(problem["kind"], problem)
+        if kinds.total() > records - rejected:
+            ((kind, count),) = kinds.most_common(1)
+            remedy = _REMEDIES.get(kind, "")
+            raise InputError(
+                f"{kinds.total():,} of the {records:,} records of {file} are rejected, "
+                f"{count:,} of them as this one: {findings.where(firsts[kind])}{remedy}"
+            )
+
+
 def _write_problems(
     sequence: Sequence, removed: numpy.ndarray, table: Location, strict: bool
 ) -> list[dict[str, Any]]:
@@ -160,7 +198,7 @@ def _write_problems(
     with table.writing() as stream:
 
         def write(problem: dict[str, Any]) -> None:
-            if strict and problem["action"] != "dropped":
+            if strict and problem["action"] not in ("dropped", "kept"):
                 raise InputError(f"{findings.where(problem)} Fix it, or leave out --strict.")
             stream.write(orjson.dumps(problem, option=orjson.OPT_APPEND_NEWLINE))
             kind = kinds.setdefault((problem["action"], problem["kind"]), {**problem, "count": 0})

@@ -16,6 +16,7 @@ from oarlock.runtime.journal import damage_in
 from oarlock.storage.location import Location
 
 PIECE_SCHEMA = SCHEMA.append(pa.field("only_positive", pa.bool_()))
+"""A row with `only_positive` and no `cats` has no labels, of whichever kind the corpus has."""
 KEY = numpy.dtype([("text", "<u8"), ("annotation", "<u8"), ("labels", "<i4"), ("line", "<i8")])
 CONVERTED_CHARACTERS = 20_000
 """Rows go to Arrow in small batches, while they are still in the processor's cache."""

@@ -20,6 +20,7 @@ from oarlock.formats.record import (
     ReadOptions,
     Record,
     Rejected,
+    Remark,
 )
 from oarlock.formats.view import View
 from oarlock.model.device import Device
@@ -231,9 +232,12 @@ class _Tally:
                     self.counts["partial_cats"] += 1
                 self.piece.add(row, key, line)
             self.counts["records"] += 1
-            self.counts["repaired"] += 1 if problems else 0
+            if problems:
+                self.counts["repaired"] += 1
+                if all(isinstance(problem, Remark) for problem in problems):
+                    self.counts["nested"] += 1
             for problem in problems:
-                self._note(line, "repaired", problem)
+                self._note(line, "kept" if isinstance(problem, Remark) else "repaired", problem)
         self._group = []
         self._characters = 0
 
