@@ -170,12 +170,10 @@ def test_each_form_reads_back_with_its_ids_and_columns(trained, texts, tmp_path,
 def test_offsets_count_as_each_tool_does(tmp_path):
     record = {"text": "🙂 in Port Ellen", "spans": [[5, 15, 'A"<&>']]}
     (source := tmp_path / "gold.jsonl").write_text(jsonl(record))
-    for tool in ("prodigy", "doccano", "label-studio"):
-        oarlock.export(source, tmp_path / f"{tool}.{ending}", to=tool)
-    prodigy, doccano, studio = (
-        json.loads((tmp_path / f"{tool}.{ending}").read_text())[0]
-        for tool in ("prodigy", "doccano", "label-studio")
-    )
+    for name in ("prodigy.jsonl", "doccano.jsonl", "label-studio.json"):
+        oarlock.export(source, tmp_path / name, to=name.partition(".")[0])
+    (prodigy,), (doccano,) = lines(tmp_path / "prodigy.jsonl"), lines(tmp_path / "doccano.jsonl")
+    (studio,) = json.loads((tmp_path / "label-studio.json").read_text())
     (span,) = prodigy["spans"]
     assert [span[key] for key in ("start", "end", "token_start", "token_end")] == [5, 15, 2, 3]
     assert doccano["label"] == [[6, 16, 'A"<&>']]
