@@ -59,6 +59,36 @@ def test_a_header_is_no_document_whatever_its_names(tmp_path, header, name):
     assert classes(got) == ROWS and "was taken for a header" in got.result.warnings[0]
 
 
+@pytest.mark.parametrize("title", [[("Weekly report", ""), ("", "")], [("# Exported today",)]])
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.xlsx"])
+def test_a_title_may_stand_above_such_a_header(tmp_path, title, name):
+    rows = [*title, ("remarks", "good"), *ROWS]
+    content = workbook(one=rows) if name == "a.xlsx" else table(rows, ",\t"[name == "a.tsv"])
+    got = read(tmp_path, name, content)
+    assert classes(got) == ROWS and "remarks, good" in got.result.warnings[0]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_a_text_below_such_a_header_may_have_several_lines(tmp_path, name):
+    rows = [("remarks", "good"), ('"two\nlines here"', "bad"), *ROWS]
+    got = read(tmp_path, name, table(rows, ",\t"[name == "a.tsv"]))
+    assert classes(got) == [("two\nlines here", "bad"), *ROWS]
+
+
+@pytest.mark.parametrize("delimiter", [",", ", ", ";", "\t"])
+def test_token_rows_without_a_header_read_alike_with_any_delimiter(tmp_path, delimiter):
+    sentence = [("Edda", "B-PER"), ("Lunt", "I-PER"), ("rows", "O"), ("on", "O"), ("", "O")]
+    got = read(tmp_path, "a.csv", table([("-DOCSTART-", "O"), ("", "O"), *sentence * 3], delimiter))
+    assert got.column("text") == ["Edda Lunt rows on"] * 3
+    assert got.ents == [[("Edda Lunt", "PER")]] * 3
+
+
+@pytest.mark.parametrize("pair", [[0, 4], [0.0, 4.0], ["0", "4"]])
+def test_a_pair_of_offsets_may_be_spelt_as_any_whole_numbers(tmp_path, pair):
+    record = {"text": "Edda rows", "entities": [{"span": pair, "type": "PER"}]}
+    assert read(tmp_path, "a.jsonl", jsonl(record)).ents == [[("Edda", "PER")]]
+
+
 def test_a_short_first_record_is_no_header(tmp_path):
     rows = [("Thanks!", "good"), *ROWS]
     assert classes(read(tmp_path, "a.csv", table(rows))) == rows

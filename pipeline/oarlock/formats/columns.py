@@ -134,7 +134,8 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
 
 def _inner_column(columns: list[tuple[str, ...]], candidates: list[int]) -> int | None:
     """Return the second of two columns of tags, if it marks a few entities inside the first's."""
-    if len(candidates) != 2 or not all(_labels_in(columns[at]) for at in candidates):
+    candidates = [at for at in candidates if _labels_in(columns[at])]
+    if len(candidates) != 2:
         return None
     outer, inner = ([tag != "O" for tag in columns[at]] for at in candidates)
     inside = sum(map(and_, outer, inner))

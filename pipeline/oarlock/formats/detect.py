@@ -166,6 +166,10 @@ def _text_format(source: Source, layout: Layout, options: ReadOptions) -> str:
     has_ids = len(names) > 2 and any(map(rows.SENTENCE_KEY.fullmatch, set(names) - {"id"}))
     has_labelled_header = header_line > 0 and _is_labelled(names, ReadOptions())
     is_table = has_labelled_header and (has_ids or delimiter != "\t")
+    if not header_line and "tag" in names:
+        # Token columns have no commas between them, and blank lines between their sentences.
+        has_empty_words = any(line.startswith("\t") for line in lines)
+        is_table = delimiter != "\t" or (has_empty_words and all(map(str.strip, lines)))
     if columns.matches(lines) and not (is_table and len(names) > 1):
         return "columns"
     if len(names) > 1 and (by_name != "text" or _is_labelled(names, options)):

@@ -123,11 +123,12 @@ class _Table(NamedTuple):
 def _table_in(source: Source, sheet: Sheet, options: ReadOptions) -> _Table | None:
     """Return a sheet's header, or None if no column is known to hold the text."""
     found = header.inferred([row for _, row in sheet[: header.SAMPLE_LINES]], options)
-    if found and not found.has_header:
+    if found and not found.header:
         return _Table(0, found.names, True)
     at = header.find_header(sheet[: header.HEADER_LINES], options)
     if found and (at is None or at > 3):  # Otherwise the first row is a title.
-        return _Table(sheet[0][0], found.names, True)
+        number = next(n for n, row in sheet if [cell.strip() for cell in row] == found.header)
+        return _Table(number, found.names, True)
     if at is None:
         return None
     number, cells = sheet[at]
@@ -171,7 +172,8 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
     if first.is_inferred:
         details["numbered"] = True
     if first.is_inferred and first.header_row:
-        notes.append(header.note_on(*sheets[next(iter(read))][0]))
+        cells = dict(sheets[next(iter(read))])[first.header_row]
+        notes.append(header.note_on(first.header_row, cells))
     if len(sheets) > 1:
         notes.append(f"read from the sheets {', '.join(read)}")
         if left_out := ", ".join(name for name in sheets if name not in read):

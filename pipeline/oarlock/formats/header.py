@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import dropwhile
 from statistics import median
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from oarlock.formats.tags import are_tags, is_tag, respelt, spelling_of
 HEADER_LINES = 30
 SAMPLE_LINES = 300
 _LONGEST_CLASS = 60
+_MOST_TITLES = 3
 
 
 def find_header(rows: Sequence[tuple[int, list[str]]], options: ReadOptions) -> int | None:
@@ -76,8 +78,8 @@ class Inferred(NamedTuple):
     """The names of a table's columns, from what they hold."""
 
     names: list[str]
-    has_header: bool
-    """Whether the first row is a header, though its names are none of the known ones."""
+    header: list[str] | None
+    """The cells of a row that is a header, though its names are none of the known ones."""
 
 
 def _filled(rows: Iterable[list[str]]) -> list[list[str]]:
@@ -94,18 +96,17 @@ def inferred(given: Sequence[list[str]], options: ReadOptions) -> Inferred | Non
     The result is None if the header may have known names, or if what the columns hold is in doubt.
     """
     rows = _filled(given)
-    if not rows or len(rows[0]) < 2:
+    is_named = bool(options.text_column or options.label_columns)
+    below_titles = list(dropwhile(lambda row: sum(map(bool, row)) < 2, rows))
+    is_near_top = below_titles and len(rows) - len(below_titles) <= _MOST_TITLES
+    if not is_named and is_near_top and (names := _unknown_header(below_titles)):
+        return Inferred(names, below_titles[0])
+    if not rows or (width := len(rows[0])) < 2:
         return None
-    width = len(rows[0])
-    if options.text_column or options.label_columns:
-        roles = _roles_from_options(options, width)
-    elif names := _unknown_header(rows):
-        return Inferred(names, True)
-    else:
-        roles = _roles_from_cells(rows, width)
+    roles = _roles_from_options(options, width) if is_named else _roles_from_cells(rows, width)
     if roles is None:
         return None
-    return Inferred([roles.get(at, f"column {at + 1}") for at in range(width)], False)
+    return Inferred([roles.get(at, f"column {at + 1}") for at in range(width)], None)
 
 
 def _unknown_header(rows: list[list[str]]) -> list[str] | None:
@@ -160,7 +161,7 @@ def _roles_from_cells(
     """Return the roles of columns that plainly hold words and tags, or texts and classes."""
     complete = [row for row in rows if len(row) == width]
     # Repeats of the first row are left out, because it may be a header that comes again.
-    sample = [rows[0], *(row for row in complete if row != rows[0])]
+    sample = [*complete[:1], *(row for row in complete if row != complete[0])]
     if len(complete) < 0.9 * len(rows) or len(sample) < 3:
         return None
     columns = list(zip(*sample, strict=True))
@@ -180,7 +181,7 @@ def _roles_from_cells(
         if len(classes) != 1 or not is_prose:
             return None
         roles = {text: "text", classes[0]: "label"}
-    is_header = rows[0][text].lower() in {*TEXT_KEYS, *WORD_KEYS, *LABEL_KEYS}
+    is_header = sample[0][text].lower() in {*TEXT_KEYS, *WORD_KEYS, *LABEL_KEYS}
     return None if is_header else roles
 
 

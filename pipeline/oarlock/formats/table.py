@@ -3,6 +3,7 @@
 import csv
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -50,7 +51,13 @@ def _quote_of(lines: list[str], delimiter: str) -> str:
 
 
 def _rows(lines: list[str], delimiter: str) -> list[list[str]]:
+    """Return the rows of a file's first lines, whose quoted cells may hold line breaks."""
     quote = _quote_of(lines, delimiter)
+    with suppress(csv.Error):
+        rows = [row for row in csv.reader(lines, delimiter=delimiter, quotechar=quote) if row]
+        # The last row may be cut off. A stray quote would swallow most of the lines.
+        if len({len(row) for row in rows[:-1]}) == 1 and len(rows) * 10 > len(lines):
+            return rows
     return [_cells(line, delimiter, False, quote) for line in lines if line.strip()]
 
 
@@ -75,13 +82,16 @@ def find_columns(lines: list[str], options: ReadOptions) -> Columns | None:
         # In prose, a space follows a comma or a semicolon.
         last_cell = rows[0][-1] if rows and rows[0] else ""
         is_prose = delimiter != "\t" and last_cell.startswith(" ")
-        if is_prose or not (found := header.inferred(rows, options)):
+        found = header.inferred(rows, options)
+        if not found or (is_prose and "tag" not in found.names):
             continue
-        if not found.has_header:
+        if not found.header:
             return Columns(0, delimiter, found.names, True)
         if at is None or tried[at][0] > 4:  # Otherwise the first row is a title.
-            first = next(n for n, line in enumerate(lines, 1) if line.strip(f" {delimiter}"))
-            return Columns(first, delimiter, found.names, True)
+            quote = _quote_of(lines, delimiter)
+            for number, line in enumerate(lines, 1):
+                if [cell.strip() for cell in _cells(line, delimiter, False, quote)] == found.header:
+                    return Columns(number, delimiter, found.names, True)
     return None if at is None else Columns(*tried[at])
 
 

@@ -134,8 +134,8 @@ def _offsets(fields: dict[str, Any]) -> tuple[Any, Any]:
     if start is None and end is None:
         for key in PLACES:
             match fields.get(key):
-                case [int(start), int(end)]:
-                    return start, end
+                case [_, _] as pair if None not in map(whole, pair):
+                    return pair[0], pair[1]
     return start, end
 
 
