@@ -1,5 +1,6 @@
 """The Prefect server of a run: the configured one, or else an embedded one on loopback."""
 
+import logging
 import os
 import signal
 import socket
@@ -143,6 +144,9 @@ def quieten() -> None:
     # In an outage, the handler "debug" would print every event that could not be sent.
     for handler in ("CONSOLE", "DEBUG"):
         os.environ.setdefault(f"PREFECT_LOGGING_HANDLERS_{handler}_LEVEL", "CRITICAL")
+    # These have no handler, and would say "Still processing items" whenever they are drained.
+    for worker in ("EventsWorker", "APILogWorker"):
+        logging.getLogger(worker).setLevel(logging.ERROR)
 
 
 @contextmanager

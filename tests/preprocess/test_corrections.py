@@ -9,7 +9,7 @@ import oarlock
 from oarlock import InputError
 from oarlock.corpus.manifest import Corpus
 from oarlock.corpus.marks import marks_of, span_marks
-from oarlock.corpus.schema import SCHEMA
+from oarlock.corpus.schema import DOC_COLUMNS, SCHEMA
 from oarlock.storage.location import Location
 from support import topics
 
@@ -168,3 +168,22 @@ def test_of_copies_that_disagree_the_later_annotated_one_is_kept(tmp_path, capsy
     rows = rows_of(result.corpus)
     assert [(row["id"], row["file"][-7]) for row in rows] == [*zip("2341", "aaab", strict=True)]
     assert "The later copy of each is kept" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tool", ["prodigy", "doccano"])
+def test_a_review_that_confirms_the_tags_changes_no_data(tmp_path, tool):
+    data = tmp_path / "data.conll"
+    data.write_text("Nike B-BRAND\nsells O\n. O\n\nNo O\nname O\n\nBo B-PER\nLund I-PER\n")
+    oarlock.export(data, review := tmp_path / "review.jsonl", to=tool)
+    plain = oarlock.preprocess(data, tmp_path / "plain")
+    reviewed = oarlock.preprocess(data, tmp_path / "reviewed", corrections=review)
+    before, after = (Corpus.open(Location.of(one.corpus)) for one in (plain, reviewed))
+    assert list(after.rows(DOC_COLUMNS)) == list(before.rows(DOC_COLUMNS))
+    assert after.fingerprint == before.fingerprint
+
+
+def test_a_correction_may_nest_spans_where_the_data_has_tags(tmp_path):
+    (data := tmp_path / "data.conll").write_text("Bo B-ORG\nLund I-ORG\nLtd I-ORG\n")
+    nested = {"text": "Bo Lund Ltd", "spans": [[0, 11, "ORG"], [0, 7, "PER"]]}
+    (row,) = rows_of(corrected(tmp_path, [nested], data).corpus)
+    assert {span["label"] for span in row["spans"][0]["spans"]} == {"ORG", "PER"}

@@ -7,10 +7,13 @@ import pytest
 
 import oarlock
 from oarlock import GateFailed, InputError, spec
+from oarlock.corpus.manifest import Corpus
 from oarlock.evaluate import speed
+from oarlock.registry.changes import inputs_of
 from oarlock.registry.decisions import rollback
 from oarlock.registry.history import history
 from oarlock.registry.wheel import package
+from oarlock.storage.location import Location
 from support import topics
 from support.training import weights
 
@@ -126,7 +129,7 @@ def test_the_gate_has_floors_for_slices_and_limits_on_size_and_speed(job, monkey
     assert job.run({"slice_floors": {"channel=mail": 0.65}, "max_megabytes": 5}).gate["passed"]
     job.add(2)
     for gate, said in [
-        ({"slice_floors": {"channel=phone": 0.65}}, "macro F for channel=phone 0.* is below"),
+        ({"slice_floors": {"channel=phone": 0.85}}, "macro F for channel=phone 0.* is below"),
         ({"max_megabytes": 0.001}, "over the limit of 0.001"),
         ({"min_speed": 1000}, "words a second in plain spaCy.*is below its floor of 1000"),
     ]:
@@ -188,3 +191,25 @@ def test_a_rejected_model_that_is_promoted_by_hand_stands(job):
         job.run(strict_gate := {"floors": {"cats_score": 1}})
     oarlock.promote(job.out, 1)
     assert job.run(strict_gate).current == "1.0.0"
+
+
+def test_a_training_that_gives_the_current_weights_again_is_not_a_second_current_version(job):
+    job.run()
+    second = job.add(2)
+    job.run()
+    rows = [json.loads(line) for line in second.read_text().splitlines()]
+    topics.save([{**row, "spans": []} for row in rows], second)
+    again = job.run()
+    assert (again.outcome, len(job.rows())) == ("Unchanged", 3)
+    assert "stays, version 2.0.0" in again.message
+    assert rollback(spec.Rollback(job.out)).version == "2.0.0"
+    assert oarlock.promote(job.out, "2").current == job.current() == "2.0.0"
+    assert job.rows("current") == [(False,), (True,), (False,)]
+
+
+def test_labels_are_counted_where_only_some_files_give_entities_as_spans(tmp_path):
+    (tmp_path / "a.conll").write_text("Bo B-PER\nrows O\n\n" * 3)
+    topics.save([{"text": "Edda rows", "spans": [[0, 4, "PER"]]}], tmp_path / "b.jsonl")
+    files = [str(tmp_path / name) for name in ("a.conll", "b.jsonl")]
+    corpus = Corpus.open(Location.of(oarlock.preprocess(files, tmp_path / "corpus").corpus))
+    assert inputs_of({"train": files}, {"train": corpus}, {}).sets["train"]["labels"] == {"PER": 4}

@@ -15,7 +15,7 @@ import orjson
 
 from oarlock import log, spec
 from oarlock.corpus.manifest import Corpus
-from oarlock.corpus.schema import DOC_COLUMNS, Row, hash_of
+from oarlock.corpus.schema import DOC_COLUMNS, SPANS_KEY, Row, entities, hash_of
 from oarlock.errors import InputError
 from oarlock.formats.detect import READERS, detect
 from oarlock.formats.record import (
@@ -112,13 +112,29 @@ class Corrected:
     def _converted(self, record: Record, correction: Correction) -> list[Row]:
         if correction.rejects:
             raise Dropped("corrected", f"its correction rejects it ({correction.place})")
+        has_only_tags = "ents" in record.row and not _has_spans(record)
         _correct(record, deepcopy(correction.record))
         try:
             rows = self.inner.convert(record)
         except Rejected as rejection:
             raise Rejected(*_placed(rejection.problem, correction)) from None
         record.problems[:] = [_placed(problem, correction) for problem in record.problems]
+        for row in rows if has_only_tags else ():
+            _drop_repeated_entities(row)
         return rows
+
+
+def _has_spans(record: Record) -> bool:
+    return record.spans is not None or record.groups is not None or "spans" in record.row
+
+
+def _drop_repeated_entities(row: Row) -> None:
+    """Drop the group of spans that comes with offsets, unless it says more than the tags do."""
+    match row.get("spans"):
+        case [{"name": name, "spans": spans}] if name == SPANS_KEY:
+            places = {(span["start"], span["end"], span["label"]) for span in spans}
+            if places == set(entities(row["ents"])):
+                del row["spans"]
 
 
 def _placed(problem: Problem, correction: Correction) -> Problem:
@@ -132,7 +148,7 @@ def _correct(record: Record, new: Record) -> None:
     if columns := columns_of(row) | columns_of(new.row):
         identity["meta"] = orjson.dumps(columns).decode()
     if not _has_labels(new):  # Someone has submitted it without any.
-        if record.spans is not None or record.groups is not None or row.keys() & {*_ENTITIES}:
+        if _has_spans(record) or row.keys() & {*_ENTITIES}:
             new.spans = []
         if record.cats is not None or "cats" in row:
             new.cats, new.only_positive = {}, True

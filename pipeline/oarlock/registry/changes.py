@@ -104,8 +104,11 @@ def inputs_of(paths: dict[str, list[str]], corpora: dict[str, Corpus], before: S
 
 
 def _counts(corpus: Corpus) -> dict[str, int]:
-    kinds = main_labels(corpus.manifest["labels"]).values()
-    return {label: count for counts in kinds for label, count in counts.items() if count}
+    """Count each label where it is commonest. Only some files may give their entities as spans."""
+    most = Counter[str]()
+    for counts in main_labels(corpus.manifest["labels"]).values():
+        most |= Counter(counts)
+    return dict(most)
 
 
 def _files(

@@ -45,7 +45,8 @@ def rollback(options: spec.Rollback, by: str | None = None) -> DecisionResult:
             )
         reference = previous if before.reference == current else before.reference
         after = Promotions(current=previous, previous=current, reference=reference)
-        taken_back = state.entries_with(current.digest)[-1]
+        taken_back = state.current_entry
+        assert taken_back
         _carry_out(folder, after, _decision("rolled back", taken_back, by), takes_back=True)
         said = (
             f"{layout.current} is version {state.current_version} again. "
@@ -71,10 +72,10 @@ def promote(options: spec.Promote, by: str | None = None) -> DecisionResult:
         undone = state.assessment and state.assessment.before_decision
         if undone and (undone.current, undone.previous) == (after.current, after.previous):
             after = undone
-        replaced = state.entries_with(before.current.digest)[-1] if before.current else None
+        replaced = state.current_entry
         takes_back = bool(replaced and state.history.index(replaced) > state.history.index(entry))
         _carry_out(folder, after, _decision("promoted", entry, by), takes_back)
-        said = f"{layout.current} is version {entry.version}."
+        said = f"{layout.current} is version {state.current_version}."
         if replaced and takes_back:
             said += f" Version {replaced.version} is rolled back, and no run will promote it."
         return _result(folder, said, True)

@@ -28,13 +28,12 @@ def rows_of(layout: FolderLayout, state: FolderState) -> list[dict[str, Any]]:
     for failure in reversed(failures_in(layout)):
         failed = HistoryEntry(None, None, failure.date, verdict="failed", message=failure.reason)
         entries.insert(failure.after, failed)
-    current, kept = state.promotions.current, set((layout.root / TRAININGS).names())
+    current, kept = state.current_entry, set((layout.root / TRAININGS).names())
     rows = []
     for entry in entries:
         row = asdict(entry)
         del row["is_new_reference"]
-        is_promoted = entry.verdict == "promoted"
-        row["current"] = bool(current and is_promoted and entry.digest == current.digest)
+        row["current"] = entry is current and entry.verdict == "promoted"
         row["kept"] = entry.training in kept
         decisions = (one for one in state.decisions if one.version == entry.version)
         row["decisions"] = [{**asdict(one), "message": str(one)} for one in decisions]
@@ -56,8 +55,8 @@ def model_in_use(layout: FolderLayout) -> tuple[Location, HistoryEntry]:
     Its code and its scores lie beside it.
     """
     state = require_state(layout)
-    if current := state.promotions.current:
-        return layout.promoted_model(current.name), state.entries_with(current.digest)[-1]
+    if (current := state.promotions.current) and state.current_entry:
+        return layout.promoted_model(current.name), state.current_entry
     training = state.training
     if not (training and training.state.finished):
         raise InputError(f"The training in {layout.root} is not finished. Its command resumes it.")

@@ -49,7 +49,7 @@ def message_of(outcome: str, state: FolderState, entry: HistoryEntry, folder: st
     in_use = f"Version {state.current_version} is current."
     if decision_stands(state, entry):
         why = f"{in_use} {state.decisions[-1]}" if state.decisions else in_use
-        if state.current_version == entry.version:
+        if state.current_entry and state.current_entry.digest == entry.digest:
             return f"There is no new model. {why} {scores}"
         is_promotion = state.decisions and state.decisions[-1].action == "promoted"
         stands = "promotion" if is_promotion else "rollback"
@@ -64,9 +64,8 @@ def message_of(outcome: str, state: FolderState, entry: HistoryEntry, folder: st
         rejection = f"The model was not promoted. {_reason(verdict)}"
         return f"Nothing has changed. {rejection}" if outcome == UNCHANGED else rejection
     if outcome == UNCHANGED:
-        still = (
-            f"The current one stays, {model.lower()}" if verdict else f"{model} is still the best"
-        )
+        stays = f"The current one stays, version {state.current_version}"
+        still = stays if verdict else f"{model} is still the best"
         return f"There is no new model. {still}. {scores}"
     return f"{model} is promoted. {entry.message}" if verdict else f"{model} is trained. {scores}"
 

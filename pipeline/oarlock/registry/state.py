@@ -278,13 +278,18 @@ class FolderState:
         return self.trainings[-1] if self.trainings else None
 
     @property
-    def current_version(self) -> str | None:
-        """The version of `model-current`, if there is one."""
+    def current_entry(self) -> HistoryEntry | None:
+        """The entry under which `model-current` was promoted. Later ones may have its weights."""
         entries = (
             self.entries_with(self.promotions.current.digest) if self.promotions.current else []
         )
         promoted = [entry for entry in entries if entry.verdict == "promoted"] or entries
-        return promoted[-1].version if promoted else None
+        return promoted[0] if promoted else None
+
+    @property
+    def current_version(self) -> str | None:
+        """The version of `model-current`, if there is one."""
+        return self.current_entry.version if self.current_entry else None
 
     @property
     def next_version(self) -> str:
