@@ -268,6 +268,7 @@ def test_with_no_server_configured_serve_starts_one_with_a_ui(ner_config, annota
         assert deployment["schedules"][0]["schedule"]["cron"] == "0 3 * * *"
         assert "<html" in httpx.get(api.removesuffix("api"), follow_redirects=True).text
         tutorial = (ROOT / "docs/tutorial.md").read_text().replace("http://127.0.0.1:4200/api", api)
+        tutorial = tutorial.replace("night() { ", "")
         for flow in ("oarlock", "oarlock-train", "oarlock-evaluate"):
             as_printed(tutorial.replace("oarlock/harbour", f"{flow}/tiny"), env=home)
         serving.process.terminate()
