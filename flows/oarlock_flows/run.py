@@ -54,7 +54,9 @@ def _telling_of_failure(job: spec.Job) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not job.dry_run:
+        from oarlock.registry.failures import is_failure
+
+        if is_failure(error) and not job.dry_run:
             from oarlock_flows.events import emit_failure, tell_standing_server
 
             output = str(Location.of(job.output))

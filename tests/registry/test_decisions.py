@@ -85,6 +85,7 @@ def test_a_lost_label_stops_a_gated_job_unless_it_is_meant(job):
     assert job.run(gate=None).outcome == "Completed"
 
 
+@pytest.mark.slow
 def test_an_unlike_new_label_stops_only_a_job_that_says_so(job):
     job.run()
     job.add(2, A="NOISE")
@@ -96,6 +97,7 @@ def test_an_unlike_new_label_stops_only_a_job_that_says_so(job):
     assert job.run().outcome == "Promoted"
 
 
+@pytest.mark.slow
 def test_an_annotators_rejections_and_an_unchanged_file_pass_the_checks(job):
     with (job.folder / "data/1.jsonl").open("a") as file:
         file.write('{"text": "no", "answer": "ignore"}\n' * 20)
@@ -158,6 +160,7 @@ def test_a_model_that_passes_waits_for_its_approval(job, tmp_path):
     assert job.current() == "2.0.0"
 
 
+@pytest.mark.slow
 def test_promote_undoes_a_rollback_and_takes_any_kept_version(job):
     for seed in (1, 2, 3):
         job.add(seed)
@@ -213,3 +216,17 @@ def test_labels_are_counted_where_only_some_files_give_entities_as_spans(tmp_pat
     files = [str(tmp_path / name) for name in ("a.conll", "b.jsonl")]
     corpus = Corpus.open(Location.of(oarlock.preprocess(files, tmp_path / "corpus").corpus))
     assert inputs_of({"train": files}, {"train": corpus}, {}).sets["train"]["labels"] == {"PER": 4}
+
+
+def test_a_training_that_gives_the_weights_of_an_earlier_model_has_its_version(job):
+    job.run(None, keep=1)
+    second = job.add(2)
+    job.run(None, keep=1)
+    second.unlink()
+    assert job.run(None, keep=1).version == "1.0.0"
+    assert json.loads((job.out / "model-best/meta.json").read_text())["version"] == "1.0.0"
+    assert job.rows("training", "version") == [
+        ("0001", "1.0.0"),
+        ("0002", "2.0.0"),
+        ("0003", "1.0.0"),
+    ]

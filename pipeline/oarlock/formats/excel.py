@@ -122,13 +122,12 @@ class _Table(NamedTuple):
 
 def _table_in(source: Source, sheet: Sheet, options: ReadOptions) -> _Table | None:
     """Return a sheet's header, or None if no column is known to hold the text."""
-    found = header.inferred([row for _, row in sheet[: header.SAMPLE_LINES]], options)
+    found = header.inferred(sheet[: header.SAMPLE_LINES], options)
     if found and not found.header:
         return _Table(0, found.names, True)
     at = header.find_header(sheet[: header.HEADER_LINES], options)
-    if found and (at is None or at > 3):  # Otherwise the first row is a title.
-        number = next(n for n, row in sheet if [cell.strip() for cell in row] == found.header)
-        return _Table(number, found.names, True)
+    if found and (at is None or at > header.MOST_TITLES):  # Otherwise the first row is a title.
+        return _Table(found.header, found.names, True)
     if at is None:
         return None
     number, cells = sheet[at]

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import dropwhile
 from statistics import median
 from typing import NamedTuple
 
@@ -16,7 +15,8 @@ from oarlock.formats.tags import are_tags, is_tag, respelt, spelling_of
 HEADER_LINES = 30
 SAMPLE_LINES = 300
 _LONGEST_CLASS = 60
-_MOST_TITLES = 3
+MOST_TITLES = 3
+"""So many rows may stand above a header that has to be told from them."""
 
 
 def find_header(rows: Sequence[tuple[int, list[str]]], options: ReadOptions) -> int | None:
@@ -39,7 +39,7 @@ def find_header(rows: Sequence[tuple[int, list[str]]], options: ReadOptions) -> 
         number, cells = rows[at]
         filled = [cell for cell in cells if cell.strip()]
         if len(filled) > 1:
-            return at if number <= first_number + 3 else candidates[0]
+            return at if number <= first_number + MOST_TITLES else candidates[0]
     return candidates[0]
 
 
@@ -78,8 +78,8 @@ class Inferred(NamedTuple):
     """The names of a table's columns, from what they hold."""
 
     names: list[str]
-    header: list[str] | None
-    """The cells of a row that is a header, though its names are none of the known ones."""
+    header: int
+    """The number of a row that is a header though none of its names is known, or else 0."""
 
 
 def _filled(rows: Iterable[list[str]]) -> list[list[str]]:
@@ -90,23 +90,24 @@ def _length(column: Sequence[str]) -> int:
     return sum(map(len, set(column)))
 
 
-def inferred(given: Sequence[list[str]], options: ReadOptions) -> Inferred | None:
+def inferred(given: Sequence[tuple[int, list[str]]], options: ReadOptions) -> Inferred | None:
     """Return column names for a table that has no header, or one whose names say nothing.
 
     The result is None if the header may have known names, or if what the columns hold is in doubt.
     """
-    rows = _filled(given)
+    numbers = [number for number, row in given if any(map(str.strip, row))]
+    rows = _filled(row for _, row in given)
     is_named = bool(options.text_column or options.label_columns)
-    below_titles = list(dropwhile(lambda row: sum(map(bool, row)) < 2, rows))
-    is_near_top = below_titles and len(rows) - len(below_titles) <= _MOST_TITLES
-    if not is_named and is_near_top and (names := _unknown_header(below_titles)):
-        return Inferred(names, below_titles[0])
+    wide = (at for at, row in enumerate(rows[: MOST_TITLES + 1]) if sum(map(bool, row)) > 1)
+    top = next(wide, None)
+    if not is_named and top is not None and (names := _unknown_header(rows[top:])):
+        return Inferred(names, numbers[top])
     if not rows or (width := len(rows[0])) < 2:
         return None
     roles = _roles_from_options(options, width) if is_named else _roles_from_cells(rows, width)
     if roles is None:
         return None
-    return Inferred([roles.get(at, f"column {at + 1}") for at in range(width)], None)
+    return Inferred([roles.get(at, f"column {at + 1}") for at in range(width)], 0)
 
 
 def _unknown_header(rows: list[list[str]]) -> list[str] | None:

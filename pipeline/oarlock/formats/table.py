@@ -50,15 +50,20 @@ def _quote_of(lines: list[str], delimiter: str) -> str:
     return "'" if len(widths("'")) == 1 < len(widths('"')) else '"'
 
 
-def _rows(lines: list[str], delimiter: str) -> list[list[str]]:
-    """Return the rows of a file's first lines, whose quoted cells may hold line breaks."""
+def _rows(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
+    """Return the rows of a file's first lines, each with the number of its last line.
+
+    Quoted cells may hold line breaks.
+    """
     quote = _quote_of(lines, delimiter)
     with suppress(csv.Error):
-        rows = [row for row in csv.reader(lines, delimiter=delimiter, quotechar=quote) if row]
+        reader = csv.reader(lines, delimiter=delimiter, quotechar=quote)
+        rows = [(reader.line_num, row) for row in reader if row]
         # The last row may be cut off. A stray quote would swallow most of the lines.
-        if len({len(row) for row in rows[:-1]}) == 1 and len(rows) * 10 > len(lines):
+        if len({len(row) for _, row in rows[:-1]}) == 1 and len(rows) * 10 > len(lines):
             return rows
-    return [_cells(line, delimiter, False, quote) for line in lines if line.strip()]
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    return [(number, _cells(line, delimiter, False, quote)) for number, line in filled]
 
 
 class Columns(NamedTuple):
@@ -80,18 +85,15 @@ def find_columns(lines: list[str], options: ReadOptions) -> Columns | None:
     for delimiter in delimiters:
         rows = _rows(lines, delimiter)
         # In prose, a space follows a comma or a semicolon.
-        last_cell = rows[0][-1] if rows and rows[0] else ""
-        is_prose = delimiter != "\t" and last_cell.startswith(" ")
+        first = rows[0][1] if rows else []
+        is_prose = delimiter != "\t" and bool(first) and first[-1].startswith(" ")
         found = header.inferred(rows, options)
         if not found or (is_prose and "tag" not in found.names):
             continue
-        if not found.header:
-            return Columns(0, delimiter, found.names, True)
-        if at is None or tried[at][0] > 4:  # Otherwise the first row is a title.
-            quote = _quote_of(lines, delimiter)
-            for number, line in enumerate(lines, 1):
-                if [cell.strip() for cell in _cells(line, delimiter, False, quote)] == found.header:
-                    return Columns(number, delimiter, found.names, True)
+        # A row that stands just above a known header is a title.
+        is_title = found.header and at is not None and tried[at][0] <= header.MOST_TITLES + 1
+        if not is_title:
+            return Columns(found.header, delimiter, found.names, True)
     return None if at is None else Columns(*tried[at])
 
 
@@ -104,7 +106,7 @@ def settle(source: Source, layout: Layout, options: ReadOptions) -> Layout:
         delimiter = options.delimiter or max(
             _DELIMITERS, key=lambda mark: sum(mark in line for line in lines)
         )
-        raise header.missing(source, number, opening, _rows(lines, delimiter))
+        raise header.missing(source, number, opening, (row for _, row in _rows(lines, delimiter)))
     number, delimiter, cells, is_inferred = columns
     names = header.checked(source, number, cells)
     header_line = lines[number - 1] if number else ""

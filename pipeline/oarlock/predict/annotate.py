@@ -19,7 +19,7 @@ from oarlock.model.loading import ModelSpec, loaded
 from oarlock.predict.columns import check_columns, columns_for, drop_unsure
 from oarlock.predict.picking import labelled_texts, pick
 from oarlock.predict.predictor import Predictor
-from oarlock.preprocess.convert import check_runs, text_of
+from oarlock.preprocess.convert import check_runs, without_annotation
 from oarlock.preprocess.derived import write_corpus
 from oarlock.preprocess.stage import Reading, make_corpus
 from oarlock.results import CorpusResult
@@ -133,12 +133,8 @@ class Annotator:
 
     def convert(self, record: Record) -> list[Row]:
         """Return one row with a record's text, id and metadata, but without its annotation."""
-        record.problems.clear()  # They concern annotation that is not used.
-        row: Row = {name: record.row[name] for name in ("id", "meta") if name in record.row}
-        row["text"] = text_of(record, loaded(self.model).nlp.max_length)
-        if "words" in record.row and "spaces" not in record.row:
-            row["words"] = record.row["words"]
-        else:
+        row = without_annotation(record, loaded(self.model).nlp.max_length)
+        if "words" not in row:
             check_runs(row["text"], self.model)
         return [row]
 

@@ -145,6 +145,16 @@ def text_of(record: Record, limit: int | None) -> str:
     return text
 
 
+def without_annotation(record: Record, limit: int | None) -> Row:
+    """Return a record's id, metadata and text, and its words if it has no text of its own."""
+    record.problems.clear()  # They concern annotation that is not used.
+    row: Row = {name: record.row[name] for name in ("id", "meta") if name in record.row}
+    row["text"] = text_of(record, limit)
+    if "words" in record.row and "spaces" not in record.row:
+        row["words"] = record.row["words"]
+    return row
+
+
 def check_runs(text: str, spec: TokenizerSpec | ModelSpec) -> None:
     """Reject a text with a long run without white space, on which the tokenizer would stall.
 

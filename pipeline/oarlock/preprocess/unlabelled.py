@@ -14,7 +14,7 @@ from oarlock.corpus.passages import find_quoting
 from oarlock.corpus.schema import Row
 from oarlock.errors import InputError
 from oarlock.formats.record import ReadOptions, Record
-from oarlock.preprocess.convert import text_of
+from oarlock.preprocess.convert import without_annotation
 from oarlock.preprocess.edits import Edits
 from oarlock.preprocess.language import foreign_language
 from oarlock.preprocess.reading import Conversion
@@ -75,11 +75,10 @@ class Passages:
 
     def convert(self, record: Record) -> list[Row]:
         """Return a row for each passage, without any annotation that the record has."""
-        record.problems.clear()
-        text = text_of(record, None)
-        kept: Row = {name: record.row[name] for name in ("id", "meta") if name in record.row}
-        if "words" in record.row and "spaces" not in record.row:
-            return self.inner.convert(Record(row={**kept, "words": record.row["words"]}))
+        kept = without_annotation(record, None)
+        text = kept.pop("text")
+        if "words" in kept:
+            return self.inner.convert(Record(row=kept))
         texts = passages_of(text) if self.is_cut else [text]
         return [row for one in texts for row in self.inner.convert(Record(one, dict(kept)))]
 

@@ -131,8 +131,7 @@ def _compare(before: Sets, now: Sets, corpora: dict[str, Corpus]) -> Changes:
     found = Changes()
     for role in {**now, **before} if before else ():
         old, new = (sets.get(role, {}) for sets in (before, now))
-        if all("files" in one for one in before.values()):
-            found.files += _file_changes(role, old.get("files", {}), new.get("files", {}))
+        found.files += file_changes(role, before, now)
         if old and new and role in corpora:
             a, b = Counter[str](old["labels"]), Counter[str](new["labels"])
             found.labels += [
@@ -142,7 +141,16 @@ def _compare(before: Sets, now: Sets, corpora: dict[str, Corpus]) -> Changes:
     return found
 
 
-def _file_changes(role: str, old: dict[str, list[str]], new: dict[str, list[str]]) -> list[str]:
+def records_files(sets: Sets) -> bool:
+    """Say whether a training's files are known. `oarlock train` and 0.1.0 keep no record."""
+    return all("files" in one for one in sets.values())
+
+
+def file_changes(role: str, before: Sets, now: Sets) -> list[str]:
+    """Return a line on each kind of change to a role's files: added, changed or removed."""
+    if not records_files(before):
+        return []
+    old, new = (sets.get(role, {}).get("files", {}) for sets in (before, now))
     kinds = {
         "added": [name for name in new if name not in old],
         "changed": [name for name in new if name in old and old[name][1] != new[name][1]],

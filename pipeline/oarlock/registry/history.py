@@ -19,11 +19,11 @@ from oarlock.storage.location import Location
 def history(options: spec.History) -> HistoryResult:
     """List a folder's trainings. This takes no lease, so it can be asked while a run goes on."""
     layout = FolderLayout(Location.of(options.folder))
-    return HistoryResult(rows_of(layout, require_state(layout)))
+    return HistoryResult([row for _, row in rows_of(layout, require_state(layout))])
 
 
-def rows_of(layout: FolderLayout, state: FolderState) -> list[dict[str, Any]]:
-    """Return a row for each training and each failed run, the oldest first."""
+def rows_of(layout: FolderLayout, state: FolderState) -> list[tuple[HistoryEntry, dict[str, Any]]]:
+    """Return an entry and its row for each training and each failed run, the oldest first."""
     entries = list(state.history)
     for failure in reversed(failures_in(layout)):
         failed = HistoryEntry(None, None, failure.date, verdict="failed", message=failure.reason)
@@ -37,7 +37,7 @@ def rows_of(layout: FolderLayout, state: FolderState) -> list[dict[str, Any]]:
         row["kept"] = entry.training in kept
         decisions = (one for one in state.decisions if one.version == entry.version)
         row["decisions"] = [{**asdict(one), "message": str(one)} for one in decisions]
-        rows.append(row)
+        rows.append((entry, row))
     return rows
 
 
@@ -61,7 +61,8 @@ def model_in_use(layout: FolderLayout) -> tuple[Location, HistoryEntry]:
     if not (training and training.state.finished):
         raise InputError(f"The training in {layout.root} is not finished. Its command resumes it.")
     log.info(f"No model has been promoted in {layout.root}, so the best one is taken.")
-    entry = state.entries_with(training.best["digest"])[-1]
+    entry = state.entry_for(training.best["digest"])
+    assert entry
     return layout.training(training.name) / training.best["name"], entry
 
 

@@ -23,7 +23,8 @@ def stamp_best(folder: OutputFolder, job: str, metrics: dict[str, Any]) -> None:
     if meta.get("name") == package_name(own.get("job", "")):
         meta["name"] = package_name(job)
     if meta.get("version") == "0.0.0":
-        meta["version"] = entry.version
+        # A training may give the very weights of an earlier one, and a model has one version.
+        meta["version"] = folder.state.entries_with(entry.digest)[0].version
     entry.version = meta["version"]
     # In an identity, data and code have names such as "the train data". Settings have their own.
     data = {name: one for name, one in training.identity.items() if name.startswith("the ")}

@@ -279,12 +279,8 @@ class FolderState:
 
     @property
     def current_entry(self) -> HistoryEntry | None:
-        """The entry under which `model-current` was promoted. Later ones may have its weights."""
-        entries = (
-            self.entries_with(self.promotions.current.digest) if self.promotions.current else []
-        )
-        promoted = [entry for entry in entries if entry.verdict == "promoted"] or entries
-        return promoted[0] if promoted else None
+        """The entry of `model-current`, if there is one."""
+        return self.entry_for(self.promotions.current.digest) if self.promotions.current else None
 
     @property
     def current_version(self) -> str | None:
@@ -310,6 +306,12 @@ class FolderState:
     def entries_with(self, digest: str | None) -> list[HistoryEntry]:
         """Return every entry of one model. Training again on the same data gives the same one."""
         return [entry for entry in self.history if entry.digest == digest]
+
+    def entry_for(self, digest: str | None) -> HistoryEntry | None:
+        """Return the entry that stands for a model: the first that was promoted, or the latest."""
+        entries = self.entries_with(digest)
+        promoted = (entry for entry in entries if entry.verdict in ("promoted", "rolled back"))
+        return next(promoted, entries[-1] if entries else None)
 
     def was(self, standing: Standing, digest: str | None) -> bool:
         """Say whether any entry of a model has this standing."""

@@ -84,11 +84,10 @@ class _Tracker:
     def update(self) -> None:
         """Send the rows that are new or have changed, and then the promoted models."""
         runs: dict[str, tuple[dict[str, Any], Any]] = {}
-        for number, row in enumerate(rows_of(self._layout, self._state)):
-            if row["verdict"] != "unfinished":
-                run, earlier = self._send_row(row, number), runs.get(row["digest"])
-                # A later training may give the weights of a promoted one, whose version stays.
-                if not earlier or earlier[0]["verdict"] not in ("promoted", "rolled back"):
+        for number, (entry, row) in enumerate(rows_of(self._layout, self._state)):
+            if entry.verdict != "unfinished":
+                run = self._send_row(row, number)
+                if entry is self._state.entry_for(entry.digest):
                     runs[row["digest"]] = row, run
         promotions = self._state.promotions
         if promotions.current:

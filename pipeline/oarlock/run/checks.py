@@ -6,23 +6,30 @@ from oarlock import spec
 from oarlock.corpus.manifest import Corpus
 from oarlock.errors import InputError
 from oarlock.preprocess.findings import listed
-from oarlock.registry.changes import FEWEST, Inputs, Sets, files_with, look_alike_of
+from oarlock.registry.changes import (
+    FEWEST,
+    Sets,
+    file_changes,
+    files_with,
+    look_alike_of,
+    records_files,
+)
 from oarlock.run.opening import Run
 from oarlock.storage.fingerprint import META
 
 MOST_FAULTS = 5
 
 
-def check_data(run: Run, read: Mapping[str, Corpus], inputs: Inputs) -> None:
+def check_data(run: Run, read: Mapping[str, Corpus], now: Sets) -> None:
     """Raise if the data fails a check. `read` has the corpus of each set's files."""
     checks = run.job.checks or (spec.Checks() if run.job.gate else None)
     if checks is None:
         return
     in_use = _labels_in_use(run)
     faults = [
-        *_rejections(checks, read, run.last_sets, inputs.sets),
-        *_new_labels(checks, read, run.last_sets, inputs.sets, in_use),
-        *_lost_labels(checks, run, inputs, in_use),
+        *_rejections(checks, read, run.last_sets, now),
+        *_new_labels(checks, read, run.last_sets, now, in_use),
+        *_lost_labels(checks, run, now, in_use),
     ]
     if faults:
         lines = ["The data fails its checks, so nothing is trained.", *faults[:MOST_FAULTS]]
@@ -40,8 +47,8 @@ def _labels_in_use(run: Run) -> set[str] | None:
 def _rejections(
     checks: spec.Checks, read: Mapping[str, Corpus], before: Sets, now: Sets
 ) -> Iterator[str]:
-    if any("files" not in one for one in before.values()):
-        return  # The last training has no record of its files, so none is known to be new.
+    if not records_files(before):
+        return  # No file is known to be new.
     known = {digest for one in before.values() for _, digest in one["files"].values()}
     for role, corpus in read.items():
         for file, found in corpus.manifest.get("unusable", {}).items():
@@ -82,16 +89,17 @@ def _new_labels(
 
 
 def _lost_labels(
-    checks: spec.Checks, run: Run, inputs: Inputs, in_use: set[str] | None
+    checks: spec.Checks, run: Run, now: Sets, in_use: set[str] | None
 ) -> Iterator[str]:
     """A label that only a rejected model has had is no loss, and neither is one that is edited."""
     before = run.last_sets.get("train", {}).get("labels", {})
-    lost = before.keys() - inputs.sets["train"]["labels"].keys() - run.reading.edits.labels
+    lost = before.keys() - now["train"]["labels"].keys() - run.reading.edits.labels
     if in_use is not None:
         lost &= in_use
     if lost and checks.lost_labels == "fail":
         labels = listed([f"{label} (was {before[label]:,})" for label in sorted(lost)])
-        files = [line for line in inputs.changes.files if not line.startswith(("dev", "test"))]
+        roles = "train", "corrections"
+        files = [line for role in roles for line in file_changes(role, run.last_sets, now)]
         yield (
             f"Labels are gone from the train data: {labels}. {''.join(f'{one}. ' for one in files)}"
             'Restore them, or if that is meant, run once with checks.lost_labels = "warn".'

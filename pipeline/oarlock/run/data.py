@@ -51,6 +51,8 @@ class Corpora:
     unlabelled: Unlabelled | None = None
     corrections: dict[str, int] | None = None
     """What `RunResult.corrections` holds."""
+    slicings: tuple[ByColumn, ...] = ()
+    """How the job and its gate slice the documents that are scored."""
     teacher: Teacher | None = None
     """It is set once its labels are among the training data."""
 
@@ -93,17 +95,16 @@ def _preprocess(run: Run) -> Corpora:
         paths["corrections"] = files_of(run.job.data.corrections)
     inputs = inputs_of(paths, as_read, run.last_sets)
     inputs.changes.announce()
-    check_data(run, read, inputs)
-    slicings(
-        run, by_role.get("test", by_role["dev"])
-    )  # A misspelt column must not cost a training.
+    check_data(run, read, inputs.sets)
+    # The slices are found now, so that a misspelt column does not cost a training.
+    by = slicings(run, by_role.get("test", by_role["dev"]))
     if "dev" not in read:
         as_read["train and dev"] = as_read.pop("train")
     earlier = None
     if not (run.job.restart or unlabelled) and _has_same_test_set(run.last_sets, inputs.sets):
         earlier = earlier_split(layout, run.folder.state, read, by_role, run.cluster)
     is_dev_held_out = "dev" not in read or read["dev"].fingerprint == read["train"].fingerprint
-    return Corpora(by_role, as_read, inputs, earlier, is_dev_held_out, unlabelled, corrections)
+    return Corpora(by_role, as_read, inputs, earlier, is_dev_held_out, unlabelled, corrections, by)
 
 
 def slicings(run: Run, scored: Corpus) -> tuple[ByColumn, ...]:

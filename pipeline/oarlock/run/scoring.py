@@ -44,6 +44,7 @@ def evaluate(run: Run, data: Corpora, trained: Trained, flow_run: str | None = N
 
     `flow_run` is the id of the Prefect flow run, for the model's `meta.json`.
     """
+    sliced = data.by_role.get("test", data.by_role["dev"])
     if trained.is_on_earlier_split and data.earlier_split:
         data = replace(data, by_role=data.earlier_split)
     fields = {**asdict(trained.result), "output": str(run.folder.layout.root), "data": data.sizes()}
@@ -51,6 +52,9 @@ def evaluate(run: Run, data: Corpora, trained: Trained, flow_run: str | None = N
     if trained.cross_validated:
         data = replace(data, by_role={**data.by_role, "train": trained.cross_validated})
     if not run.job.dry_run:
+        _, scored = _scored_on(data, trained)
+        if scored is not sliced:
+            data = replace(data, slicings=slicings(run, scored))
         fields |= run.retrying(lambda: _assess(run, data, trained, flow_run))
     if search := trained.search:
         return TuneResult(**fields, settings=search.settings, verdict=search.verdict)
@@ -173,8 +177,8 @@ def _score(
     """Score the best model, and write its scores to the folder, the history and the model."""
     folder, train = run.folder, data.by_role["train"]
     model, (role, test) = _model(run, folder.layout.best), _scored_on(data, trained)
-    place, by, probabilities = folder.place_of(folder.training), slicings(run, test), None
-    scored = partial(score, model, test, run.cluster, _unscored(trained, test), by=by)
+    place, probabilities = folder.place_of(folder.training), None
+    scored = partial(score, model, test, run.cluster, _unscored(trained, test), by=data.slicings)
     if test is trained.cross_validated:
         log.info("Each document is scored by a classifier that has not learnt it.")
         found = scored(mistakes="sampled", categories=(probabilities := cross_validated(place)))
@@ -252,7 +256,7 @@ def _gate(
         return model
 
     def score_without(place: Location, test: Corpus, skipped: frozenset[int]) -> Evaluation:
-        by = slicings(run, test) if place == run.folder.layout.best and test is scored else ()
+        by = data.slicings if place == run.folder.layout.best and test is scored else ()
         return score(model_at(place), test, run.cluster, _unscored(trained, test), skipped, by=by)
 
     def time(places: list[Location]) -> list[float]:
