@@ -31,6 +31,7 @@ def test_a_small_job_runs_in_this_process_and_says_why(tmp_path):
     assert result.rows == 2500 and "inline" in result.reason
 
 
+@pytest.mark.slow
 def test_a_long_job_moves_to_workers_and_keeps_its_order(tmp_path, client):
     result = oarlock.map(
         slow_double(), numbers(0, 2000), tmp_path / "out", batch_size=10, client=client

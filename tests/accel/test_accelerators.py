@@ -91,6 +91,7 @@ def test_remembered_rules_annotate_as_spacys_do(one):
     assert "sail" in {token["lemma"] for doc in found[0] for token in doc["tokens"]}
 
 
+@pytest.mark.slow
 def test_no_accel_replaces_nothing_learns_as_well_and_is_another_training(
     in_process, ner_config, corpora, annotated, tmp_path, capsys
 ):

@@ -19,7 +19,6 @@ from oarlock.predict.ensemble import voted
 from oarlock.preprocess.unlabelled import LONGEST_PASSAGE, passages_of
 from support import configs, documents, topics
 from support.commands import OARLOCK, background, run
-from support.marks import slow
 from support.training import outcome, unsupervised, weights
 
 SHORT = {"training.max_steps": 40, "training.eval_frequency": 40}
@@ -131,7 +130,8 @@ class TestInProcess:
         assert "distillation" not in oarlock.run(**options).scores
         assert not (tmp_path / "out/model-teacher").exists()
 
-    @pytest.mark.parametrize("task", ["ents", slow("parse"), slow("spans")])
+    @pytest.mark.slow
+    @pytest.mark.parametrize("task", ["ents", "parse", "spans"])
     def test_with_no_teacher_an_ensemble_votes(self, tmp_path, monkeypatch, annotated, task):
         monkeypatch.setattr(teaching, "ENSEMBLE_SIZE", 3)
         options = job(tmp_path, "ents")

@@ -59,7 +59,8 @@ def test_an_embedded_server_is_replaced_and_a_proxy_is_bypassed(
     assert recorded_in(tmp_path / "home") == ([("tiny", "COMPLETED")], STAGES)
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, 3), slow(signal.SIGSTOP, 0)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, 3), (signal.SIGSTOP, 0)])
 def test_a_run_finishes_its_model_without_its_server_and_ends_with_its_own_code(
     ner_config, annotated, undisturbed, tmp_path, number, code
 ):

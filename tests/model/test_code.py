@@ -79,6 +79,7 @@ def test_a_folder_that_is_no_package_is_refused(tmp_path):
         Code.read(tmp_path)
 
 
+@pytest.mark.slow
 def test_modules_reach_the_workers_and_the_wheel(client, corpora, tmp_path):
     main = project(tmp_path / "project")
     own = {"nlp.pipeline": ["tok2vec", "ner", "own"], "components.own": {"factory": "shout"}}

@@ -28,7 +28,6 @@ from oarlock.storage.location import Location
 from support import commands, configs, documents
 from support.commands import OARLOCK, background, wait_until
 from support.corpora import Read, jsonl, read_path
-from support.marks import slow
 from support.training import FAULTS
 
 RECORDS = [{"text": f"Å row {n}", "label": [[0, 1 + n % 2, "X"]]} for n in range(12)]
@@ -176,7 +175,8 @@ def test_after_a_kill_only_what_is_missing_is_read(fragile, tmp_path):
     )
 
 
-@pytest.mark.parametrize("on_cluster", [False, slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("on_cluster", [False, True])
 def test_a_record_that_kills_its_process_is_found_and_the_rest_are_kept(
     fragile, tmp_path, request, on_cluster
 ):

@@ -61,6 +61,7 @@ def test_a_search_over_vectors_that_no_layer_reads_is_refused(
     assert "no layer reads" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_vectors_that_are_read_or_that_the_config_itself_names_reach_the_model(train, vectors):
     read = train(["ner"], STATIC, overrides={"paths.vectors": vectors})
     assert spacy.load(read.model_best).vocab.has_vector("Ada")
@@ -132,6 +133,7 @@ def test_a_language_whose_words_spacy_cannot_find_is_cut_into_characters(classif
     ("language", "module", "packages"),
     [("ja", "sudachipy", "sudachipy sudachidict_core"), ("th", "pythainlp.tokenize", "pythainlp")],
 )
+@pytest.mark.slow
 def test_the_advice_for_a_missing_tokenizer_works(
     classify, monkeypatch, language, module, packages
 ):

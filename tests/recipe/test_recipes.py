@@ -90,6 +90,7 @@ def test_a_network_is_kept_where_it_does_better(run, monkeypatch):
     assert run(content, lang="en")[0].reused
 
 
+@pytest.mark.slow
 def test_a_stop_during_the_networks_turn_does_not_make_it_final(run, monkeypatch):
     from oarlock.recipe import choices
     from oarlock.train.rank.loop import Trainer
@@ -211,6 +212,7 @@ def test_long_nested_spans_get_a_finder_and_land_in_doc_spans(run):
     assert run(nested, overrides=steps(40))[0].reused
 
 
+@pytest.mark.slow
 def test_a_parser_learns_to_split_and_one_that_cannot_is_not_flattered(run, tmp_path):
     lone = [sentence.as_doc() for doc in documents.make(120, seed=1) for sentence in doc.sents]
     oarlock.export(documents.save(lone, tmp_path / "a.spacy"), tmp_path / "given.conllu")

@@ -318,6 +318,7 @@ def test_parsers_end_with_the_actions_that_spacy_gives_them(train, annotated, tm
         assert one.get_pipe(name).move_names == other.get_pipe(name).move_names
 
 
+@pytest.mark.slow
 def test_examples_that_are_built_for_each_use_train_like_kept_ones(train, tmp_path, monkeypatch):
     pipeline = ("morphologizer", "trainable_lemmatizer", "parser", "ner", "spancat", "textcat")
     train({"training.max_steps": 25}, pipeline)

@@ -146,6 +146,7 @@ def test_a_lead_is_weighed_against_the_seeds(first, second, words):
     assert words in choice.verdict(groups, "ents_f", dev_error=0.002)
 
 
+@pytest.mark.slow
 def test_a_lead_of_a_few_documents_is_luck_though_every_seed_agrees(in_process, tmp_path):
     sets = {
         role: topics.save(topics.records("class", docs, seed), tmp_path / f"{role}.jsonl")

@@ -42,7 +42,7 @@ def weights_of(nlp):
     return named_tensors(trained_pipes(nlp, []))
 
 
-@pytest.mark.parametrize("size", [slow(1), slow(2), 3])
+@pytest.mark.parametrize("size", [slow(1), 2, slow(3)])
 def test_ranks_get_spacys_gradient_and_weights(with_torch, data, encoder, size):
     config = transformer_config(encoder, data)
     with ExitStack() as stack:

@@ -134,6 +134,7 @@ def test_a_beam_parsers_update_adds_up_too(ranks, data):
     assert_equals_spacy(take_steps(ranks[:2], config, data / "whole")[0], config)
 
 
+@pytest.mark.slow
 def test_ranks_on_different_kinds_of_processor_keep_the_same_weights(data):
     config = config_for(["tagger", "ner"], data, "whole")
     config["components"]["tok2vec"]["model"]["embed"]["rows"] = [3001] * 4
