@@ -151,8 +151,10 @@ def test_nested_spans_are_kept_and_not_called_repaired(tmp_path, capsys):
         assert "0 repaired, 0 rejected, 1 with nested spans" in capsys.readouterr().err
 
 
-def test_rows_without_a_word_part_sentences(tmp_path):
-    got = read(tmp_path, "a.csv", "word,tag\n-DOCSTART-,O\n,O\nBo,B-PER\nsang,O\n,O\nOslo,B-LOC\n")
+@pytest.mark.parametrize("empty", ["", "\n", ",\n"])
+def test_rows_without_a_word_part_sentences(tmp_path, empty):
+    rows = f"word,tag\n-DOCSTART-,O\n{empty},O\nBo,B-PER\nsang,O\n,O\nOslo,B-LOC\n"
+    got = read(tmp_path, "a.csv", rows)
     assert (got.column("text"), got.problems) == (["Bo sang", "Oslo"], [])
 
 

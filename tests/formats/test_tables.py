@@ -92,8 +92,9 @@ def test_numbered_tags_in_token_rows_need_their_names(tmp_path):
         "text,label\nhello,A\nfine,B\n",
     ],
 )
-def test_times_are_not_spans_and_short_texts_are_not_tokens(tmp_path, content):
+def test_times_are_not_spans_and_short_texts_are_not_tokens(tmp_path, content, capsys):
     assert read(tmp_path, "a.csv", content).cats == [{"A": 1, "B": 0}, {"A": 0, "B": 1}]
+    assert ("were not read as spans" in capsys.readouterr().err) == ("start" in content)
 
 
 @pytest.mark.parametrize(

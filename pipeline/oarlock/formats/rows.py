@@ -52,7 +52,14 @@ class Reader:
         if "numbered" in layout.details:  # The options' numbers have become the columns' names.
             options = replace(options, text_column=None, label_columns=())
         sample = self._sample(View(source, layout))
-        unit = _token_unit(source, sample, options, layout) or _span_unit(sample, options)
+        spans = _span_columns(sample, options)
+        unit = _token_unit(source, sample, options, layout) or _span_unit(sample, spans)
+        if spans and not unit and not options.label_columns:
+            doubt = (
+                f"{keys.listed([spans[0]['start'], spans[0]['end']])} are not offsets of words in "
+                "the texts, so the rows were not read as spans"
+            )
+            layout = replace(layout, notes=[*layout.notes, doubt])
         if unit:
             notes = [*layout.notes, *unit.pop("notes", ())]
             layout = replace(layout, details={**layout.details, "unit": unit}, notes=notes)
@@ -140,14 +147,14 @@ def _token_unit(
         if set(columns[grammar[0]]) <= UNIVERSAL_POS:
             unit["columns"]["pos"] = grammar[0]
     lines = [number for number, _ in sample]
-    has_gaps = layout.format != "json" and lines[-1] - lines[0] >= len(lines)
+    gaps = 0 if layout.format == "json" else lines[-1] - lines[0] + 1 - len(lines)
     blank = [at for at, fields in enumerate(rows) if not _cell(fields, word)]
     are_untagged = all(columns[key][at] in ("", *OUTSIDE) for key in tagged for at in blank)
     if ids:
         unit["ends"] = "id"
-    elif not has_gaps and are_untagged and len(blank) * LONGEST_SENTENCE >= len(rows):
+    elif len(blank) > gaps and are_untagged and len(blank) * LONGEST_SENTENCE >= len(rows):
         unit["ends"] = "blank"
-    elif has_gaps:
+    elif gaps > 0:
         unit["ends"] = "gap"
     else:
         unit["ends"] = "stop"
@@ -226,11 +233,8 @@ def _sentences(rows: Rows, unit: dict[str, Any]) -> Rows:
         yield first, sentence
 
 
-def _span_unit(sample: list[tuple[int, Any]], options: ReadOptions) -> dict[str, Any] | None:
-    """Return the columns of a table whose rows are spans, or None if its rows are not.
-
-    A start and an end may also be times, so most of them must lie at the edges of words.
-    """
+def _span_columns(sample: list[tuple[int, Any]], options: ReadOptions) -> list[dict[str, Any]]:
+    """Return each way in which a table's columns could hold spans, to judge by their names."""
     rows = [fields for _, fields in sample]
     present = {
         key
@@ -245,7 +249,7 @@ def _span_unit(sample: list[tuple[int, Any]], options: ReadOptions) -> dict[str,
         role: next((key for key in names if key in present), "") for role, names in wanted.items()
     }
     if not all(unit.values()) or options.text_only or len(options.label_columns) > 1:
-        return None
+        return []
     quotes = (key for key in _QUOTE_KEYS if key in present and key != unit["label"])
     unit["quote"] = next(quotes, "")
     candidates = [unit]
@@ -254,6 +258,16 @@ def _span_unit(sample: list[tuple[int, Any]], options: ReadOptions) -> dict[str,
         for key in keys.TEXT_KEYS[1:]:
             if key in present:
                 candidates.append({**unit, "text": key, "quote": "text"})
+    return candidates
+
+
+def _span_unit(
+    sample: list[tuple[int, Any]], candidates: list[dict[str, Any]]
+) -> dict[str, Any] | None:
+    """Return the columns of a table whose rows are spans, or None if its rows are not.
+
+    A start and an end may also be times, so most of them must lie at the edges of words.
+    """
     for candidate in candidates:
         fits = []
         for _, document in _documents(iter(sample), candidate):

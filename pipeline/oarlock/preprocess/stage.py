@@ -38,7 +38,7 @@ from oarlock.storage.commits import CORPUS
 from oarlock.storage.fingerprint import fingerprint
 from oarlock.storage.location import Location, unique_name
 
-RULES = 5
+RULES = 6
 """Raise this when a file would be read differently, so that finished ranges are read again."""
 _PRETOKENIZED = ("columns", "conllu", "word-tag", "spacy", "webanno")
 MOST_FILES = 20
