@@ -6,6 +6,7 @@ import re
 import shlex
 import warnings
 import zipfile
+from itertools import chain, permutations
 
 import dask.dataframe
 import numpy
@@ -123,11 +124,95 @@ def test_a_column_that_is_passed_over_for_the_label_is_named(tmp_path):
         {"entities": [{"start": 1, "end": 3, "label": "X", "text": "New York"}]},
         {"label": {"X": {"New York": [[4, 11]]}}},
         {"entities": {"X": {"New York": [[4, 12]]}}},
+        {"entities": [{"offset": 4, "length": 8, "category": "X"}]},
+        {"entities": [{"span": [4, 12], "length": 8, "label": "X"}]},
+        {"entities": [{"BeginOffset": 4, "EndOffset": 12, "Type": "X"}]},
+        {"entities": [{"start": 4, "end": 12, "entity": "X", "value": "NYC"}]},
+        {"entities": [{"start": 1, "end": 3, "type": "X", "mention": "New York"}]},
+        {"entities": [["X", 4, 12]]},
+        {"entities": [[4, 12, "X", "Q60"]]},
+        *(
+            {"entities": [list(chain(*order))]}
+            for place in ([4, 12], [1, 3])
+            for order in permutations([place, ["X"], ["New York"]])
+        ),
     ],
 )
 def test_other_ways_to_give_a_spans_place(tmp_path, labelled):
     got = read(tmp_path, "a.jsonl", jsonl({"text": "See New York and New York", **labelled}))
     assert (got.rows[0]["ents"], got.problems) == (["O", "B-X", "I-X", "O", "O", "O"], [])
+
+
+def test_a_quote_under_any_key_shows_that_an_end_is_the_last_character(tmp_path):
+    span = {"start_idx": 3, "end_idx": 4, "type": "L", "entity": "北京"}
+    record = {"text": "孙蕾在北京工作", "entities": [span]}
+    assert read(tmp_path, "a.jsonl", jsonl(record), lang="zh").ents == [[("北京", "L")]]
+
+
+@pytest.mark.parametrize("shift", [0, -1])
+@pytest.mark.parametrize("has_text", [False, True])
+def test_offsets_may_count_a_records_own_tokens(tmp_path, shift, has_text):
+    def record(text, *spans):
+        entities = [{"start": start, "end": end + shift, "type": "X"} for start, end in spans]
+        return {"tokens": text.split(), "entities": entities, "text": text if has_text else None}
+
+    records = [record(f"Edda Lunt rows {how} to Oslo", (0, 2), (5, 6)) for how in "abcde"]
+    got = read(tmp_path, "a.jsonl", jsonl(*records, record("Nobody rows", (1, 4))))
+    assert got.ents[:5] == [[("Edda Lunt", "X"), ("Oslo", "X")]] * 5
+    assert got.rows[5]["ents"] == [None, None]
+    assert got.kinds == [(6, "span-not-found", "repaired")]
+    assert "counting tokens" in got.result.warnings[0]
+
+
+def test_offsets_that_fit_as_characters_do_not_count_tokens(tmp_path):
+    record = {"tokens": ["Bo", "rows", "to", "Oslo"], "entities": [[0, 2, "X"]]}
+    assert read(tmp_path, "a.jsonl", jsonl(record)).ents == [[("Bo", "X")]]
+
+
+@pytest.mark.parametrize("orient", ["dict", "list", "split", "records", "index"])
+def test_a_table_reads_alike_in_each_of_pandas_orientations(tmp_path, orient):
+    frame = pandas.DataFrame(ROWS, columns=["text", "label"])
+    assert classes(read(tmp_path, "a.json", json.dumps(frame.to_dict(orient)))) == ROWS
+    tagged = pandas.DataFrame({"tokens": [["Bo", "sang"], ["Oslo"]]})
+    tagged["ner_tags"] = [["B-PER", "O"], ["B-LOC"]]
+    got = read(tmp_path, "b.json", json.dumps(tagged.to_dict(orient)))
+    assert got.ents == [[("Bo", "PER")], [("Oslo", "LOC")]]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.py"])
+def test_a_sentence_may_be_a_list_of_tagged_words(tmp_path, name):
+    sentences = [[["Bo", "NNP", "B-PER"], ["sang", "VBD", "O"]], [["No", "O"]]]
+    content = json.dumps(sentences) if name == "a.json" else f"DATA = {sentences}"
+    got = read(tmp_path, name, content)
+    assert (got.column("text"), got.ents) == (["Bo sang", "No"], [[("Bo", "PER")], []])
+
+
+def test_a_list_of_texts_is_not_taken_for_a_sentences_tokens(tmp_path):
+    records = [{"text": TEXTS[at : at + 2], "labels": ["good", "bad"]} for at in (0, 2, 4)]
+    with pytest.raises(InputError, match=r"line 1: the tokens are whole texts.*Give each text a"):
+        read(tmp_path, "a.jsonl", jsonl(*records))
+
+
+def test_no_text_column_is_advised_where_no_key_holds_a_text(tmp_path):
+    with pytest.raises(InputError, match=r"'good', 'bad' .* with a record for each text"):
+        read(tmp_path, "a.json", json.dumps({"good": TEXTS[::2], "bad": TEXTS[1::2]}))
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        (["a, b", "a", "b", "b,c"], ["a", "b", "c"]),
+        (["a|b", "a", "b"], ["a", "b"]),
+        (["a;b", "a", "b"], ["a", "b"]),
+        (["Sea|Boats", "Sea", "Land"], ["Land", "Sea", "Sea|Boats"]),
+        (["1,5", "1", "5"], ["1", "1,5", "5"]),
+    ],
+)
+def test_a_cell_holds_several_labels_if_most_of_them_also_stand_alone(tmp_path, cells, labels):
+    rows = [("text", "labels"), *zip(TEXTS, cells, strict=False)]
+    got = read(tmp_path, "a.tsv", table(rows, "\t"))
+    assert list(got.cats[0]) == labels
+    assert ("read as several" in got.result.warnings[0]) == (cells[0] not in labels)
 
 
 def test_offsets_after_an_emoji_count_as_their_tool_does(tmp_path):

@@ -10,7 +10,8 @@ from oarlock.formats.keys import TEXT_KEYS
 from oarlock.formats.record import TOO_LARGE, Entry, Layout, ReadOptions, Rejected
 from oarlock.formats.shapes import is_record
 from oarlock.formats.sources import Source
-from oarlock.formats.tokens import WORD_KEYS
+from oarlock.formats.tokens import WORD_KEYS, are_words
+from oarlock.formats.values import first, folded
 from oarlock.formats.view import BLANK, OVERSIZE, View
 
 ENTRY = Entry.LINE
@@ -73,6 +74,8 @@ def unwrapped(value: Any) -> list[Any] | None:
         return rows
     if any(isinstance(fields.get(key), str | dict) for key in TEXT_KEYS):
         return None
+    if len(value) > 1 and all(map(_has_text, value.values())):
+        return [{"id": key, **record} for key, record in value.items()]
     # NER Annotator writes null for a text that was skipped.
     lists = [
         inner
@@ -83,14 +86,25 @@ def unwrapped(value: Any) -> list[Any] | None:
     return lists[0] if len(lists) == 1 and not has_own_tokens else None
 
 
+def _has_text(value: Any) -> bool:
+    fields = folded(value) if isinstance(value, dict) else {}
+    has_string = any(isinstance(fields.get(key), str) for key in TEXT_KEYS)
+    return has_string or any(are_words(fields.get(key)) for key in WORD_KEYS)
+
+
 def _by_column(value: dict[str, Any], fields: dict[str, Any]) -> list[Any] | None:
-    """Return the rows of a table as pandas writes it by default or with `orient="split"`."""
+    """Return the rows of a table that has a list or an object for each column, or is "split"."""
     names, data = value.get("columns"), value.get("data")
     if isinstance(names, list) and isinstance(data, list):
         return [
             dict(zip(map(str, names), row, strict=False)) for row in data if isinstance(row, list)
         ]
     columns = list(value.values())
+    texts = first(fields, (*TEXT_KEYS, *WORD_KEYS))
+    if isinstance(texts, list) and texts and not are_words(texts):
+        is_even = all(isinstance(one, list) and len(one) == len(texts) for one in columns)
+        if is_even and all(isinstance(text, str) or are_words(text) for text in texts[:1]):
+            return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
     is_table = len(columns) > 1 and all(
         isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns
     )

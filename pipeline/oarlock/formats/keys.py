@@ -1,5 +1,6 @@
 """Which keys of a file's objects, or columns of its table, hold what, as found from a sample."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -119,10 +120,10 @@ def _text_key(source: Source, objects: Sample, keys: list[str]) -> str:
             f"{source} holds several lists of records: {listed(sets)}. Save each as a file of its "
             "own, so that they stay apart."
         )
-    raise NotAnnotations(
-        f"{source}: none of {listed(keys)} is known to hold the text. "
-        "Name the one that does with --text-column."
-    )
+    remedy = "Name the one that does with --text-column"
+    if not strings and not any(tokens.are_words(value) for value in objects[0].values()):
+        remedy = 'Save the file with a record for each text, such as {"text": ..., "label": ...}'
+    raise NotAnnotations(f"{source}: none of {listed(keys)} is known to hold the text. {remedy}.")
 
 
 def _literal_keys(objects: Sample, keys: list[str], text: str, is_table: bool) -> list[str]:
@@ -192,7 +193,7 @@ def _label_keys(
     spans = [key for key in others if any(are_spans(fields.get(key)) for fields in objects)]
     roles = {"labels": labels, "spans": spans, "tags": next(iter(tags), None), "flat": is_flat}
     if len(labels) == 1:
-        roles["joined"] = _are_joined([fields.get(labels[0]) for fields in objects], keys)
+        roles["joiner"] = _joiner([fields.get(labels[0]) for fields in objects], keys)
     if tags:
         roles["scheme"] = _scheme(source, objects, tags[0], details["names"])
     return roles
@@ -213,15 +214,19 @@ def _scheme(source: Source, objects: Sample, key: str, names: list[str]) -> str:
     return scheme_of(named)
 
 
-def _are_joined(values: list[Any], keys: list[str]) -> bool:
-    """Say whether a text's labels are joined with #, as in doccano's CSV.
+def _joiner(values: list[Any], keys: list[str]) -> str | None:
+    """Return the mark that joins a text's labels in one cell, if there is one.
 
-    `C#` and `FOOD#PRICE` are labels of their own, so a part must also occur alone, or the table
-    must have doccano's column of comments.
+    `C#` and `Sea|Boats` are labels of their own, so most parts must also occur alone. For doccano's
+    #, one such part is enough, and so is its column of comments.
     """
-    labels = {value for value in values if isinstance(value, str)}
-    parts = set()
-    for label in labels:
-        if "#" in label and all(label.split("#")):
-            parts.update(label.split("#"))
-    return bool(parts & labels) or (bool(parts) and "comments" in keys)
+    labels = {value.strip() for value in values if isinstance(value, str)}
+    has_decimals = all(re.fullmatch(r"-?\d+,[05]", label) for label in labels if "," in label)
+    for mark in "#;|" if has_decimals else "#,;|":
+        lists = (label.split(mark) for label in labels if mark in label)
+        parts = {part.strip() for some in lists if all(some) for part in some}
+        if 2 * len(parts & labels) > len(parts):
+            return mark
+        if mark == "#" and parts and (parts & labels or "comments" in keys):
+            return mark
+    return None

@@ -1,6 +1,6 @@
 """A record from a JSON object or a table's row: Prodigy, doccano, spaCy, Hugging Face."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -68,25 +68,32 @@ def settle(source: Source, layout: Layout, options: ReadOptions, raws: Iterable[
     labels = {span.label for record in records for span in record.spans or ()}
     if are_tag_names(labels):
         details["span_spelling"] = spelling_of(labels)
-    passed_over = [key for key in keys.LABEL_KEYS if key in keys.keys_of(objects)]
-    passed_over = [
-        key for key in passed_over if key not in (*details["labels"], details.get("tags"))
-    ]
+    if counting := tokens.span_counting(records):
+        details["span_counting"] = counting
+    return replace(layout, notes=[*layout.notes, *_notes(details, keys.keys_of(objects), options)])
+
+
+def _notes(details: dict[str, Any], present: list[str], options: ReadOptions) -> Iterator[str]:
+    """Yield what a user should know of how the labels were found. `present` has the file's keys."""
+    if counting := details.get("span_counting"):
+        end = "its last token" if counting == "inclusive" else "the token after it"
+        yield f"the spans' offsets were read as counting tokens, and a span's end as {end}"
+    if (joiner := details.get("joiner")) and joiner != "#":
+        yield f"a label with {joiner!r} was read as several, because its parts also stand alone"
+    read = *details["labels"], details.get("tags")
+    passed_over = [key for key in keys.LABEL_KEYS if key in present and key not in read]
     if passed_over and details["labels"] and not options.label_columns:
-        hint = (
+        yield (
             f"the labels were read from {keys.listed(details['labels'])}, and not from "
             f"{keys.listed(passed_over)}. --label-column chooses"
         )
-        return replace(layout, notes=[*layout.notes, hint])
+        return
     known = {details["text"], "id", "meta", *keys.SPAN_KEYS, *tokens.WORD_KEYS}
-    unused = [key for key in keys.keys_of(objects) if key not in known]
-    has_labels = details["kinds"] or details.get("studio") or details.get("tags") or shape
+    unused = [key for key in present if key not in known]
+    has_labels = any(map(details.get, ("kinds", "studio", "tags", "shape")))
     if unused and not has_labels and "unit" not in details:
-        hint = (
-            f"no labels were found. If one of {keys.listed(unused)} holds them, use --label-column"
-        )
-        return replace(layout, notes=[*layout.notes, hint])
-    return layout
+        others = keys.listed(unused)
+        yield f"no labels were found. If one of {others} holds them, use --label-column"
 
 
 def _holds_classes(value: Any) -> bool:
@@ -138,6 +145,8 @@ def parse(raw: Any, layout: Layout) -> Record:
         others = _unread(whole_object, fields) if fields else {}
     if is_task or details.get("flat"):
         labelstudio.check_text(record, details["is_named"])
+    if record.spans and "span_counting" in details:
+        tokens.count_characters(record, details["span_counting"])
     if record.spans and "span_spelling" in details:
         join_tagged_spans(record, details["span_spelling"])
     # A record that was submitted without labels is annotated: none of them applies.
@@ -273,8 +282,8 @@ def _read_label(value: Any, details: dict[str, Any], record: Record) -> bool:
         value = []
     if not isinstance(value, str) and (choices := labelstudio.choices_of(value)) is not None:
         value = choices
-    elif details.get("joined") and isinstance(value, str) and all(value.split("#")):
-        value = value.split("#")
+    elif (joiner := details.get("joiner")) and isinstance(value, str) and all(value.split(joiner)):
+        value = value.split(joiner)
     if spans := spans_by_phrase(value):
         value = spans
     if isinstance(value, dict):

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from oarlock.formats.record import Rejected, shown
-from oarlock.formats.tags import are_tags
+from oarlock.formats.tags import are_tags, is_tag
 from oarlock.formats.values import first, folded, whole
 
 Fields = dict[str, Any]
@@ -15,10 +15,12 @@ def as_object(raw: Any) -> Fields | None:
     """Return a raw record as an object, or None if it is no record.
 
     spaCy's `[text, {annotations}]` becomes one object, as does a text paired with its spans, tags
-    or class.
+    or class, and a list of tagged words.
     """
     if isinstance(raw, dict):
         return raw
+    if isinstance(raw, list) and raw and all(map(_is_tagged_word, raw)):
+        return {"tokens": [token[0] for token in raw], "ner_tags": [token[-1] for token in raw]}
     if not isinstance(raw, list) or len(raw) != 2:
         return None
     text, annotation = raw
@@ -30,6 +32,13 @@ def as_object(raw: Any) -> Fields | None:
     if isinstance(annotation, dict):
         return {**annotation, "text": text}
     return {"text": text, "label": annotation} if isinstance(annotation, list | str | int) else None
+
+
+def _is_tagged_word(value: Any) -> bool:
+    match value:
+        case [str(word), *_, str(tag)]:
+            return " " not in word and is_tag(tag)
+    return False
 
 
 def is_record(raw: Any) -> bool:

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from oarlock.formats.record import Problem, Record, Rejected, shown
+from oarlock.corpus.schema import token_starts
+from oarlock.formats.record import CharSpan, Problem, Record, Rejected, shown
 from oarlock.formats.tags import are_tags, to_iob2
 from oarlock.formats.trees import clean
-from oarlock.formats.values import label_of, whole
+from oarlock.formats.values import EVERYWHERE, label_of, whole
 
 WORD_KEYS = ("tokens", "words")
+LONGEST_WORD = 12
+"""Most tokens have no more characters than this. Most texts do, even without spaces."""
 TAG_KEYS = ("ner_tags", "ner", "tags", "labels", "entities", "tag", "label")
 # Keys of a token in `Doc.to_json`, and of a list in `Example.from_dict`, which are our columns too.
 _ATTRIBUTES = {"tag": "tags", "pos": "pos", "morph": "morphs", "lemma": "lemmas", "dep": "deps"}
@@ -21,6 +24,13 @@ def words_key(objects: list[dict[str, Any]], text: str | None) -> str | None:
             return key
     spaced = (key for key in WORD_KEYS for fields in objects if " " in str(fields.get(key, "")))
     return next(spaced, text)
+
+
+def are_words(value: Any) -> bool:
+    """Say whether a value is a list of strings that are mostly tokens, and not whole texts."""
+    if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+        return False
+    return 2 * sum(" " in item or len(item) > LONGEST_WORD for item in value) < len(value)
 
 
 def listed(value: Any, tags: bool = False) -> list[Any] | None:
@@ -164,6 +174,54 @@ def _read_words(
     record.row["words"] = words
     if spaces := parallel("spaces"):
         record.row["spaces"] = [bool(space) for space in spaces]
+
+
+def _edges(record: Record) -> list[tuple[int, int]]:
+    """Return the offsets of a record's own tokens, of which it may have none."""
+    if "words" in record.row:
+        each = zip(token_starts(record.row), record.row["words"], strict=False)
+        return [(start, start + len(word)) for start, word in each]
+    return record.tokens or []
+
+
+def span_counting(records: list[Record]) -> str | None:
+    """Return how the spans of a sample count its tokens, or None if they count characters.
+
+    They do if they would cut tokens as characters, and hardly any goes past the last token. It is
+    "inclusive" if a span's end is its last token, and "exclusive" if it is the one after.
+    """
+    spans = as_characters = as_tokens = empty = 0
+    for record in records:
+        edges = _edges(record) if record.spans else []
+        starts, ends = {start for start, _ in edges}, {end for _, end in edges}
+        for span in record.spans or ():
+            spans += 1
+            as_characters += span.start in starts and span.end in ends
+            as_tokens += 0 <= span.start <= span.end <= len(edges)
+            empty += span.start == span.end
+    if as_tokens < 0.9 * spans or as_characters >= 0.5 * spans:
+        return None
+    return "inclusive" if empty > 0.02 * spans else "exclusive"
+
+
+def count_characters(record: Record, counting: str) -> None:
+    """Give a record's spans offsets in characters, in the place of those in tokens."""
+    edges, spans = _edges(record), []
+    for span in record.spans or ():
+        last = span.end if counting == "inclusive" else span.end - 1
+        if 0 <= span.start <= last < len(edges):
+            spans.append(
+                CharSpan(edges[span.start][0], edges[last][1], span.label, None, span.kb_id)
+            )
+            continue
+        detail = (
+            f"span {span.start}-{span.end} {shown(span.label)} is not among the record's "
+            f"{len(edges)} tokens, so it is left out"
+        )
+        record.problems.append(Problem("span-not-found", detail))
+    if record.unknown or len(spans) < len(record.spans or ()):
+        record.unknown = [EVERYWHERE]
+    record.spans = spans
 
 
 def _locate(words: list[str], text: str) -> list[tuple[int, int]] | None:

@@ -15,8 +15,9 @@ from oarlock.formats.record import CharSpan, Problem, Record, Rejected, shown
 EVERYWHERE = (0, 1 << 31)
 _SEQUENCES = (list, tuple)
 _NESTED = (dict, list, tuple)
-STARTS = ("start", "start_offset", "startoffset", "start_char", "begin", "start_idx", "start_index")
-ENDS = ("end", "end_offset", "endoffset", "end_char", "end_idx", "end_index", "stop")
+_PLACE_ENDINGS = ("", "_offset", "offset", "_char", "_idx", "_index", "_pos", "_position")
+STARTS = tuple(f"{name}{ending}" for name in ("start", "begin") for ending in _PLACE_ENDINGS)
+ENDS = (*(f"end{ending}" for ending in _PLACE_ENDINGS), "stop")
 PLACES = ("span", "offset", "offsets", "position", "pos", "range", "char_span", "location")
 """Under these keys, a span may give its start and its end as a pair."""
 SPAN_LABELS = (
@@ -129,8 +130,12 @@ def are_spans(values: Any) -> bool:
 
 
 def _offsets(fields: dict[str, Any]) -> tuple[Any, Any]:
-    """Return a span's start and end, which it gives apart or as a pair."""
+    """Return a span's start and end, which it gives apart, as a pair, or with a length."""
     start, end = first(fields, STARTS), first(fields, ENDS)
+    if end is None and "length" in fields:
+        offset, length = whole(first(fields, (*STARTS, "offset"))), whole(fields["length"])
+        if offset is not None and length is not None:
+            return offset, offset + length
     if start is None and end is None:
         for key in PLACES:
             match fields.get(key):
@@ -148,6 +153,41 @@ def _in_characters(start: int, end: int, quote: str, text: str) -> tuple[int, in
         if 0 <= start <= last < len(words) and text[words[start][0] : words[last][1]] == quote:
             return words[start][0], words[last][1]
     return start, end
+
+
+def _quotes(value: Any, start: Any, end: Any, text: str) -> bool:
+    """Say whether a value is the text at a span's offsets, in any of the ways that they count."""
+    start, end = whole(start), whole(end)
+    if not (isinstance(value, str) and value) or start is None or end is None:
+        return False
+    if not 0 <= start <= end:
+        return False
+    start, end = _in_characters(start, end, value, text)
+    return value in (text[start:end], text[start : end + 1])
+
+
+def _from_list(items: Sequence[Any], text: str) -> tuple[Any, Any, Any, Any]:
+    """Return the start, end, label and quote of a span that is a list, in whichever order."""
+    numbers = [whole(item) is not None for item in items]
+    at = next((at for at in range(len(items) - 1) if numbers[at] and numbers[at + 1]), 0)
+    start, end = items[at : at + 2]
+    label, *others = *items[:at], *items[at + 2 :]
+    if others and _quotes(others[0], start, end, text):
+        return start, end, label, others[0]
+    if others and isinstance(others[0], str) and _quotes(label, start, end, text):
+        return start, end, others[0], label
+    return start, end, label, None
+
+
+def _from_object(span: dict[str, Any], text: str) -> tuple[Any, Any, Any, Any]:
+    """Return the start, end, label and quote of a span that is an object with folded keys."""
+    start, end = _offsets(span)
+    named = next((key for key in SPAN_LABELS if key in span), "")
+    quotes = [span[key] for key in QUOTES if key in span and key != named]
+    if "text" not in span and (start, end) != (None, None):
+        # Another key may hold a normalised form, so it counts only if the text bears it out.
+        quotes = [quote for quote in quotes if _quotes(quote, start, end, text)]
+    return start, end, span.get(named), next(iter(quotes), None)
 
 
 def spans_by_phrase(value: Any) -> list[dict[str, Any]] | None:
@@ -179,19 +219,17 @@ def read_spans(values: Any, record: Record) -> list[CharSpan]:
         raise Rejected("bad-span", f"{shown(values)} is not a list of spans")
     spans = []
     quoted = []
+    text = record.text or " ".join(record.row.get("words", ()))
     for value in values:
         quote = kb_id = start = end = label = None
         if isinstance(value, dict):
             fields = folded(value)
-            start, end = _offsets(fields)
-            label = first(fields, SPAN_LABELS)
-            quote = fields.get("text")
+            start, end, label, quote = _from_object(fields, text)
             kb_id = label_of(fields.get("kb_id"))
-            if start is None and end is None:
-                named = next((key for key in SPAN_LABELS if key in fields), None)
-                quote = first(fields, [key for key in QUOTES if key != named])
+        elif isinstance(value, _SEQUENCES) and len(value) == 3 and type(value[0]) is int:
+            start, end, label = value
         elif isinstance(value, _SEQUENCES) and len(value) >= 3:
-            start, end, label = value[:3]
+            start, end, label, quote = _from_list(value, text)
         elif isinstance(value, _SEQUENCES) and len(value) == 2:
             quote, label = value
         if not isinstance(quote, str) or not quote:
@@ -206,22 +244,21 @@ def read_spans(values: Any, record: Record) -> list[CharSpan]:
             record.problems.append(Problem("bad-span", detail))
             record.unknown.append(EVERYWHERE if start is None or end is None else (start, end))
             continue
-        if quote and record.text and 0 <= start <= end:
-            start, end = _in_characters(start, end, quote, record.text)
+        if quote and 0 <= start <= end:
+            start, end = _in_characters(start, end, quote, text)
         for name in labels:
             spans.append(CharSpan(start, end, name, quote, kb_id))
     if quoted:
-        spans += _located(quoted, record)
+        spans += _located(quoted, text, record)
     return spans
 
 
-def _located(quoted: list[tuple[str, str]], record: Record) -> list[CharSpan]:
+def _located(quoted: list[tuple[str, str]], text: str, record: Record) -> list[CharSpan]:
     """Return spans for labelled strings, and report those whose place in the text is not certain.
 
     A string's place is certain if, outside longer strings, it occurs no more often than it is
     listed.
     """
-    text = record.text or " ".join(record.row.get("words", ()))
     spans: list[CharSpan] = []
     taken: dict[int, tuple[int, int]] = {}
     times_listed = Counter(quoted)

@@ -104,6 +104,9 @@ def _in_rows(rows: list[Row], name: str, options: ReadOptions) -> Iterator[Doubt
         yield Doubt(
             rows[0], f"the words are running numbers, as in {shown(rows[0]['text'])}", column
         )
+    if 2 * sum(len(word.split()) > 2 for word in words) > len(words):
+        cause = f"the tokens are whole texts, such as {shown(words[0])}"
+        yield Doubt(rows[0], cause, "Give each text a record of its own")
     yield from _labels(rows)
     if name == "text":
         yield from _in_prose(rows)
