@@ -173,7 +173,7 @@ class Annotations(Texts):
     label_names: Sequence[str] = option(
         (),
         "A,B,...",
-        "The names of labels that are stored as numbers, in order.",
+        "The names of labels that are stored as numbers, or as lists of 0s and 1s, in order.",
         parse=lambda text: text.split(","),
     )
     rename: Mapping[str, str] | None = option(

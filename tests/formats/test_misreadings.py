@@ -215,6 +215,53 @@ def test_a_cell_holds_several_labels_if_most_of_them_also_stand_alone(tmp_path, 
     assert ("read as several" in got.result.warnings[0]) == (cells[0] not in labels)
 
 
+@pytest.mark.parametrize("wrap", [tuple, set])
+def test_a_cell_may_spell_a_tuple_or_a_set_of_labels(tmp_path, wrap):
+    rows = [("text", "labels"), (TEXTS[0], wrap("ab")), (TEXTS[1], wrap("b")), (TEXTS[2], ())]
+    got = read(tmp_path, "a.tsv", table(rows, "\t"))
+    assert got.cats == [{"a": 1, "b": 1}, {"a": 0, "b": 1}, {"a": 0, "b": 0}]
+
+
+def test_a_list_without_quotes_is_no_class(tmp_path):
+    rows = [("text", "labels"), (TEXTS[0], "[a, b]"), (TEXTS[1], "[b]")]
+    with pytest.raises(InputError, match=r"line 2: the classes look like lists.*Put quotes"):
+        read(tmp_path, "a.tsv", table(rows, "\t"))
+
+
+@pytest.mark.parametrize("names", [(), ("x", "y", "z")])
+@pytest.mark.parametrize("name", ["a.tsv", "a.jsonl"])
+def test_a_list_of_zeros_and_ones_has_a_place_for_each_class(tmp_path, name, names):
+    rows = list(zip(TEXTS, [[1, 0, 1], [0, 0, 0], [0, 1.0, 0]], strict=False))
+    content = table([("text", "labels"), *rows], "\t")
+    if name == "a.jsonl":
+        content = jsonl(*({"text": text, "labels": vector} for text, vector in rows))
+    got = read(tmp_path, name, content, label_names=names)
+    assert got.cats == [dict(zip(names or "012", vector, strict=True)) for _, vector in rows]
+
+
+def test_lists_of_class_numbers_are_no_vectors(tmp_path):
+    records = ({"text": TEXTS[at], "labels": one} for at, one in enumerate([[0, 1], [1], [0]]))
+    got = read(tmp_path, "a.jsonl", jsonl(*records))
+    assert got.cats == [{"0": 1, "1": 1}, {"0": 0, "1": 1}, {"0": 1, "1": 0}]
+
+
+def test_a_number_with_and_without_its_decimal_is_named(tmp_path):
+    got = read(tmp_path, "a.csv", table([("text", "label"), (TEXTS[0], 1), (TEXTS[1], 1.0)]))
+    assert "look alike: '1' and '1.0'" in " ".join(got.result.warnings)
+
+
+def test_offsets_that_may_count_tokens_from_one_are_refused(tmp_path):
+    records = [
+        {
+            "tokens": f"Edda Lunt rows {how} to Oslo .".split(),
+            "entities": [[1, 2, "X"], [6, 6, "X"]],
+        }
+        for how in "abcde"
+    ]
+    with pytest.raises(InputError, match="Offsets must count the characters"):
+        read(tmp_path, "a.jsonl", jsonl(*records))
+
+
 def test_offsets_after_an_emoji_count_as_their_tool_does(tmp_path):
     text = "🎉北京工作"
     for labelled in ({"label": [[2, 4, "L"]]}, {"entities": [[1, 3, "L"]]}):

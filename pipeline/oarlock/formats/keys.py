@@ -11,7 +11,7 @@ from oarlock.formats.record import NotAnnotations, ReadOptions, Rejected, shown
 from oarlock.formats.shapes import is_record
 from oarlock.formats.sources import Source
 from oarlock.formats.tags import scheme_of
-from oarlock.formats.values import are_spans, label_of, literal, whole
+from oarlock.formats.values import OPENINGS, are_spans, are_vectors, label_of, literal, whole
 
 TEXT_KEYS = (
     *("text", "sentence", "content", "document", "utterance", "review", "tweet", "message"),
@@ -132,7 +132,7 @@ def _literal_keys(objects: Sample, keys: list[str], text: str, is_table: bool) -
     for key in keys:
         values = (fields.get(key) for fields in objects)
         cells = [value for value in values if isinstance(value, str) and value]
-        bracketed = [cell for cell in cells if cell.lstrip().startswith(("[", "{"))]
+        bracketed = [cell for cell in cells if cell.lstrip().startswith(OPENINGS)]
         if key == text:
             is_literal = _are_word_lists(bracketed, at_least=0.8 * len(cells))
         else:
@@ -191,9 +191,13 @@ def _label_keys(
     candidates = keys if is_flat else _MAYBE_SPANS
     others = [key for key in candidates if key not in (*SPAN_KEYS, *labels)]
     spans = [key for key in others if any(are_spans(fields.get(key)) for fields in objects)]
-    roles = {"labels": labels, "spans": spans, "tags": next(iter(tags), None), "flat": is_flat}
+    roles: dict[str, Any] = {"labels": labels, "spans": spans, "flat": is_flat}
+    roles["tags"] = next(iter(tags), None)
     if len(labels) == 1:
-        roles["joiner"] = _joiner([fields.get(labels[0]) for fields in objects], keys)
+        values = [fields[labels[0]] for fields in objects if labels[0] in fields]
+        roles["joiner"] = _joiner(values, keys)
+        if are_vectors(values):
+            roles["vector"] = len(values[0])
     if tags:
         roles["scheme"] = _scheme(source, objects, tags[0], details["names"])
     return roles

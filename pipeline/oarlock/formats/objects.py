@@ -29,6 +29,7 @@ from oarlock.formats.values import (
     literal,
     read_cats,
     read_spans,
+    read_vector,
     spans_by_phrase,
 )
 
@@ -80,6 +81,8 @@ def _notes(details: dict[str, Any], present: list[str], options: ReadOptions) ->
         yield f"the spans' offsets were read as counting tokens, and a span's end as {end}"
     if (joiner := details.get("joiner")) and joiner != "#":
         yield f"a label with {joiner!r} was read as several, because its parts also stand alone"
+    if "vector" in details and not details["names"]:
+        yield "each list of 0s and 1s was read as the classes 0, 1 and so on. See --label-names"
     read = *details["labels"], details.get("tags")
     passed_over = [key for key in keys.LABEL_KEYS if key in present and key not in read]
     if passed_over and details["labels"] and not options.label_columns:
@@ -288,6 +291,8 @@ def _read_label(value: Any, details: dict[str, Any], record: Record) -> bool:
         value = spans
     if isinstance(value, dict):
         record.cats = {**(record.cats or {}), **read_cats(value)}
+    elif isinstance(value, list) and "vector" in details:
+        record.cats = {**(record.cats or {}), **read_vector(value, details["vector"], names)}
     elif isinstance(value, list) and any(map(is_span, value)):
         record.spans = (record.spans or []) + read_spans(value, record)
         record.counts_utf16 |= isinstance(value[0], list)

@@ -1,5 +1,6 @@
 """Tokens that a JSON object or a table's row brings along, and what is annotated on them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -188,9 +189,11 @@ def span_counting(records: list[Record]) -> str | None:
     """Return how the spans of a sample count its tokens, or None if they count characters.
 
     They do if they would cut tokens as characters, and hardly any goes past the last token. It is
-    "inclusive" if a span's end is its last token, and "exclusive" if it is the one after.
+    "inclusive" if a span's end is its last token, and "exclusive" if it is the one after. Offsets
+    that may count from 1 are not taken for tokens.
     """
     spans = as_characters = as_tokens = empty = 0
+    firsts = Counter[int]()
     for record in records:
         edges = _edges(record) if record.spans else []
         starts, ends = {start for start, _ in edges}, {end for _, end in edges}
@@ -199,7 +202,10 @@ def span_counting(records: list[Record]) -> str | None:
             as_characters += span.start in starts and span.end in ends
             as_tokens += 0 <= span.start <= span.end <= len(edges)
             empty += span.start == span.end
+            firsts[span.start] += 1
     if as_tokens < 0.9 * spans or as_characters >= 0.5 * spans:
+        return None
+    if not firsts[0] and firsts[1] > 2:
         return None
     return "inclusive" if empty > 0.02 * spans else "exclusive"
 

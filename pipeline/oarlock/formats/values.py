@@ -25,6 +25,8 @@ SPAN_LABELS = (
     *("entity", "entity_group", "tag", "category"),
 )
 QUOTES = ("text", "entity_text", "mention", "span", "word", "value", "name", "entity")
+OPENINGS = ("[", "{", "('", '("', "((", "()")
+"""A cell that spells a list or a mapping begins with one of these."""
 NO_SAVED_VALUE = "#NO-SAVED-VALUE!"
 """This stands in a workbook's cell for a formula that has never been calculated."""
 _CELL_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!"}
@@ -103,10 +105,10 @@ def is_span(value: Any) -> bool:
 def literal(cell: str) -> Any:
     """Return the list or mapping that a cell spells in JSON, Python or NumPy.
 
-    Any other cell is returned as it is, and an empty one as None.
+    A tuple or a set becomes a list. Any other cell is returned as it is, and an empty one as None.
     """
     text = cell.strip()
-    if not text.startswith(("[", "{")):
+    if not text.startswith(OPENINGS):
         return cell or None
     if "np." in text:
         text = _NUMPY_SCALAR.sub(r"\1", text)
@@ -114,7 +116,10 @@ def literal(cell: str) -> Any:
         text = f"[{','.join(_NUMPY_ITEM.findall(text))}]"
     for read in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return read(text)
+            value = read(text)
+            if isinstance(value, tuple | set):
+                return sorted(value) if isinstance(value, set) else list(value)
+            return value if isinstance(value, list | dict) else cell
     return cell
 
 
@@ -301,6 +306,24 @@ def _labels(given: Any) -> list[str]:
         if not is_span(item) and (label := label_of(item)):
             labels.append(label)
     return labels
+
+
+def are_vectors(values: list[Any]) -> bool:
+    """Say whether all values are lists of one length that have a 0 or a 1 for each class."""
+    lengths = {len(value) if isinstance(value, list) else 0 for value in values}
+    if len(lengths) != 1 or max(lengths) < 2:
+        return False
+    if max(lengths) == 2 and len(values) <= 2:  # These may be the classes 0 and 1 themselves.
+        return False
+    return all(item in (0, 1) for value in values for item in value)
+
+
+def read_vector(vector: list[Any], size: int, names: Sequence[str]) -> dict[str, float]:
+    """Return the categories of a list of 0s and 1s. Without `names`, their places name them."""
+    if len(vector) != (wanted := len(names) or size):
+        remedy = "Check --label-names" if names else "Give every record a value for each class"
+        raise Rejected("bad-category", f"{shown(vector)} does not have {wanted} values. {remedy}")
+    return read_cats(dict(zip(names or range(size), vector, strict=True)))
 
 
 def read_cats(values: Mapping[Any, Any]) -> dict[str, float]:

@@ -57,11 +57,11 @@ def rare_labels(labels: dict[str, dict[str, int]]) -> list[str]:
 
 
 def look_alike_labels(labels: dict[str, dict[str, int]]) -> list[str]:
-    """Return a warning if labels differ only in case, Unicode form or a closing full stop."""
+    """Return a warning if labels differ only in case, Unicode form, or a closing `.` or `.0`."""
     spellings: dict[str, dict[str, None]] = {}
     for counts in main_labels(labels).values():
         for label in counts:
-            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+            plain = unicodedata.normalize("NFKC", label).casefold().removesuffix(".0").rstrip(".")
             spellings.setdefault(plain, {})[ascii(label)] = None
     alike = [" and ".join(names) for names in spellings.values() if len(names) > 1]
     if not alike:

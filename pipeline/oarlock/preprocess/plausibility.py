@@ -26,6 +26,7 @@ _POS = UNIVERSAL_POS | set(
     "VBZ WDT WP WRB . , :".split()
 )
 _LIST = re.compile(r"""\s*\[\s*[\[({]*\s*(["']).*[\])}"']\s*\]\s*""", re.S)
+_UNQUOTED_LIST = re.compile(r"\[[^\W\d].*,.*\]")
 _PATH = re.compile(
     r"(?:\S+|(?:[A-Za-z]:)?[/\\].*)\.(?:txt|pdf|docx?|json|xml|csv|jpe?g|png|tiff?|wav|mp3)", re.I
 )
@@ -115,7 +116,7 @@ def _in_rows(rows: list[Row], name: str, options: ReadOptions) -> Iterator[Doubt
 
 
 def _labels(rows: list[Row]) -> Iterator[Doubt]:
-    """Yield a doubt if the entity labels or the classes look like tags of tokens."""
+    """Yield a doubt if the entity labels or the classes look like tags of tokens, or like lists."""
     entities: dict[str, Row] = {}
     classes: dict[str, Row] = {}
     # Going backwards leaves each label with the first row that has it.
@@ -125,6 +126,9 @@ def _labels(rows: list[Row]) -> Iterator[Doubt]:
                 entities[tag[2:]] = row
         for category in row.get("cats") or ():
             classes[category["label"]] = row
+    if unquoted := next(filter(_UNQUOTED_LIST.fullmatch, classes), None):
+        cause = f"the classes look like lists, such as {shown(unquoted)}"
+        yield Doubt(classes[unquoted], cause, 'Put quotes around each item, as in ["a", "b"]')
     for what, labels in (("entity labels", entities), ("classes", classes)):
         parts = {part for label in labels for part in re.split(r"[\s,]+", label.strip("[]'\" "))}
         if are_tag_names(labels) or are_tag_names(parts):
