@@ -35,7 +35,7 @@ oarlock.runtime.workers.ANSWER_SECONDS = oarlock.storage.outages.PATIENCE_SECOND
 ENDINGS = {
     "rank": "oarlock-rank",
     "worker": "--multiprocessing-fork",
-    "embedded": "oarlock_flows.server",
+    "embedded": "oarlock-prefect",
 }
 
 
