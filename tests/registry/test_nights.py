@@ -1,6 +1,7 @@
 """What a job that runs every night says and keeps."""
 
 import json
+import re
 import shutil
 import zipfile
 
@@ -70,7 +71,9 @@ def test_a_week(night, tmp_path, capsys):
     said = capsys.readouterr().err
     for text in (said[: said.index("Best dev score")], (out / "report.html").read_text()):
         assert "PERSON is new" in text and "wednesday.jsonl. It looks like PER" in text
-        assert "much rarer in the train data: PER" in text
+        rarer = re.search(r"much rarer in the train data: PER \(was (.*?)\)", text)[1]
+        was, total_before, now, total_now = map(int, re.findall(r"\d+", rarer.replace(",", "")))
+        assert now / total_now < was / total_before / 2
     nights.add(tmp_path, "wednesday", 3, "PERSON", 600)  # Exported again, with the same content.
     result, failed = night(keep=1)
     assert (

@@ -174,7 +174,7 @@ def _label_warnings(
         warnings.append(f"Labels that are gone from the {role} data: {listed(gone)}.")
     growth = now.total() / max(before.total(), 1)
     rarer = [
-        f"{label} ({count:,} to {now[label]:,})"
+        f"{label} (was {count:,} of {before.total():,}, now {now[label]:,} of {now.total():,})"
         for label, count in before.items()
         if count >= FEWEST and 0 < now[label] < RARER * count * max(growth, 1)
     ]
