@@ -97,7 +97,8 @@ def test_a_run_submits_its_workers_and_gives_them_back(
 def test_one_job_forms_its_own_cluster_and_requeues_itself_at_the_time_limit(
     slurm, paced, annotated, undisturbed, tmp_path
 ):
-    job = write_job(tmp_path / "job.toml", paced(1.5), annotated, code=FAULTS, ranks=2)
+    # The 40 steps must outlast the 80 seconds within which the signal comes, on any machine.
+    job = write_job(tmp_path / "job.toml", paced(2.5), annotated, code=FAULTS, ranks=2)
     limits = [
         "--nodes=1",
         "--ntasks-per-node=2",
