@@ -1,6 +1,7 @@
 import numpy
 import pytest
 import spacy
+from scipy.stats import binomtest
 from spacy.scorer import Scorer
 from spacy.training import Example
 
@@ -33,6 +34,19 @@ def test_a_paired_interval_covers_the_difference_and_is_narrower_than_either_sco
         assert (b - a).error < a.error
     print(f"paired: {numpy.mean(hits):.1%}")
     assert 0.93 <= numpy.mean(hits) <= 0.97
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+@pytest.mark.parametrize("docs", [1, 3, 40, 500])
+def test_a_score_of_0_or_100_has_the_exact_interval_of_its_documents(docs, is_right):
+    grouped = GroupedCounts()
+    grouped.docs[:] = 1
+    for group in range(docs):
+        grouped.count("ents_f", "fscore", group, (2, 0, 0) if is_right else (0, 2, 2))
+    found = grouped.estimates()["ents_f"].at(float(is_right))
+    exact = binomtest(docs * is_right, docs).proportion_ci()
+    assert found.interval == pytest.approx(tuple(exact))
+    assert (found - found).interval == (0, 0)
 
 
 def categorized(nlp, draw, docs):

@@ -123,3 +123,17 @@ def test_macro_f_is_inside_its_interval_which_is_as_wide_as_fresh_samples_differ
     assert found.value == pytest.approx(fresh[-1])
     assert found.interval[0] < found.value < found.interval[1]
     assert found.error == pytest.approx(numpy.std(fresh), rel=0.3)
+
+
+def test_a_classifier_without_a_mistake_in_few_documents_is_not_certain():
+    groups = numpy.arange(12)
+    is_gold = numpy.arange(3)[:, None] == groups % 3
+    block = [is_gold.astype("f"), is_gold.astype("int8"), is_gold]
+    scoring, grouped = scoring_of("textcat", list("abc")), GroupedCounts()
+    grouped.docs[groups] = 1
+    for group, (pair,) in zip(groups.tolist(), scoring.outcomes(block), strict=True):
+        count(grouped, group, *pair)
+    found = scoring.means(scoring.scores([block]), grouped, [block], groups)
+    for name in ("cats_macro_f", "cats_macro_auc"):
+        assert found[name].interval == pytest.approx((0.735, 1), abs=0.001)
+    assert grouped.estimates()[f"{TABLE}/a"].interval == pytest.approx((0.398, 1), abs=0.001)

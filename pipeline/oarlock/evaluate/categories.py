@@ -139,7 +139,8 @@ class CategoryScoring:
         drawn = grouped.draws().astype("float32")
         in_gold = (label for label in self._rows(blocks) if label.has.any())
         shifts = [_auc_shift(label, groups, drawn) for label in in_gold]
-        area = Estimate(0.0, numpy.mean(shifts or [numpy.zeros(RESAMPLES)], axis=0))
+        shift = numpy.mean(shifts or [numpy.zeros(RESAMPLES)], axis=0)
+        area = Estimate(0.0, shift, docs=len(groups))
         counts = (label.counts() for label in self._rows(blocks))
         estimates = {
             "cats_macro_f": _macro_f(counts, groups, grouped, only_gold=False),
@@ -264,7 +265,8 @@ def _macro_f(
     means = sums / numbers.clip(1)
     effects = means[-1] - means[:-1]
     effects -= effects[grouped.docs > 0].mean()
-    return Estimate(float(means[-1]), (means[-1] + grouped.draws() @ effects).clip(0, 1))
+    resampled = (means[-1] + grouped.draws() @ effects).clip(0, 1)
+    return Estimate(float(means[-1]), resampled, docs=len(groups))
 
 
 def _auc_shift(label: _Label, groups: numpy.ndarray, drawn: numpy.ndarray) -> numpy.ndarray:

@@ -5,7 +5,7 @@ same for any number of documents, and two models on the same documents get the s
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from operator import add
 from typing import Any
@@ -78,6 +78,8 @@ class Estimate:
     """The value in each resample, or NaN where a resample held nothing to score."""
     counts: tuple[int, int, int] | None = None
     """True positives, false positives and false negatives, for a score that is made of them."""
+    docs: int = 0
+    """How many documents bear on the score. It is 0 for a difference or a sum of scores."""
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -85,6 +87,10 @@ class Estimate:
         known = self._known()
         if not len(known):
             return float(self.value), float(self.value)
+        if self.docs and self.value in (0, 1) and numpy.allclose(known, self.value):
+            # No resample can differ, so this is the exact binomial interval (Clopper and Pearson).
+            reach = 1 - 0.025 ** (1 / self.docs)
+            return (1 - reach, 1.0) if self.value else (0.0, reach)
         low, high = numpy.percentile(known, [2.5, 97.5])
         return float(low), float(high)
 
@@ -96,7 +102,7 @@ class Estimate:
 
     def at(self, value: float) -> "Estimate":
         """Return the estimate shifted to another value, with the same spread."""
-        return Estimate(value, self.resampled + (value - self.value), self.counts)
+        return replace(self, value=value, resampled=self.resampled + (value - self.value))
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         """Return the paired difference. Both estimates must be of the same documents."""
@@ -206,7 +212,10 @@ class GroupedCounts:
             tp, fp, fn = total.tolist()
             value = float(numpy.nan_to_num(_score(measure, total)))
             resampled_counts = counts.T.astype(float).dot(by_group[groups]).T
-            estimates[name] = Estimate(value, _score(measure, resampled_counts), (tp, fp, fn))
+            # A group may also hold documents that have nothing to count.
+            counted = numpy.ceil(counts[:, 0] + _errors(measure, counts))
+            docs = int(numpy.minimum(self.docs[groups], counted).sum())
+            estimates[name] = Estimate(value, _score(measure, resampled_counts), (tp, fp, fn), docs)
         return estimates
 
 
@@ -217,8 +226,12 @@ def _draws(groups: int) -> numpy.ndarray:
     return drawn.T.astype("uint8", order="C")
 
 
+def _errors(measure: str, counts: numpy.ndarray) -> numpy.ndarray:
+    _, fp, fn = counts.T
+    return {"precision": fp, "recall": fn, "fscore": (fp + fn) / 2}[measure]
+
+
 def _score(measure: str, counts: numpy.ndarray) -> numpy.ndarray:
-    tp, fp, fn = counts.T
-    errors = {"precision": fp, "recall": fn, "fscore": (fp + fn) / 2}[measure]
+    tp = counts.T[0]
     with numpy.errstate(invalid="ignore"):
-        return tp / (tp + errors)
+        return tp / (tp + _errors(measure, counts))

@@ -276,5 +276,5 @@ def _opaque_estimates(
             if not numpy.isnan(values).all():
                 spread = (values - numpy.nanmean(values)) * (size / len(examples)) ** 0.5
                 resampled = wanted[name] + numpy.resize(spread, RESAMPLES)
-                estimates[name] = Estimate(wanted[name], resampled)
+                estimates[name] = Estimate(wanted[name], resampled, docs=len(examples))
     return estimates
